@@ -1,7 +1,9 @@
 //! Model weight files.
 
+mod codec;
 mod error;
 mod model;
 
+pub use codec::{decode, encode};
 pub use error::{Error, ErrorKind, Result, escape};
 pub use model::Type;
