@@ -1,96 +1,136 @@
 //! Codecs: the meaning of a type's bytes, to and from `f32`.
 //!
-//! Output depends only on input, never on the CPU. Bytes are little-endian and need no alignment.
+//! Output depends only on input, never on the CPU or on how the values are split into calls. The
+//! block encoders give ggml's bytes. Bytes are little-endian and need no alignment.
 
+mod blocks;
+mod fp4;
+mod iq4;
+mod k_affine;
+mod k_symmetric;
+mod lattice;
+mod minifloat;
+mod packing;
 mod plain;
+mod search;
+mod simd;
+mod table;
+mod ternary;
+mod uniform;
+
+pub(crate) use simd::SimdPath;
+use table::Encoder;
 
 use crate::error::{Error, Result};
 use crate::model::Type;
 
 /// Encodes `values` as `dtype` into `out`, whose length must be [`Type::byte_len`] of them.
+///
+/// Block types refuse NaN and infinity, and `out` is then unspecified. Plain floats take anything.
+/// Block types are fastest on a multiple of 16 blocks.
+///
+/// ```
+/// use weighbridge::Type;
+///
+/// let values: Vec<f32> = (0..64).map(|i| i as f32 * 0.1 - 3.2).collect();
+/// let (mut bytes, mut back) = ([0; 68], [0.0; 64]);
+/// weighbridge::encode(Type::Q8_0, &values, &mut bytes)?;
+/// weighbridge::decode(Type::Q8_0, &bytes, &mut back)?;
+/// assert!(values.iter().zip(back).all(|(a, b)| (a - b).abs() < 0.02));
+/// # Ok::<(), weighbridge::Error>(())
+/// ```
 pub fn encode(dtype: Type, values: &[f32], out: &mut [u8]) -> Result<()> {
-    let encoder = encoder(dtype).ok_or_else(|| {
-        Error::unsupported("codec.no_encoder", format!("values cannot be encoded as {dtype}"))
-    })?;
-    check_lengths(dtype, values.len(), out.len())?;
-    if dtype.is_quantized() && !values.iter().all(|value| value.is_finite()) {
-        return Err(Error::refused(
-            "codec.non_finite",
-            format!("{dtype} cannot hold NaN or infinity"),
-        ));
-    }
-    encoder(values, out);
-    Ok(())
+    encode_on(SimdPath::current()?, dtype, values, None, out)
+}
+
+/// Like [`encode`], but spends precision on the columns that matter, as llama.cpp does with an
+/// importance matrix.
+///
+/// `importance` has one finite number for each column, and `values` is whole rows. A type with no
+/// choices to make, such as [`Type::Q8_0`], gives the same bytes as without it.
+pub fn encode_weighted(
+    dtype: Type,
+    values: &[f32],
+    importance: &[f32],
+    out: &mut [u8],
+) -> Result<()> {
+    encode_on(SimdPath::current()?, dtype, values, Some(importance), out)
 }
 
 /// Decodes `bytes` of `dtype` into `out`, which must have room for exactly their values.
 pub fn decode(dtype: Type, bytes: &[u8], out: &mut [f32]) -> Result<()> {
-    let decoder = decoder(dtype).ok_or_else(|| {
-        Error::unsupported("codec.no_decoder", format!("{dtype} cannot be decoded to f32"))
-    })?;
-    check_lengths(dtype, out.len(), bytes.len())?;
-    decoder(bytes, out);
-    Ok(())
+    decode_on(SimdPath::current()?, dtype, bytes, out)
 }
 
 pub(crate) fn can_encode(dtype: Type) -> bool {
-    encoder(dtype).is_some()
+    table::codec(dtype).is_some_and(|codec| codec.encode.is_some())
 }
 
 pub(crate) fn can_decode(dtype: Type) -> bool {
-    decoder(dtype).is_some()
+    table::codec(dtype).is_some()
+}
+
+/// Whether only [`encode_weighted`] can make this type. llama.cpp's mixes ask for more than this.
+pub(crate) fn needs_importance(dtype: Type) -> bool {
+    matches!(dtype, Type::IQ1_S | Type::IQ2_XXS | Type::IQ2_XS)
+}
+
+fn encode_on(
+    path: SimdPath,
+    dtype: Type,
+    values: &[f32],
+    importance: Option<&[f32]>,
+    out: &mut [u8],
+) -> Result<()> {
+    let encoder = table::codec(dtype).and_then(|codec| codec.encode).ok_or_else(|| {
+        Error::unsupported("codec.no_encoder", format!("values cannot be encoded as {dtype}"))
+    })?;
+    check_lengths(dtype, values.len(), out.len())?;
+    check_importance(dtype, values.len(), importance)?;
+    match encoder {
+        Encoder::Cast(cast) => cast(path, values, out),
+        Encoder::Blocks(encode) => encode(path, values, importance, out).map_err(|_| {
+            Error::refused("codec.non_finite", format!("{dtype} cannot hold NaN or infinity"))
+        })?,
+    }
+    Ok(())
+}
+
+fn decode_on(path: SimdPath, dtype: Type, bytes: &[u8], out: &mut [f32]) -> Result<()> {
+    let codec = table::codec(dtype).ok_or_else(|| {
+        Error::unsupported("codec.no_decoder", format!("{dtype} cannot be decoded to f32"))
+    })?;
+    check_lengths(dtype, out.len(), bytes.len())?;
+    (codec.decode)(path, bytes, out);
+    Ok(())
 }
 
 fn check_lengths(dtype: Type, values: usize, bytes: usize) -> Result<()> {
-    match dtype.byte_len(values as u64) {
-        Some(needed) if needed == bytes as u64 => Ok(()),
-        _ => Err(Error::invalid(format!("{values} values of {dtype} are not {bytes} bytes"))),
-    }
+    let fault = match dtype.byte_len(values as u64) {
+        Some(needed) if needed == bytes as u64 => return Ok(()),
+        Some(needed) => format!("{values} values of {dtype} take {needed} bytes, not {bytes}"),
+        None => format!("{values} values are no whole number of {dtype} blocks"),
+    };
+    Err(Error::invalid(fault).with_rule("codec.length"))
 }
 
-fn encoder(dtype: Type) -> Option<fn(&[f32], &mut [u8])> {
-    Some(match dtype {
-        Type::F64 => |values, out| plain::encode(values, out, |v| f64::from(v).to_le_bytes()),
-        Type::F32 => |values, out| plain::encode(values, out, f32::to_le_bytes),
-        Type::F16 => {
-            |values, out| plain::encode(values, out, |v| half::f16::from_f32(v).to_le_bytes())
+fn check_importance(dtype: Type, values: usize, importance: Option<&[f32]>) -> Result<()> {
+    let Some(importance) = importance else {
+        if needs_importance(dtype) {
+            let fault = format!("{dtype} cannot be encoded without an importance matrix");
+            return Err(Error::refused("codec.needs_importance", fault));
         }
-        Type::BF16 => {
-            |values, out| plain::encode(values, out, |v| half::bf16::from_f32(v).to_le_bytes())
-        }
-        Type::Q8_0 => |values, out| {
-            for (x, block) in values.chunks_exact(32).zip(out.chunks_exact_mut(34)) {
-                let d = x.iter().fold(0f32, |peak, v| peak.max(v.abs())) / 127.0;
-                let inverse = if d == 0.0 { 0.0 } else { 1.0 / d };
-                block[..2].copy_from_slice(&half::f16::from_f32(d).to_le_bytes());
-                plain::encode(x, &mut block[2..], |v| [(v * inverse).round() as i8 as u8]);
-            }
-        },
-        _ => return None,
-    })
-}
-
-fn decoder(dtype: Type) -> Option<fn(&[u8], &mut [f32])> {
-    Some(match dtype {
-        Type::BOOL => |bytes, out| plain::decode(bytes, out, |[b]| f32::from(b != 0)),
-        Type::U8 => |bytes, out| plain::decode(bytes, out, |[b]| f32::from(b)),
-        Type::I8 => |bytes, out| plain::decode(bytes, out, |[b]| f32::from(b as i8)),
-        Type::I32 => |bytes, out| plain::decode(bytes, out, |b| i32::from_le_bytes(b) as f32),
-        Type::I64 => |bytes, out| plain::decode(bytes, out, |b| i64::from_le_bytes(b) as f32),
-        Type::F64 => |bytes, out| plain::decode(bytes, out, |b| f64::from_le_bytes(b) as f32),
-        Type::F32 => |bytes, out| plain::decode(bytes, out, f32::from_le_bytes),
-        Type::F16 => {
-            |bytes, out| plain::decode(bytes, out, |b| half::f16::from_le_bytes(b).to_f32())
-        }
-        Type::BF16 => {
-            |bytes, out| plain::decode(bytes, out, |b| half::bf16::from_le_bytes(b).to_f32())
-        }
-        Type::Q8_0 => |bytes, out| {
-            for (block, y) in bytes.chunks_exact(34).zip(out.chunks_exact_mut(32)) {
-                let d = half::f16::from_le_bytes([block[0], block[1]]).to_f32();
-                plain::decode(&block[2..], y, |[b]| f32::from(b as i8) * d);
-            }
-        },
-        _ => return None,
-    })
+        return Ok(());
+    };
+    let row = importance.len();
+    let fault = if row == 0 || !values.is_multiple_of(row) {
+        format!("{values} values are no whole number of rows of {row} importances")
+    } else if dtype.byte_len(row as u64).is_none() {
+        format!("a row of {row} importances is no whole number of {dtype} blocks")
+    } else if !importance.iter().fold(true, |all, value| all & value.is_finite()) {
+        "an importance is NaN or infinite".to_owned()
+    } else {
+        return Ok(());
+    };
+    Err(Error::invalid(fault).with_rule("codec.importance"))
 }

@@ -1,0 +1,374 @@
+//! Typed vectors with operators, so that a kernel reads like its formula.
+
+use std::ops;
+
+use super::{MAX_LANES, Simd};
+
+const SIGN: u32 = 1 << 31;
+const QUIET_NAN: u32 = 0x7fc0_0000;
+
+/// An `f32` in each lane.
+#[derive(Clone, Copy)]
+pub(in crate::codec) struct Floats<S>(S);
+
+/// An `i32` in each lane. Arithmetic wraps, and `>>` shifts zeros in.
+#[derive(Clone, Copy)]
+pub(in crate::codec) struct Ints<S>(S);
+
+/// A truth value in each lane.
+#[derive(Clone, Copy)]
+pub(in crate::codec) struct Mask<S>(S);
+
+/// A vector, or a number that stands for the same value in every lane.
+pub(in crate::codec) trait Operand<Vector> {
+    fn vector(self) -> Vector;
+}
+
+impl<Vector> Operand<Vector> for Vector {
+    #[inline(always)]
+    fn vector(self) -> Vector {
+        self
+    }
+}
+
+impl<S: Simd> Operand<Floats<S>> for f32 {
+    #[inline(always)]
+    fn vector(self) -> Floats<S> {
+        Floats::splat(self)
+    }
+}
+
+impl<S: Simd> Operand<Ints<S>> for i32 {
+    #[inline(always)]
+    fn vector(self) -> Ints<S> {
+        Ints::splat(self)
+    }
+}
+
+macro_rules! operators {
+    ($($vector:ident $operation:ident: $trait:ident $method:ident $assign:ident $update:ident;)*) => {$(
+        impl<S: Simd, T: Operand<Self>> ops::$trait<T> for $vector<S> {
+            type Output = Self;
+
+            #[inline(always)]
+            fn $method(self, other: T) -> Self {
+                Self(S::$operation(self.0, other.vector().0))
+            }
+        }
+
+        impl<S: Simd, T: Operand<Self>> ops::$assign<T> for $vector<S> {
+            #[inline(always)]
+            fn $update(&mut self, other: T) {
+                self.0 = S::$operation(self.0, other.vector().0);
+            }
+        }
+    )*};
+}
+
+operators! {
+    Floats add: Add add AddAssign add_assign;
+    Floats sub: Sub sub SubAssign sub_assign;
+    Floats mul: Mul mul MulAssign mul_assign;
+    Floats div: Div div DivAssign div_assign;
+    Ints int_add: Add add AddAssign add_assign;
+    Ints int_sub: Sub sub SubAssign sub_assign;
+    Ints and: BitAnd bitand BitAndAssign bitand_assign;
+    Ints or: BitOr bitor BitOrAssign bitor_assign;
+    Ints xor: BitXor bitxor BitXorAssign bitxor_assign;
+    Mask and: BitAnd bitand BitAndAssign bitand_assign;
+    Mask or: BitOr bitor BitOrAssign bitor_assign;
+}
+
+macro_rules! methods {
+    ($($(#[$doc:meta])* $name:ident($a:ident, $b:ident) -> $result:ident = $body:expr;)*) => {$(
+        $(#[$doc])*
+        #[inline(always)]
+        pub(in crate::codec) fn $name(self, other: impl Operand<Self>) -> $result<S> {
+            let ($a, $b) = (self.0, other.vector().0);
+            $result($body)
+        }
+    )*};
+}
+
+impl<S: Simd> Floats<S> {
+    methods! {
+        /// `other`, unless `self` is less.
+        min(a, b) -> Floats = S::min(a, b);
+        /// `other`, unless `self` is greater.
+        max(a, b) -> Floats = S::max(a, b);
+        lt(a, b) -> Mask = S::lt(a, b);
+        le(a, b) -> Mask = S::le(a, b);
+        gt(a, b) -> Mask = S::lt(b, a);
+        eq(a, b) -> Mask = S::eq(a, b);
+    }
+
+    #[inline(always)]
+    pub(in crate::codec) fn splat(value: f32) -> Self {
+        Self(S::splat(value.to_bits()))
+    }
+
+    #[inline(always)]
+    pub(in crate::codec) fn zero() -> Self {
+        Self::splat(0.0)
+    }
+
+    #[inline(always)]
+    pub(in crate::codec) fn load(from: &[f32]) -> Self {
+        Self(S::load(bytemuck::cast_slice(from)))
+    }
+
+    #[inline(always)]
+    pub(in crate::codec) fn store(self, to: &mut [f32]) {
+        S::store(self.0, bytemuck::cast_slice_mut(to));
+    }
+
+    /// Lane `i` of the four results is `from[i * stride..][..4]`.
+    #[inline(always)]
+    pub(in crate::codec) fn load_columns(from: &[f32], stride: usize) -> [Self; 4] {
+        let [a, b, c, d] = S::load_columns(from, stride);
+        [Self(a), Self(b), Self(c), Self(d)]
+    }
+
+    #[inline(always)]
+    pub(in crate::codec) fn load_halves(from: &[u8]) -> Self {
+        Self(S::load_halves(from))
+    }
+
+    /// Rounds to binary16. As in ggml, a NaN keeps its sign and loses its payload.
+    #[inline(always)]
+    pub(in crate::codec) fn store_halves(self, to: &mut [u8]) {
+        let nan = (self.sign_bit() | QUIET_NAN as i32).as_floats();
+        S::store_halves(self.eq(self).select(self, nan).0, to);
+    }
+
+    /// Rounds a computed scale to binary16, and gives that as bits and as a value.
+    ///
+    /// The NaN that overflowing arithmetic makes is negative on x86 and positive on Arm. It is
+    /// stored as x86's.
+    #[inline(always)]
+    pub(in crate::codec) fn to_half(self) -> (Ints<S>, Self) {
+        let (mut halves, mut bits) = ([0; 2 * MAX_LANES], [0; MAX_LANES]);
+        let nan = Self::splat(f32::from_bits(SIGN | QUIET_NAN));
+        S::store_halves(self.eq(self).select(self, nan).0, &mut halves);
+        for (bits, &half) in bits.iter_mut().zip(halves.as_chunks().0).take(S::LANES) {
+            *bits = u16::from_le_bytes(half).into();
+        }
+        (Ints::load(&bits), Self::load_halves(&halves))
+    }
+
+    #[inline(always)]
+    pub(in crate::codec) fn bits(self) -> Ints<S> {
+        Ints(self.0)
+    }
+
+    #[inline(always)]
+    pub(in crate::codec) fn sign_bit(self) -> Ints<S> {
+        self.bits() & SIGN as i32
+    }
+
+    #[inline(always)]
+    pub(in crate::codec) fn abs(self) -> Self {
+        (self.bits() & i32::MAX).as_floats()
+    }
+
+    #[inline(always)]
+    pub(in crate::codec) fn sqrt(self) -> Self {
+        Self(S::sqrt(self.0))
+    }
+
+    #[inline(always)]
+    pub(in crate::codec) fn is_finite(self) -> Mask<S> {
+        self.abs().lt(f32::INFINITY)
+    }
+
+    /// `numerator / self`.
+    #[inline(always)]
+    pub(in crate::codec) fn divides(self, numerator: f32) -> Self {
+        Self::splat(numerator) / self
+    }
+
+    /// `1 / self`, but zero for zero.
+    #[inline(always)]
+    pub(in crate::codec) fn inverse_or_zero(self) -> Self {
+        self.divides(1.0).zero_where(self.eq(0.0))
+    }
+
+    #[inline(always)]
+    pub(in crate::codec) fn zero_where(self, mask: Mask<S>) -> Self {
+        self.bits().zero_where(mask).as_floats()
+    }
+
+    /// Rounds towards zero. The value must fit.
+    #[inline(always)]
+    pub(in crate::codec) fn truncate(self) -> Ints<S> {
+        Ints(S::to_int(self.0))
+    }
+
+    /// Rounds halves away from zero, as C's `roundf`. The value must fit.
+    #[inline(always)]
+    pub(in crate::codec) fn round_away(self) -> Ints<S> {
+        let just_under_half = Self::splat(0.5f32.next_down()).bits();
+        (self + (self.sign_bit() | just_under_half).as_floats()).truncate()
+    }
+
+    /// Rounds halves to even as ggml does: by adding 1.5 * 2²³ and reading the mantissa. That
+    /// wraps from 2²² up, and gives zero for NaN.
+    #[inline(always)]
+    pub(in crate::codec) fn nearest(self) -> Ints<S> {
+        ((self + 12_582_912.0).bits() & 0x7f_ffff) - 0x40_0000
+    }
+
+    /// Whether [`Self::nearest`] is true rounding here.
+    #[inline(always)]
+    pub(in crate::codec) fn is_tame(self) -> Mask<S> {
+        self.abs().lt(4_000_000.0)
+    }
+
+    /// [`Self::nearest`], clamped to `low..=high` around zero. `TAME` promises
+    /// [`Self::is_tame`], and halves the work.
+    #[inline(always)]
+    pub(in crate::codec) fn level<const TAME: bool>(self, low: f32, high: f32) -> Self {
+        if !TAME {
+            return self.nearest().clamp(low as i32, high as i32).to_floats();
+        }
+        // Floats of one sign order like their bits, and more of a CPU's units take integers.
+        let below_high = S::int_min(S::round(self.0), S::splat(high.to_bits()));
+        Self(if low == 0.0 {
+            S::int_max(below_high, S::splat(0))
+        } else {
+            S::unsigned_min(below_high, S::splat(low.to_bits()))
+        })
+    }
+}
+
+impl<S: Simd> ops::Neg for Floats<S> {
+    type Output = Self;
+
+    #[inline(always)]
+    fn neg(self) -> Self {
+        (self.bits() ^ SIGN as i32).as_floats()
+    }
+}
+
+impl<S: Simd> Ints<S> {
+    methods! {
+        min(a, b) -> Ints = S::int_min(a, b);
+        max(a, b) -> Ints = S::int_max(a, b);
+        eq(a, b) -> Mask = S::int_eq(a, b);
+    }
+
+    #[inline(always)]
+    pub(in crate::codec) fn splat(value: i32) -> Self {
+        Self(S::splat(value as u32))
+    }
+
+    #[inline(always)]
+    pub(in crate::codec) fn zero() -> Self {
+        Self::splat(0)
+    }
+
+    #[inline(always)]
+    pub(in crate::codec) fn load(from: &[u32]) -> Self {
+        Self(S::load(from))
+    }
+
+    /// Lane `i` of the four `words` becomes the 16 bytes at `to[i * stride]`.
+    #[inline(always)]
+    pub(in crate::codec) fn store_columns([a, b, c, d]: [Self; 4], to: &mut [u8], stride: usize) {
+        S::store_columns([a.0, b.0, c.0, d.0], to, stride);
+    }
+
+    #[inline(always)]
+    pub(in crate::codec) fn clamp(self, low: i32, high: i32) -> Self {
+        self.min(high).max(low)
+    }
+
+    /// What is left after a cast to `i8`.
+    #[inline(always)]
+    pub(in crate::codec) fn wrap_i8(self) -> Self {
+        ((self + 128) & 0xff) - 128
+    }
+
+    #[inline(always)]
+    pub(in crate::codec) fn zero_where(self, mask: Mask<S>) -> Self {
+        Self(S::and(self.0, (!mask).0))
+    }
+
+    /// The entries of `table` at these indices, which must be within it.
+    #[inline(always)]
+    pub(in crate::codec) fn lookup(self, table: &[u8; 16]) -> Self {
+        Self(S::lookup(table, self.0))
+    }
+
+    /// Converts the values.
+    #[inline(always)]
+    pub(in crate::codec) fn to_floats(self) -> Floats<S> {
+        Floats(S::to_float(self.0))
+    }
+
+    /// Reinterprets the bits.
+    #[inline(always)]
+    pub(in crate::codec) fn as_floats(self) -> Floats<S> {
+        Floats(self.0)
+    }
+}
+
+impl<S: Simd> ops::Shl<usize> for Ints<S> {
+    type Output = Self;
+
+    #[inline(always)]
+    fn shl(self, count: usize) -> Self {
+        Self(S::shift_left(self.0, count as u32))
+    }
+}
+
+impl<S: Simd> ops::Shr<usize> for Ints<S> {
+    type Output = Self;
+
+    #[inline(always)]
+    fn shr(self, count: usize) -> Self {
+        Self(S::shift_right(self.0, count as u32))
+    }
+}
+
+impl<S: Simd> Mask<S> {
+    #[inline(always)]
+    pub(in crate::codec) fn splat(truth: bool) -> Self {
+        Self(S::splat(if truth { u32::MAX } else { 0 }))
+    }
+
+    #[inline(always)]
+    pub(in crate::codec) fn select(self, yes: Floats<S>, no: Floats<S>) -> Floats<S> {
+        Floats(S::select(self.0, yes.0, no.0))
+    }
+
+    #[inline(always)]
+    pub(in crate::codec) fn select_ints(self, yes: Ints<S>, no: Ints<S>) -> Ints<S> {
+        Ints(S::select(self.0, yes.0, no.0))
+    }
+
+    /// `value` where true, else zero.
+    #[inline(always)]
+    pub(in crate::codec) fn then(self, value: impl Operand<Ints<S>>) -> Ints<S> {
+        Ints(self.0) & value
+    }
+
+    #[inline(always)]
+    pub(in crate::codec) fn any(self) -> bool {
+        S::bitmask(self.0) != 0
+    }
+
+    #[inline(always)]
+    pub(in crate::codec) fn all(self) -> bool {
+        S::bitmask(self.0) == (1 << S::LANES) - 1
+    }
+}
+
+impl<S: Simd> ops::Not for Mask<S> {
+    type Output = Self;
+
+    #[inline(always)]
+    fn not(self) -> Self {
+        Self(S::xor(self.0, S::splat(u32::MAX)))
+    }
+}

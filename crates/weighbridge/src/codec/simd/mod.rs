@@ -1,0 +1,147 @@
+//! One kernel for every instruction set.
+//!
+//! A kernel is generic over [`Simd`] and is written with [`Floats`], [`Ints`] and [`Mask`]. Every
+//! operation gives each lane exactly what the one-lane backend gives, so output cannot depend on
+//! the CPU. Nothing is fused and nothing crosses lanes.
+//!
+//! The backends are private to this module, and only [`dispatch`] names them, after asking the CPU.
+//! That is why their operations are safe to call.
+//!
+//! Code gets an instruction set by being inlined into [`Simd::enable`]. So whatever touches vectors
+//! is `#[inline(always)]` and loops with `for`: a closure left out of line would be slow.
+
+/// Implements operations of [`Simd`] whose operands and result are all vectors.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! operations {
+    ($($name:ident($($operand:ident),*) = $body:expr;)*) => {$(
+        #[inline(always)]
+        #[allow(clippy::missing_transmute_annotations, clippy::useless_transmute)]
+        fn $name($($operand: Self),*) -> Self {
+            // SAFETY: the CPU has the backend's instructions (see the module), and the transmutes
+            // are between vector types of one size.
+            unsafe {
+                $(let $operand = std::mem::transmute($operand.0);)*
+                Self(std::mem::transmute($body))
+            }
+        }
+    )*};
+}
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod lanes;
+#[cfg(target_arch = "aarch64")]
+mod neon;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+mod pair;
+mod path;
+mod scalar;
+
+pub(super) use lanes::{Floats, Ints, Mask};
+pub(crate) use path::SimdPath;
+
+/// No backend has more lanes than this.
+pub(super) const MAX_LANES: usize = 16;
+
+/// A vector of 32-bit lanes, which each operation reads as floats, integers or masks.
+///
+/// A mask's lane is all ones or all zeros. Memory operations panic on a slice that is too short.
+pub(super) trait Simd: Copy {
+    const LANES: usize;
+
+    /// Runs `body`, which must be `#[inline(always)]`, in a function compiled for this backend.
+    fn enable<R>(body: impl FnOnce() -> R) -> R;
+
+    fn splat(bits: u32) -> Self;
+    fn load(from: &[u32]) -> Self;
+    fn store(a: Self, to: &mut [u32]);
+    /// Widens little-endian binary16 values.
+    fn load_halves(from: &[u8]) -> Self;
+    /// Rounds to little-endian binary16, ties to even.
+    fn store_halves(a: Self, to: &mut [u8]);
+    /// Lane `i` of the four results is `from[i * stride..][..4]`.
+    fn load_columns(from: &[f32], stride: usize) -> [Self; 4];
+    /// Lane `i` of the four `words` becomes the 16 bytes at `to[i * stride]`.
+    fn store_columns(words: [Self; 4], to: &mut [u8], stride: usize);
+
+    fn add(a: Self, b: Self) -> Self;
+    fn sub(a: Self, b: Self) -> Self;
+    fn mul(a: Self, b: Self) -> Self;
+    fn div(a: Self, b: Self) -> Self;
+    fn sqrt(a: Self) -> Self;
+    /// `if a < b { a } else { b }`, also for NaN and zeros.
+    fn min(a: Self, b: Self) -> Self;
+    /// `if a > b { a } else { b }`, also for NaN and zeros.
+    fn max(a: Self, b: Self) -> Self;
+    /// Ties go to even. Unspecified from 2²² up, as is the sign of a zero result.
+    fn round(a: Self) -> Self;
+    /// Rounds towards zero. Unspecified outside the range of `i32`.
+    fn to_int(a: Self) -> Self;
+    fn lt(a: Self, b: Self) -> Self;
+    fn le(a: Self, b: Self) -> Self;
+    fn eq(a: Self, b: Self) -> Self;
+
+    fn to_float(a: Self) -> Self;
+    fn int_add(a: Self, b: Self) -> Self;
+    fn int_sub(a: Self, b: Self) -> Self;
+    fn int_min(a: Self, b: Self) -> Self;
+    fn int_max(a: Self, b: Self) -> Self;
+    fn unsigned_min(a: Self, b: Self) -> Self;
+    fn int_eq(a: Self, b: Self) -> Self;
+    fn and(a: Self, b: Self) -> Self;
+    fn or(a: Self, b: Self) -> Self;
+    fn xor(a: Self, b: Self) -> Self;
+    /// `count` is below 32.
+    fn shift_left(a: Self, count: u32) -> Self;
+    /// Shifts zeros in. `count` is below 32.
+    fn shift_right(a: Self, count: u32) -> Self;
+    /// Unspecified for an index past the table.
+    fn lookup(table: &[u8; 16], index: Self) -> Self;
+
+    fn select(mask: Self, yes: Self, no: Self) -> Self;
+    /// Bit `i` is lane `i` of the mask.
+    fn bitmask(mask: Self) -> u32;
+}
+
+/// Work that can run on any backend.
+pub(super) trait Kernel {
+    type Output;
+
+    /// Must be `#[inline(always)]`.
+    fn run<S: Simd>(self) -> Self::Output;
+}
+
+/// Runs `kernel` on the backend for `path`.
+pub(super) fn dispatch<K: Kernel>(path: SimdPath, kernel: K) -> K::Output {
+    assert!(path.is_available(), "this CPU has no {path}");
+    match path {
+        #[cfg(target_arch = "x86_64")]
+        SimdPath::Avx2 => run_on::<pair::Pair<avx2::Avx2>, K>(kernel),
+        #[cfg(target_arch = "x86_64")]
+        SimdPath::Avx512 => run_on::<avx512::Avx512, K>(kernel),
+        #[cfg(target_arch = "aarch64")]
+        SimdPath::Neon => run_on::<pair::Pair<neon::Neon>, K>(kernel),
+        _ => run_on::<scalar::Scalar, K>(kernel),
+    }
+}
+
+fn run_on<S: Simd, K: Kernel>(kernel: K) -> K::Output {
+    S::enable(
+        #[inline(always)]
+        || kernel.run::<S>(),
+    )
+}
+
+/// Runs plain loops, in an `#[inline(always)]` closure, where the compiler can vectorise them.
+///
+/// Such loops wait on memory, so AVX-512 shares AVX2's copy.
+pub(super) fn vectorized(path: SimdPath, body: impl FnOnce()) {
+    assert!(path.is_available(), "this CPU has no {path}");
+    match path {
+        #[cfg(target_arch = "x86_64")]
+        SimdPath::Avx2 | SimdPath::Avx512 => avx2::Avx2::enable(body),
+        _ => body(),
+    }
+}
