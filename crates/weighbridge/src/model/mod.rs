@@ -1,6 +1,35 @@
-//! The neutral description of a model.
+//! The neutral description of a model: what every format is read into and written from.
+//!
+//! A description holds no weights. Each [`Part`] knows how to fill a buffer with a range of its
+//! bytes, from a file or by computing them.
 
+mod array;
 mod dtype;
+mod format;
+mod layout;
+mod metadata;
+#[allow(clippy::module_inception)]
+mod model;
+mod name;
+mod notes;
+mod part;
+mod side_file;
+mod tensor;
+mod value;
 
+pub use array::Array;
 pub use dtype::Type;
 pub(crate) use dtype::{Block, Class};
+pub use format::Format;
+pub(crate) use layout::Layout;
+pub use metadata::Metadata;
+pub use model::Model;
+pub(crate) use name::Name;
+pub(crate) use notes::Notes;
+pub use part::Part;
+pub(crate) use part::{Data, Fill};
+pub use side_file::SideFile;
+pub use tensor::Tensor;
+pub(crate) use tensor::element_count;
+pub use value::Value;
+pub(crate) use value::ValueType;

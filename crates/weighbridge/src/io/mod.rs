@@ -1,0 +1,15 @@
+//! Synchronous positional reads over files, memory and whatever a caller supplies.
+//!
+//! Bulk work reads into its own buffers and never through a map: mapped pages count as resident
+//! memory, fault slowly on network file systems, and turn a shrinking file into a signal.
+
+mod reader;
+mod scratch;
+mod source;
+mod view;
+
+pub(crate) use reader::Reader;
+pub(crate) use scratch::{Scratch, zeroed};
+pub use source::ByteSource;
+pub(crate) use source::Source;
+pub use view::View;

@@ -1,0 +1,176 @@
+//! A named run of bytes that many threads can read at once.
+
+use std::fmt;
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+
+use memmap2::Mmap;
+
+use super::view::{SharedBytes, View};
+use crate::error::{Error, ErrorKind, Result};
+
+/// Bytes that a model can be opened from, such as an object in a store of your own.
+pub trait ByteSource: Send + Sync {
+    /// The length in bytes. It must not change.
+    fn size(&self) -> u64;
+
+    /// Fills all of `buffer` from `offset` on. The range lies within [`size`](Self::size).
+    fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()>;
+}
+
+/// A shared handle to one file's worth of bytes.
+#[derive(Clone)]
+pub(crate) struct Source(Arc<Named>);
+
+struct Named {
+    name: String,
+    len: u64,
+    store: Store,
+}
+
+enum Store {
+    File { file: File, path: PathBuf, map: OnceLock<Arc<Mmap>> },
+    Memory(SharedBytes),
+    Custom(Box<dyn ByteSource>),
+}
+
+impl Source {
+    /// Opens a regular file.
+    pub(crate) fn open(path: &Path) -> Result<Self> {
+        let open = || {
+            // Asked first, because opening a named pipe would wait for a writer.
+            if !path.metadata()?.is_file() {
+                return Err(Error::invalid("this is not a regular file"));
+            }
+            Self::from_file(File::open(path)?, path)
+        };
+        open().map_err(|error| error.in_file(path.display()))
+    }
+
+    /// Takes a file that is open already, under the name `path`.
+    pub(crate) fn from_file(file: File, path: &Path) -> Result<Self> {
+        let len = file.metadata()?.len();
+        let store = Store::File { file, path: path.to_owned(), map: OnceLock::new() };
+        Ok(Self(Arc::new(Named { name: path.display().to_string(), len, store })))
+    }
+
+    pub(crate) fn memory(name: &str, bytes: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
+        let len = bytes.as_ref().len() as u64;
+        Self(Arc::new(Named { name: name.to_owned(), len, store: Store::Memory(Arc::new(bytes)) }))
+    }
+
+    pub(crate) fn custom(name: &str, source: impl ByteSource + 'static) -> Self {
+        let len = source.size();
+        Self(Arc::new(Named { name: name.to_owned(), len, store: Store::Custom(Box::new(source)) }))
+    }
+
+    pub(crate) fn len(&self) -> u64 {
+        self.0.len
+    }
+
+    /// Where the bytes lie, if in a file of this machine.
+    pub(crate) fn path(&self) -> Option<&Path> {
+        match &self.0.store {
+            Store::File { path, .. } => Some(path),
+            _ => None,
+        }
+    }
+
+    /// Equal for handles to one source, and for no others while it lives.
+    pub(crate) fn identity(&self) -> usize {
+        Arc::as_ptr(&self.0) as usize
+    }
+
+    pub(crate) fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        self.check_range(offset, buffer.len() as u64)?;
+        let outcome = match &self.0.store {
+            Store::File { file, .. } => read_file_at(file, buffer, offset),
+            Store::Custom(source) => source.read_exact_at(buffer, offset),
+            Store::Memory(bytes) => {
+                buffer.copy_from_slice(&(**bytes).as_ref()[offset as usize..][..buffer.len()]);
+                Ok(())
+            }
+        };
+        outcome.map_err(|error| match error.kind() {
+            io::ErrorKind::UnexpectedEof => {
+                Error::new(ErrorKind::Io, "the file became shorter while it was being read")
+                    .with_rule("io.shrunk")
+                    .in_file(self)
+            }
+            _ => Error::from(error).in_file(self),
+        })
+    }
+
+    /// Reads a range whole. The allocation follows the bounds check.
+    pub(crate) fn read_vec(&self, offset: u64, len: u64) -> Result<Vec<u8>> {
+        self.check_range(offset, len)?;
+        let mut bytes = super::scratch::zeroed(len)?;
+        self.read_at(offset, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// Borrows a range without a copy. `None` for a source that is neither a file nor memory.
+    pub(crate) fn view(&self, offset: u64, len: u64) -> Result<Option<View>> {
+        self.check_range(offset, len)?;
+        let range = offset as usize..(offset + len) as usize;
+        Ok(match &self.0.store {
+            Store::Custom(_) => None,
+            Store::Memory(bytes) => Some(View::of_memory(bytes.clone(), range)),
+            Store::File { file, map, .. } => {
+                let map = match map.get() {
+                    Some(map) => map,
+                    None => {
+                        let fresh = self.map(file).map_err(|e| Error::from(e).in_file(self))?;
+                        map.get_or_init(|| Arc::new(fresh))
+                    }
+                };
+                Some(View::of_map(map.clone(), range))
+            }
+        })
+    }
+
+    fn map(&self, file: &File) -> io::Result<Mmap> {
+        // SAFETY: the map is read-only, and `View` documents that the file must not change while
+        // it is borrowed. This library never writes into an existing file.
+        let map = unsafe { Mmap::map(file)? };
+        if (map.len() as u64) < self.len() {
+            return Err(io::Error::other("the file became shorter after it was opened"));
+        }
+        Ok(map)
+    }
+
+    fn check_range(&self, offset: u64, len: u64) -> Result<()> {
+        let end = u128::from(offset) + u128::from(len);
+        if end <= u128::from(self.len()) {
+            return Ok(());
+        }
+        let message = format!("cut short: {end} bytes expected, {} present", self.len());
+        Err(Error::malformed("io.truncated", message).in_file(self))
+    }
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.name)
+    }
+}
+
+#[cfg(unix)]
+fn read_file_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+    std::os::unix::fs::FileExt::read_exact_at(file, buffer, offset)
+}
+
+#[cfg(windows)]
+fn read_file_at(file: &File, mut buffer: &mut [u8], mut offset: u64) -> io::Result<()> {
+    while !buffer.is_empty() {
+        let read = std::os::windows::fs::FileExt::seek_read(file, buffer, offset)?;
+        if read == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        buffer = &mut buffer[read..];
+        offset += read as u64;
+    }
+    Ok(())
+}

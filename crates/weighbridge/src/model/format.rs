@@ -1,0 +1,45 @@
+//! The names of the containers. What each can do is in `format`.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::error::{Error, Result};
+
+/// A container format. It prints as its name and parses from it in any letter case.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Format(&'static str);
+
+impl Format {
+    /// Hugging Face's safetensors.
+    pub const SAFETENSORS: Format = Format("safetensors");
+    /// ggml's GGUF.
+    pub const GGUF: Format = Format("gguf");
+
+    const ALL: &[Format] = &[Self::SAFETENSORS, Self::GGUF];
+}
+
+impl fmt::Display for Format {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.0)
+    }
+}
+
+impl fmt::Debug for Format {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.0)
+    }
+}
+
+impl FromStr for Format {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        Self::ALL.iter().copied().find(|format| format.0.eq_ignore_ascii_case(name)).ok_or_else(
+            || {
+                let names: Vec<_> = Self::ALL.iter().map(|format| format.0).collect();
+                Error::invalid(format!("there is no format '{name}'"))
+                    .with_hint(format!("the formats are {}", names.join(", ")))
+            },
+        )
+    }
+}

@@ -1,0 +1,126 @@
+//! Tensors, metadata and side files together.
+
+use std::collections::HashMap;
+use std::fmt;
+
+use super::{Format, Metadata, Name, Notes, SideFile, Tensor};
+use crate::error::{Error, ErrorKind, Result};
+use crate::io::Source;
+
+/// A model in any format: tensors in order, metadata in order, and side files.
+///
+/// Opening one reads headers only. It can be shared between threads, and changing it never
+/// touches the file that it came from.
+#[derive(Clone, Default)]
+pub struct Model {
+    tensors: Vec<Tensor>,
+    positions: HashMap<Name, usize>,
+    pub(crate) metadata: Metadata,
+    pub(crate) side_files: Vec<SideFile>,
+    pub(crate) format: Option<Format>,
+    /// The weight files that it was read from, the root or first part first.
+    pub(crate) sources: Vec<Source>,
+    /// The name of its folder or repository, if it came from one.
+    pub(crate) label: Option<String>,
+    pub(crate) notes: Notes,
+}
+
+impl Model {
+    /// An empty model, to fill and write.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The format that it was read from.
+    pub fn format(&self) -> Option<Format> {
+        self.format
+    }
+
+    /// The tensors, in stored order.
+    pub fn tensors(&self) -> &[Tensor] {
+        &self.tensors
+    }
+
+    /// The tensor called `name`, if there is one.
+    pub fn get(&self, name: &str) -> Option<&Tensor> {
+        self.positions.get(name).map(|&position| &self.tensors[position])
+    }
+
+    /// The tensor called `name`, or an error that names it.
+    pub fn tensor(&self, name: &str) -> Result<&Tensor> {
+        self.get(name).ok_or_else(|| {
+            Error::new(ErrorKind::NotFound, "the model has no such tensor")
+                .with_rule("tensor.missing")
+                .in_tensor(name)
+        })
+    }
+
+    /// Adds a tensor at the end. Its name must be new.
+    pub fn push(&mut self, tensor: Tensor) -> Result<()> {
+        if self.positions.contains_key(&*tensor.name) {
+            return Err(Error::malformed("tensor.duplicate", "two tensors have this name")
+                .in_tensor(&tensor.name));
+        }
+        self.positions.insert(tensor.name.clone(), self.tensors.len());
+        self.tensors.push(tensor);
+        Ok(())
+    }
+
+    /// The model's keys and values.
+    pub fn metadata(&self) -> &Metadata {
+        &self.metadata
+    }
+
+    /// The model's keys and values, to change.
+    pub fn metadata_mut(&mut self) -> &mut Metadata {
+        &mut self.metadata
+    }
+
+    /// The files that came with the weights.
+    pub fn side_files(&self) -> &[SideFile] {
+        &self.side_files
+    }
+
+    /// The side file called `name`, such as `config.json`.
+    pub fn side_file(&self, name: &str) -> Option<&SideFile> {
+        self.side_files.iter().find(|file| file.name == name)
+    }
+
+    /// What opening found worth telling, such as files that were left out. The text may quote the
+    /// input: [`escape`](crate::escape) it for a terminal.
+    pub fn notes(&self) -> &[String] {
+        self.notes.known()
+    }
+
+    /// An empty model that a reader is about to fill from `source`.
+    pub(crate) fn read_from(format: Format, source: &Source) -> Self {
+        Self { format: Some(format), sources: vec![source.clone()], ..Self::default() }
+    }
+
+    /// Removes and returns all tensors, for a transform to push back what it makes of them.
+    pub(crate) fn take_tensors(&mut self) -> Vec<Tensor> {
+        self.positions.clear();
+        std::mem::take(&mut self.tensors)
+    }
+
+    /// Adds each of `tensors`, and reports all that are errors together.
+    pub(crate) fn extend(
+        &mut self,
+        tensors: impl IntoIterator<Item = Result<Tensor>>,
+    ) -> Result<()> {
+        let faults =
+            tensors.into_iter().filter_map(|tensor| tensor.and_then(|t| self.push(t)).err());
+        Error::all(faults.collect(), "tensors cannot be converted")
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Model")
+            .field("format", &self.format)
+            .field("tensors", &self.tensors.len())
+            .field("keys", &self.metadata.len())
+            .field("side_files", &self.side_files.len())
+            .finish()
+    }
+}

@@ -1,0 +1,40 @@
+//! What the user should be told although the work succeeds.
+
+use std::sync::Arc;
+
+type Finding = Arc<dyn Fn() -> Option<String> + Send + Sync>;
+
+/// Warnings and remarks. They travel with a model through every transform.
+#[derive(Clone, Default)]
+pub(crate) struct Notes {
+    known: Vec<String>,
+    findings: Vec<Finding>,
+}
+
+impl Notes {
+    pub(crate) fn push(&mut self, note: impl Into<String>) {
+        self.known.push(note.into());
+    }
+
+    /// Adds a note that can be written only after the data has been produced, such as a count of
+    /// overflows.
+    pub(crate) fn push_finding(
+        &mut self,
+        note: impl Fn() -> Option<String> + Send + Sync + 'static,
+    ) {
+        self.findings.push(Arc::new(note));
+    }
+
+    pub(crate) fn append(&mut self, other: Notes) {
+        self.known.extend(other.known);
+        self.findings.extend(other.findings);
+    }
+
+    pub(crate) fn known(&self) -> &[String] {
+        &self.known
+    }
+
+    pub(crate) fn findings(&self) -> Vec<String> {
+        self.findings.iter().filter_map(|finding| finding()).collect()
+    }
+}

@@ -1,0 +1,194 @@
+//! One run of bytes of a tensor, and the one primitive: fill this buffer with this range of it.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::sync::Arc;
+
+use super::Type;
+use crate::error::{Error, Result};
+use crate::io::{Scratch, Source, View, zeroed};
+
+/// Bytes that are computed when asked for.
+///
+/// The bytes must depend on the range alone, never on how a caller cuts it up, and the memory used
+/// must not grow with the range or the part.
+pub(crate) trait Fill: Send + Sync {
+    /// Every range asked for starts and ends on a multiple of this, or at the end of the part. It
+    /// sizes buffers, so it must stay within a few MiB.
+    fn granule(&self) -> usize {
+        1
+    }
+
+    /// Writes all of `out`, which is not empty, lies within the part, and may be unaligned.
+    fn fill(&self, offset: u64, out: &mut [u8]) -> Result<()>;
+}
+
+#[derive(Clone)]
+pub(crate) enum Data {
+    Extent { source: Source, offset: u64 },
+    Computed(Arc<dyn Fill>),
+}
+
+/// A typed run of bytes: a tensor's elements, or its scales or indices.
+#[derive(Clone)]
+pub struct Part {
+    pub(crate) role: Cow<'static, str>,
+    pub(crate) dtype: Type,
+    pub(crate) len: u64,
+    pub(crate) data: Data,
+}
+
+impl Part {
+    /// The role of a part that holds the elements themselves.
+    pub(crate) const DATA: &str = "data";
+
+    /// What the part is to its tensor. A dense tensor's only part is `data`.
+    pub fn role(&self) -> &str {
+        &self.role
+    }
+
+    /// The type of the values in it.
+    pub fn dtype(&self) -> Type {
+        self.dtype
+    }
+
+    /// Its length in bytes.
+    pub fn byte_len(&self) -> u64 {
+        self.len
+    }
+
+    /// Fills `buffer` with the bytes from `offset` on.
+    pub fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        if offset.checked_add(buffer.len() as u64).is_none_or(|end| end > self.len) {
+            let (wanted, len) = (buffer.len(), self.len);
+            return Err(Error::invalid(format!("cannot read {wanted} bytes at {offset} of {len}")));
+        }
+        match &self.data {
+            _ if buffer.is_empty() => Ok(()),
+            Data::Extent { source, offset: start } => source.read_at(start + offset, buffer),
+            Data::Computed(fill) => self.fill_any_range(&**fill, offset, buffer),
+        }
+    }
+
+    /// Copies all of it into memory.
+    pub fn to_vec(&self) -> Result<Vec<u8>> {
+        let mut bytes = zeroed(self.len)?;
+        self.read_at(0, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// Borrows the bytes from their file or from memory, without a copy. It is an error if they
+    /// are not stored as they are, or not on this machine.
+    pub fn view(&self) -> Result<View> {
+        let view = match &self.data {
+            Data::Extent { source, offset } => source.view(*offset, self.len)?,
+            Data::Computed(_) => None,
+        };
+        view.ok_or_else(|| {
+            Error::unsupported("part.view", "these bytes cannot be borrowed, only read")
+        })
+    }
+
+    /// A range of `source`, which the caller has checked to lie within it.
+    pub(crate) fn extent(dtype: Type, source: &Source, offset: u64, len: u64) -> Self {
+        Self::new(dtype, len, Data::Extent { source: source.clone(), offset })
+    }
+
+    pub(crate) fn inline(dtype: Type, bytes: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
+        let source = Source::memory("memory", bytes);
+        Self::extent(dtype, &source, 0, source.len())
+    }
+
+    pub(crate) fn computed(dtype: Type, len: u64, fill: impl Fill + 'static) -> Self {
+        Self::new(dtype, len, Data::Computed(Arc::new(fill)))
+    }
+
+    fn new(dtype: Type, len: u64, data: Data) -> Self {
+        Self { role: Self::DATA.into(), dtype, len, data }
+    }
+
+    pub(crate) fn with_role(self, role: impl Into<Cow<'static, str>>) -> Self {
+        Self { role: role.into(), ..self }
+    }
+
+    /// Ranges that start and end on multiples of this cost no extra work.
+    pub(crate) fn granule(&self) -> usize {
+        match &self.data {
+            Data::Extent { .. } => 1,
+            Data::Computed(fill) => fill.granule(),
+        }
+    }
+
+    /// Equal for parts that are the same bytes of the same source: tied weights.
+    pub(crate) fn identity(&self) -> (usize, u64, u64) {
+        match &self.data {
+            Data::Extent { source, offset } => (source.identity(), *offset, self.len),
+            Data::Computed(fill) => (Arc::as_ptr(fill).cast::<()>() as usize, 0, self.len),
+        }
+    }
+
+    /// Serves ragged ends by computing their whole granule aside.
+    fn fill_any_range(&self, fill: &dyn Fill, mut offset: u64, mut out: &mut [u8]) -> Result<()> {
+        let granule = fill.granule();
+        while !out.is_empty() {
+            let skip = (offset % granule as u64) as usize;
+            let reaches_end = offset + out.len() as u64 == self.len;
+            let whole = if reaches_end { out.len() } else { out.len() - out.len() % granule };
+            let done = if skip == 0 && whole > 0 {
+                fill.fill(offset, &mut out[..whole])?;
+                whole
+            } else {
+                let start = offset - skip as u64;
+                let mut aside = Scratch::new((self.len - start).min(granule as u64) as usize);
+                fill.fill(start, aside.bytes())?;
+                let len = out.len().min(granule - skip);
+                out[..len].copy_from_slice(&aside.bytes()[skip..][..len]);
+                len
+            };
+            offset += done as u64;
+            out = &mut out[done..];
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Part {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Part({:?}, {}, {} bytes)", self.role, self.dtype, self.len)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Byte `i` is `i`, in granules of 7 that it insists on.
+    struct Counting;
+
+    impl Fill for Counting {
+        fn granule(&self) -> usize {
+            7
+        }
+
+        fn fill(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+            let end = offset + out.len() as u64;
+            assert!(offset.is_multiple_of(7) && (end.is_multiple_of(7) || end == 31));
+            out.iter_mut().zip(offset..).for_each(|(byte, index)| *byte = index as u8);
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn every_range_of_a_computed_part_is_served() {
+        let part = Part::computed(Type::U8, 31, Counting);
+        for start in 0..=31_u8 {
+            for end in start..=31 {
+                let mut out = vec![0xff; usize::from(end - start)];
+                part.read_at(start.into(), &mut out).unwrap();
+                assert_eq!(out, Vec::from_iter(start..end));
+            }
+        }
+        assert!(part.read_at(30, &mut [0; 2]).is_err());
+        assert!(part.read_at(u64::MAX, &mut [0; 2]).is_err());
+    }
+}

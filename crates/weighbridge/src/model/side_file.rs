@@ -1,0 +1,131 @@
+//! Files that belong to a model and are not weights: its config, tokenizer and templates.
+
+use std::borrow::Cow;
+
+use serde::de::DeserializeOwned;
+
+use super::{Part, Type};
+use crate::error::{Error, Result};
+use crate::io::Source;
+
+/// The largest real tokenizer files are some 40 MB.
+const LARGEST_SIDE_FILE: u64 = 256 << 20;
+
+/// A file beside the weights, such as `config.json`. It is read only when asked for.
+#[derive(Clone, Debug)]
+pub struct SideFile {
+    /// Relative, with `/` between its components.
+    pub(crate) name: String,
+    pub(crate) data: Part,
+}
+
+impl SideFile {
+    /// Its path within the model's folder.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Its bytes, unchanged.
+    pub fn read(&self) -> Result<Vec<u8>> {
+        if self.data.len > LARGEST_SIDE_FILE {
+            let message = format!("a side file may have at most {LARGEST_SIDE_FILE} bytes");
+            return Err(Error::over_limit("side_file.size", message).in_file(&self.name));
+        }
+        self.data.to_vec()
+    }
+
+    pub(crate) fn of_source(name: &str, source: &Source) -> Self {
+        Self { name: name.to_owned(), data: Part::extent(Type::U8, source, 0, source.len()) }
+    }
+
+    pub(crate) fn inline(name: &str, bytes: impl Into<Vec<u8>>) -> Self {
+        Self { name: name.to_owned(), data: Part::inline(Type::U8, bytes.into()) }
+    }
+
+    /// Its text, from UTF-8 or, after a byte order mark, UTF-16. Line ends become `\n`, as they do
+    /// in the Python tools that these files are written for.
+    pub(crate) fn text(&self) -> Result<String> {
+        let bytes = self.read()?;
+        let (encoding, mark) =
+            encoding_rs::Encoding::for_bom(&bytes).unwrap_or((encoding_rs::UTF_8, 0));
+        let text = encoding.decode_without_bom_handling_and_without_replacement(&bytes[mark..]);
+        let text = text.ok_or_else(|| {
+            Error::malformed("side_file.encoding", format!("this is not {} text", encoding.name()))
+                .with_hint("save the file as UTF-8")
+                .in_file(&self.name)
+        })?;
+        if text.starts_with("version https://git-lfs") {
+            return Err(Error::malformed(
+                "open.lfs_pointer",
+                "this is a Git LFS pointer, not the file",
+            )
+            .with_hint("run `git lfs pull` in the repository")
+            .in_file(&self.name));
+        }
+        Ok(if text.contains('\r') {
+            text.replace("\r\n", "\n").replace('\r', "\n")
+        } else {
+            text.into()
+        })
+    }
+
+    /// Its JSON. The bare `NaN` and `Infinity` that Python writes read as strings.
+    pub(crate) fn json<T: DeserializeOwned>(&self) -> Result<T> {
+        serde_json::from_str(&quote_non_finite(&self.text()?)).map_err(|error| {
+            Error::malformed("side_file.json", format!("cannot read its JSON: {error}"))
+                .in_file(&self.name)
+        })
+    }
+}
+
+fn quote_non_finite(json: &str) -> Cow<'_, str> {
+    let bytes = json.as_bytes();
+    let mut quoted = String::new();
+    let (mut at, mut copied, mut in_string) = (0, 0, false);
+    while let Some(&byte) = bytes.get(at) {
+        match byte {
+            b'"' => in_string = !in_string,
+            b'\\' if in_string => at += 1,
+            b'N' | b'I' | b'-' if !in_string => {
+                let words = ["NaN", "Infinity", "-Infinity"];
+                if let Some(word) = words.iter().find(|word| json[at..].starts_with(**word)) {
+                    quoted.extend([&json[copied..at], "\"", word, "\""]);
+                    copied = at + word.len();
+                    at = copied - 1;
+                }
+            }
+            _ => {}
+        }
+        at += 1;
+    }
+    if copied == 0 { json.into() } else { (quoted + &json[copied..]).into() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn json_reads_the_same_however_it_was_saved() {
+        let text = "{\"a\": \"é NaN \\\" Infinity\",\n \"b\": [NaN, -Infinity, -1]}\n";
+        let expected = serde_json::json!({"a": "é NaN \" Infinity", "b": ["NaN", "-Infinity", -1]});
+        let marked = format!("\u{feff}{text}");
+        let saved: [Vec<u8>; 5] = [
+            text.into(),
+            text.replace('\n', "\r\n").into(),
+            marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+            marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+            marked.into(),
+        ];
+        for bytes in saved {
+            let json: serde_json::Value = SideFile::inline("config.json", bytes).json().unwrap();
+            assert_eq!(json, expected);
+        }
+    }
+
+    #[test]
+    fn another_encoding_is_named_as_the_cause() {
+        let error = SideFile::inline("config.json", *b"{\"a\": \"\xe9\"}").text().unwrap_err();
+        assert_eq!(error.rule(), Some("side_file.encoding"));
+    }
+}

@@ -1,0 +1,95 @@
+//! Casting and quantizing: decode to `f32`, then round once to the new type.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::values::{PIECE, Values};
+use crate::codec;
+use crate::error::{Error, Result};
+use crate::io::Scratch;
+use crate::model::{Block, Fill, Name, Notes, Part, Tensor, Type};
+
+/// The values of `tensor` as a dense tensor of `dtype`. Values that overflow are counted in `notes`.
+pub(crate) fn cast(tensor: &Tensor, dtype: Type, notes: &mut Notes) -> Result<Tensor> {
+    if tensor.is_plain() && tensor.dtype == dtype {
+        return Ok(tensor.clone());
+    }
+    let name = tensor.name.clone();
+    let Some(block) = dtype.block().filter(|_| codec::can_encode(dtype)) else {
+        let message = format!("cannot encode type {dtype}");
+        return Err(Error::unsupported("codec.encoder", message).in_tensor(&name));
+    };
+    let len = Tensor::dense_byte_len(dtype, &tensor.shape).map_err(|e| e.in_tensor(&name))?;
+    let values = Values::of(tensor)?;
+    if dtype == Type::F32 {
+        return Ok(tensor.with_data(values.into_part()?));
+    }
+    let overflows = overflow_threshold(dtype).map(|threshold| {
+        let count = Arc::new(AtomicU64::new(0));
+        let (name, total) = (name.clone(), count.clone());
+        notes.push_finding(move || {
+            let count = total.load(Ordering::Relaxed);
+            let advice = if dtype == Type::BF16 { "f32" } else { "bf16" };
+            (count > 0).then(|| {
+                format!("tensor '{name}': {count} values overflowed {dtype}; {advice} holds them")
+            })
+        });
+        Overflows { threshold, count }
+    });
+    let encoder = Encoder { name, values, dtype, block, overflows };
+    Ok(tensor.with_data(Part::computed(dtype, len, encoder)))
+}
+
+/// The least magnitude that rounds past the type's largest finite value.
+fn overflow_threshold(dtype: Type) -> Option<f32> {
+    match dtype {
+        Type::BF16 => Some(f32::from_bits(0x7f7f_8000)),
+        Type::F16 => Some(65520.0),
+        Type::F8_E4M3 => Some(464_f32.next_up()),
+        Type::F8_E4M3FNUZ => Some(248.0),
+        Type::F8_E5M2 | Type::F8_E5M2FNUZ => Some(61440.0),
+        _ => None,
+    }
+}
+
+struct Overflows {
+    threshold: f32,
+    count: Arc<AtomicU64>,
+}
+
+struct Encoder {
+    name: Name,
+    values: Values,
+    dtype: Type,
+    block: Block,
+    overflows: Option<Overflows>,
+}
+
+impl Encoder {
+    fn encode_piece(&self, start: u64, out: &mut [u8]) -> Result<()> {
+        let mut scratch = Scratch::for_floats(out.len() / self.block.bytes * self.block.elements);
+        let values = scratch.floats();
+        self.values.read(start, values)?;
+        if let Some(Overflows { threshold, count }) = &self.overflows {
+            let too_large = |value: &f32| (value.abs() >= *threshold) & value.is_finite();
+            let found: u32 = values.iter().map(|value| u32::from(too_large(value))).sum();
+            count.fetch_add(found.into(), Ordering::Relaxed);
+        }
+        codec::encode(self.dtype, values, out)
+    }
+}
+
+impl Fill for Encoder {
+    fn granule(&self) -> usize {
+        self.block.bytes
+    }
+
+    fn fill(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+        let Block { elements, bytes } = self.block;
+        let starts = (offset / bytes as u64 * elements as u64..).step_by(PIECE);
+        starts
+            .zip(out.chunks_mut(PIECE / elements * bytes))
+            .try_for_each(|(start, piece)| self.encode_piece(start, piece))
+            .map_err(|error| error.in_tensor(&self.name))
+    }
+}

@@ -1,0 +1,12 @@
+//! Lazy operations: each takes tensors and returns one that computes its bytes when they are read.
+//!
+//! Nothing here reads data until a range is asked for, and then only what that range needs, in
+//! pieces that stay in cache. So a chain of operations fuses into one pass.
+
+mod cast;
+mod rows;
+mod values;
+
+pub(crate) use cast::cast;
+pub(crate) use rows::{concatenate, gather_rows, slice};
+pub(crate) use values::Values;
