@@ -13,4 +13,6 @@ mod ops;
 pub use codec::{decode, encode, encode_weighted};
 pub use error::{Error, ErrorKind, Result, escape};
 pub use io::{ByteSource, View};
-pub use model::{Array, Format, Metadata, Model, Part, SideFile, Tensor, Type, Value};
+pub use model::{
+    Array, Digest, DigestAlgorithm, Format, Metadata, Model, Part, SideFile, Tensor, Type, Value,
+};

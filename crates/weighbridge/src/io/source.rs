@@ -78,6 +78,11 @@ impl Source {
         }
     }
 
+    /// Whether the bytes lie in a file or in the memory of this machine.
+    pub(crate) fn is_local(&self) -> bool {
+        !matches!(self.0.store, Store::Custom(_))
+    }
+
     /// Equal for handles to one source, and for no others while it lives.
     pub(crate) fn identity(&self) -> usize {
         Arc::as_ptr(&self.0) as usize

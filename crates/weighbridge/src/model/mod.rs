@@ -4,6 +4,7 @@
 //! bytes, from a file or by computing them.
 
 mod array;
+mod digest;
 mod dtype;
 mod format;
 mod layout;
@@ -18,6 +19,8 @@ mod tensor;
 mod value;
 
 pub use array::Array;
+pub(crate) use digest::Hasher;
+pub use digest::{Digest, DigestAlgorithm};
 pub use dtype::Type;
 pub(crate) use dtype::{Block, Class};
 pub use format::Format;

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
 
-use super::Type;
+use super::{Digest, Type};
 use crate::error::{Error, Result};
 use crate::io::{Scratch, Source, View, zeroed};
 
@@ -26,7 +26,16 @@ pub(crate) trait Fill: Send + Sync {
 #[derive(Clone)]
 pub(crate) enum Data {
     Extent { source: Source, offset: u64 },
+    Encoded(Arc<Encoded>),
     Computed(Arc<dyn Fill>),
+}
+
+/// Bytes that are stored in another form, such as compressed.
+pub(crate) struct Encoded {
+    name: String,
+    stored: Part,
+    /// Serves any range, and its granule is only a hint. `None` for an unknown encoding.
+    decoder: Option<Box<dyn Fill>>,
 }
 
 /// A typed run of bytes: a tensor's elements, or its scales or indices.
@@ -36,6 +45,8 @@ pub struct Part {
     pub(crate) dtype: Type,
     pub(crate) len: u64,
     pub(crate) data: Data,
+    /// Private, so that no part over other bytes can inherit it.
+    digest: Option<Digest>,
 }
 
 impl Part {
@@ -57,6 +68,21 @@ impl Part {
         self.len
     }
 
+    /// The digest that the file states for these bytes. Reading does not check it; verifying and
+    /// converting do.
+    pub fn digest(&self) -> Option<&Digest> {
+        self.digest.as_ref()
+    }
+
+    /// The name of the encoding and the bytes as stored, if the part is compressed or otherwise
+    /// encoded. This works for an encoding that nothing here can decode.
+    pub fn encoded(&self) -> Option<(&str, &Part)> {
+        match &self.data {
+            Data::Encoded(encoded) => Some((&encoded.name, &encoded.stored)),
+            _ => None,
+        }
+    }
+
     /// Fills `buffer` with the bytes from `offset` on.
     pub fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         if offset.checked_add(buffer.len() as u64).is_none_or(|end| end > self.len) {
@@ -64,6 +90,7 @@ impl Part {
             return Err(Error::invalid(format!("cannot read {wanted} bytes at {offset} of {len}")));
         }
         match &self.data {
+            Data::Encoded(encoded) => encoded.decoder()?.fill(offset, buffer),
             _ if buffer.is_empty() => Ok(()),
             Data::Extent { source, offset: start } => source.read_at(start + offset, buffer),
             Data::Computed(fill) => self.fill_any_range(&**fill, offset, buffer),
@@ -82,7 +109,7 @@ impl Part {
     pub fn view(&self) -> Result<View> {
         let view = match &self.data {
             Data::Extent { source, offset } => source.view(*offset, self.len)?,
-            Data::Computed(_) => None,
+            Data::Encoded(_) | Data::Computed(_) => None,
         };
         view.ok_or_else(|| {
             Error::unsupported("part.view", "these bytes cannot be borrowed, only read")
@@ -103,8 +130,42 @@ impl Part {
         Self::new(dtype, len, Data::Computed(Arc::new(fill)))
     }
 
+    /// The `len` bytes that `stored` decodes to. `decoder` must serve any range, even an empty one.
+    pub(crate) fn decoded_from(
+        stored: Part,
+        encoding: &str,
+        len: u64,
+        decoder: Option<Box<dyn Fill>>,
+    ) -> Self {
+        let (dtype, stored) = (stored.dtype, stored.with_dtype(Type::U8));
+        let encoded = Encoded { name: encoding.to_owned(), stored, decoder };
+        Self::new(dtype, len, Data::Encoded(Arc::new(encoded)))
+    }
+
     fn new(dtype: Type, len: u64, data: Data) -> Self {
-        Self { role: Self::DATA.into(), dtype, len, data }
+        Self { role: Self::DATA.into(), dtype, len, data, digest: None }
+    }
+
+    /// The same bytes, taken as another type.
+    pub(crate) fn with_dtype(self, dtype: Type) -> Self {
+        Self { dtype, ..self }
+    }
+
+    pub(crate) fn with_digest(self, digest: Option<Digest>) -> Self {
+        Self { digest, ..self }
+    }
+
+    /// Succeeds unless the part is in an encoding that nothing here can decode.
+    pub(crate) fn check_decodable(&self) -> Result<()> {
+        match &self.data {
+            Data::Encoded(encoded) => encoded.decoder().map(drop),
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether reading the bytes again costs no computing and no request.
+    pub(crate) fn is_local_extent(&self) -> bool {
+        matches!(&self.data, Data::Extent { source, .. } if source.is_local())
     }
 
     pub(crate) fn with_role(self, role: impl Into<Cow<'static, str>>) -> Self {
@@ -115,6 +176,7 @@ impl Part {
     pub(crate) fn granule(&self) -> usize {
         match &self.data {
             Data::Extent { .. } => 1,
+            Data::Encoded(encoded) => encoded.decoder().map_or(1, Fill::granule),
             Data::Computed(fill) => fill.granule(),
         }
     }
@@ -123,6 +185,7 @@ impl Part {
     pub(crate) fn identity(&self) -> (usize, u64, u64) {
         match &self.data {
             Data::Extent { source, offset } => (source.identity(), *offset, self.len),
+            Data::Encoded(encoded) => (Arc::as_ptr(encoded) as usize, 0, self.len),
             Data::Computed(fill) => (Arc::as_ptr(fill).cast::<()>() as usize, 0, self.len),
         }
     }
@@ -149,6 +212,14 @@ impl Part {
             out = &mut out[done..];
         }
         Ok(())
+    }
+}
+
+impl Encoded {
+    fn decoder(&self) -> Result<&dyn Fill> {
+        self.decoder.as_deref().ok_or_else(|| {
+            Error::unsupported("part.encoding", format!("the encoding '{}' is unknown", self.name))
+        })
     }
 }
 
