@@ -138,6 +138,12 @@ impl Error {
         self
     }
 
+    /// Blames the input for what would otherwise be the caller's mistake.
+    pub(crate) fn into_malformed(mut self, rule: &'static str) -> Self {
+        self.0.kind = ErrorKind::Malformed;
+        self.with_rule(rule)
+    }
+
     /// Says what to do next.
     pub(crate) fn with_hint(mut self, hint: impl Into<String>) -> Self {
         self.0.hint = Some(hint.into());

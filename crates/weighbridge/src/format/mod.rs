@@ -4,16 +4,23 @@
 //! format holds and turns a fitted model into a [`Script`]; it does no I/O. A new format is one
 //! folder and one row of [`CONTAINERS`].
 
+pub(crate) mod gguf;
+mod numbering;
+pub(crate) mod safetensors;
 mod script;
 
+use std::cmp::Ordering;
+use std::path::Path;
+
+pub(crate) use numbering::Numbered;
 pub(crate) use script::{Script, Step};
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::io::Source;
 use crate::model::{Format, Model, Name, Tensor, Value};
 
 /// In the order in which content is tried: formats without a magic number come last.
-pub(crate) const CONTAINERS: &[&dyn Container] = &[];
+pub(crate) const CONTAINERS: &[&dyn Container] = &[&gguf::Gguf, &safetensors::Safetensors];
 
 /// How many bytes [`Container::recognizes`] is shown, if the source has that many.
 pub(crate) const HEAD_LEN: u64 = 256;
@@ -43,6 +50,55 @@ pub(crate) trait Container: Sync {
     /// travels in the envelope as well.
     fn stored_value(&self, key: &Name, value: &Value) -> Option<Value>;
 
-    /// Lays out a model whose tensors and keys have passed the two checks above.
+    /// The order in which reading gives tensors back, if not the one that they were written in.
+    /// The order within such a format means nothing.
+    fn tensor_order(&self) -> Option<fn(&Tensor, &Tensor) -> Ordering> {
+        None
+    }
+
+    /// Whether reading gives keys back in the order that they were written in.
+    fn keeps_key_order(&self) -> bool {
+        true
+    }
+
+    /// Whether a key can hold the envelope.
+    fn carries_envelope(&self) -> bool {
+        true
+    }
+
+    /// What is legal in the format but will trouble its usual readers.
+    fn warnings(&self, _model: &Model) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// Lays out a model whose tensors and keys have been fitted to the format.
     fn script(&self, model: &Model, options: &WriteOptions) -> Result<Script>;
+}
+
+pub(crate) fn container(format: Format) -> &'static dyn Container {
+    *CONTAINERS.iter().find(|row| row.format() == format).expect("every format has a row")
+}
+
+/// The format that a file's name suggests.
+pub(crate) fn by_extension(name: impl AsRef<Path>) -> Option<&'static dyn Container> {
+    let extension = name.as_ref().extension()?.to_str()?.to_ascii_lowercase();
+    CONTAINERS.iter().copied().find(|row| row.extensions().contains(&extension.as_str()))
+}
+
+/// Refuses all but one row-major array without attributes, for the formats that hold only those.
+fn check_plain(tensor: &Tensor, format: Format, rule: &'static str) -> Result<()> {
+    if !tensor.is_plain() {
+        return Err(Error::refused(rule, format!("{format} holds only plain row-major tensors")));
+    }
+    if !tensor.attributes.is_empty() {
+        return Err(Error::refused(rule, format!("{format} has no place for its attributes")));
+    }
+    Ok(())
+}
+
+/// The error for a file that ends within its tensors.
+fn cut_short(rule: &'static str, expected: u128, present: u64, first_hit: &str) -> Error {
+    let message =
+        format!("the file is cut short here: {expected} bytes expected, {present} present");
+    Error::malformed(rule, message).in_tensor(first_hit).with_hint("download or copy it again")
 }

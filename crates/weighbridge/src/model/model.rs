@@ -22,6 +22,8 @@ pub struct Model {
     pub(crate) sources: Vec<Source>,
     /// The name of its folder or repository, if it came from one.
     pub(crate) label: Option<String>,
+    /// Whether the order of tensors and keys was stored on purpose, and so must be kept.
+    pub(crate) is_ordered: bool,
     pub(crate) notes: Notes,
 }
 

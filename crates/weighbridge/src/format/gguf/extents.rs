@@ -1,0 +1,110 @@
+//! Finding each tensor's bytes.
+//!
+//! GGUF stores no lengths: they follow from type and shape. For a type that is unknown, or whose
+//! number is shared, the room up to the next tensor is the only evidence.
+
+use super::wire::{self, SHARED_NUMBER};
+use crate::error::{Error, Result};
+use crate::io::Source;
+use crate::model::{Name, Part, Tensor, Type, element_count};
+
+pub(super) struct Entry {
+    pub(super) name: Name,
+    pub(super) shape: Vec<u64>,
+    pub(super) type_number: u32,
+    /// From the start of the data section.
+    pub(super) offset: u64,
+}
+
+/// One part for each entry, inside the file. Parts are identical or disjoint.
+pub(super) fn locate(
+    entries: &[Entry],
+    source: &Source,
+    data_start: u64,
+    alignment: u64,
+) -> Result<Vec<Part>> {
+    let data_len = source.len().saturating_sub(data_start);
+    let mut starts: Vec<_> = entries.iter().map(|entry| entry.offset).collect();
+    starts.sort_unstable();
+    let room = |entry: &Entry| {
+        let next = starts.get(starts.partition_point(|&start| start <= entry.offset));
+        next.unwrap_or(&data_len).saturating_sub(entry.offset)
+    };
+    let shared_type = shared_type(entries, alignment, room);
+
+    let mut extents = Vec::with_capacity(entries.len());
+    for entry in entries {
+        let dtype = match entry.type_number {
+            SHARED_NUMBER => shared_type,
+            number => wire::tensor_type(number),
+        };
+        let len = byte_len(entry, dtype, alignment, room(entry));
+        extents.push((entry, dtype, len.map_err(|error| error.in_tensor(&entry.name))?));
+    }
+
+    let mut by_offset: Vec<_> = extents.iter().map(|&(entry, _, len)| (entry, len)).collect();
+    by_offset.sort_by_key(|&(entry, len)| (entry.offset, len));
+    check_inside(&by_offset, data_start, source.len())?;
+    check_disjoint(&by_offset)?;
+    let part = |(entry, dtype, len): (&Entry, _, _)| {
+        Part::extent(dtype, source, data_start + entry.offset, len)
+    };
+    Ok(extents.into_iter().map(part).collect())
+}
+
+fn byte_len(entry: &Entry, dtype: Type, alignment: u64, room: u64) -> Result<u64> {
+    if !entry.offset.is_multiple_of(alignment) {
+        let message = format!("its offset {} is no multiple of {alignment}", entry.offset);
+        return Err(Error::malformed("gguf.offset", message));
+    }
+    match element_count(&entry.shape) {
+        None => Err(Error::malformed("gguf.shape", format!("{:?} is too large", entry.shape))),
+        Some(0) if dtype.block().is_none() => Ok(0),
+        Some(_) if dtype.block().is_none() => Ok(room.max(1)),
+        Some(_) => {
+            Tensor::dense_byte_len(dtype, &entry.shape).map_err(|e| e.into_malformed("gguf.shape"))
+        }
+    }
+}
+
+/// The one meaning of the shared number that fits every such tensor. Where both do, or neither,
+/// the type stays unknown: it can be listed and copied, but not decoded.
+fn shared_type(entries: &[Entry], alignment: u64, room: impl Fn(&Entry) -> u64) -> Type {
+    let fits = |dtype| {
+        entries.iter().filter(|entry| entry.type_number == SHARED_NUMBER).all(|entry| {
+            Tensor::dense_byte_len(dtype, &entry.shape).is_ok_and(|len| {
+                len == 0 || room(entry).checked_sub(len).is_some_and(|slack| slack < alignment)
+            })
+        })
+    };
+    match (fits(Type::Q2_0), fits(Type::Q2_0_128)) {
+        (true, false) => Type::Q2_0,
+        (false, true) => Type::Q2_0_128,
+        _ => Type::unknown_ggml(SHARED_NUMBER),
+    }
+}
+
+fn check_inside(by_offset: &[(&Entry, u64)], data_start: u64, present: u64) -> Result<()> {
+    let end = |&(entry, len): &(&Entry, u64)| {
+        u128::from(data_start) + u128::from(entry.offset) + u128::from(len)
+    };
+    match by_offset.iter().find(|extent| end(extent) > present.into()) {
+        None => Ok(()),
+        Some((first_hit, _)) => {
+            let expected = by_offset.iter().map(end).max().unwrap_or_default();
+            Err(crate::format::cut_short("gguf.truncated", expected, present, &first_hit.name))
+        }
+    }
+}
+
+fn check_disjoint(by_offset: &[(&Entry, u64)]) -> Result<()> {
+    let filled = by_offset.iter().filter(|(_, len)| *len > 0);
+    for (&(earlier, earlier_len), &(later, len)) in filled.clone().zip(filled.skip(1)) {
+        let is_alias = (earlier.offset, earlier_len) == (later.offset, len);
+        if !is_alias && earlier.offset + earlier_len > later.offset {
+            let message = format!("its bytes overlap those of '{}'", earlier.name);
+            return Err(Error::malformed("gguf.overlap", message).in_tensor(&later.name));
+        }
+    }
+    Ok(())
+}

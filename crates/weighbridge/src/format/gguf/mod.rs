@@ -1,0 +1,93 @@
+//! GGUF: versions 2 and 3 are read, in either byte order; version 3 is written, little-endian.
+//!
+//! GGUF lists dimensions innermost first. They are reversed here, at the edge, and nowhere else.
+
+mod extents;
+mod fields;
+mod read;
+pub(crate) mod split;
+mod wire;
+mod write;
+
+use super::{Container, Script, WriteOptions};
+use crate::error::{Error, Result};
+use crate::io::Source;
+use crate::model::{Format, Model, Name, Tensor, Value};
+
+const MAGIC: &[u8] = b"GGUF";
+const MAX_RANK: usize = 4;
+const MAX_NESTING: usize = 16;
+const ALIGNMENT_KEY: &str = "general.alignment";
+const DEFAULT_ALIGNMENT: u64 = 32;
+/// ggml keeps a name and its terminator in 64 bytes.
+const LONGEST_GGML_NAME: usize = 63;
+
+pub(crate) struct Gguf;
+
+impl Container for Gguf {
+    fn format(&self) -> Format {
+        Format::GGUF
+    }
+
+    fn extensions(&self) -> &'static [&'static str] {
+        &["gguf"]
+    }
+
+    fn recognizes(&self, head: &[u8]) -> bool {
+        head.starts_with(MAGIC)
+    }
+
+    fn read(&self, source: &Source) -> Result<Model> {
+        read::read(source)
+    }
+
+    fn check_tensor(&self, tensor: &Tensor) -> Result<()> {
+        if tensor.name.is_empty() {
+            return Err(Error::refused("gguf.name", "GGUF needs a name for every tensor"));
+        }
+        super::check_plain(tensor, Format::GGUF, "gguf.layout")?;
+        if wire::tensor_type_number(tensor.dtype).is_none() {
+            return Err(Error::refused("gguf.type", format!("GGUF has no type {}", tensor.dtype)));
+        }
+        let rank = tensor.shape.len();
+        if !(1..=MAX_RANK).contains(&rank) {
+            let message = format!("llama.cpp will refuse rank {rank}: GGUF holds 1 to {MAX_RANK}");
+            return Err(Error::refused("gguf.rank", message));
+        }
+        match tensor.dtype.block_elements() {
+            Some(block) if !tensor.row_len().is_multiple_of(block) => {
+                Err(Error::refused("gguf.blocks", "GGUF needs whole blocks in every row"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn stored_value(&self, _key: &Name, value: &Value) -> Option<Value> {
+        wire::holds(value, MAX_NESTING).then(|| value.clone())
+    }
+
+    fn script(&self, model: &Model, options: &WriteOptions) -> Result<Script> {
+        write::script(model, options)
+    }
+
+    fn warnings(&self, model: &Model) -> Vec<String> {
+        let mut long = model.tensors().iter().filter(|t| t.name.stored().len() > LONGEST_GGML_NAME);
+        Vec::from_iter(long.next().map(|first| {
+            format!(
+                "llama.cpp will refuse this file: it takes tensor names of up to \
+                 {LONGEST_GGML_NAME} bytes, and {} are longer, such as '{}'",
+                1 + long.count(),
+                first.name
+            )
+        }))
+    }
+}
+
+/// The alignment that `general.alignment` asks for.
+fn alignment(value: Option<&Value>) -> Result<u64> {
+    let Some(value) = value else { return Ok(DEFAULT_ALIGNMENT) };
+    value.as_u64().filter(|&bytes| bytes.is_power_of_two() && bytes <= 1 << 20).ok_or_else(|| {
+        let message = "the alignment must be an integer power of two, at most 1048576";
+        Error::malformed("gguf.alignment", message).at_key(ALIGNMENT_KEY)
+    })
+}

@@ -1,0 +1,51 @@
+//! llama.cpp's split files: the first part has the model's keys, and every part says which it is.
+
+use super::ALIGNMENT_KEY;
+use crate::error::{Error, Result};
+use crate::model::{Metadata, Model};
+
+const NUMBER: &str = "split.no";
+const COUNT: &str = "split.count";
+const TENSORS: &str = "split.tensors.count";
+
+/// How many parts the model has, by this part's word. A merged file says 0.
+pub(crate) fn part_count(metadata: &Metadata) -> u64 {
+    metadata.unsigned(COUNT).unwrap_or(1).max(1)
+}
+
+/// The keys of part `index`, from 0, of `count`.
+pub(crate) fn part_keys(model: &Model, index: usize, count: usize) -> Result<Metadata> {
+    let too_many = |_| {
+        Error::over_limit("gguf.split", "a split GGUF has at most 65535 parts and 2^31 tensors")
+            .with_hint("raise --max-shard-size")
+    };
+    let mut keys = Metadata::new();
+    if index == 0 {
+        keys.copy_from(&model.metadata, &[NUMBER, COUNT, TENSORS]);
+    } else if let Some(alignment) = model.metadata.get(ALIGNMENT_KEY) {
+        keys.set(ALIGNMENT_KEY, alignment.clone());
+    }
+    keys.set(NUMBER, u16::try_from(index).map_err(too_many)?);
+    keys.set(TENSORS, i32::try_from(model.tensors().len()).map_err(too_many)?);
+    keys.set(COUNT, u16::try_from(count).map_err(too_many)?);
+    Ok(keys)
+}
+
+/// Checks that `parts` are one whole set, in order, and removes the keys that say so.
+pub(crate) fn check_and_strip(parts: &mut [Model]) -> Result<()> {
+    let count = parts.len() as u64;
+    let tensors = parts.iter().map(|part| part.tensors().len() as u64).sum();
+    for (index, part) in (0..).zip(parts) {
+        for (key, expected) in [(NUMBER, index), (COUNT, count), (TENSORS, tensors)] {
+            let stated = part.metadata.remove(key);
+            if let Some(stated) = stated.filter(|stated| stated.as_u64() != Some(expected)) {
+                let message = format!("it is {stated}, but the files at hand make it {expected}");
+                return Err(Error::malformed("gguf.split", message)
+                    .at_key(key)
+                    .in_file(&part.sources[0])
+                    .with_hint("the parts must come from one run and keep their numbers"));
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,95 @@
+//! Laying out a GGUF file as ggml does: every tensor is padded, the last one too, and each offset
+//! is the running total, since llama.cpp refuses any other.
+
+use super::{ALIGNMENT_KEY, MAGIC, alignment, wire};
+use crate::error::{Error, Result};
+use crate::format::{Script, Step, WriteOptions};
+use crate::model::{Model, Value, ValueType};
+
+const VERSION: u32 = 3;
+
+pub(super) fn script(model: &Model, options: &WriteOptions) -> Result<Script> {
+    let mut metadata = model.metadata.clone();
+    if let Some(bytes) = options.alignment {
+        metadata.set(ALIGNMENT_KEY, u32::try_from(bytes).unwrap_or(u32::MAX));
+    }
+    let alignment = alignment(metadata.get(ALIGNMENT_KEY))?;
+    if metadata.get(ALIGNMENT_KEY).is_some_and(|value| value.value_type() != ValueType::U32) {
+        return Err(Error::refused(
+            "gguf.alignment",
+            "llama.cpp reads the alignment only as a u32",
+        )
+        .at_key(ALIGNMENT_KEY)
+        .with_hint(format!("pass --align {alignment}")));
+    }
+
+    let mut header = Header(MAGIC.to_vec());
+    header.u32(VERSION);
+    header.u64(model.tensors().len() as u64);
+    header.u64(metadata.len() as u64);
+    for (key, value) in metadata.entries() {
+        header.string(key.stored());
+        header.value_type(value.value_type());
+        header.value(value);
+    }
+    let mut offset = 0_u64;
+    for tensor in model.tensors() {
+        header.string(tensor.name.stored());
+        header.u32(tensor.shape.len() as u32);
+        tensor.shape.iter().rev().for_each(|&axis| header.u64(axis));
+        header.u32(wire::tensor_type_number(tensor.dtype).expect("the tensor was checked"));
+        header.u64(offset);
+        let end = offset.checked_add(tensor.byte_len());
+        offset = end.and_then(|end| end.checked_next_multiple_of(alignment)).ok_or_else(|| {
+            Error::over_limit("gguf.size", "the file would pass 2^64 bytes").in_tensor(&tensor.name)
+        })?;
+    }
+
+    let mut script = Script::default();
+    script.push(Step::Bytes(header.0));
+    script.align(alignment);
+    for tensor in model.tensors() {
+        script.push(Step::Part(tensor.data()?.clone()));
+        script.align(alignment);
+    }
+    Ok(script)
+}
+
+struct Header(Vec<u8>);
+
+impl Header {
+    fn u32(&mut self, number: u32) {
+        self.0.extend(number.to_le_bytes());
+    }
+
+    fn u64(&mut self, number: u64) {
+        self.0.extend(number.to_le_bytes());
+    }
+
+    fn string(&mut self, bytes: &[u8]) {
+        self.u64(bytes.len() as u64);
+        self.0.extend_from_slice(bytes);
+    }
+
+    fn value_type(&mut self, of: ValueType) {
+        self.u32(wire::value_type_number(of).expect("the value was checked"));
+    }
+
+    fn value(&mut self, value: &Value) {
+        match value {
+            Value::String(bytes) => self.string(bytes),
+            Value::Array(array) => {
+                self.value_type(array.element_type());
+                self.u64(array.len() as u64);
+                if let Some(bytes) = array.le_bytes() {
+                    self.0.extend_from_slice(bytes);
+                } else if let Some(strings) = array.strings() {
+                    strings.for_each(|string| self.string(string));
+                } else {
+                    array.iter().for_each(|item| self.value(&item));
+                }
+            }
+            number => number.write_le_bytes(&mut self.0),
+        }
+    }
+}
