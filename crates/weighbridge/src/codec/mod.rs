@@ -46,8 +46,8 @@ pub fn encode(dtype: Type, values: &[f32], out: &mut [u8]) -> Result<()> {
 /// Like [`encode`], but spends precision on the columns that matter, as llama.cpp does with an
 /// importance matrix.
 ///
-/// `importance` has one finite number for each column, and `values` is whole rows. A type with no
-/// choices to make, such as [`Type::Q8_0`], gives the same bytes as without it.
+/// `importance` has a finite number of at least zero for each column, and `values` is whole rows.
+/// A type with no choices to make, such as [`Type::Q8_0`], gives the same bytes as without it.
 pub fn encode_weighted(
     dtype: Type,
     values: &[f32],
@@ -127,8 +127,8 @@ fn check_importance(dtype: Type, values: usize, importance: Option<&[f32]>) -> R
         format!("{values} values are no whole number of rows of {row} importances")
     } else if dtype.byte_len(row as u64).is_none() {
         format!("a row of {row} importances is no whole number of {dtype} blocks")
-    } else if !importance.iter().fold(true, |all, value| all & value.is_finite()) {
-        "an importance is NaN or infinite".to_owned()
+    } else if !importance.iter().fold(true, |all, value| all & (0.0..=f32::MAX).contains(value)) {
+        "an importance is negative, infinite or NaN".to_owned()
     } else {
         return Ok(());
     };

@@ -136,6 +136,17 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn least(a: Self) -> i32 {
+        // SAFETY: the CPU has AVX2.
+        unsafe {
+            let a = _mm256_castps_si256(a.0);
+            let a = _mm_min_epi32(_mm256_castsi256_si128(a), _mm256_extracti128_si256::<1>(a));
+            let a = _mm_min_epi32(a, _mm_shuffle_epi32::<0b1110>(a));
+            _mm_cvtsi128_si32(_mm_min_epi32(a, _mm_shuffle_epi32::<0b01>(a)))
+        }
+    }
+
+    #[inline(always)]
     fn lookup(table: &[u8; 16], index: Self) -> Self {
         // SAFETY: the CPU has AVX2, and the table has the 16 bytes.
         let bytes = unsafe {

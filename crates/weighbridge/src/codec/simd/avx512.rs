@@ -144,6 +144,12 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn least(a: Self) -> i32 {
+        // SAFETY: the CPU has AVX-512.
+        unsafe { _mm512_reduce_min_epi32(_mm512_castps_si512(a.0)) }
+    }
+
+    #[inline(always)]
     fn lookup(table: &[u8; 16], index: Self) -> Self {
         // SAFETY: the CPU has AVX-512, and the table has the 16 bytes.
         unsafe {

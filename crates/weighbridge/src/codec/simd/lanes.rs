@@ -272,6 +272,20 @@ impl<S: Simd> Ints<S> {
         Self(S::load(from))
     }
 
+    /// The lanes, and zeros after them.
+    #[inline(always)]
+    pub(in crate::codec) fn to_array(self) -> [u32; MAX_LANES] {
+        let mut lanes = [0; MAX_LANES];
+        S::store(self.0, &mut lanes);
+        lanes
+    }
+
+    /// The least of all lanes.
+    #[inline(always)]
+    pub(in crate::codec) fn least(self) -> i32 {
+        S::least(self.0)
+    }
+
     /// Lane `i` of the four `words` becomes the 16 bytes at `to[i * stride]`.
     #[inline(always)]
     pub(in crate::codec) fn store_columns([a, b, c, d]: [Self; 4], to: &mut [u8], stride: usize) {
@@ -351,6 +365,12 @@ impl<S: Simd> Mask<S> {
     #[inline(always)]
     pub(in crate::codec) fn then(self, value: impl Operand<Ints<S>>) -> Ints<S> {
         Ints(self.0) & value
+    }
+
+    /// Bit `i` is lane `i`.
+    #[inline(always)]
+    pub(in crate::codec) fn bits(self) -> u32 {
+        S::bitmask(self.0)
     }
 
     #[inline(always)]

@@ -2,7 +2,7 @@
 //!
 //! A kernel is generic over [`Simd`] and is written with [`Floats`], [`Ints`] and [`Mask`]. Every
 //! operation gives each lane exactly what the one-lane backend gives, so output cannot depend on
-//! the CPU. Nothing is fused and nothing crosses lanes.
+//! the CPU. Nothing is fused and no sum crosses lanes.
 //!
 //! The backends are private to this module, and only [`dispatch`] names them, after asking the CPU.
 //! That is why their operations are safe to call.
@@ -97,6 +97,8 @@ pub(super) trait Simd: Copy {
     fn shift_left(a: Self, count: u32) -> Self;
     /// Shifts zeros in. `count` is below 32.
     fn shift_right(a: Self, count: u32) -> Self;
+    /// The least of all lanes, as integers.
+    fn least(a: Self) -> i32;
     /// Unspecified for an index past the table.
     fn lookup(table: &[u8; 16], index: Self) -> Self;
 

@@ -127,6 +127,12 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
+    fn least(a: Self) -> i32 {
+        // SAFETY: the CPU has NEON.
+        unsafe { vminvq_s32(vreinterpretq_s32_u32(a.0)) }
+    }
+
+    #[inline(always)]
     fn lookup(table: &[u8; 16], index: Self) -> Self {
         // SAFETY: the CPU has NEON, and the table has the 16 bytes.
         let bytes = unsafe {

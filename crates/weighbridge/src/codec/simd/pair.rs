@@ -82,6 +82,11 @@ impl<S: Simd> Simd for Pair<S> {
     }
 
     #[inline(always)]
+    fn least(a: Self) -> i32 {
+        S::least(S::int_min(a.0, a.1))
+    }
+
+    #[inline(always)]
     fn lookup(table: &[u8; 16], index: Self) -> Self {
         Self(S::lookup(table, index.0), S::lookup(table, index.1))
     }

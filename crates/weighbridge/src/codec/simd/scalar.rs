@@ -106,6 +106,11 @@ impl Simd for Scalar {
     }
 
     #[inline(always)]
+    fn least(a: Self) -> i32 {
+        a.0 as i32
+    }
+
+    #[inline(always)]
     fn lookup(table: &[u8; 16], index: Self) -> Self {
         Self(table[index.0 as usize & 15].into())
     }
