@@ -54,7 +54,8 @@ pub(super) fn decode<T: Decode<N, BYTES>, const N: usize, const BYTES: usize>(
         #[inline(always)]
         || {
             for (block, out) in bytes.as_chunks().0.iter().zip(out.as_chunks_mut().0) {
-                T::decode(block, out);
+                // Keeps the compiler vectorising within a block, not across blocks.
+                T::decode(std::hint::black_box(block), out);
             }
         },
     );

@@ -76,7 +76,8 @@ impl Encode<256, 144> for Q4K {
         let sweep = Sweep { top: 15.0, first: -1.0, step: 0.1, trials: 21 };
         // With weights, ggml lets a wrapped count spill into its neighbour's bits.
         let limit = if weights.is_some() { 0xff } else { 63 };
-        let codes = encode_eight_groups(x, weights, sweep, limit, out);
+        let mut codes = [Ints::zero(); 256];
+        encode_eight_groups(x, weights, sweep, limit, &mut codes, out);
         out.plane::<4, 32>(16, &codes, 0);
     }
 }
@@ -95,7 +96,8 @@ impl Encode<256, 176> for Q5K {
     #[inline(always)]
     fn encode<S: Simd>(x: &Values<S>, weights: Option<&Values<S>>, out: &mut Packer<S>) {
         let sweep = Sweep { top: 31.0, first: -0.5, step: 0.1, trials: 16 };
-        let codes = encode_eight_groups(x, weights, sweep, 63, out);
+        let mut codes = [Ints::zero(); 256];
+        encode_eight_groups(x, weights, sweep, 63, &mut codes, out);
         out.plane::<1, 32>(16, &codes, 4);
         out.plane::<4, 32>(48, &codes, 0);
     }
@@ -124,15 +126,16 @@ fn decode_eight_groups(block: &[u8], codes: &[u8; 256], out: &mut [f32; 256]) {
     }
 }
 
-/// Stores the 16 bytes that `q4_k` and `q5_k` begin with, and gives the codes.
+/// Stores the 16 bytes that `q4_k` and `q5_k` begin with, and fills `codes`.
 #[inline(always)]
 fn encode_eight_groups<S: Simd>(
     x: &Values<S>,
     weights: Option<&Values<S>>,
     sweep: Sweep,
     count_limit: i32,
+    codes: &mut [Ints<S>; 256],
     out: &mut Packer<S>,
-) -> [Ints<S>; 256] {
+) {
     let groups = x.as_chunks::<32>().0;
     let mut fits = [Affine::zero(); 8];
     for (g, x) in groups.iter().enumerate() {
@@ -163,13 +166,11 @@ fn encode_eight_groups<S: Simd>(
     }
 
     let [scales, depths] = unpack_counts!(words[0], words[1], words[2]);
-    let mut codes = [Ints::zero(); 256];
     for (g, codes) in codes.as_chunks_mut().0.iter_mut().enumerate() {
         let scale = units.0 * (scales[g / 4] >> (g % 4 * 8) & 0xff).to_floats();
         let depth = units.1 * (depths[g / 4] >> (g % 4 * 8) & 0xff).to_floats();
         round(&groups[g], &fits[g], scale, depth, sweep.top as i32, codes);
     }
-    codes
 }
 
 /// One number for each group, as a count of a common unit. Counts wrap like bytes.

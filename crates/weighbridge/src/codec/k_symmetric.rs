@@ -5,7 +5,7 @@
 
 use super::blocks::{Decode, Encode, Weighing, peak, squares, sum};
 use super::packing::{Packer, expand, field, half_at, join, plane};
-use super::search::{NEGLIGIBLE, descend_signed, fit_symmetric};
+use super::search::{NEGLIGIBLE, Symmetric, descend_signed, fit_symmetric};
 use super::simd::{Floats, Ints, Simd};
 
 type Values<S> = [Floats<S>; 256];
@@ -35,9 +35,12 @@ impl Encode<256, 110> for Q3K {
             let mut totals = [Floats::zero(); 16];
             for (g, weights) in weights.as_chunks().0.iter().enumerate() {
                 totals[g] = sum(weights);
-                scales[g] = fit_codes(&groups[g], weights, 4, &mut codes[g]);
+                let fit = fit_symmetric(&groups[g], weights, 4);
+                (scales[g], codes[g]) = (fit.scale, fit.codes(&groups[g], 4));
             }
-            fit_codes(&scales, &totals, 32, &mut counts)
+            let fit = fit_symmetric(&scales, &totals, 32);
+            counts = fit.codes(&scales, 32);
+            fit.scale
         } else {
             for g in 0..16 {
                 scales[g] = descend_signed(&groups[g], 4, &mut codes[g]);
@@ -78,18 +81,24 @@ impl Encode<256, 210> for Q6K {
         let groups = x.as_chunks::<16>().0;
         let mut codes = [[Ints::zero(); 16]; 16];
         let (mut scales, mut counts) = ([Floats::zero(); 16], [Ints::zero(); 16]);
+        let mut fits = [Symmetric::zero(); 16];
         for (g, x) in groups.iter().enumerate() {
-            scales[g] = match weights {
-                Some(weights) => fit_codes(x, &weights.as_chunks().0[g], 32, &mut codes[g]),
-                None => fit_codes(x, &squares(x), 32, &mut codes[g]),
+            fits[g] = match weights {
+                Some(weights) => fit_symmetric(x, &weights.as_chunks().0[g], 32),
+                None => fit_symmetric(x, &squares(x), 32),
             };
+            scales[g] = fits[g].scale;
         }
         let peak = peak(&scales);
         let density = peak.divides(-128.0);
         let unit = out.half(208, density.divides(1.0));
         for g in 0..16 {
             counts[g] = (density * scales[g]).nearest().min(127).wrap_i8();
-            round(&groups[g], unit * counts[g].to_floats(), 32, &mut codes[g]);
+            let scale = unit * counts[g].to_floats();
+            if scale.eq(0.0).any() {
+                codes[g] = fits[g].codes(&groups[g], 32);
+            }
+            round(&groups[g], scale, 32, &mut codes[g]);
         }
         out.plane::<4, 64>(0, codes.as_flattened(), 0);
         out.plane::<2, 32>(128, codes.as_flattened(), 4);
@@ -112,21 +121,6 @@ fn decode_groups(unit: f32, counts: [i8; 16], codes: &[u8; 256], half: i32, out:
         let scale = unit * f32::from(counts[g]);
         expand(&codes.as_chunks().0[g], out, |code| scale * (i32::from(code) - half) as f32);
     }
-}
-
-/// Fits a group, and gives its scale.
-#[inline(always)]
-fn fit_codes<S: Simd>(
-    x: &[Floats<S>; 16],
-    weights: &[Floats<S>; 16],
-    half: u8,
-    codes: &mut [Ints<S>; 16],
-) -> Floats<S> {
-    let fit = fit_symmetric(x, weights, half);
-    for i in 0..16 {
-        codes[i] = fit.code(x[i], half.into());
-    }
-    fit.scale
 }
 
 /// Rounds a group for its stored scale. Where that is zero, the fit's codes stay.

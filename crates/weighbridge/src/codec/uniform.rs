@@ -147,10 +147,7 @@ fn centred<S: Simd>(
     if let Some(weights) = weights {
         let fit = fit_symmetric(x, weights, half);
         out.half(0, fit.scale);
-        for i in 0..32 {
-            codes[i] = fit.code(x[i], half.into());
-        }
-        return codes;
+        return fit.codes(x, half.into());
     }
     let scale = peak(x) / -f32::from(half);
     out.half(0, scale);

@@ -10,6 +10,7 @@ pub(super) const fn code_bits<const D: usize>() -> usize {
 }
 
 /// Code `i` of a pattern of `D`.
+#[inline(always)]
 pub(super) const fn code<const D: usize>(pattern: u16, i: usize) -> u8 {
     (pattern >> (code_bits::<D>() * i)) as u8 & ((1 << code_bits::<D>()) - 1)
 }

@@ -9,7 +9,7 @@ use super::{Iq2S, Iq2Xs, Iq2Xxs, Iq3S, Iq3Xxs, nearest_odd, odd_multiples};
 use crate::codec::blocks::{Encode, Weighing, greatest, squares, sum_of_squares};
 use crate::codec::packing::Packer;
 use crate::codec::search::{Best, NEGLIGIBLE, Sums, descend_unsigned};
-use crate::codec::simd::{Floats, Ints, Mask, Simd};
+use crate::codec::simd::{Floats, Ints, MAX_LANES, Mask, Simd};
 
 type Values<S> = [Floats<S>; 256];
 
@@ -261,18 +261,31 @@ impl<'a, S: Simd, const D: usize> Group<'a, S, D> {
         let mut points = [Ints::zero(); RUNS];
         // A bit for each run. Before any trial has won, only one type counts them as snapped.
         let mut snapped = Ints::splat((recipe.polish == Polish::AllIfAnySnapped).into());
-        for offset in -recipe.reach..recipe.reach + 1 {
-            let density = peak.divides(top_level + f32::from(offset) * recipe.step);
-            let (mut trial, mut trial_snapped) = (points, Ints::zero());
-            for (k, point) in trial.iter_mut().enumerate().take(self.x.len()) {
-                let pattern = self.round(k, density);
-                *point = self.snap(k, pattern, !skipped, density.divides(1.0));
-                trial_snapped |= (!point.eq(pattern)).then(1 << k);
+        for first in (-recipe.reach..recipe.reach + 1).step_by(S::LANES) {
+            let trials = S::LANES.min((recipe.reach + 1 - first) as usize);
+            let [mut densities, mut scales] = [[Floats::zero(); MAX_LANES]; 2];
+            for t in 0..trials {
+                densities[t] = peak.divides(top_level + f32::from(first + t as i8) * recipe.step);
+                scales[t] = densities[t].divides(1.0);
             }
-            let better = best.consider(self.sums(&trial));
-            snapped = better.select_ints(trial_snapped, snapped);
-            for k in 0..RUNS {
-                points[k] = better.select_ints(trial[k], points[k]);
+            let mut trial_points = [[Ints::zero(); RUNS]; MAX_LANES];
+            let [mut patterns, mut trial_snapped] = [[Ints::zero(); MAX_LANES]; 2];
+            for (k, run) in self.runs[..self.x.len()].iter().enumerate() {
+                for t in 0..trials {
+                    patterns[t] = self.round(k, densities[t]);
+                }
+                let found = self.lattice.snap_sweep(run, &patterns[..trials], !skipped, &scales);
+                for t in 0..trials {
+                    trial_points[t][k] = found[t];
+                    trial_snapped[t] |= (!found[t].eq(patterns[t])).then(1 << k);
+                }
+            }
+            for t in 0..trials {
+                let better = best.consider(self.sums(&trial_points[t]));
+                snapped = better.select_ints(trial_snapped[t], snapped);
+                for (point, &trial) in points.iter_mut().zip(&trial_points[t]) {
+                    *point = better.select_ints(trial, *point);
+                }
             }
         }
 
@@ -285,7 +298,9 @@ impl<'a, S: Simd, const D: usize> Group<'a, S, D> {
         for (k, point) in points.iter_mut().enumerate().take(self.x.len()) {
             let is_stale = (stale >> k & 1).eq(1);
             let pattern = self.round(k, best.scale.divides(1.0));
-            *point = is_stale.select_ints(self.snap(k, pattern, is_stale, best.scale), *point);
+            let (step, base) = (best.scale * 2.0, Floats::splat(0.5));
+            let fresh = self.lattice.snap(&self.runs[k], pattern, is_stale, step, base);
+            *point = is_stale.select_ints(fresh, *point);
         }
         let sums = self.sums(&points);
         let scale = (!stale.eq(0) & sums.ll.gt(0.0)).select(sums.lx / sums.ll, best.scale);
@@ -300,11 +315,6 @@ impl<'a, S: Simd, const D: usize> Group<'a, S, D> {
             pattern |= nearest_odd(density * x, Lattice::<D>::TOP_CODE) << (code_bits::<D>() * i);
         }
         pattern
-    }
-
-    #[inline(always)]
-    fn snap(&self, k: usize, pattern: Ints<S>, wanted: Mask<S>, scale: Floats<S>) -> Ints<S> {
-        self.lattice.snap(&self.runs[k], pattern, wanted, scale * 2.0, Floats::splat(0.5))
     }
 
     #[inline(always)]

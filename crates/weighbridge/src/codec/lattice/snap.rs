@@ -2,7 +2,7 @@
 //!
 //! A pattern's neighbours are the points in the few nearest shells around it, ordered by distance
 //! and then by index. The first with the least weighted error wins. Lists differ too much in length
-//! to share a vector, so here, unlike everywhere else, the lanes hold one run's neighbours.
+//! to share a vector, so here, unlike everywhere else, the lanes work on one run at a time.
 
 use std::sync::LazyLock;
 
@@ -34,6 +34,8 @@ struct Place {
     /// Zero for a point of the grid.
     len: u16,
 }
+
+type Costs<S, const D: usize> = [[Floats<S>; 8]; D];
 
 /// A run in each lane, laid out for reading one lane at a time.
 #[derive(Clone, Copy)]
@@ -120,7 +122,8 @@ impl<const D: usize> Lattice<D> {
         Ints::load(&lanes)
     }
 
-    /// Snaps the `wanted` lanes of `patterns`, whose codes stand for `step * (code + base)`.
+    /// Snaps the `wanted` lanes of `patterns`, whose codes stand for `step * (code + base)`. Each
+    /// list is searched a vector of neighbours at a time.
     pub(super) fn snap<S: Simd>(
         &self,
         run: &Run<D>,
@@ -139,28 +142,107 @@ impl<const D: usize> Lattice<D> {
                     off_grid |= u32::from(self.places[pattern as usize].len != 0) << lane;
                 }
                 off_grid &= wanted.bits();
-                while off_grid != 0 {
-                    let lane = off_grid.trailing_zeros() as usize % MAX_LANES;
-                    off_grid &= off_grid - 1;
+                // Two short loops overlap better in the CPU than one long one.
+                let mut found = [(Ints::zero(), Ints::zero()); MAX_LANES];
+                for lane in lanes(off_grid) {
                     let (step, base) = (f32::from_bits(steps[lane]), f32::from_bits(bases[lane]));
                     let place = self.places[patterns[lane] as usize];
-                    patterns[lane] = self.best_neighbour::<S>(place, run, lane, step, base);
+                    found[lane] = self.best_neighbours::<S>(place, run, lane, step, base);
+                }
+                for lane in lanes(off_grid) {
+                    let (entries, errors) = found[lane];
+                    let is_least = errors.eq(errors.least());
+                    let first = is_least.select_ints(entries, Ints::splat(i32::MAX)).least();
+                    patterns[lane] = first as u32 & 0xffff;
                 }
                 Ints::load(&patterns)
             },
         )
     }
 
+    /// Snaps up to a vector's worth of trials at once, for codes that stand for `2 * code + 1`
+    /// times each trial's scale.
+    ///
+    /// A run's pattern changes only now and then along a sweep. So here the lanes hold one run's
+    /// trials, and each list is walked once for all the trials that share it.
+    pub(super) fn snap_sweep<S: Simd>(
+        &self,
+        run: &Run<D>,
+        patterns: &[Ints<S>],
+        wanted: Mask<S>,
+        scales: &[Floats<S>],
+    ) -> [Ints<S>; MAX_LANES] {
+        S::enable(
+            #[inline(always)]
+            || {
+                let mut scale_bits = [Ints::zero(); MAX_LANES];
+                for (bits, scale) in scale_bits.iter_mut().zip(scales) {
+                    *bits = scale.bits();
+                }
+                let (mut sweeps, scales) = (transposed(patterns), transposed(&scale_bits));
+                let mut costs = [[Floats::zero(); 8]; D];
+                for lane in lanes(wanted.bits()) {
+                    let (sweep, each) = (sweeps[lane], sweeps[lane].to_array());
+                    let (mut pending, mut has_costs) = ((1u32 << patterns.len()) - 1, false);
+                    while pending != 0 {
+                        let pattern = each[pending.trailing_zeros() as usize % MAX_LANES];
+                        let sharing = sweep.eq(pattern as i32);
+                        pending &= !sharing.bits();
+                        let place = self.places[pattern as usize];
+                        if place.len == 0 {
+                            continue;
+                        }
+                        if !std::mem::replace(&mut has_costs, true) {
+                            Self::fill_costs(run, lane, scales[lane].as_floats(), &mut costs);
+                        }
+                        let best = self.cheapest(place, &costs);
+                        sweeps[lane] = sharing.select_ints(best, sweeps[lane]);
+                    }
+                }
+                transposed(&sweeps)
+            },
+        )
+    }
+
+    /// The error of each code for each value of one lane's run.
+    #[inline(always)]
+    fn fill_costs<S: Simd>(run: &Run<D>, lane: usize, scale: Floats<S>, costs: &mut Costs<S, D>) {
+        for code in 0..Self::TOP_CODE as usize + 1 {
+            let level = scale * (2 * code + 1) as f32;
+            for (i, costs) in costs.iter_mut().enumerate() {
+                let miss = level - run.x[i][lane];
+                costs[code] = miss * run.w[i][lane] * miss;
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn cheapest<S: Simd>(&self, place: Place, costs: &Costs<S, D>) -> Ints<S> {
+        let list = &self.neighbours[place.start.into()..].as_flattened()[..place.len.into()];
+        let (mut best, mut least_error) = (Ints::splat(list[0] as i32), Floats::splat(f32::MAX));
+        for &entry in list {
+            let mut error = costs[0][usize::from(code::<D>(entry as u16, 0))];
+            for (i, costs) in costs.iter().enumerate().skip(1) {
+                error += costs[usize::from(code::<D>(entry as u16, i))];
+            }
+            best = error.lt(least_error).select_ints(Ints::splat(entry as i32), best);
+            least_error = error.min(least_error);
+        }
+        best & 0xffff
+    }
+
+    /// The best entry that each lane saw, and its error's bits, which order like the errors.
+    ///
     /// If every error overflows, which stops ggml, the first neighbour wins.
     #[inline(always)]
-    fn best_neighbour<S: Simd>(
+    fn best_neighbours<S: Simd>(
         &self,
         place: Place,
         run: &Run<D>,
         lane: usize,
         step: f32,
         base: f32,
-    ) -> u32 {
+    ) -> (Ints<S>, Ints<S>) {
         let list = self.neighbours[place.start.into()..].as_flattened();
         let (mut best, mut least_error) = (Ints::splat(list[0] as i32), Floats::splat(f32::MAX));
         for entries in list.chunks_exact(S::LANES).take(usize::from(place.len).div_ceil(S::LANES)) {
@@ -173,10 +255,35 @@ impl<const D: usize> Lattice<D> {
             best = error.lt(least_error).select_ints(entries, best);
             least_error = error.min(least_error);
         }
-        // Errors are never negative, so their bits order like them.
-        let is_least = least_error.bits().eq(least_error.bits().least());
-        is_least.select_ints(best, Ints::splat(i32::MAX)).least() as u32 & 0xffff
+        (best, least_error.bits())
     }
+}
+
+/// Lane `j` of vector `i` becomes lane `i` of vector `j`, for as many vectors as there are lanes.
+#[inline(always)]
+fn transposed<S: Simd>(vectors: &[Ints<S>]) -> [Ints<S>; MAX_LANES] {
+    let mut rows = [[0; MAX_LANES]; MAX_LANES];
+    for (row, vector) in rows[..S::LANES].iter_mut().zip(vectors) {
+        *row = vector.to_array();
+    }
+    let rows = bytemuck::cast_slice(rows.as_flattened());
+    let mut columns = [Ints::zero(); MAX_LANES];
+    for i in 0..S::LANES.div_ceil(4) {
+        for (k, column) in Floats::load_columns(&rows[4 * i..], MAX_LANES).iter().enumerate() {
+            columns[4 * i + k] = column.bits();
+        }
+    }
+    columns
+}
+
+/// The numbers of the bits that are set.
+#[inline(always)]
+fn lanes(mut bits: u32) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let lane = (bits != 0).then_some(bits.trailing_zeros() as usize % MAX_LANES);
+        bits &= bits.wrapping_sub(1);
+        lane
+    })
 }
 
 /// Code `i` of each lane's pattern.

@@ -9,7 +9,7 @@ mod symmetric;
 
 pub(super) use affine::{Affine, Sweep, fit_affine};
 pub(super) use descent::{descend_signed, descend_unsigned};
-pub(super) use symmetric::fit_symmetric;
+pub(super) use symmetric::{Symmetric, fit_symmetric};
 
 use super::simd::{Floats, Mask, Simd};
 

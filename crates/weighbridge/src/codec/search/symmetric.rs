@@ -16,10 +16,24 @@ pub(in crate::codec) struct Symmetric<S> {
 }
 
 impl<S: Simd> Symmetric<S> {
-    /// The level that the winning trial gave `x`, counted from the lowest.
     #[inline(always)]
-    pub(in crate::codec) fn code(&self, x: Floats<S>, half: i32) -> Ints<S> {
-        ((self.density * x).nearest().clamp(-half, half - 1) + half).zero_where(self.negligible)
+    pub(in crate::codec) fn zero() -> Self {
+        Self { scale: Floats::zero(), density: Floats::zero(), negligible: Mask::splat(true) }
+    }
+
+    /// The levels that the winning trial gave `x`, counted from the lowest.
+    #[inline(always)]
+    pub(in crate::codec) fn codes<const N: usize>(
+        &self,
+        x: &[Floats<S>; N],
+        half: i32,
+    ) -> [Ints<S>; N] {
+        let mut codes = [Ints::zero(); N];
+        for i in 0..N {
+            let level = (self.density * x[i]).nearest().clamp(-half, half - 1);
+            codes[i] = (level + half).zero_where(self.negligible);
+        }
+        codes
     }
 }
 
@@ -30,7 +44,7 @@ pub(in crate::codec) fn fit_symmetric<S: Simd, const N: usize>(
 ) -> Symmetric<S> {
     S::enable(
         #[inline(always)]
-        || search(x, w, half.max(1).into()),
+        || search(x, w, half.into()),
     )
 }
 
