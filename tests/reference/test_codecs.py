@@ -101,9 +101,33 @@ def test_real_weights_encode_like_libggml(name, weighted):
 @pytest.mark.parametrize(("name", "weighted"), peers.ENCODERS)
 def test_edge_rows_encode_like_libggml(name, weighted):
     exponents = [-44, -41, -39, -37, -30, -22, -19, -15, -12, -8, -7, -5, -2, 0, 3, 5, 7]
-    exponents += [9, 12, 18, 19, 25, 36, 38, 38.5]
+    # libggml's lattice encoders abort once their sums overflow.
+    if name not in peers.LATTICE:
+        exponents += [9, 12, 18, 19, 25, 36, 38, 38.5]
+    rows = edge_rows(2, exponents)
+    if name == "iq3_s":
+        rows = with_zero_groups_last(rows)
     for importance in importances(1) if weighted else [None]:
-        assert_encodes_like_libggml(name, edge_rows(2, exponents), importance)
+        assert_encodes_like_libggml(name, rows, importance)
+
+
+def with_zero_groups_last(rows):
+    groups = rows.reshape(-1, 8, 32)
+    order = np.argsort(~groups.any(axis=2), axis=1, kind="stable")
+    return np.take_along_axis(groups, order[:, :, None], axis=1).reshape(rows.shape)
+
+
+def test_iq3_s_survives_the_zero_groups_that_libggml_does_not():
+    rows = real_rows()[:8].copy()
+    rows.reshape(-1, 256)[:, :32] = 0
+
+    def relative_error(data):
+        return np.linalg.norm(peers.ggml_decoder("iq3_s", data)() - rows.ravel()) / np.linalg.norm(
+            rows
+        )
+
+    assert relative_error(encode("iq3_s", rows)) < 0.2
+    assert relative_error(peers.ggml_encoder("iq3_s", rows, None)()) > 1
 
 
 @pytest.mark.parametrize("name", ["mxfp4", "nvfp4"])

@@ -10,14 +10,18 @@ mod k_affine;
 mod k_symmetric;
 mod lattice;
 mod minifloat;
+mod overflow;
 mod packing;
 mod plain;
 mod search;
 mod simd;
 mod table;
 mod ternary;
+#[cfg(test)]
+mod tests;
 mod uniform;
 
+pub(crate) use overflow::check_range;
 pub(crate) use simd::SimdPath;
 use table::Encoder;
 
@@ -27,6 +31,7 @@ use crate::model::Type;
 /// Encodes `values` as `dtype` into `out`, whose length must be [`Type::byte_len`] of them.
 ///
 /// Block types refuse NaN and infinity, and `out` is then unspecified. Plain floats take anything.
+/// Values too large for a type's binary16 scales give infinite scales, as they do in ggml.
 /// Block types are fastest on a multiple of 16 blocks.
 ///
 /// ```

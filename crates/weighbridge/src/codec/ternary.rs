@@ -46,7 +46,7 @@ impl Encode<256, 54> for Tq1 {
             for i in 0..width {
                 let mut number = Ints::zero();
                 for k in 0..5 {
-                    number += number + number;
+                    number += number << 1;
                     if k < digits {
                         number += codes[5 * at + k * width + i];
                     }

@@ -358,7 +358,8 @@ impl<S: Simd> Mask<S> {
 
     #[inline(always)]
     pub(in crate::codec) fn select_ints(self, yes: Ints<S>, no: Ints<S>) -> Ints<S> {
-        Ints(S::select(self.0, yes.0, no.0))
+        // As a plain select into memory this becomes a masked store, which is slow on AMD.
+        no ^ self.then(yes ^ no)
     }
 
     /// `value` where true, else zero.
