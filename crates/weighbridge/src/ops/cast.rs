@@ -75,7 +75,8 @@ impl Encoder {
             let found: u32 = values.iter().map(|value| u32::from(too_large(value))).sum();
             count.fetch_add(found.into(), Ordering::Relaxed);
         }
-        codec::encode(self.dtype, values, out)
+        codec::encode(self.dtype, values, out)?;
+        codec::check_range(self.dtype, values, out)
     }
 }
 
