@@ -20,6 +20,8 @@ enum Identity {
     Known(Known),
     /// A GGUF type number that is not in the table. Nothing is known of its geometry.
     UnknownGgml(u32),
+    /// Elements of this many bits, at least 1, whose meaning only their owner knows.
+    Opaque(u32),
 }
 
 /// What kind of values a type holds.
@@ -71,6 +73,11 @@ macro_rules! types {
 // Constant, name, class, elements per block, bytes per block. The block sizes are ggml's.
 types! {
     BOOL "bool" Bool 1 1 "A byte that is 0 or 1.";
+    BIT "bit" Bool 8 1 "A bool in one bit, packed from the lowest bit up.";
+    U2 "u2" Unsigned 4 1 "2-bit unsigned integer, packed from the lowest bit up.";
+    I2 "i2" Signed 4 1 "2-bit signed integer, packed from the lowest bit up.";
+    U4 "u4" Unsigned 2 1 "4-bit unsigned integer, low nibble first.";
+    I4 "i4" Signed 2 1 "4-bit signed integer, low nibble first.";
     U8 "u8" Unsigned 1 1 "8-bit unsigned integer.";
     I8 "i8" Signed 1 1 "8-bit signed integer.";
     U16 "u16" Unsigned 1 2 "16-bit unsigned integer.";
@@ -83,7 +90,9 @@ types! {
     BF16 "bf16" Float 1 2 "The upper half of an `f32`.";
     F32 "f32" Float 1 4 "IEEE 754 binary32.";
     F64 "f64" Float 1 8 "IEEE 754 binary64.";
+    F128 "f128" Float 1 16 "IEEE 754 binary128.";
     C64 "c64" Complex 1 8 "Two `f32`: the real part, then the imaginary.";
+    C128 "c128" Complex 1 16 "Two `f64`: the real part, then the imaginary.";
     F8_E4M3 "f8_e4m3" Float 1 1 "OCP 8-bit float without infinities, also called e4m3fn.";
     F8_E5M2 "f8_e5m2" Float 1 1 "OCP 8-bit float with infinities.";
     F8_E4M3FNUZ "f8_e4m3fnuz" Float 1 1 "8-bit float with bias 8, one NaN and one zero.";
@@ -92,6 +101,7 @@ types! {
     F6_E2M3 "f6_e2m3" Float 4 3 "OCP 6-bit float, packed from the lowest bit up.";
     F6_E3M2 "f6_e3m2" Float 4 3 "OCP 6-bit float, packed from the lowest bit up.";
     F4_E2M1 "f4_e2m1" Float 2 1 "OCP 4-bit float, low nibble first.";
+    TRIT "trit" Quantized 64 16 "Ternary bit planes: a `u64` that marks each +1, then one for each -1.";
     Q1_0 "q1_0" Quantized 128 18 "ggml: signs with a scale.";
     Q2_0 "q2_0" Quantized 64 18 "ggml: 2-bit codes with a scale.";
     Q2_0_128 "q2_0_128" Quantized 128 34 "Fucina's `q2_0`, with blocks twice as long as ggml's.";
@@ -154,11 +164,47 @@ impl Type {
     pub(crate) fn unknown_ggml_number(self) -> Option<u32> {
         match self.0 {
             Identity::UnknownGgml(number) => Some(number),
-            Identity::Known(_) => None,
+            _ => None,
         }
     }
 
+    /// A private or unregistered type that can be copied but not decoded. Its name is one of the
+    /// tensor's leftovers.
+    pub(crate) fn opaque(bits: u32) -> Self {
+        Self(Identity::Opaque(bits.max(1)))
+    }
+
+    pub(crate) fn is_opaque(self) -> bool {
+        matches!(self.0, Identity::Opaque(_))
+    }
+
+    /// Reads back whatever `Display` prints, opaque and unknown types included.
+    pub(crate) fn from_stored_name(name: &str) -> Option<Self> {
+        let number = |prefix| name.strip_prefix(prefix)?.parse::<u32>().ok();
+        let opaque = number("opaque_").filter(|&bits| bits > 0).map(Self::opaque);
+        opaque.or_else(|| number("ggml_").map(Self::unknown_ggml)).or_else(|| name.parse().ok())
+    }
+
+    pub(crate) fn is_integer(self) -> bool {
+        matches!(self.class(), Class::Signed | Class::Unsigned)
+    }
+
+    /// The width of one element. `None` for a block type or an unknown one.
+    pub(crate) fn bits(self) -> Option<u32> {
+        let block = self.block().filter(|_| !self.is_quantized())?;
+        Some((block.bytes as u64 * 8 / block.elements as u64) as u32)
+    }
+
+    /// Like [`byte_len`](Self::byte_len), but the last block may be partly used.
+    pub(crate) fn padded_byte_len(self, elements: u64) -> Option<u64> {
+        self.byte_len(elements.checked_next_multiple_of(self.block_elements()?)?)
+    }
+
     pub(crate) fn block(self) -> Option<Block> {
+        if let Identity::Opaque(bits) = self.0 {
+            let shared = bits.trailing_zeros().min(3);
+            return Some(Block { elements: 8 >> shared, bytes: (bits >> shared) as usize });
+        }
         Some(self.row()?.block)
     }
 
@@ -174,7 +220,7 @@ impl Type {
     fn row(self) -> Option<&'static Row> {
         match self.0 {
             Identity::Known(known) => Some(&TABLE[known as usize]),
-            Identity::UnknownGgml(_) => None,
+            _ => None,
         }
     }
 }
@@ -184,6 +230,7 @@ impl fmt::Display for Type {
         match self.0 {
             Identity::Known(known) => f.pad(TABLE[known as usize].name),
             Identity::UnknownGgml(number) => f.pad(&format!("ggml_{number}")),
+            Identity::Opaque(bits) => f.pad(&format!("opaque_{bits}")),
         }
     }
 }

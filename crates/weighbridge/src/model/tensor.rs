@@ -1,6 +1,6 @@
 //! A named, shaped set of parts.
 
-use super::{Layout, Metadata, Name, Part, Type};
+use super::{Layout, Metadata, Name, Part, Quantization, Type};
 use crate::error::{Error, Result};
 use crate::io::View;
 
@@ -11,10 +11,18 @@ pub struct Tensor {
     pub(crate) name: Name,
     /// Its product fits in a `u64`: readers check with [`element_count`].
     pub(crate) shape: Vec<u64>,
+    /// The type of the part that holds the elements, or of a composite's merged elements.
     pub(crate) dtype: Type,
     pub(crate) layout: Layout,
+    pub(crate) quantization: Option<Quantization>,
+    /// Found by role, so their order means nothing but in an opaque layout.
     pub(crate) parts: Vec<Part>,
+    pub(crate) members: Vec<Tensor>,
     pub(crate) attributes: Metadata,
+    /// What one format says of this tensor that has no bearing on its values, under keys that
+    /// start with the format's name, such as `hurray.statistics`. Only that format's writer reads
+    /// them, and it trusts none: they may have come from an envelope.
+    pub(crate) leftovers: Metadata,
 }
 
 /// The product of `shape`, or `None` if it overflows. A zero does not excuse the other axes, so
@@ -63,9 +71,23 @@ impl Tensor {
         self.dtype
     }
 
-    /// The bytes of all parts together.
+    /// The bytes of all parts together, those of a composite's members included.
     pub fn byte_len(&self) -> u64 {
-        self.parts.iter().fold(0, |sum, part| sum.saturating_add(part.len))
+        let members = self.members.iter().map(Self::byte_len);
+        self.parts.iter().map(|part| part.len).chain(members).fold(0, u64::saturating_add)
+    }
+
+    /// The tensors that a composite is merged from. Empty for any other tensor.
+    pub fn members(&self) -> &[Tensor] {
+        &self.members
+    }
+
+    /// How it is stored, for people to read: its type, then its layout and its quantization
+    /// scheme if it has any, as in `i4 CSR per-tensor`.
+    pub fn storage(&self) -> String {
+        let layout = (self.layout != Layout::RowMajor).then(|| self.layout.name());
+        let words = layout.into_iter().chain(self.quantization.map(Quantization::name));
+        words.fold(self.dtype.to_string(), |text, word| text + " " + word)
     }
 
     /// The stored runs of bytes. A dense tensor has one.
@@ -100,19 +122,46 @@ impl Tensor {
 
     /// Whether the one part holds the elements in row-major order and needs nothing else.
     pub(crate) fn is_plain(&self) -> bool {
-        self.layout == Layout::RowMajor && self.parts.len() == 1
+        self.layout == Layout::RowMajor && self.quantization.is_none() && self.parts.len() == 1
+    }
+
+    /// Whether its values are real numbers, whatever type its codes have.
+    pub(crate) fn holds_floats(&self) -> bool {
+        self.dtype.is_float() || self.dtype.is_quantized() || self.quantization.is_some()
+    }
+
+    pub(crate) fn part(&self, role: &str) -> Result<&Part> {
+        self.parts.iter().find(|part| part.role == role).ok_or_else(|| {
+            Error::malformed("tensor.parts", format!("it has no part '{role}'"))
+                .in_tensor(&self.name)
+        })
+    }
+
+    /// A tensor of any layout. Add its quantization or members, then call
+    /// [`validate`](Self::validate).
+    pub(crate) fn laid_out(
+        name: impl Into<Name>,
+        shape: Vec<u64>,
+        dtype: Type,
+        layout: Layout,
+        parts: Vec<Part>,
+    ) -> Self {
+        Self {
+            name: name.into(),
+            shape,
+            dtype,
+            layout,
+            quantization: None,
+            parts,
+            members: Vec::new(),
+            attributes: Metadata::new(),
+            leftovers: Metadata::new(),
+        }
     }
 
     /// A row-major tensor. The caller has checked that `part` fits `shape`.
     pub(crate) fn dense(name: impl Into<Name>, shape: Vec<u64>, part: Part) -> Self {
-        Self {
-            name: name.into(),
-            shape,
-            dtype: part.dtype,
-            layout: Layout::RowMajor,
-            parts: vec![part.with_role(Part::DATA)],
-            attributes: Metadata::new(),
-        }
+        Self::laid_out(name, shape, part.dtype, Layout::RowMajor, vec![part.with_role(Part::DATA)])
     }
 
     /// A row-major tensor of this name, shape and attributes over other data.
