@@ -1,18 +1,50 @@
-//! Model weight files.
+//! Open model weight files of any format through one [`Model`], and inspect, check, compare,
+//! quantize and convert them, in one pass and in constant memory.
+//!
+//! ```
+//! use weighbridge::{ConvertOptions, Model, Tensor, Type};
+//! # let folder = tempfile::tempdir()?;
+//! # let path = folder.path().join("model.gguf");
+//!
+//! let bytes: Vec<u8> = [1.0_f32, -2.0].into_iter().flat_map(f32::to_le_bytes).collect();
+//! let mut model = Model::new();
+//! model.push(Tensor::new("w", Type::F32, &[1, 2], bytes)?)?;
+//! weighbridge::convert(&model, &path, &ConvertOptions::new().dtype(Type::BF16))?;
+//!
+//! let model = weighbridge::open(&path)?;
+//! assert_eq!(model.tensor("w")?.dtype(), Type::BF16);
+//! assert_eq!(model.tensor("w")?.to_f32()?, [1.0, -2.0]);
+//! # Ok::<(), weighbridge::Error>(())
+//! ```
+//!
+//! | To | Use |
+//! |---|---|
+//! | Open a file, a folder, bytes or a stream | [`open`], [`OpenOptions`] |
+//! | Read or borrow a tensor | [`Tensor`], [`Part`], [`View`] |
+//! | Read and set keys | [`Metadata`], [`Value`] |
+//! | Write or convert | [`convert`], [`Plan`], [`write`](fn@write), [`StreamWriter`] |
+//! | Encode and decode rows | [`encode`], [`decode`] |
 
 #[cfg(target_endian = "big")]
 compile_error!("weighbridge needs a little-endian machine");
 
 mod codec;
+mod convert;
 mod error;
+mod exec;
 mod format;
 mod io;
 mod model;
+mod open;
 mod ops;
+mod plan;
 
 pub use codec::{decode, encode, encode_weighted};
+pub use convert::{ConvertOptions, Plan, Report, StreamWriter, convert, write};
 pub use error::{Error, ErrorKind, Result, escape};
+pub use exec::{Progress, Workers};
 pub use io::{ByteSource, View};
 pub use model::{
     Array, Digest, DigestAlgorithm, Format, Metadata, Model, Part, SideFile, Tensor, Type, Value,
 };
+pub use open::{OpenOptions, open};

@@ -61,6 +61,11 @@ pub(crate) trait Container: Sync {
         true
     }
 
+    /// Whether tied weights are stored once.
+    fn shares_equal_parts(&self) -> bool {
+        false
+    }
+
     /// Whether a key can hold the envelope.
     fn carries_envelope(&self) -> bool {
         true

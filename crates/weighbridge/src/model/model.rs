@@ -57,6 +57,26 @@ impl Model {
         })
     }
 
+    /// Tied weights: each tensor that shares the stored bytes of an earlier one, with that one.
+    pub fn aliases(&self) -> Vec<(&Tensor, &Tensor)> {
+        let mut firsts = HashMap::new();
+        let stored = self.tensors.iter().filter(|tensor| tensor.byte_len() > 0);
+        let pairs = stored.filter_map(|tensor| {
+            Some((tensor, *firsts.entry(tensor.data().ok()?.identity()).or_insert(tensor)))
+        });
+        pairs.filter(|(tensor, first)| tensor.name != first.name).collect()
+    }
+
+    /// The architecture that the model claims, by its keys or its `config.json`.
+    pub fn architecture(&self) -> Option<String> {
+        let configured = || {
+            let config: serde_json::Value = self.side_file("config.json")?.json().ok()?;
+            let name = config["model_type"].as_str().or(config["architectures"][0].as_str());
+            name.map(str::to_owned)
+        };
+        self.metadata.string("general.architecture").map(str::to_owned).or_else(configured)
+    }
+
     /// Adds a tensor at the end. Its name must be new.
     pub fn push(&mut self, tensor: Tensor) -> Result<()> {
         if self.positions.contains_key(&*tensor.name) {

@@ -34,6 +34,12 @@ impl SideFile {
         self.data.to_vec()
     }
 
+    /// Whether a name from a file stays inside the folder that it is joined to, on any system.
+    pub(crate) fn is_contained(name: &str) -> bool {
+        !name.contains(['\\', ':', '\0'])
+            && name.split('/').all(|part| !matches!(part, "" | "." | ".."))
+    }
+
     pub(crate) fn of_source(name: &str, source: &Source) -> Self {
         Self { name: name.to_owned(), data: Part::extent(Type::U8, source, 0, source.len()) }
     }

@@ -3,6 +3,7 @@
 //! Nothing here reads data until a range is asked for, and then only what that range needs, in
 //! pieces that stay in cache. So a chain of operations fuses into one pass.
 
+mod access;
 mod cast;
 mod rows;
 mod values;

@@ -1,0 +1,57 @@
+//! Arguments that several commands share.
+
+use std::path::Path;
+
+use clap::Args;
+use weighbridge::{Model, OpenOptions, Workers};
+use wildmatch::WildMatch;
+
+use crate::console::Console;
+use crate::failure::Outcome;
+use crate::units;
+
+pub(crate) const SOURCE_HELP: &str =
+    "A file, any part of a split model, an index, a folder, or - for standard input";
+pub(crate) const PATTERN_HELP: &str =
+    "Only tensors whose name contains this, or matches it if it has * or ?";
+
+/// Opens a `SRC` argument and prints what opening had to say.
+pub(crate) fn open(source: &Path, console: &Console) -> Outcome<Model> {
+    let options = OpenOptions::new();
+    let model = match source.to_str() {
+        Some("-") => options.open_reader("standard input", std::io::stdin().lock())?,
+        _ => options.open(source)?,
+    };
+    console.notes(model.notes());
+    Ok(model)
+}
+
+/// A test of tensor names against a `PATTERN` argument.
+pub(crate) fn name_filter(pattern: Option<&str>) -> impl Fn(&str) -> bool {
+    let pattern = pattern.unwrap_or("");
+    let wildcard = pattern.contains(['*', '?']).then(|| WildMatch::new(pattern));
+    move |name| wildcard.as_ref().map_or_else(|| name.contains(pattern), |glob| glob.matches(name))
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Resources")]
+pub(crate) struct WorkerArgs {
+    /// Use at most this many threads [default: one for each core]
+    #[arg(long, value_name = "N")]
+    threads: Option<usize>,
+
+    /// Keep tensor data in memory to about this much [default: 160MiB]
+    #[arg(long, value_name = "SIZE", value_parser = units::parse_size)]
+    memory: Option<u64>,
+}
+
+impl WorkerArgs {
+    pub(crate) fn workers(&self, console: &Console) -> Workers {
+        let workers =
+            Workers::new().threads(self.threads.unwrap_or(0)).progress(console.listener());
+        match self.memory {
+            Some(bytes) => workers.memory(bytes),
+            None => workers,
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! `weigh cat`.
+
+use std::io::{self, Write};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use weighbridge::{Part, Tensor, Type};
+
+use crate::args::{self, SOURCE_HELP};
+use crate::console::{Console, binary_stdout};
+use crate::failure::{Answer, Failure, Outcome};
+
+const CHUNK_LEN: u64 = 1 << 20;
+
+#[rustfmt::skip]
+const NUMPY_TYPES: &[(Type, &str)] = &[
+    (Type::BOOL, "|b1"), (Type::U8, "|u1"), (Type::I8, "|i1"), (Type::U16, "<u2"), (Type::I16, "<i2"),
+    (Type::U32, "<u4"), (Type::I32, "<i4"), (Type::U64, "<u8"), (Type::I64, "<i8"), (Type::F16, "<f2"),
+    (Type::F32, "<f4"), (Type::F64, "<f8"), (Type::C64, "<c8"),
+];
+
+/// Write one tensor's bytes or values to standard output or a file
+#[derive(Args)]
+pub(crate) struct Cat {
+    #[arg(value_name = "SRC", help = SOURCE_HELP)]
+    source: PathBuf,
+
+    /// The tensor's name
+    name: String,
+
+    /// Decode to row-major little-endian values of this type, such as f32
+    #[arg(long = "as", value_name = "TYPE")]
+    dtype: Option<Type>,
+
+    /// Only this box, as in NumPy: 0:8,: or -1,16:
+    #[arg(long, value_name = "RANGES", allow_hyphen_values = true)]
+    slice: Option<String>,
+
+    /// Only this part of a tensor that has several, such as scales
+    #[arg(long, value_name = "ROLE", conflicts_with_all = ["dtype", "slice"])]
+    part: Option<String>,
+
+    /// Write to this file; a name that ends in .npy gets NumPy's header
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+
+    /// Replace an existing file
+    #[arg(long)]
+    force: bool,
+}
+
+impl Cat {
+    pub(crate) fn run(self, console: &Console) -> Outcome {
+        let model = args::open(&self.source, console)?;
+        let mut tensor = match self.dtype {
+            Some(dtype) => model.tensor(&self.name)?.cast(dtype)?,
+            None => model.tensor(&self.name)?.clone(),
+        };
+        let mut shape = tensor.shape().to_vec();
+        if let Some(slice) = &self.slice {
+            let cuts = parse_slice(slice, &shape)?;
+            tensor = tensor.slice(&Vec::from_iter(cuts.iter().map(|cut| cut.range.clone())))?;
+            let is_kept = |axis: &usize| cuts.get(*axis).is_none_or(|cut| !cut.drops_axis);
+            shape = (0..shape.len()).filter(is_kept).map(|axis| tensor.shape()[axis]).collect();
+        }
+        let parts = self.parts(&tensor)?;
+        match self.output.as_deref().filter(|path| *path != Path::new("-")) {
+            None => copy(&parts, &mut binary_stdout()?)?,
+            Some(path) if path.extension().is_some_and(|extension| extension == "npy") => {
+                self.save(path, &numpy_header(tensor.data()?.dtype(), &shape)?, &parts)?;
+            }
+            Some(path) => self.save(path, &[], &parts)?,
+        }
+        Ok(Answer::Yes)
+    }
+
+    fn parts<'a>(&self, tensor: &'a Tensor) -> Outcome<Vec<&'a Part>> {
+        let is_wanted = |part: &&Part| self.part.as_ref().is_none_or(|role| role == part.role());
+        let parts = Vec::from_iter(tensor.parts().iter().filter(is_wanted));
+        if parts.is_empty() {
+            let roles = Vec::from_iter(tensor.parts().iter().map(Part::role));
+            let message =
+                format!("'{}' has the parts {roles:?}; pass one of them or --as f32", self.name);
+            return Err(Failure::usage(message));
+        }
+        Ok(parts)
+    }
+
+    fn save(&self, path: &Path, header: &[u8], parts: &[&Part]) -> Outcome<()> {
+        let problem =
+            |text: &dyn std::fmt::Display| Failure::usage(format!("{}: {text}", path.display()));
+        if let Ok(existing) = path.canonicalize() {
+            if !self.force {
+                return Err(problem(&"it exists already; pass --force to replace it"));
+            }
+            // Any model there may be one of the source's files, under this name or another.
+            if !existing.is_file() || weighbridge::open(&existing).is_ok() {
+                return Err(problem(&"cat replaces neither a model nor a device"));
+            }
+        }
+        let folder = path.parent().unwrap_or(Path::new("."));
+        let mut file = tempfile::Builder::new()
+            .prefix(".weigh-cat-")
+            .make_in(folder, |path| std::fs::File::create_new(path))
+            .map_err(|error| problem(&error))?;
+        file.write_all(header)?;
+        copy(parts, &mut file)?;
+        file.as_file().sync_all()?;
+        file.persist(path).map_err(|error| problem(&error))?;
+        Ok(())
+    }
+}
+
+fn copy(parts: &[&Part], out: &mut dyn Write) -> Outcome<()> {
+    let mut buffer = Vec::new();
+    for part in parts {
+        for offset in (0..part.byte_len()).step_by(CHUNK_LEN as usize) {
+            buffer.resize((part.byte_len() - offset).min(CHUNK_LEN) as usize, 0);
+            part.read_at(offset, &mut buffer)?;
+            out.write_all(&buffer)?;
+        }
+    }
+    Ok(out.flush()?)
+}
+
+/// Version 1.0 of NumPy's format: magic, a length, and a Python literal padded to 64 bytes.
+fn numpy_header(dtype: Type, shape: &[u64]) -> Outcome<Vec<u8>> {
+    let Some((_, code)) = NUMPY_TYPES.iter().find(|row| row.0 == dtype) else {
+        return Err(Failure::usage(format!("NumPy has no type {dtype}; pass --as f32")));
+    };
+    let axes = String::from_iter(shape.iter().map(|axis| format!("{axis},")));
+    let literal = format!("{{'descr': '{code}', 'fortran_order': False, 'shape': ({axes}), }}");
+    let len = (literal.len() + 11).next_multiple_of(64) - 10;
+    let stated = u16::try_from(len).map_err(io::Error::other)?;
+    let padded = format!("{literal:<0$}\n", len - 1);
+    Ok([b"\x93NUMPY\x01\x00", &stated.to_le_bytes()[..], padded.as_bytes()].concat())
+}
+
+struct Cut {
+    range: Range<u64>,
+    /// A single index, not a range.
+    drops_axis: bool,
+}
+
+/// A negative bound counts from the end. A bound outside its axis is an error, not clamped.
+fn parse_slice(text: &str, shape: &[u64]) -> Outcome<Vec<Cut>> {
+    let cut = |(axis, item): (usize, &str)| {
+        let len = *shape.get(axis)?;
+        let bound = |text: &str, default: Option<u64>| match text.trim() {
+            "" => default,
+            text => match text.strip_prefix('-') {
+                Some(back) => len.checked_sub(back.parse().ok()?),
+                None => text.parse().ok(),
+            },
+        };
+        Some(match item.split_once(':') {
+            Some((start, end)) => {
+                Cut { range: bound(start, Some(0))?..bound(end, Some(len))?, drops_axis: false }
+            }
+            None => {
+                let index = bound(item, None)?;
+                Cut { range: index..index.checked_add(1)?, drops_axis: true }
+            }
+        })
+    };
+    text.split(',').enumerate().map(cut).collect::<Option<_>>().ok_or_else(|| {
+        Failure::usage(format!(
+            "'{text}' is no slice of shape {shape:?}; write it like 0:8,: or 3,-16:"
+        ))
+    })
+}

@@ -1,0 +1,125 @@
+//! `weigh convert`: the flags. `summary` prints the outcome.
+
+mod summary;
+
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use clap::Args;
+use weighbridge::{ConvertOptions, Format, Plan, Type};
+
+use crate::args::{self, SOURCE_HELP, WorkerArgs};
+use crate::console::{Console, binary_stdout};
+use crate::failure::{Answer, Failure, Outcome};
+use crate::units;
+
+/// Convert a model to another format, casting or quantizing it on the way
+#[derive(Args)]
+pub(crate) struct Convert {
+    #[arg(value_name = "SRC", help = SOURCE_HELP)]
+    source: PathBuf,
+
+    /// A file, whose extension names the format; a folder, ending in /; or - with --format
+    #[arg(value_name = "DST")]
+    destination: PathBuf,
+
+    /// Write this format, whatever DST's extension
+    #[arg(long)]
+    format: Option<Format>,
+
+    /// Cast every float tensor, and decode every quantized one, to this type
+    #[arg(long, value_name = "TYPE")]
+    dtype: Option<Type>,
+
+    /// Keep the model's own tensor names instead of mapping its architecture
+    #[arg(long)]
+    raw: bool,
+
+    /// Split the output into files of at most this size
+    #[arg(long, value_name = "SIZE", value_parser = units::parse_size)]
+    max_shard_size: Option<u64>,
+
+    /// Start each tensor at a multiple of this many bytes
+    #[arg(long, value_name = "N", value_parser = units::parse_size)]
+    align: Option<u64>,
+
+    /// Print the plan and its size, and write nothing
+    #[arg(long)]
+    dry_run: bool,
+
+    /// Replace an existing DST
+    #[arg(long)]
+    force: bool,
+
+    /// Do not wait until the output is on the disk
+    #[arg(long)]
+    no_sync: bool,
+
+    /// Print the summary as JSON
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    workers: WorkerArgs,
+}
+
+impl Convert {
+    pub(crate) fn run(self, console: &Console) -> Outcome {
+        let started = Instant::now();
+        let options = self.options(console);
+        let is_piped = self.destination == Path::new("-");
+        if is_piped && (self.format.is_none() || (self.json && !self.dry_run)) {
+            return Err(Failure::usage("writing to standard output needs --format, and no --json"));
+        }
+        let model = args::open(&self.source, console)?;
+        let report = match self.format {
+            Some(format) if is_piped && !self.dry_run => {
+                let report = weighbridge::write(&model, format, binary_stdout()?, &options)?;
+                console.notes(report.notes());
+                report
+            }
+            _ => self.plan_and_run(Plan::new(&model, &self.destination, &options)?, console)?,
+        };
+        match (self.json, self.dry_run) {
+            (true, _) => console.json(&summary::json(&report, self.dry_run)),
+            (false, true) => console.print(&summary::plan(&report)),
+            (false, false) => {
+                console.summary(&summary::closing(&report, started.elapsed()), is_piped)
+            }
+        }?;
+        Ok(Answer::Yes)
+    }
+
+    fn plan_and_run(&self, plan: Plan, console: &Console) -> Outcome<weighbridge::Report> {
+        console.notes(plan.report().notes());
+        if self.dry_run {
+            return Ok(plan.report().clone());
+        }
+        let told = plan.report().notes().len();
+        console.stop_cleanly_on_interrupt()?;
+        let report = plan.run()?;
+        console.notes(&report.notes()[told..]);
+        Ok(report)
+    }
+
+    fn options(&self, console: &Console) -> ConvertOptions {
+        let mut options = ConvertOptions::new()
+            .raw(self.raw)
+            .force(self.force)
+            .sync(!self.no_sync)
+            .workers(self.workers.workers(console));
+        options = given(options, self.format, ConvertOptions::format);
+        options = given(options, self.dtype, ConvertOptions::dtype);
+        options = given(options, self.max_shard_size, ConvertOptions::max_shard_size);
+        options = given(options, self.align, ConvertOptions::align);
+        options
+    }
+}
+
+/// Sets an option if its flag was given.
+fn given<O, T>(options: O, flag: Option<T>, set: impl FnOnce(O, T) -> O) -> O {
+    match flag {
+        Some(value) => set(options, value),
+        None => options,
+    }
+}

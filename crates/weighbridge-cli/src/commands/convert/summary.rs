@@ -1,0 +1,76 @@
+//! What `weigh convert` says of a plan or a finished run.
+
+use std::time::Duration;
+
+use serde::Serialize;
+use weighbridge::{Report, escape};
+
+use crate::commands::ls;
+use crate::table::Sizes;
+use crate::units;
+
+#[derive(Serialize)]
+pub(super) struct Json<'a> {
+    format: String,
+    dry_run: bool,
+    files: Vec<File>,
+    bytes: u64,
+    #[serde(flatten)]
+    sizes: Sizes,
+    tensors: Vec<ls::Row<'a>>,
+    notes: &'a [String],
+}
+
+#[derive(Serialize)]
+struct File {
+    path: String,
+    bytes: u64,
+}
+
+pub(super) fn json(report: &Report, dry_run: bool) -> Json<'_> {
+    Json {
+        format: report.format().to_string(),
+        dry_run,
+        files: report
+            .files()
+            .map(|(path, bytes)| File { path: path.display().to_string(), bytes })
+            .collect(),
+        bytes: report.byte_len(),
+        sizes: Sizes::of(report.tensors()),
+        tensors: report.tensors().iter().map(ls::Row::of).collect(),
+        notes: report.notes(),
+    }
+}
+
+pub(super) fn plan(report: &Report) -> String {
+    let tensors = ls::text(&Vec::from_iter(report.tensors().iter().map(ls::Row::of)));
+    format!("{tensors}\n{} ({} bytes)\n", overview(report, "would write"), report.byte_len())
+}
+
+pub(super) fn closing(report: &Report, took: Duration) -> String {
+    format!("{}, in {:.1} s\n", overview(report, "wrote"), took.as_secs_f64())
+}
+
+fn overview(report: &Report, verb: &str) -> String {
+    let sizes = Sizes::of(report.tensors());
+    let paths = Vec::from_iter(report.files().map(|(path, _)| path));
+    let files = match paths[..] {
+        [only] => only.display().to_string(),
+        _ => {
+            let folder = paths
+                .iter()
+                .filter_map(|path| path.parent())
+                .min_by_key(|folder| folder.as_os_str().len());
+            let folder =
+                folder.map(|folder| folder.display().to_string()).filter(|name| !name.is_empty());
+            format!("{} in {}", units::count(paths.len(), "file"), folder.as_deref().unwrap_or("."))
+        }
+    };
+    format!(
+        "{}{verb} {}: {}, {:.2} bits per weight",
+        sizes.table(),
+        escape(&files),
+        units::size(report.byte_len()),
+        sizes.all.bits_per_weight
+    )
+}

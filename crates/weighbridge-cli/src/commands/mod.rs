@@ -1,0 +1,45 @@
+//! The commands, a file each.
+
+mod cat;
+mod convert;
+mod info;
+mod ls;
+
+use clap::{Parser, Subcommand};
+
+use crate::console::Console;
+use crate::failure::Outcome;
+
+/// Inspect, verify, compare, quantize and convert model weight files
+#[derive(Parser)]
+#[command(name = "weigh", bin_name = "weigh", version)]
+#[command(
+    after_help = "Exit codes: 0 for success, 1 where the answer is no, 2 for any other failure."
+)]
+pub(crate) struct Cli {
+    #[command(subcommand)]
+    pub(crate) command: Command,
+
+    /// Print no progress, notes or closing summary
+    #[arg(short, long, global = true)]
+    pub(crate) quiet: bool,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    Convert(Box<convert::Convert>),
+    Info(info::Info),
+    Ls(ls::Ls),
+    Cat(cat::Cat),
+}
+
+impl Command {
+    pub(crate) fn run(self, console: &Console) -> Outcome {
+        match self {
+            Self::Convert(command) => command.run(console),
+            Self::Info(command) => command.run(console),
+            Self::Ls(command) => command.run(console),
+            Self::Cat(command) => command.run(console),
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! How a command ends.
+
+use std::{fmt, io};
+
+pub(crate) const EXIT_NO: u8 = 1;
+pub(crate) const EXIT_FAILURE: u8 = 2;
+
+pub(crate) type Outcome<T = Answer> = Result<T, Failure>;
+
+/// A command that did its work. `No` is a difference found, or a file found wrong.
+pub(crate) enum Answer {
+    Yes,
+    No,
+}
+
+pub(crate) enum Failure {
+    Library(weighbridge::Error),
+    /// The flags do not fit together or do not fit the input.
+    Usage(String),
+}
+
+impl Failure {
+    pub(crate) fn usage(message: impl Into<String>) -> Self {
+        Self::Usage(message.into())
+    }
+
+    /// A reader that has seen enough, such as `head`, is no failure.
+    pub(crate) fn is_closed_pipe(&self) -> bool {
+        let Self::Library(error) = self else { return false };
+        error.io_error().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+    }
+}
+
+impl From<weighbridge::Error> for Failure {
+    fn from(error: weighbridge::Error) -> Self {
+        Self::Library(error)
+    }
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        Self::Library(error.into())
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Library(error) => error.fmt(f),
+            Self::Usage(message) => f.write_str(&weighbridge::escape(message)),
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! Sizes and counts as people write them.
+
+/// Parses `500MB`, `1.5G` or `64KiB`. Without the `i`, units are powers of 1000, as they are for
+/// Hugging Face and llama.cpp.
+pub(crate) fn parse_size(text: &str) -> Result<u64, String> {
+    let size = || {
+        let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+        let unit = unit.to_ascii_lowercase();
+        let unit = unit.strip_suffix('b').unwrap_or(&unit);
+        let power = ["", "k", "m", "g", "t"].iter().position(|prefix| {
+            unit == *prefix || (!prefix.is_empty() && unit.strip_suffix('i') == Some(prefix))
+        })?;
+        let base: f64 = if unit.ends_with('i') { 1024.0 } else { 1000.0 };
+        let bytes = (number.trim().parse::<f64>().ok()? * base.powi(power as i32)).round();
+        (1.0..u64::MAX as f64).contains(&bytes).then_some(bytes as u64)
+    };
+    size().ok_or_else(|| "expected a size such as 4096, 64KiB, 500MB or 2G".to_owned())
+}
+
+pub(crate) fn size(bytes: u64) -> String {
+    scaled(bytes, [" B", " kB", " MB", " GB", " TB"])
+}
+
+/// A count of weights, as models are named: `134.5M`.
+pub(crate) fn weights(count: u64) -> String {
+    scaled(count, ["", "K", "M", "B", "T"])
+}
+
+/// `1 tensor`, `2 tensors`.
+pub(crate) fn count(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+fn scaled(amount: u64, units: [&str; 5]) -> String {
+    match (amount.max(1).ilog10() / 3).min(4) {
+        0 => format!("{amount}{}", units[0]),
+        power => {
+            format!("{:.1}{}", amount as f64 / 1000_f64.powi(power as i32), units[power as usize])
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_parse_in_both_kinds_of_unit() {
+        let good =
+            [("4096", 4096), ("64KiB", 65536), ("500 MB", 500_000_000), ("1.5g", 1_500_000_000)];
+        for (text, bytes) in good {
+            assert_eq!(parse_size(text), Ok(bytes));
+        }
+        for bad in ["", "0", "-1", "MB", "5X", "1iB", "nan", "99999999999T"] {
+            assert!(parse_size(bad).is_err(), "{bad}");
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! What a caller can ask of a conversion.
+
+use crate::exec::Workers;
+use crate::format::WriteOptions;
+use crate::model::{Format, Type};
+
+/// Options for [`convert`](super::convert), [`write`](super::write) and [`Plan`](super::Plan). By
+/// default no value changes and nothing is replaced.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct ConvertOptions {
+    pub(super) format: Option<Format>,
+    pub(super) dtype: Option<Type>,
+    pub(super) raw: bool,
+    pub(super) max_shard_size: Option<u64>,
+    pub(super) write: WriteOptions,
+    pub(super) force: bool,
+    pub(super) skip_sync: bool,
+    pub(super) workers: Workers,
+}
+
+impl ConvertOptions {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Writes this format, whatever the destination's extension.
+    pub fn format(mut self, format: Format) -> Self {
+        self.format = Some(format);
+        self
+    }
+
+    /// Casts every float tensor, and decodes every quantized one, to this float type. Integers are
+    /// left alone.
+    pub fn dtype(mut self, dtype: Type) -> Self {
+        self.dtype = Some(dtype);
+        self
+    }
+
+    /// Keeps the model's own tensor names instead of mapping it to its architecture.
+    pub fn raw(mut self, raw: bool) -> Self {
+        self.raw = raw;
+        self
+    }
+
+    /// Splits the weights into files of at most `bytes`. A larger tensor gets a file to itself.
+    pub fn max_shard_size(mut self, bytes: u64) -> Self {
+        self.max_shard_size = Some(bytes);
+        self
+    }
+
+    /// Starts each tensor at a multiple of `bytes`.
+    pub fn align(mut self, bytes: u64) -> Self {
+        self.write.alignment = Some(bytes);
+        self
+    }
+
+    /// Replaces an existing destination, unless it is one of the inputs.
+    pub fn force(mut self, force: bool) -> Self {
+        self.force = force;
+        self
+    }
+
+    /// Whether to wait until the output is on the disk. It is on by default; without it, a power
+    /// cut soon afterwards can damage the output.
+    pub fn sync(mut self, sync: bool) -> Self {
+        self.skip_sync = !sync;
+        self
+    }
+
+    /// Sets threads, memory and the progress listener.
+    pub fn workers(mut self, workers: Workers) -> Self {
+        self.workers = workers;
+        self
+    }
+}

@@ -1,0 +1,52 @@
+//! What a conversion wrote, or would write.
+
+use std::path::{Path, PathBuf};
+
+use crate::model::{Format, Model, Tensor};
+
+/// The outcome of a conversion, or its forecast.
+#[derive(Clone, Debug)]
+pub struct Report {
+    format: Format,
+    /// As fitted to the format.
+    pub(super) model: Model,
+    pub(super) files: Vec<(PathBuf, u64)>,
+    notes: Vec<String>,
+}
+
+impl Report {
+    /// The output's format.
+    pub fn format(&self) -> Format {
+        self.format
+    }
+
+    /// The tensors as they are stored in the output.
+    pub fn tensors(&self) -> &[Tensor] {
+        self.model.tensors()
+    }
+
+    /// Each file with its size. A stream is the one file `-`.
+    pub fn files(&self) -> impl Iterator<Item = (&Path, u64)> {
+        self.files.iter().map(|(path, len)| (path.as_path(), *len))
+    }
+
+    /// The size of all files together.
+    pub fn byte_len(&self) -> u64 {
+        self.files().fold(0, |sum, (_, len)| sum.saturating_add(len))
+    }
+
+    /// Warnings, and what was left out. The text may quote the input: [`escape`](crate::escape) it
+    /// for a terminal.
+    pub fn notes(&self) -> &[String] {
+        &self.notes
+    }
+
+    pub(super) fn new(format: Format, model: Model) -> Self {
+        Self { format, notes: model.notes().to_vec(), model, files: Vec::new() }
+    }
+
+    /// Adds what came to light while the data was produced.
+    pub(super) fn add_findings(&mut self) {
+        self.notes.extend(self.model.notes.findings());
+    }
+}

@@ -1,0 +1,137 @@
+//! Choosing a model's files among those of a folder.
+
+use std::collections::BTreeMap;
+
+use super::listing::Listing;
+use super::{detect, shards};
+use crate::error::{Error, ErrorKind, Result};
+use crate::format::safetensors::index;
+use crate::format::{self, Numbered};
+use crate::model::{Format, Model, SideFile};
+
+/// Where a folder has several models, the first of these is the one meant.
+const USUAL_WEIGHTS: [&str; 2] = ["model.safetensors.index.json", "model.safetensors"];
+const SIDE_EXTENSIONS: [&str; 9] =
+    ["json", "txt", "model", "tiktoken", "jinja", "md", "py", "yaml", "yml"];
+/// Weights that no reader here takes, worth naming when they are passed over.
+const OTHER_WEIGHTS: [&str; 7] = ["bin", "pt", "pth", "ckpt", "h5", "msgpack", "onnx"];
+
+/// The model in a folder, with its side files.
+pub(super) fn read(listing: &dyn Listing) -> Result<Model> {
+    let names = listing.names()?;
+    let (mut model, used) =
+        read_weights(listing, &choose_weights(&names).map_err(|e| e.in_file(listing))?)?;
+    let is_weights = |name: &str| {
+        format::by_extension(name).is_some() || OTHER_WEIGHTS.contains(&extension(name))
+    };
+    let is_read = |name: &String| {
+        used.contains(name)
+            || model.sources.iter().any(|s| s.path().is_some_and(|p| p.ends_with(name)))
+    };
+    let left_out = names.iter().filter(|name| is_weights(name) && !is_read(name));
+    let left_out = Vec::from_iter(left_out.map(String::as_str));
+    if !left_out.is_empty() {
+        model
+            .notes
+            .push(format!("other weights in {listing} were left out: {}", left_out.join(", ")));
+    }
+    // A GGUF has its config and tokenizer inside.
+    if model.format != Some(Format::GGUF) {
+        add_side_files(&mut model, listing, &names)?;
+    }
+    Ok(model)
+}
+
+/// The model that one named file stands for.
+pub(super) fn read_named(listing: &dyn Listing, name: &str) -> Result<Model> {
+    let (mut model, _) = read_weights(listing, name)?;
+    let is_set = name.ends_with(index::SUFFIX) || Numbered::parse(name).is_some();
+    if is_set && model.format == Some(Format::SAFETENSORS) {
+        let names = listing.names()?;
+        if names.iter().any(|name| name == "config.json") {
+            add_side_files(&mut model, listing, &names)?;
+        }
+    }
+    Ok(model)
+}
+
+/// The model that starts from `name`, and the files that it takes.
+fn read_weights(listing: &dyn Listing, name: &str) -> Result<(Model, Vec<String>)> {
+    if name.ends_with(index::SUFFIX) {
+        return shards::read_indexed(listing, name);
+    }
+    let Some(set) = Numbered::parse(name) else {
+        return Ok((detect::read(&listing.open(name)?)?, vec![name.to_owned()]));
+    };
+    let index = set.single() + index::SUFFIX;
+    if listing.names()?.contains(&index) {
+        let indexed = shards::read_indexed(listing, &index)?;
+        if indexed.1.iter().any(|shard| shard == name) {
+            return Ok(indexed);
+        }
+    }
+    let names = Vec::from_iter(set.names());
+    Ok((shards::join(shards::read_each(listing, &names)?)?, names))
+}
+
+/// The one file to start from.
+fn choose_weights(names: &[String]) -> Result<String> {
+    if let Some(usual) = USUAL_WEIGHTS.iter().find(|usual| names.iter().any(|name| name == *usual))
+    {
+        return Ok((*usual).to_owned());
+    }
+    // By the name that each model would have as a single file. An index or a root stands for its
+    // shards.
+    let mut models = BTreeMap::new();
+    for name in names.iter().filter(|name| !name.contains('/')) {
+        let set = Numbered::parse(name);
+        let unindexed = name.strip_suffix(index::SUFFIX).unwrap_or(name);
+        let single = set.map_or(unindexed.to_owned(), Numbered::single);
+        if format::by_extension(&single).is_some() {
+            let start = models.entry(single).or_insert(name);
+            if set.is_none() {
+                *start = name;
+            }
+        }
+    }
+    let usual = models.get(USUAL_WEIGHTS[1]).map(|name| vec![name.as_str()]);
+    match usual.unwrap_or_else(|| models.values().map(|name| name.as_str()).collect())[..] {
+        [only] => Ok(only.to_owned()),
+        [] => {
+            let others = names.iter().filter(|name| OTHER_WEIGHTS.contains(&extension(name)));
+            let message = match Vec::from_iter(others.map(String::as_str))[..] {
+                [] => "there are no weights here".to_owned(),
+                ref others => {
+                    format!("the only weights here cannot be read: {}", others.join(", "))
+                }
+            };
+            Err(Error::new(ErrorKind::NotFound, message).with_rule("open.no_weights"))
+        }
+        ref several => {
+            Err(Error::invalid(format!("there are several models here: {}", several.join(", ")))
+                .with_rule("open.several_models")
+                .with_hint("name one of the files"))
+        }
+    }
+}
+
+fn add_side_files(model: &mut Model, listing: &dyn Listing, names: &[String]) -> Result<()> {
+    for name in names.iter().filter(|name| is_side_file(name)) {
+        model.side_files.push(SideFile::of_source(name, &listing.open(name)?));
+    }
+    model.label = listing.label();
+    Ok(())
+}
+
+fn is_side_file(name: &str) -> bool {
+    let (folder, file) = name.split_once('/').unwrap_or(("", name));
+    // sentence-transformers keeps its modules in folders such as `1_Pooling`.
+    let is_module = folder.split_once('_').is_some_and(|(number, _)| number.parse::<u8>().is_ok());
+    (folder.is_empty() || is_module || folder == "additional_chat_templates")
+        && !file.ends_with(index::SUFFIX)
+        && (SIDE_EXTENSIONS.contains(&extension(file)) || matches!(file, "LICENSE" | "NOTICE"))
+}
+
+fn extension(name: &str) -> &str {
+    name.rsplit_once('.').map_or("", |(_, extension)| extension)
+}

@@ -1,0 +1,100 @@
+//! From what a user names to one model: detection, folders, indexes and shards.
+
+mod detect;
+mod folder;
+mod listing;
+mod shards;
+
+use std::io::{self, Read};
+use std::path::Path;
+
+use self::listing::LocalFolder;
+use crate::error::{Error, Result};
+use crate::format::{self, safetensors};
+use crate::io::{ByteSource, Source};
+use crate::model::{Format, Model};
+
+/// Opens a file, any part of a split model, an index or a folder. Only headers are read.
+///
+/// The format is told by content. A file is lone, whatever lies beside it: only a folder, an index
+/// or a numbered shard brings other files.
+pub fn open(source: impl AsRef<Path>) -> Result<Model> {
+    OpenOptions::new().open(source)
+}
+
+/// Other ways to open a model than [`open`].
+#[derive(Clone, Debug, Default)]
+pub struct OpenOptions {
+    _private: (),
+}
+
+impl OpenOptions {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Like [`open`], with these options.
+    pub fn open(&self, source: impl AsRef<Path>) -> Result<Model> {
+        let path = source.as_ref();
+        let kind = path.metadata().map_err(|error| Error::from(error).in_file(path.display()))?;
+        if kind.is_dir() {
+            return self.finish(folder::read(&LocalFolder::new(path))?);
+        }
+        if !kind.is_file() {
+            let pipe =
+                std::fs::File::open(path).map_err(|e| Error::from(e).in_file(path.display()))?;
+            return self.open_reader(&path.display().to_string(), pipe);
+        }
+        self.finish(match (path.parent(), path.file_name().and_then(|name| name.to_str())) {
+            (Some(parent), Some(name)) => folder::read_named(&LocalFolder::new(parent), name)?,
+            _ => detect::read(&Source::open(path)?)?,
+        })
+    }
+
+    /// Opens one file's bytes in memory. They are kept, not copied.
+    pub fn open_bytes(&self, bytes: impl AsRef<[u8]> + Send + Sync + 'static) -> Result<Model> {
+        self.finish(detect::read(&Source::memory("memory", bytes))?)
+    }
+
+    /// Opens one file's bytes wherever `source` finds them. `name` stands for it in errors.
+    pub fn open_source(&self, name: &str, source: impl ByteSource + 'static) -> Result<Model> {
+        self.finish(detect::read(&Source::custom(name, source))?)
+    }
+
+    /// Opens the one file that `reader` yields, by way of a temporary file. `name` stands for it in
+    /// errors.
+    pub fn open_reader(&self, name: &str, reader: impl Read) -> Result<Model> {
+        let spool = || {
+            let mut reader = reader;
+            let mut head = Vec::new();
+            reader.by_ref().take(format::HEAD_LEN).read_to_end(&mut head)?;
+            // Asked first, so that an endless stream of something else ends here.
+            detect::identify(&head, name)?;
+            let mut file = tempfile::tempfile()?;
+            io::copy(&mut head.as_slice(), &mut file)?;
+            io::copy(&mut reader, &mut file)?;
+            Source::from_file(file, Path::new(name))
+        };
+        let mut model = detect::read(&spool().map_err(|error| error.in_file(name))?)?;
+        model.notes.push(format!("{name} cannot seek, so it was spooled to a temporary file"));
+        self.finish(model)
+    }
+
+    /// Reads exactly one safetensors frame into memory and leaves `stream` just after it. Gives
+    /// `None` if the stream has ended.
+    pub fn read_frame(&self, mut stream: impl Read) -> Result<Option<Model>> {
+        let Some(frame) = safetensors::read_frame(&mut stream)? else { return Ok(None) };
+        let model =
+            format::container(Format::SAFETENSORS).read(&Source::memory("stream", frame))?;
+        self.finish(model).map(Some)
+    }
+
+    /// The steps that need the whole model, after its files have been joined.
+    fn finish(&self, mut model: Model) -> Result<Model> {
+        shards::check_whole(&model)?;
+        model.is_ordered =
+            model.format.is_some_and(|f| format::container(f).tensor_order().is_none());
+        Ok(model)
+    }
+}

@@ -1,0 +1,113 @@
+//! Joining the files of a split model, and checking that they belong together.
+
+use std::collections::{BTreeSet, HashMap};
+
+use super::detect;
+use super::listing::Listing;
+use crate::error::{Error, Result};
+use crate::format::gguf::split;
+use crate::format::safetensors::index::Index;
+use crate::model::{Format, Model, SideFile};
+
+/// The model that an index describes, and the names of its shards.
+pub(super) fn read_indexed(listing: &dyn Listing, name: &str) -> Result<(Model, Vec<String>)> {
+    let source = listing.open(name)?;
+    let Index { weight_map } = SideFile::of_source(&source.to_string(), &source).json()?;
+    let files = Vec::from_iter(BTreeSet::from_iter(weight_map.values().cloned()));
+    if let Some(file) = files.iter().find(|file| !SideFile::is_contained(file)) {
+        let message = format!("the shard '{file}' lies outside the index's folder");
+        return Err(Error::malformed("index.path", message).in_file(&source));
+    }
+    if files.is_empty() {
+        return Err(Error::malformed("index.empty", "it names no tensors").in_file(&source));
+    }
+    let mut shards = read_each(listing, &files)?;
+
+    let by_file: HashMap<_, _> = files.iter().zip(&shards).collect();
+    let missing = weight_map.iter().filter(|(tensor, file)| by_file[file].get(tensor).is_none());
+    let missing = missing.map(|(tensor, file)| {
+        let message = format!("the index puts it in {file}, which does not have it");
+        Error::malformed("index.missing_tensor", message).in_tensor(tensor).in_file(&source)
+    });
+    Error::all(missing.collect(), "tensors of the index are missing")?;
+
+    for (file, shard) in files.iter().zip(&mut shards) {
+        let is_listed = |name: &str| weight_map.get(name) == Some(file);
+        let unlisted =
+            Vec::from_iter(shard.tensors().iter().map(|t| t.name()).filter(|n| !is_listed(n)));
+        if !unlisted.is_empty() {
+            let note = format!(
+                "{file} has tensors that the index does not list there: {}",
+                unlisted.join(", ")
+            );
+            shard.notes.push(note);
+        }
+        // They are kept, as transformers keeps them, unless the index names another copy.
+        let mut tensors = shard.take_tensors();
+        tensors
+            .retain(|tensor| is_listed(tensor.name()) || !weight_map.contains_key(tensor.name()));
+        shard.extend(tensors.into_iter().map(Ok))?;
+    }
+    let model = join(shards)?;
+    Ok((model, files))
+}
+
+/// Reads every file, and reports all that fail together.
+pub(super) fn read_each(listing: &dyn Listing, names: &[String]) -> Result<Vec<Model>> {
+    let (mut shards, mut faults) = (Vec::new(), Vec::new());
+    for name in names {
+        match listing.open(name).and_then(|source| detect::read(&source)) {
+            Ok(shard) => shards.push(shard),
+            Err(fault) if fault.kind() == crate::error::ErrorKind::Cancelled => return Err(fault),
+            Err(fault) => faults.push(fault),
+        }
+    }
+    Error::all(faults, "shards cannot be read")?;
+    Ok(shards)
+}
+
+/// One model from at least one shard. A key keeps the first value that it is given.
+pub(super) fn join(mut shards: Vec<Model>) -> Result<Model> {
+    if shards[0].format == Some(Format::GGUF) {
+        split::check_and_strip(&mut shards)?;
+    }
+    let mut model = shards.remove(0);
+    for mut shard in shards {
+        let file = shard.sources[0].to_string();
+        if shard.format != model.format {
+            let error =
+                Error::malformed("open.mixed_shards", "its format is not the first shard's");
+            return Err(error.in_file(file));
+        }
+        for tensor in shard.take_tensors() {
+            model.push(tensor).map_err(|error| error.in_file(&file))?;
+        }
+        for (key, value) in shard.metadata.entries() {
+            match model.metadata.get(key) {
+                None => _ = model.metadata.insert(key.clone(), value.clone()),
+                Some(first) if first == value => {}
+                Some(_) => model
+                    .notes
+                    .push(format!("{file} has another value for '{key}'; the first is kept")),
+            }
+        }
+        model.sources.extend(shard.sources);
+        model.notes.append(shard.notes);
+    }
+    Ok(model)
+}
+
+/// Refuses one part of a split GGUF that came without the others: it would pass for a whole model.
+pub(super) fn check_whole(model: &Model) -> Result<()> {
+    match split::part_count(&model.metadata) {
+        count @ 2.. if model.format == Some(Format::GGUF) => Err(Error::malformed(
+            "gguf.split",
+            format!("this is one of {count} parts, and the others cannot be found"),
+        )
+        .in_file(&model.sources[0])
+        .with_hint(format!(
+            "keep them in one folder, named NAME-00001-of-{count:05}.gguf and so on"
+        ))),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,163 @@
+//! Where output goes, and what it would replace there.
+
+use std::fmt;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::format::safetensors::index;
+use crate::format::{self, Numbered};
+use crate::model::{Data, Format, Model};
+
+/// A file, or a Hugging Face folder.
+#[derive(Clone, Debug)]
+pub(crate) struct Destination {
+    /// The folder that the outputs land in.
+    pub(crate) folder: PathBuf,
+    /// The file within it. `None` if the folder itself is the model.
+    file: Option<String>,
+}
+
+impl Destination {
+    /// A path that ends in a separator is a folder.
+    pub(crate) fn new(path: &Path) -> Result<Self> {
+        if path.to_string_lossy().ends_with(std::path::is_separator) {
+            return Ok(Self { folder: path.components().collect(), file: None });
+        }
+        if path.is_dir() {
+            return Err(Error::invalid("this is a folder")
+                .in_file(path.display())
+                .with_hint("end it with / to write a Hugging Face folder, or name a file in it"));
+        }
+        let file = path.file_name().and_then(|name| name.to_str()).ok_or_else(|| {
+            Error::invalid("the output needs a file name in UTF-8").in_file(path.display())
+        })?;
+        let folder = path.parent().filter(|parent| !parent.as_os_str().is_empty());
+        Ok(Self {
+            folder: folder.unwrap_or(Path::new(".")).to_owned(),
+            file: Some(file.to_owned()),
+        })
+    }
+
+    pub(crate) fn is_folder(&self) -> bool {
+        self.file.is_none()
+    }
+
+    /// The name of the weights, were they one file.
+    pub(crate) fn weights_name(&self) -> &str {
+        self.file.as_deref().unwrap_or("model.safetensors")
+    }
+
+    /// The path of the output called `name`, as the user would write it.
+    pub(crate) fn path_of(&self, name: &str) -> PathBuf {
+        if self.folder == Path::new(".") { name.into() } else { self.folder.join(name) }
+    }
+
+    /// Whether this is something like `/dev/null` or a named pipe.
+    pub(crate) fn is_device(&self) -> bool {
+        !self.is_folder()
+            && self.path_of(self.weights_name()).metadata().is_ok_and(|m| !m.is_file())
+    }
+
+    /// The format that was asked for, or else the one that the name gives.
+    pub(crate) fn format(&self, asked: Option<Format>) -> Result<Format> {
+        match (asked, format::by_extension(self.weights_name())) {
+            (Some(asked), _) if self.is_folder() && asked != Format::SAFETENSORS => {
+                Err(Error::invalid(format!("a folder holds safetensors, not {asked}"))
+                    .in_file(self)
+                    .with_hint("name a file in the folder"))
+            }
+            (Some(format), _) => Ok(format),
+            (None, Some(container)) => Ok(container.format()),
+            (None, None) => {
+                let known = format::CONTAINERS.iter().filter_map(|row| row.extensions().first());
+                let known: Vec<_> = known.map(|extension| format!(".{extension}")).collect();
+                Err(Error::invalid("its name does not say which format to write")
+                    .in_file(self)
+                    .with_hint(format!(
+                        "end it with {}, or / for a folder, or pass --format",
+                        known.join(", ")
+                    )))
+            }
+        }
+    }
+
+    /// The files there now that writing `names` supersedes: those of the same names, and every
+    /// other form of the same weights, which a loader might otherwise prefer. The ones that a
+    /// loader starts from come first. Unless `may_replace`, anything in the way is an error.
+    pub(crate) fn replaced(&self, names: &[&str], may_replace: bool) -> Result<Vec<String>> {
+        let weights = self.weights_name();
+        let is_set = self.is_folder() || names.len() > 1;
+        let is_other_form = |name: &str| {
+            name == weights
+                || name.strip_suffix(index::SUFFIX) == Some(weights)
+                || Numbered::parse(name).is_some_and(|set| set.single() == weights)
+        };
+        let entries = is_set.then(|| fs::read_dir(&self.folder)).into_iter().flatten().flatten();
+        let present: Vec<_> =
+            entries.flatten().map(|e| e.file_name().to_string_lossy().into_owned()).collect();
+        let mut replaced = indexmap::IndexSet::new();
+        let same_names =
+            names.iter().rev().filter(|name| self.path_of(name).symlink_metadata().is_ok());
+        replaced.extend(same_names.map(|&name| name.to_owned()));
+        replaced.extend(present.iter().filter(|name| is_other_form(name)).cloned());
+
+        if let Some(name) = replaced.iter().find(|name| self.path_of(name).is_dir()) {
+            return Err(
+                Error::invalid("a folder has this name").in_file(self.path_of(name).display())
+            );
+        }
+        let in_the_way = match self.is_folder() && present.iter().any(|name| !name.starts_with('.'))
+        {
+            true => Some(self.to_string()),
+            false => replaced.first().map(|name| self.path_of(name).display().to_string()),
+        };
+        match in_the_way {
+            Some(path) if !may_replace => {
+                Err(Error::new(ErrorKind::AlreadyExists, "it exists already")
+                    .with_rule("output.exists")
+                    .in_file(path)
+                    .with_hint("pass --force to replace it"))
+            }
+            _ => Ok(replaced.into_iter().collect()),
+        }
+    }
+
+    /// Refuses to replace a file that `model` was read from, by whatever path or link.
+    pub(crate) fn check_spares_inputs(&self, replaced: &[String], model: &Model) -> Result<()> {
+        let side_files = model.side_files.iter().filter_map(|file| match &file.data.data {
+            Data::Extent { source, .. } => Some(source),
+            _ => None,
+        });
+        let inputs = model.sources.iter().chain(side_files).filter_map(|source| source.path());
+        let inputs: std::collections::HashSet<_> = inputs.filter_map(file_identity).collect();
+        let is_input =
+            |path: &PathBuf| file_identity(path).is_some_and(|file| inputs.contains(&file));
+        match replaced.iter().map(|name| self.path_of(name)).find(is_input) {
+            None => Ok(()),
+            Some(path) => Err(Error::refused("output.is_input", "this output is also an input")
+                .in_file(path.display())
+                .with_hint("write to another name")),
+        }
+    }
+}
+
+impl fmt::Display for Destination {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.file {
+            Some(file) => self.path_of(file).display().fmt(f),
+            None => self.folder.join("").display().fmt(f),
+        }
+    }
+}
+
+#[cfg(unix)]
+fn file_identity(path: &Path) -> Option<(u64, u64)> {
+    use std::os::unix::fs::MetadataExt;
+    path.metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()))
+}
+
+#[cfg(not(unix))]
+fn file_identity(path: &Path) -> Option<PathBuf> {
+    path.canonicalize().ok()
+}

@@ -1,0 +1,107 @@
+//! Dividing a fitted model among files.
+
+use super::{Destination, Output};
+use crate::error::{Error, Result};
+use crate::format::safetensors::index;
+use crate::format::{Container, Numbered, Script, Step, WriteOptions, gguf};
+use crate::model::{Format, Metadata, Model, Tensor};
+
+/// The files that hold `model`, in the order to publish them: the one that a loader starts from
+/// comes last. No weights file passes `max_len` unless it holds a single tensor.
+pub(crate) fn lay_out(
+    model: &Model,
+    container: &dyn Container,
+    options: &WriteOptions,
+    destination: &Destination,
+    max_len: Option<u64>,
+) -> Result<Vec<Output>> {
+    let mut outputs = Vec::from_iter(model.side_files.iter().map(|file| Output {
+        name: file.name.clone(),
+        script: single_step(Step::Part(file.data.clone())),
+    }));
+    let name = destination.weights_name();
+    let sharder = Sharder { model, container, options };
+    let whole = container.script(model, options);
+    match max_len {
+        Some(max_len)
+            if model.tensors().len() > 1 && !whole.as_ref().is_ok_and(|s| s.len() <= max_len) =>
+        {
+            outputs.extend(sharder.outputs(name, max_len)?);
+        }
+        _ => outputs.push(Output { name: name.to_owned(), script: whole? }),
+    }
+    Ok(outputs)
+}
+
+fn single_step(step: Step) -> Script {
+    let mut script = Script::default();
+    script.push(step);
+    script
+}
+
+struct Sharder<'a> {
+    model: &'a Model,
+    container: &'a dyn Container,
+    options: &'a WriteOptions,
+}
+
+impl Sharder<'_> {
+    fn outputs(&self, name: &str, max_len: u64) -> Result<Vec<Output>> {
+        let shards = self.divide(max_len)?;
+        let mut outputs = Vec::new();
+        for (number, name) in Numbered::new(name, shards.len()).names().enumerate() {
+            let script = self.script(shards[number], self.keys(number, shards.len())?)?;
+            outputs.push(Output { name, script });
+        }
+        if self.container.format() == Format::SAFETENSORS {
+            let text = index::text(outputs.iter().map(|output| output.name.as_str()).zip(shards));
+            let script = single_step(Step::Bytes(text.into()));
+            outputs.push(Output { name: format!("{name}{}", index::SUFFIX), script });
+        } else {
+            outputs.rotate_left(1);
+        }
+        Ok(outputs)
+    }
+
+    /// Gives each shard in turn as many tensors as fit, header and padding counted.
+    fn divide(&self, max_len: u64) -> Result<Vec<&[Tensor]>> {
+        let (mut rest, mut shards) = (self.model.tensors(), Vec::new());
+        while !rest.is_empty() {
+            let keys = self.keys(shards.len(), shards.len() + 1)?;
+            let totals = rest.iter().scan(0_u64, |total, tensor| {
+                *total = total.saturating_add(tensor.byte_len());
+                Some(*total)
+            });
+            let counts = Vec::from_iter(1..=totals.take_while(|&total| total <= max_len).count());
+            let fitting = counts.partition_point(|&count| {
+                self.script(&rest[..count], keys.clone())
+                    .is_ok_and(|script| script.len() <= max_len)
+            });
+            let (shard, later) = rest.split_at(fitting.max(1));
+            shards.push(shard);
+            rest = later;
+        }
+        Ok(shards)
+    }
+
+    fn keys(&self, number: usize, count: usize) -> Result<Metadata> {
+        match self.container.format() {
+            Format::GGUF => gguf::split::part_keys(self.model, number, count),
+            Format::SAFETENSORS => {
+                let mut keys = self.model.metadata.clone();
+                // transformers wants `format` in every shard.
+                keys.retain(|key, _| number == 0 || &**key == "format");
+                Ok(keys)
+            }
+            other => Err(Error::invalid(format!("{other} has no shards"))
+                .with_hint("leave out --max-shard-size")),
+        }
+    }
+
+    fn script(&self, tensors: &[Tensor], keys: Metadata) -> Result<Script> {
+        let mut shard = Model::new();
+        shard.metadata = keys;
+        shard.extend(tensors.iter().cloned().map(Ok))?;
+        self.container.script(&shard, self.options)
+    }
+}
