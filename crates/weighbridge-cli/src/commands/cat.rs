@@ -54,7 +54,16 @@ impl Cat {
     pub(crate) fn run(self, console: &Console) -> Outcome {
         let model = args::open(&self.source, console)?;
         let mut tensor = match self.dtype {
-            Some(dtype) => model.tensor(&self.name)?.cast(dtype)?,
+            Some(dtype) => {
+                let decoded = model.decoded()?;
+                console.notes(&decoded.notes()[model.notes().len()..]);
+                // A scale that has gone into its weight can still be asked for.
+                let stored = model.get(&self.name).filter(|tensor| tensor.dtype().is_float());
+                match (decoded.tensor(&self.name), stored) {
+                    (Err(_), Some(scale)) => scale.cast(dtype)?,
+                    (weight, _) => weight?.cast(dtype)?,
+                }
+            }
             None => model.tensor(&self.name)?.clone(),
         };
         let mut shape = tensor.shape().to_vec();

@@ -11,7 +11,7 @@ pub(super) fn apply(model: Model, _format: Format, options: &ConvertOptions) -> 
             .with_hint("to quantize, pass --quant"));
     }
     match options.dtype {
-        Some(dtype) => cast_floats(model, dtype),
+        Some(dtype) => cast_floats(ops::decoded(model)?, dtype),
         None => Ok(model),
     }
 }

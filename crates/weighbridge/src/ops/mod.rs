@@ -5,9 +5,13 @@
 
 mod access;
 mod cast;
+mod decoded;
 mod rows;
+mod transpose;
 mod values;
 
-pub(crate) use cast::cast;
+pub(crate) use cast::{cast, quantize};
+pub(crate) use decoded::{decoded, decoded_for_ggml};
 pub(crate) use rows::{concatenate, gather_rows, slice};
+pub(crate) use transpose::transpose;
 pub(crate) use values::Values;
