@@ -24,6 +24,7 @@
 //! | Read and set keys | [`Metadata`], [`Value`] |
 //! | Write or convert | [`convert`], [`Plan`], [`write`](fn@write), [`StreamWriter`] |
 //! | Encode and decode rows | [`encode`], [`decode`] |
+//! | Multiply by a ternary matrix | [`TernaryMatrix`], [`Activations`] |
 
 #[cfg(target_endian = "big")]
 compile_error!("weighbridge needs a little-endian machine");
@@ -34,6 +35,7 @@ mod error;
 mod exec;
 mod format;
 mod io;
+mod matvec;
 mod model;
 mod open;
 mod ops;
@@ -44,6 +46,7 @@ pub use convert::{ConvertOptions, Plan, Report, StreamWriter, convert, write};
 pub use error::{Error, ErrorKind, Result, escape};
 pub use exec::{Progress, Workers};
 pub use io::{ByteSource, View};
+pub use matvec::{Activations, TernaryMatrix};
 pub use model::{
     Array, Digest, DigestAlgorithm, Format, Metadata, Model, Part, SideFile, Tensor, Type, Value,
 };

@@ -8,6 +8,7 @@ pub(crate) mod gguf;
 mod numbering;
 pub(crate) mod safetensors;
 mod script;
+pub(crate) mod trit;
 
 use std::cmp::Ordering;
 use std::path::Path;

@@ -1,0 +1,3 @@
+//! `.trit` version 1.
+
+pub(crate) mod planes;
