@@ -23,6 +23,7 @@
 //! | Read or borrow a tensor | [`Tensor`], [`Part`], [`View`] |
 //! | Read and set keys | [`Metadata`], [`Value`] |
 //! | Write or convert | [`convert`], [`Plan`], [`write`](fn@write), [`StreamWriter`] |
+//! | Quantize as llama.cpp does | [`Mix`], [`Quantization`] |
 //! | Encode and decode rows | [`encode`], [`decode`] |
 //! | Multiply by a ternary matrix | [`TernaryMatrix`], [`Activations`] |
 
@@ -36,6 +37,7 @@ mod exec;
 mod format;
 mod io;
 mod matvec;
+mod mix;
 mod model;
 mod open;
 mod ops;
@@ -47,6 +49,7 @@ pub use error::{Error, ErrorKind, Result, escape};
 pub use exec::{Progress, Workers};
 pub use io::{ByteSource, View};
 pub use matvec::{Activations, TernaryMatrix};
+pub use mix::{Fallback, Mix, Quantization};
 pub use model::{
     Array, Digest, DigestAlgorithm, Format, Metadata, Model, Part, SideFile, Tensor, Type, Value,
 };

@@ -15,7 +15,9 @@ pub use stream_writer::StreamWriter;
 use crate::error::{Error, Result};
 use crate::exec::{self, Publishing};
 use crate::format::{self, Script};
+use crate::mix::{self, Mixed};
 use crate::model::{Format, Model};
+use crate::ops;
 use crate::plan::{self, Destination, FitOptions, Output};
 
 /// Writes `model` to `destination`: a file, whose extension names the format, or a Hugging Face
@@ -48,10 +50,10 @@ fn plan_stream(
     format: Format,
     options: &ConvertOptions,
 ) -> Result<(Script, Report)> {
-    if options.max_shard_size.is_some() {
+    let mut report = prepare(model, format, false, options)?;
+    if options.max_shard_size.is_some() || report.split.is_some() {
         return Err(Error::invalid("a stream is one file, so it cannot be sharded"));
     }
-    let mut report = prepare(model, format, false, options)?;
     let script = format::container(format).script(&report.model, &options.write)?;
     report.files.push(("-".into(), script.len()));
     Ok((script, report))
@@ -68,8 +70,14 @@ fn prepare(
     // The caller has had the notes from opening.
     model.notes = Default::default();
     let model = transform::apply(model, format, options)?;
+    let Mixed { model, fallbacks, split } = match &options.quant {
+        Some(quant) => mix::apply(ops::decoded(model)?, quant, format)?,
+        None => Mixed { model, fallbacks: Vec::new(), split: None },
+    };
     let model = plan::fit(model, format::container(format), FitOptions { is_folder })?;
-    Ok(Report::new(format, model))
+    let mut report = Report::new(format, model);
+    (report.fallbacks, report.split) = (fallbacks, split);
+    Ok(report)
 }
 
 /// A conversion that has been checked and laid out, and has written nothing yet.
@@ -97,6 +105,7 @@ impl Plan {
             &options.write,
             &destination,
             options.max_shard_size,
+            report.split.as_deref(),
         )?;
         let file = |output: &Output| (destination.path_of(&output.name), output.script.len());
         report.files = outputs.iter().map(file).collect();

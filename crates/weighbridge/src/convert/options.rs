@@ -2,6 +2,7 @@
 
 use crate::exec::Workers;
 use crate::format::WriteOptions;
+use crate::mix::Quantization;
 use crate::model::{Format, Type};
 
 /// Options for [`convert`](super::convert), [`write`](super::write) and [`Plan`](super::Plan). By
@@ -11,6 +12,7 @@ use crate::model::{Format, Type};
 pub struct ConvertOptions {
     pub(super) format: Option<Format>,
     pub(super) dtype: Option<Type>,
+    pub(super) quant: Option<Quantization>,
     pub(super) raw: bool,
     pub(super) max_shard_size: Option<u64>,
     pub(super) write: WriteOptions,
@@ -35,6 +37,13 @@ impl ConvertOptions {
     /// left alone.
     pub fn dtype(mut self, dtype: Type) -> Self {
         self.dtype = Some(dtype);
+        self
+    }
+
+    /// Quantizes with a [`Mix`](crate::Mix), or a [`Quantization`] made from one. It comes after
+    /// [`dtype`](Self::dtype).
+    pub fn quant(mut self, quant: impl Into<Quantization>) -> Self {
+        self.quant = Some(quant.into());
         self
     }
 

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use crate::mix::Fallback;
 use crate::model::{Format, Model, Tensor};
 
 /// The outcome of a conversion, or its forecast.
@@ -11,6 +12,9 @@ pub struct Report {
     /// As fitted to the format.
     pub(super) model: Model,
     pub(super) files: Vec<(PathBuf, u64)>,
+    pub(super) fallbacks: Vec<Fallback>,
+    /// How many tensors each file takes, if the output is split as the source was.
+    pub(super) split: Option<Vec<usize>>,
     notes: Vec<String>,
 }
 
@@ -35,6 +39,11 @@ impl Report {
         self.files().fold(0, |sum, (_, len)| sum.saturating_add(len))
     }
 
+    /// The tensors whose rows could not take the type that their mix wanted.
+    pub fn fallbacks(&self) -> &[Fallback] {
+        &self.fallbacks
+    }
+
     /// Warnings, and what was left out. The text may quote the input: [`escape`](crate::escape) it
     /// for a terminal.
     pub fn notes(&self) -> &[String] {
@@ -42,7 +51,14 @@ impl Report {
     }
 
     pub(super) fn new(format: Format, model: Model) -> Self {
-        Self { format, notes: model.notes().to_vec(), model, files: Vec::new() }
+        Self {
+            format,
+            notes: model.notes().to_vec(),
+            model,
+            files: Vec::new(),
+            fallbacks: Vec::new(),
+            split: None,
+        }
     }
 
     /// Adds what came to light while the data was produced.

@@ -7,26 +7,39 @@ use crate::format::{Container, Numbered, Script, Step, WriteOptions, gguf};
 use crate::model::{Format, Metadata, Model, Tensor};
 
 /// The files that hold `model`, in the order to publish them: the one that a loader starts from
-/// comes last. No weights file passes `max_len` unless it holds a single tensor.
+/// comes last. No weights file passes `max_len` unless it holds a single tensor. `counts` fixes
+/// the number of tensors in each file instead, and the last takes any that are left.
 pub(crate) fn lay_out(
     model: &Model,
     container: &dyn Container,
     options: &WriteOptions,
     destination: &Destination,
     max_len: Option<u64>,
+    counts: Option<&[usize]>,
 ) -> Result<Vec<Output>> {
     let mut outputs = Vec::from_iter(model.side_files.iter().map(|file| Output {
         name: file.name.clone(),
         script: single_step(Step::Part(file.data.clone())),
     }));
     let name = destination.weights_name();
-    let sharder = Sharder { model, container, options };
+    let sharder = Sharder { model, container, options, is_kept_split: counts.is_some() };
     let whole = container.script(model, options);
-    match max_len {
-        Some(max_len)
+    match (max_len, counts) {
+        (Some(_), Some(_)) => {
+            return Err(Error::invalid(
+                "--keep-split and --max-shard-size cannot be used together",
+            ));
+        }
+        (None, Some([counts @ .., _])) if !counts.is_empty() => {
+            let mut rest = model.tensors();
+            let mut shards = Vec::from_iter(counts.iter().map_while(|&n| rest.split_off(..n)));
+            shards.push(rest);
+            outputs.extend(sharder.outputs(name, shards)?);
+        }
+        (Some(max_len), None)
             if model.tensors().len() > 1 && !whole.as_ref().is_ok_and(|s| s.len() <= max_len) =>
         {
-            outputs.extend(sharder.outputs(name, max_len)?);
+            outputs.extend(sharder.outputs(name, sharder.divide(max_len)?)?);
         }
         _ => outputs.push(Output { name: name.to_owned(), script: whole? }),
     }
@@ -43,11 +56,11 @@ struct Sharder<'a> {
     model: &'a Model,
     container: &'a dyn Container,
     options: &'a WriteOptions,
+    is_kept_split: bool,
 }
 
 impl Sharder<'_> {
-    fn outputs(&self, name: &str, max_len: u64) -> Result<Vec<Output>> {
-        let shards = self.divide(max_len)?;
+    fn outputs(&self, name: &str, shards: Vec<&[Tensor]>) -> Result<Vec<Output>> {
         let mut outputs = Vec::new();
         for (number, name) in Numbered::new(name, shards.len()).names().enumerate() {
             let script = self.script(shards[number], self.keys(number, shards.len())?)?;
@@ -86,7 +99,18 @@ impl Sharder<'_> {
 
     fn keys(&self, number: usize, count: usize) -> Result<Metadata> {
         match self.container.format() {
-            Format::GGUF => gguf::split::part_keys(self.model, number, count),
+            Format::GGUF => {
+                let mut keys = gguf::split::part_keys(self.model, number, count)?;
+                // llama-quantize orders these keys otherwise than llama-gguf-split does.
+                if self.is_kept_split {
+                    crate::mix::set_last(
+                        &mut keys,
+                        "split.tensors.count",
+                        self.model.tensors().len() as i32,
+                    );
+                }
+                Ok(keys)
+            }
             Format::SAFETENSORS => {
                 let mut keys = self.model.metadata.clone();
                 // transformers wants `format` in every shard.

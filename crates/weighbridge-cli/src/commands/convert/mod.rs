@@ -1,5 +1,6 @@
 //! `weigh convert`: the flags. `summary` prints the outcome.
 
+mod quant;
 mod summary;
 
 use std::path::{Path, PathBuf};
@@ -60,13 +61,17 @@ pub(crate) struct Convert {
     json: bool,
 
     #[command(flatten)]
+    quant: quant::QuantArgs,
+
+    #[command(flatten)]
     workers: WorkerArgs,
 }
 
 impl Convert {
     pub(crate) fn run(self, console: &Console) -> Outcome {
         let started = Instant::now();
-        let options = self.options(console);
+        let options =
+            given(self.options(console), self.quant.quantization()?, ConvertOptions::quant);
         let is_piped = self.destination == Path::new("-");
         if is_piped && (self.format.is_none() || (self.json && !self.dry_run)) {
             return Err(Failure::usage("writing to standard output needs --format, and no --json"));

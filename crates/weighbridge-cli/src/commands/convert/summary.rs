@@ -1,5 +1,6 @@
 //! What `weigh convert` says of a plan or a finished run.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use serde::Serialize;
@@ -18,7 +19,15 @@ pub(super) struct Json<'a> {
     #[serde(flatten)]
     sizes: Sizes,
     tensors: Vec<ls::Row<'a>>,
+    fallbacks: Vec<FallbackRow<'a>>,
     notes: &'a [String],
+}
+
+#[derive(Serialize)]
+struct FallbackRow<'a> {
+    tensor: &'a str,
+    wanted: String,
+    given: String,
 }
 
 #[derive(Serialize)]
@@ -38,6 +47,11 @@ pub(super) fn json(report: &Report, dry_run: bool) -> Json<'_> {
         bytes: report.byte_len(),
         sizes: Sizes::of(report.tensors()),
         tensors: report.tensors().iter().map(ls::Row::of).collect(),
+        fallbacks: Vec::from_iter(report.fallbacks().iter().map(|fallback| FallbackRow {
+            tensor: fallback.tensor(),
+            wanted: fallback.wanted().to_string(),
+            given: fallback.given().to_string(),
+        })),
         notes: report.notes(),
     }
 }
@@ -67,10 +81,29 @@ fn overview(report: &Report, verb: &str) -> String {
         }
     };
     format!(
-        "{}{verb} {}: {}, {:.2} bits per weight",
+        "{}{}{verb} {}: {}, {:.2} bits per weight",
         sizes.table(),
+        fallbacks(report),
         escape(&files),
         units::size(report.byte_len()),
         sizes.all.bits_per_weight
     )
+}
+
+/// A line for each change of type. Names that differ only in their numbers are shown once.
+fn fallbacks(report: &Report) -> String {
+    let mut changes = BTreeMap::<_, (usize, BTreeSet<String>)>::new();
+    for fallback in report.fallbacks() {
+        let change = format!("{} to {}", fallback.wanted(), fallback.given());
+        let (count, names) = changes.entry(change).or_default();
+        let parts = fallback.tensor().split('.');
+        let parts = parts.map(|part| if part.parse::<u64>().is_ok() { "*" } else { part });
+        names.insert(Vec::from_iter(parts).join("."));
+        *count += 1;
+    }
+    let line = |(change, (count, names)): (String, (usize, BTreeSet<String>))| {
+        let (tensors, names) = (units::count(count, "tensor"), Vec::from_iter(names).join(", "));
+        format!("{tensors} fell back from {change}, as rows do not divide: {}\n", escape(&names))
+    };
+    changes.into_iter().map(line).collect()
 }

@@ -1,0 +1,163 @@
+//! What a caller can ask of a mix. The options are `llama-quantize`'s, under the same names.
+
+use std::path::{Path, PathBuf};
+
+use regex_lite::{Regex, RegexBuilder};
+
+use super::Mix;
+use crate::error::{Error, Result};
+use crate::model::{Type, Value};
+
+/// A [`Mix`] with its options.
+///
+/// ```
+/// use weighbridge::{Mix, Quantization, Type};
+///
+/// let quantization = Quantization::new(Mix::Q4_K_M)
+///     .token_embedding_type(Type::Q8_0)
+///     .tensor_type(r"blk\.[01]\.ffn_down", Type::Q8_0)?;
+/// # Ok::<(), weighbridge::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Quantization {
+    pub(super) mix: Mix,
+    pub(super) pure: bool,
+    pub(super) allow_requantize: bool,
+    pub(super) leave_output_tensor: bool,
+    pub(super) output_tensor_type: Option<Type>,
+    pub(super) token_embedding_type: Option<Type>,
+    pub(super) tensor_types: Vec<(Regex, Type)>,
+    pub(super) imatrix: Option<PathBuf>,
+    pub(super) include_weights: Vec<String>,
+    pub(super) exclude_weights: Vec<String>,
+    pub(super) prune_layers: Vec<u64>,
+    pub(super) keep_split: bool,
+    pub(super) overrides: Vec<(String, Value)>,
+}
+
+impl Quantization {
+    /// The mix as llama.cpp applies it by default.
+    pub fn new(mix: Mix) -> Self {
+        Self {
+            mix,
+            pure: false,
+            allow_requantize: false,
+            leave_output_tensor: false,
+            output_tensor_type: None,
+            token_embedding_type: None,
+            tensor_types: Vec::new(),
+            imatrix: None,
+            include_weights: Vec::new(),
+            exclude_weights: Vec::new(),
+            prune_layers: Vec::new(),
+            keep_split: false,
+            overrides: Vec::new(),
+        }
+    }
+
+    /// Gives every matrix the mix's base type.
+    pub fn pure(self, pure: bool) -> Self {
+        Self { pure, ..self }
+    }
+
+    /// Lets a tensor that is quantized already change its type, which adds a second error to the
+    /// first.
+    pub fn allow_requantize(self, allow_requantize: bool) -> Self {
+        Self { allow_requantize, ..self }
+    }
+
+    /// Keeps `output.weight` as it is.
+    pub fn leave_output_tensor(self, leave_output_tensor: bool) -> Self {
+        Self { leave_output_tensor, ..self }
+    }
+
+    /// The type of `output.weight`, or of the embedding where that serves as the output too.
+    pub fn output_tensor_type(self, dtype: Type) -> Self {
+        Self { output_tensor_type: Some(dtype), ..self }
+    }
+
+    /// The type of `token_embd.weight`.
+    pub fn token_embedding_type(self, dtype: Type) -> Self {
+        Self { token_embedding_type: Some(dtype), ..self }
+    }
+
+    /// The type of the matrices in whose names the regular expression `pattern` is found, in any
+    /// letter case. Of several patterns that match, the one given first wins.
+    pub fn tensor_type(mut self, pattern: &str, dtype: Type) -> Result<Self> {
+        let regex = RegexBuilder::new(pattern).case_insensitive(true).build().map_err(|error| {
+            Error::invalid(format!("'{pattern}' is no regular expression: {error}"))
+                .with_rule("mix.pattern")
+        })?;
+        self.tensor_types.push((regex, dtype));
+        Ok(self)
+    }
+
+    /// Spends precision as this importance matrix from `llama-imatrix` says, in either of its
+    /// formats.
+    pub fn imatrix(self, path: impl AsRef<Path>) -> Self {
+        Self { imatrix: Some(path.as_ref().to_owned()), ..self }
+    }
+
+    /// Uses the importance matrix only for tensors whose names hold `text`, or another text given
+    /// this way.
+    pub fn include_weights(mut self, text: &str) -> Self {
+        self.include_weights.push(text.to_owned());
+        self
+    }
+
+    /// Does not use the importance matrix for tensors whose names hold `text`.
+    pub fn exclude_weights(mut self, text: &str) -> Self {
+        self.exclude_weights.push(text.to_owned());
+        self
+    }
+
+    /// Leaves these layers out and renumbers the rest.
+    pub fn prune_layers(mut self, layers: impl IntoIterator<Item = u64>) -> Self {
+        self.prune_layers.extend(layers);
+        self.prune_layers.sort_unstable();
+        self.prune_layers.dedup();
+        self
+    }
+
+    /// Splits the output as the source is split, with the same tensors in each part.
+    pub fn keep_split(self, keep_split: bool) -> Self {
+        Self { keep_split, ..self }
+    }
+
+    /// Sets a key of the output. The mix's rules see the new value.
+    pub fn override_kv(mut self, key: &str, value: impl Into<Value>) -> Self {
+        self.overrides.push((key.to_owned(), value.into()));
+        self
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        let selections = [&self.include_weights, &self.exclude_weights];
+        let fault = match selections.iter().filter(|texts| !texts.is_empty()).count() {
+            2 => "--include-weights and --exclude-weights cannot be used together",
+            1 if self.imatrix.is_none() => "--include-weights and --exclude-weights need --imatrix",
+            _ if self.leave_output_tensor && self.output_tensor_type.is_some() => {
+                "--leave-output-tensor and --output-tensor-type cannot be used together"
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::invalid(fault).with_rule("mix.options"))
+    }
+
+    /// Whether the importance matrix's entry for `name` is to be used.
+    pub(super) fn weighs(&self, name: &str) -> bool {
+        let holds = |texts: &[String]| texts.iter().any(|text| name.contains(text));
+        (self.include_weights.is_empty() || holds(&self.include_weights))
+            && !holds(&self.exclude_weights)
+    }
+
+    pub(super) fn type_by_pattern(&self, name: &str) -> Option<Type> {
+        self.tensor_types.iter().find(|(pattern, _)| pattern.is_match(name)).map(|row| row.1)
+    }
+}
+
+impl From<Mix> for Quantization {
+    fn from(mix: Mix) -> Self {
+        Self::new(mix)
+    }
+}
