@@ -6,6 +6,8 @@
 mod access;
 mod cast;
 mod decoded;
+mod dequantize;
+mod elements;
 mod rows;
 mod transpose;
 mod values;

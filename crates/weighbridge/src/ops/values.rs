@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
+use super::dequantize;
+use super::elements::Elements;
 use crate::codec;
 use crate::error::{Error, Result};
 use crate::io::Scratch;
-use crate::model::{Block, Fill, Part, Tensor, Type};
+use crate::model::{Block, Fill, Layout, Part, Tensor, Type};
 
 /// Values are produced in pieces of about this many, so that each step finds the last one's output
 /// in cache.
@@ -32,7 +34,12 @@ impl Values {
 
     /// The values of `tensor`, or an error if nothing here can decode them.
     pub(crate) fn of(tensor: &Tensor) -> Result<Self> {
-        let values = Self::of_part(tensor.data()?, tensor.elements());
+        let values = match (&tensor.layout, tensor.quantization) {
+            (_, Some(scheme)) => dequantize::dequantized(tensor, scheme),
+            (Layout::RowMajor, _) => Self::of_part(tensor.data()?, tensor.elements()),
+            (Layout::BitPlanes, _) => dequantize::planes(tensor),
+            _ => Elements::of(tensor).and_then(Elements::into_values),
+        };
         values.map_err(|error| error.in_tensor(&tensor.name))
     }
 
@@ -40,7 +47,11 @@ impl Values {
     pub(crate) fn of_part(part: &Part, len: u64) -> Result<Self> {
         let dtype = part.dtype;
         let Some(block) = dtype.block().filter(|_| codec::can_decode(dtype)) else {
-            return Err(Error::unsupported("codec.decoder", format!("cannot decode type {dtype}")));
+            let message = || format!("cannot decode type {dtype}");
+            let stored = Elements::stored(part, len);
+            return stored
+                .map_err(|_| Error::unsupported("codec.decoder", message()))?
+                .into_values();
         };
         let part = part.clone();
         Ok(Self::from_fn(len, move |start, out| decode_range(&part, block, start, out)))
