@@ -144,6 +144,14 @@ impl Error {
         self.with_rule(rule)
     }
 
+    /// The same fault once more, without its causes or the system's own error.
+    pub(crate) fn restated(&self) -> Self {
+        let mut copy = Self::new(self.kind(), self.0.message.clone());
+        copy.0.rule = self.0.rule;
+        (copy.0.file, copy.0.tensor) = (self.0.file.clone(), self.0.tensor.clone());
+        copy
+    }
+
     /// Says what to do next.
     pub(crate) fn with_hint(mut self, hint: impl Into<String>) -> Self {
         self.0.hint = Some(hint.into());

@@ -3,8 +3,12 @@
 //! Workers fill chunks in parallel and the chunks are committed in order. That one scheme serves
 //! files, pipes, hashes and sums, and makes every result independent of the thread count.
 
+mod blobs;
+mod digests;
 mod folder;
 mod pipeline;
+mod sharing;
+mod sink;
 mod staging;
 mod workers;
 mod write;
@@ -17,6 +21,7 @@ pub(crate) use workers::Meter;
 pub use workers::{Progress, Workers};
 
 use self::staging::Staging;
+use self::write::Writer;
 use crate::error::{Error, Result};
 use crate::format::Script;
 use crate::plan::{Destination, Output};
@@ -34,6 +39,8 @@ pub(crate) struct Staged<'a> {
     destination: &'a Destination,
     names: Vec<&'a str>,
     staging: Staging,
+    /// Of the outputs, in their order.
+    pub(crate) sizes: Vec<u64>,
 }
 
 /// Writes `outputs` out of sight.
@@ -43,21 +50,22 @@ pub(crate) fn stage<'a>(
     publishing: Publishing,
     workers: &Workers,
 ) -> Result<Staged<'a>> {
-    let total = outputs.iter().fold(0_u64, |sum, output| sum.saturating_add(output.script.len()));
+    let scripts = outputs.iter().map(|output| &output.script);
+    let total = scripts.clone().map(Script::least_len).fold(0, u64::saturating_add);
     let staging = Staging::create(&folder::staging_home(destination), publishing)
         .map_err(|error| error.in_file(destination))?;
     staging.check_space(total).map_err(|error| error.in_file(destination))?;
-    let mut meter = workers.meter(total);
+    let mut writer = Writer::new(scripts, workers);
     for output in outputs {
         let mut write = || {
-            let mut file = staging.create_file(&output.name)?;
-            write::to_file(&output.script, &mut file, workers, &mut meter)?;
+            let file = staging.create_file(&output.name)?;
+            writer.write_file(&output.script, &file)?;
             staging.sync(&file)
         };
         write().map_err(|error| error.in_file(destination.folder.join(&output.name).display()))?;
     }
     let names = outputs.iter().map(|output| output.name.as_str()).collect();
-    Ok(Staged { destination, names, staging })
+    Ok(Staged { destination, names, staging, sizes: writer.sizes() })
 }
 
 impl Staged<'_> {
@@ -68,22 +76,24 @@ impl Staged<'_> {
 
     /// Gives the files their names, the last one last, and removes what they replace.
     pub(crate) fn publish(self) -> Result<()> {
-        let Self { destination, names, staging } = self;
+        let Self { destination, names, staging, .. } = self;
         folder::publish(destination, &names, &staging).map_err(|error| error.in_file(destination))
     }
 }
 
-/// Writes one file's worth to a pipe or any other sink.
+/// Writes one file's worth to a pipe or any other sink, and returns its length.
 pub(crate) fn stream(
     script: &Script,
     out: &mut (dyn Write + Send),
     workers: &Workers,
-) -> Result<()> {
-    write::to_stream(script, out, workers, &mut workers.meter(script.len()))
+) -> Result<u64> {
+    let mut writer = Writer::new([script].into_iter(), workers);
+    writer.write_stream(script, out)?;
+    Ok(writer.sizes().into_iter().sum())
 }
 
 /// Writes to a device or a named pipe, which can be neither staged nor replaced.
-pub(crate) fn stream_to_path(script: &Script, path: &Path, workers: &Workers) -> Result<()> {
+pub(crate) fn stream_to_path(script: &Script, path: &Path, workers: &Workers) -> Result<u64> {
     let file = File::options().write(true).open(path).map_err(Error::from);
     file.and_then(|mut file| stream(script, &mut file, workers))
         .map_err(|error| error.in_file(path.display()))

@@ -87,7 +87,7 @@ impl Workers {
         Meter { progress: Progress { done: 0, total }, listener: self.listener.clone() }
     }
 
-    fn budget(&self) -> u64 {
+    pub(super) fn budget(&self) -> u64 {
         self.memory.unwrap_or(DEFAULT_MEMORY)
     }
 }

@@ -9,19 +9,21 @@ mod numbering;
 pub(crate) mod safetensors;
 mod script;
 pub(crate) mod trit;
+pub(crate) mod zt;
 
 use std::cmp::Ordering;
 use std::path::Path;
 
 pub(crate) use numbering::Numbered;
-pub(crate) use script::{Script, Step};
+pub(crate) use script::{Blob, Committed, FileHash, Home, Script, SerialHash, Step};
 
 use crate::error::{Error, Result};
 use crate::io::Source;
 use crate::model::{Format, Model, Name, Tensor, Value};
 
 /// In the order in which content is tried: formats without a magic number come last.
-pub(crate) const CONTAINERS: &[&dyn Container] = &[&gguf::Gguf, &safetensors::Safetensors];
+pub(crate) const CONTAINERS: &[&dyn Container] =
+    &[&gguf::Gguf, &zt::ZTensor, &safetensors::Safetensors];
 
 /// How many bytes [`Container::recognizes`] is shown, if the source has that many.
 pub(crate) const HEAD_LEN: u64 = 256;
@@ -30,6 +32,8 @@ pub(crate) const HEAD_LEN: u64 = 256;
 #[derive(Clone, Debug, Default)]
 pub(crate) struct WriteOptions {
     pub(crate) alignment: Option<u64>,
+    pub(crate) compress: bool,
+    pub(crate) earlier: Option<zt::Earlier>,
 }
 
 pub(crate) trait Container: Sync {

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::fs::File;
-use std::io;
+use std::io::{self, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
@@ -56,6 +56,24 @@ impl Source {
         Ok(Self(Arc::new(Named { name: path.display().to_string(), len, store })))
     }
 
+    /// A file that is still being written, so that any range of it may be asked for.
+    pub(crate) fn growing(file: File) -> Self {
+        struct Growing(File);
+        impl ByteSource for Growing {
+            fn size(&self) -> u64 {
+                u64::MAX
+            }
+
+            fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+                // Where a positional read moves the cursor, the writer's place must be kept.
+                let place = cfg!(windows).then(|| (&self.0).stream_position()).transpose()?;
+                read_file_at(&self.0, buffer, offset)?;
+                place.map_or(Ok(()), |place| (&self.0).seek(SeekFrom::Start(place)).map(drop))
+            }
+        }
+        Self::custom("the output", Growing(file))
+    }
+
     pub(crate) fn memory(name: &str, bytes: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
         let len = bytes.as_ref().len() as u64;
         Self(Arc::new(Named { name: name.to_owned(), len, store: Store::Memory(Arc::new(bytes)) }))
@@ -74,6 +92,14 @@ impl Source {
     pub(crate) fn path(&self) -> Option<&Path> {
         match &self.0.store {
             Store::File { path, .. } => Some(path),
+            _ => None,
+        }
+    }
+
+    /// The open file, if it is one. Reads here never use its cursor.
+    pub(crate) fn file(&self) -> Option<&File> {
+        match &self.0.store {
+            Store::File { file, .. } => Some(file),
             _ => None,
         }
     }

@@ -108,20 +108,13 @@ impl Digest {
         (is_hex && fits && !name.is_empty() && !hex.is_empty()).then_some(digest)
     }
 
-    /// The value as bytes, in the order in which it prints.
-    pub(crate) fn to_bytes(&self) -> Vec<u8> {
-        let hex = self.hex();
-        let pairs = (0..hex.len() / 2).map(|index| &hex[2 * index..][..2]);
-        pairs.filter_map(|pair| u8::from_str_radix(pair, 16).ok()).collect()
-    }
-
     /// Succeeds if `found`, which was computed from the bytes, is this stated digest.
     pub(crate) fn check(&self, found: &Digest) -> Result<()> {
         if self == found {
             return Ok(());
         }
         let message = format!("the data is damaged: its digest is {found}, not the stated {self}");
-        Err(Error::malformed("digest.mismatch", message))
+        Err(Error::malformed("zt.digest", message))
     }
 
     fn halves(&self) -> (&str, &str) {
@@ -178,7 +171,6 @@ mod tests {
         assert_eq!(DigestAlgorithm::XXH3.of(b"").as_str(), "xxh3:2d06800538d394c2");
         let abc = DigestAlgorithm::SHA256.of(b"abc");
         assert_eq!(abc.hex(), "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad");
-        assert_eq!(abc.to_bytes()[..2], [0xba, 0x78]);
     }
 
     #[test]

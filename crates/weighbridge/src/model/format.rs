@@ -14,8 +14,10 @@ impl Format {
     pub const SAFETENSORS: Format = Format("safetensors");
     /// ggml's GGUF.
     pub const GGUF: Format = Format("gguf");
+    /// zTensor, version 2.
+    pub const ZT: Format = Format("zt");
 
-    const ALL: &[Format] = &[Self::SAFETENSORS, Self::GGUF];
+    const ALL: &[Format] = &[Self::SAFETENSORS, Self::GGUF, Self::ZT];
 }
 
 impl fmt::Display for Format {

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Digest, Type};
+use super::{Digest, Name, Type};
 use crate::error::{Error, Result};
 use crate::io::{Scratch, Source, View, zeroed};
 
@@ -38,6 +38,15 @@ pub(crate) struct Encoded {
     decoder: Option<Box<dyn Fill>>,
 }
 
+/// What a format demands of a part's bytes. Decoding, verifying and converting check it; a plain
+/// read does not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum ContentRule {
+    ZerosAndOnes,
+    /// An odd number of 4-bit values leaves half a byte over.
+    LastNibbleZero,
+}
+
 /// A typed run of bytes: a tensor's elements, or its scales or indices.
 #[derive(Clone)]
 pub struct Part {
@@ -45,6 +54,9 @@ pub struct Part {
     pub(crate) dtype: Type,
     pub(crate) len: u64,
     pub(crate) data: Data,
+    pub(crate) rule: Option<ContentRule>,
+    /// The tensor to name when the bytes turn out to be wrong.
+    pub(crate) owner: Option<Name>,
     /// Private, so that no part over other bytes can inherit it.
     digest: Option<Digest>,
 }
@@ -89,12 +101,13 @@ impl Part {
             let (wanted, len) = (buffer.len(), self.len);
             return Err(Error::invalid(format!("cannot read {wanted} bytes at {offset} of {len}")));
         }
-        match &self.data {
-            Data::Encoded(encoded) => encoded.decoder()?.fill(offset, buffer),
+        let outcome = match &self.data {
+            Data::Encoded(encoded) => encoded.decoder().and_then(|d| d.fill(offset, buffer)),
             _ if buffer.is_empty() => Ok(()),
             Data::Extent { source, offset: start } => source.read_at(start + offset, buffer),
             Data::Computed(fill) => self.fill_any_range(&**fill, offset, buffer),
-        }
+        };
+        outcome.map_err(|error| self.blame(error))
     }
 
     /// Copies all of it into memory.
@@ -121,6 +134,11 @@ impl Part {
         Self::new(dtype, len, Data::Extent { source: source.clone(), offset })
     }
 
+    /// All of `source`, as bytes.
+    pub(crate) fn whole(source: &Source) -> Self {
+        Self::extent(Type::U8, source, 0, source.len())
+    }
+
     pub(crate) fn inline(dtype: Type, bytes: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
         let source = Source::memory("memory", bytes);
         Self::extent(dtype, &source, 0, source.len())
@@ -143,7 +161,7 @@ impl Part {
     }
 
     fn new(dtype: Type, len: u64, data: Data) -> Self {
-        Self { role: Self::DATA.into(), dtype, len, data, digest: None }
+        Self { role: Self::DATA.into(), dtype, len, data, rule: None, owner: None, digest: None }
     }
 
     /// The same bytes, taken as another type.
@@ -161,6 +179,60 @@ impl Part {
             Data::Encoded(encoded) => encoded.decoder().map(drop),
             _ => Ok(()),
         }
+    }
+
+    /// Holds `bytes`, which were read at `offset`, to the part's rule.
+    pub(crate) fn check_content(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+        let is_last = offset + bytes.len() as u64 == self.len;
+        let problem = match self.rule {
+            Some(ContentRule::ZerosAndOnes) if bytes.iter().fold(0, |any, b| any | b) > 1 => {
+                "a bool is neither 0 nor 1"
+            }
+            Some(ContentRule::LastNibbleZero) if is_last && bytes.last() > Some(&0xf) => {
+                "the half byte after its last value is not zero"
+            }
+            _ => return Ok(()),
+        };
+        Err(self.blame(Error::malformed("zt.layout_data", problem)))
+    }
+
+    /// Reads a range and holds it to the part's rule.
+    pub(crate) fn read_checked(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        self.read_at(offset, buffer)?;
+        self.check_content(offset, buffer)
+    }
+
+    /// Succeeds unless the part states another digest by the algorithm of `found`.
+    pub(crate) fn check_digest(&self, found: &Digest) -> Result<()> {
+        match self.digest().filter(|stated| stated.algorithm() == found.algorithm()) {
+            Some(stated) => stated.check(found).map_err(|error| self.blame(error)),
+            None => Ok(()),
+        }
+    }
+
+    /// Says whose bytes these are, and which file they come from.
+    fn blame(&self, mut error: Error) -> Error {
+        if let Data::Extent { source, .. } = &self.encoded().map_or(self, |(_, stored)| stored).data
+        {
+            error = error.in_file(source);
+        }
+        match &self.owner {
+            Some(name) => error.in_tensor(name),
+            None => error,
+        }
+    }
+
+    /// Shows all of it to `visit`, in pieces that stay in cache and have passed its rule.
+    pub(crate) fn scan(&self, mut visit: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        let step = (128_usize << 10).next_multiple_of(self.granule());
+        let mut buffer = Scratch::new(self.len.min(step as u64) as usize);
+        // An empty part is read too: its encoding may be broken.
+        for offset in (0..self.len.max(1)).step_by(step) {
+            let piece = &mut buffer.bytes()[..(self.len - offset).min(step as u64) as usize];
+            self.read_checked(offset, piece)?;
+            visit(piece)?;
+        }
+        Ok(())
     }
 
     /// Whether reading the bytes again costs no computing and no request.
@@ -218,7 +290,10 @@ impl Part {
 impl Encoded {
     fn decoder(&self) -> Result<&dyn Fill> {
         self.decoder.as_deref().ok_or_else(|| {
-            Error::unsupported("part.encoding", format!("the encoding '{}' is unknown", self.name))
+            Error::unsupported(
+                "zt.unknown_encoding",
+                format!("the encoding '{}' is unknown", self.name),
+            )
         })
     }
 }

@@ -3,7 +3,7 @@
 use super::{Destination, Output};
 use crate::error::{Error, Result};
 use crate::format::safetensors::index;
-use crate::format::{Container, Numbered, Script, Step, WriteOptions, gguf};
+use crate::format::{Container, Numbered, Script, Step, WriteOptions, gguf, zt};
 use crate::model::{Format, Metadata, Model, Tensor};
 
 /// The files that hold `model`, in the order to publish them: the one that a loader starts from
@@ -22,6 +22,16 @@ pub(crate) fn lay_out(
         script: single_step(Step::Part(file.data.clone())),
     }));
     let name = destination.weights_name();
+    if container.format() == Format::ZT {
+        let (shards, root) = zt::scripts(model, options, max_len)?;
+        let shard = |(label, script): (String, _)| Output {
+            name: zt::shard_file_name(name, &label),
+            script,
+        };
+        outputs.extend(shards.into_iter().map(shard));
+        outputs.push(Output { name: name.to_owned(), script: root });
+        return Ok(outputs);
+    }
     let sharder = Sharder { model, container, options, is_kept_split: counts.is_some() };
     let whole = container.script(model, options);
     match (max_len, counts) {

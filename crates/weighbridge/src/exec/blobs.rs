@@ -1,0 +1,146 @@
+//! Committing blobs: each is produced once, and written only if no earlier one is the same.
+//!
+//! While a blob's bytes agree with an earlier blob's, nothing is written. If they then part, the
+//! stretch that agreed is copied from the earlier one. So the output never has to be taken back.
+
+use std::collections::HashMap;
+
+use super::sharing::{Search, Sharing};
+use super::sink::{Sink, Spool};
+use crate::error::Result;
+use crate::format::zt::seekable;
+use crate::format::{Blob, Home, Script, Step};
+use crate::io::Scratch;
+use crate::model::Part;
+
+pub(super) struct Blobs {
+    sharing: Sharing,
+    /// How many blobs of each length are still to come. Only those can be duplicates.
+    coming: HashMap<u64, usize>,
+    spool: Option<Spool>,
+    current: Option<Current>,
+}
+
+/// The blob that is going by.
+struct Current {
+    search: Search,
+    /// Where it starts in the file, once it is known to be new.
+    offset: Option<u64>,
+    frames: Vec<[u32; 2]>,
+    is_spooled: bool,
+}
+
+impl Blobs {
+    pub(super) fn new<'a>(scripts: impl Iterator<Item = &'a Script>) -> Self {
+        let (mut sharing, mut coming) = (None, HashMap::new());
+        for script in scripts {
+            sharing.get_or_insert_with(|| Sharing::new(&script.existing));
+            for step in script.steps() {
+                if let Step::Blob(blob) = step {
+                    *coming.entry(blob.part.len).or_default() += 1;
+                }
+            }
+        }
+        Self { sharing: sharing.unwrap_or_default(), coming, spool: None, current: None }
+    }
+
+    /// Takes a blob's next chunk, and the same as a frame if it is to be compressed. After the last
+    /// chunk, returns where the blob is.
+    pub(super) fn commit(
+        &mut self,
+        blob: &Blob,
+        (start, bytes, frame): (u64, &[u8], Option<&[u8]>),
+        (file, sink): (usize, &mut Sink),
+    ) -> Result<Option<Home>> {
+        let mut current = match self.current.take() {
+            Some(current) => current,
+            None => self.begin(&blob.part, sink)?,
+        };
+        let before = current.search;
+        current.search = self.sharing.advance(before, start, bytes)?;
+        if let Search::New(_) = current.search {
+            if current.offset.is_none() {
+                sink.align(blob.alignment)?;
+                current.offset = Some(sink.position());
+            }
+            if let Search::Following(earlier) = before {
+                self.catch_up(blob, earlier, start, &mut current, sink)?;
+            }
+            self.write(bytes, frame, &mut current, sink)?;
+        }
+        if start + (bytes.len() as u64) < blob.part.len {
+            self.current = Some(current);
+            return Ok(None);
+        }
+        self.end(blob, current, file, sink).map(Some)
+    }
+
+    fn begin(&mut self, part: &Part, sink: &Sink) -> Result<Current> {
+        let coming = self.coming.entry(part.len).or_default();
+        *coming = coming.saturating_sub(1);
+        let is_spooled = *coming > 0 && !part.is_local_extent() && !sink.can_read_back();
+        if is_spooled && self.spool.is_none() {
+            self.spool = Some(Spool::new()?);
+        }
+        let search = self.sharing.begin(part.len)?;
+        Ok(Current { search, offset: None, frames: Vec::new(), is_spooled })
+    }
+
+    /// Writes the first `len` bytes, which are those of the blob `earlier`.
+    fn catch_up(
+        &mut self,
+        blob: &Blob,
+        earlier: usize,
+        len: u64,
+        current: &mut Current,
+        sink: &mut Sink,
+    ) -> Result<()> {
+        for start in (0..len).step_by(seekable::FRAME_LEN) {
+            let mut piece = Scratch::new((len - start).min(seekable::FRAME_LEN as u64) as usize);
+            self.sharing.blob(earlier).0.read_at(start, piece.bytes())?;
+            let frame = blob.compress.then(|| seekable::compress(piece.bytes())).transpose()?;
+            self.write(piece.bytes(), frame.as_deref(), current, sink)?;
+        }
+        Ok(())
+    }
+
+    fn write(
+        &mut self,
+        bytes: &[u8],
+        frame: Option<&[u8]>,
+        current: &mut Current,
+        sink: &mut Sink,
+    ) -> Result<()> {
+        if let Some(spool) = self.spool.as_mut().filter(|_| current.is_spooled) {
+            spool.write(bytes)?;
+        }
+        current.frames.extend(frame.map(|frame| [frame.len() as u32, bytes.len() as u32]));
+        sink.write(frame.unwrap_or(bytes))
+    }
+
+    fn end(&mut self, blob: &Blob, current: Current, file: usize, sink: &mut Sink) -> Result<Home> {
+        let fork = match current.search {
+            Search::Following(earlier) => return Ok(self.sharing.blob(earlier).1),
+            Search::New(fork) => fork,
+        };
+        if blob.compress {
+            sink.write(&seekable::table(&current.frames))?;
+        }
+        let offset = current.offset.expect("a new blob has been placed");
+        let len = sink.position() - offset;
+        let home = Home::Written { file, offset, len, compressed: blob.compress };
+        let again = match &self.spool {
+            _ if blob.part.is_local_extent() => Some(blob.part.clone()),
+            Some(spool) if current.is_spooled => Some(spool.last(blob.part.len)),
+            _ => sink.read_back(offset)?.map(|stored| match blob.compress {
+                true => seekable::decoded(stored, blob.part.len),
+                false => stored,
+            }),
+        };
+        // There is no way back only to the last blob of its length.
+        if let Some(again) = again {
+            self.sharing.add(fork, again, home);
+        }
+        Ok(home)
+    }
+}
