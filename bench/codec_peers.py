@@ -14,6 +14,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from bench.common import weigh
+
 Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
 
@@ -93,7 +95,7 @@ def transcode(
     repeat: int | None = None,
 ) -> subprocess.CompletedProcess[bytes]:
     """Runs the example, which `cargo build --example transcode` puts beside $WEIGH."""
-    command = [str(Path(os.environ["WEIGH"]).parent / "examples" / "transcode"), direction, name]
+    command = [str(Path(str(weigh()[0])).parent / "examples" / "transcode"), direction, name]
     if repeat is not None:
         command += ["--repeat", str(repeat)]
     environment = os.environ | ({"WEIGHBRIDGE_SIMD": path} if path else {})

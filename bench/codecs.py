@@ -1,10 +1,12 @@
 """Each codec against libggml's, on one core and on data that fits its cache.
 
+Set-up is left out, which flatters libggml: its lattice tables take seconds to build.
 Name types on the command line (`python -m bench.codecs q4_k q6_k`) to measure only those.
 """
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 import time
@@ -15,16 +17,17 @@ import numpy as np
 from bench import codec_peers as peers
 
 SHAPE = (16, 2048)
+ROUNDS = 5
 
 
-def best_seconds(call: Callable[[], object], budget: float = 0.1) -> float:
-    """The fastest of at least three calls."""
+def seconds(call: Callable[[], object]) -> list[float]:
+    """The times of as many calls as fill 30 ms."""
     times: list[float] = []
-    while len(times) < 3 or sum(times) < budget:
+    while sum(times) < 0.03:
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
-    return min(times)
+    return times
 
 
 def compare(
@@ -35,13 +38,17 @@ def compare(
     theirs: Callable[[], peers.Floats | peers.Bytes],
 ) -> str:
     """A table cell: our speed, and its ratio to libggml's."""
-    their_seconds = best_seconds(theirs)
-    repeat = min(2000, max(10, int(0.3 / their_seconds)))
-    done = peers.transcode(direction, name, data, importance, repeat=repeat)
-    if done.stdout != theirs().tobytes():
-        raise AssertionError(f"{direction} {name}: the output differs from libggml's")
-    seconds = min(map(float, done.stderr.split()))
-    return f"{SHAPE[0] * SHAPE[1] / seconds / 1e6:,.1f} ({their_seconds / seconds:.1f}x)"
+    expected = theirs().tobytes()
+    our_best = their_best = math.inf
+    # Taking turns gives both sides the same share of a busy machine's quiet moments.
+    for _ in range(ROUNDS):
+        their_times = seconds(theirs)
+        done = peers.transcode(direction, name, data, importance, repeat=4 * len(their_times))
+        if done.stdout != expected:
+            raise AssertionError(f"{direction} {name}: the output differs from libggml's")
+        our_best = min(our_best, *map(float, done.stderr.split()))
+        their_best = min(their_best, *their_times)
+    return f"{math.prod(SHAPE) / our_best / 1e6:,.0f} ({their_best / our_best:.1f}x)"
 
 
 def run(only: Sequence[str] = ()) -> None:

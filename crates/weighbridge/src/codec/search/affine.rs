@@ -89,7 +89,7 @@ fn search<S: Simd, const N: usize, const ABSOLUTE: bool>(
     let mut best = Affine { scale: rounding.density.divides(1.0), offset: floor, rounding };
     let mut levels = *x;
     for level in &mut levels {
-        *level = rounding.position(*level).level::<false>(0.0, top);
+        *level = rounding.position(*level).level(0.0, top);
     }
     let mut least_error = error::<S, N, ABSOLUTE>(x, w, &levels, best.scale, best.offset);
 
@@ -98,11 +98,31 @@ fn search<S: Simd, const N: usize, const ABSOLUTE: bool>(
         let origin = best.offset;
         let rounding = Rounding { origin, density: (greatest - origin).divides(span) };
         // Positions rise with the values, so the two ends speak for all.
-        let tame = rounding.position(least).is_tame() & rounding.position(greatest).is_tame();
-        let [sum_l, sum_ll, sum_lx] = if (tame | flat).all() {
-            assign::<S, N, true>(x, w, rounding, top, &mut levels)
+        let (low, high) = (rounding.position(least), rounding.position(greatest));
+        let [sum_l, sum_ll, sum_lx] = if !(low.is_tame() & high.is_tame() | flat).all() {
+            assign(
+                x,
+                w,
+                &mut levels,
+                #[inline(always)]
+                |x| rounding.position(x).level(0.0, top),
+            )
+        } else if low.max(high).lt(top + 0.5).all() {
+            assign(
+                x,
+                w,
+                &mut levels,
+                #[inline(always)]
+                |x| rounding.position(x).round().at_least_zero(),
+            )
         } else {
-            assign::<S, N, false>(x, w, rounding, top, &mut levels)
+            assign(
+                x,
+                w,
+                &mut levels,
+                #[inline(always)]
+                |x| rounding.position(x).round().at_least_zero().at_most(top),
+            )
         };
 
         let determinant = sum_w * sum_ll - sum_l * sum_l;
@@ -128,16 +148,15 @@ fn search<S: Simd, const N: usize, const ABSOLUTE: bool>(
 
 /// Fills `levels`, and gives the weighted sums of `l`, `l * l` and `l * x`.
 #[inline(always)]
-fn assign<S: Simd, const N: usize, const TAME: bool>(
+fn assign<S: Simd, const N: usize>(
     x: &[Floats<S>; N],
     w: &[Floats<S>; N],
-    rounding: Rounding<S>,
-    top: f32,
     levels: &mut [Floats<S>; N],
+    level_of: impl Fn(Floats<S>) -> Floats<S>,
 ) -> [Floats<S>; 3] {
     let [mut sum_l, mut sum_ll, mut sum_lx] = [Floats::zero(); 3];
     for i in 0..N {
-        let level = rounding.position(x[i]).level::<TAME>(0.0, top);
+        let level = level_of(x[i]);
         levels[i] = level;
         let weighted = w[i] * level;
         sum_l += weighted;

@@ -22,7 +22,7 @@ pub(in crate::codec) fn descend_signed<S: Simd, const N: usize>(
     let density = peak.divides(low);
     let (mut levels, mut sums) = (*x, Sums::zero());
     for i in 0..N {
-        levels[i] = (density * x[i]).level::<true>(low, high);
+        levels[i] = (density * x[i]).round().at_most(high).at_least(low);
         sums = with(sums, x[i], x[i] * x[i], levels[i]);
     }
     for _ in 0..PASSES {
@@ -30,7 +30,7 @@ pub(in crate::codec) fn descend_signed<S: Simd, const N: usize>(
         for i in 0..N {
             let w = x[i] * x[i];
             let others = without(sums, x[i], w, levels[i]);
-            let level = (x[i] * others.ll / others.lx).level::<false>(low, high);
+            let level = (x[i] * others.ll / others.lx).level(low, high);
             let trial = with(others, x[i], w, level);
             let allowed = others.lx.gt(0.0) & !level.eq(levels[i]) & trial.ll.gt(0.0);
             let better = accept(&mut sums, trial, allowed);

@@ -7,6 +7,8 @@ use super::{Best, NEGLIGIBLE, Sums};
 use crate::codec::blocks::peak;
 use crate::codec::simd::{Floats, Ints, Mask, Simd};
 
+const TENTHS: [i8; 19] = [0, -9, -8, -7, -6, -5, -4, -3, -2, -1, 1, 2, 3, 4, 5, 6, 7, 8, 9];
+
 #[derive(Clone, Copy)]
 pub(in crate::codec) struct Symmetric<S> {
     pub(in crate::codec) scale: Floats<S>,
@@ -65,36 +67,64 @@ fn search<S: Simd, const N: usize>(
     }
     let tame = finite.all();
 
-    let mut best = Best { scale: Floats::zero(), gain: Floats::zero() };
-    let mut best_density = Floats::zero();
-    for tenths in [0i8, -9, -8, -7, -6, -5, -4, -3, -2, -1, 1, 2, 3, 4, 5, 6, 7, 8, 9] {
-        let density = peak.divides(-(half + 0.1 * f32::from(tenths)));
-        let sums = if tame {
-            sums::<S, N, true>(x, w, &wx, density, half)
-        } else {
-            sums::<S, N, false>(x, w, &wx, density, half)
-        };
-        if tenths == 0 {
-            let scale = (sums.lx / sums.ll).zero_where(sums.ll.eq(0.0));
-            (best, best_density) = (Best { scale, gain: scale * sums.lx }, density);
-        } else {
-            best_density = best.consider(sums).select(density, best_density);
-        }
+    // Three loops, so that no trial's sums wait for a division.
+    let mut densities = [Floats::zero(); TENTHS.len()];
+    for (density, tenths) in densities.iter_mut().zip(TENTHS) {
+        *density = peak.divides(-(half + 0.1 * f32::from(tenths)));
     }
-    Symmetric { scale: best.scale.zero_where(negligible), density: best_density, negligible }
+    let (low, high) = (-half, half - 1.0);
+    let mut trials = [Sums::zero(); TENTHS.len()];
+    for (t, &density) in densities.iter().enumerate() {
+        // No value is beyond the peak, so most trials can pass only one end of the levels.
+        trials[t] = match TENTHS[t] {
+            _ if !tame => sums(
+                x,
+                w,
+                &wx,
+                #[inline(always)]
+                |x| (density * x).level(low, high),
+            ),
+            ..-5 => sums(
+                x,
+                w,
+                &wx,
+                #[inline(always)]
+                |x| (density * x).round(),
+            ),
+            -5..5 => sums(
+                x,
+                w,
+                &wx,
+                #[inline(always)]
+                |x| (density * x).round().at_most(high),
+            ),
+            5.. => sums(
+                x,
+                w,
+                &wx,
+                #[inline(always)]
+                |x| (density * x).round().at_most(high).at_least(low),
+            ),
+        };
+    }
+    let scale = (trials[0].lx / trials[0].ll).zero_where(trials[0].ll.eq(0.0));
+    let (mut best, mut density) = (Best { scale, gain: scale * trials[0].lx }, densities[0]);
+    for t in 1..TENTHS.len() {
+        density = best.consider(trials[t]).select(densities[t], density);
+    }
+    Symmetric { scale: best.scale.zero_where(negligible), density, negligible }
 }
 
 #[inline(always)]
-fn sums<S: Simd, const N: usize, const TAME: bool>(
+fn sums<S: Simd, const N: usize>(
     x: &[Floats<S>; N],
     w: &[Floats<S>; N],
     wx: &[Floats<S>; N],
-    density: Floats<S>,
-    half: f32,
+    level_of: impl Fn(Floats<S>) -> Floats<S>,
 ) -> Sums<S> {
     let mut sums = Sums::zero();
     for i in 0..N {
-        let level = (density * x[i]).level::<TAME>(-half, half - 1.0);
+        let level = level_of(x[i]);
         sums.lx += wx[i] * level;
         sums.ll += w[i] * level * level;
     }

@@ -224,20 +224,34 @@ impl<S: Simd> Floats<S> {
         self.abs().lt(4_000_000.0)
     }
 
-    /// [`Self::nearest`], clamped to `low..=high` around zero. `TAME` promises
-    /// [`Self::is_tame`], and halves the work.
+    /// [`Self::nearest`], clamped to `low..=high`.
     #[inline(always)]
-    pub(in crate::codec) fn level<const TAME: bool>(self, low: f32, high: f32) -> Self {
-        if !TAME {
-            return self.nearest().clamp(low as i32, high as i32).to_floats();
-        }
-        // Floats of one sign order like their bits, and more of a CPU's units take integers.
-        let below_high = S::int_min(S::round(self.0), S::splat(high.to_bits()));
-        Self(if low == 0.0 {
-            S::int_max(below_high, S::splat(0))
-        } else {
-            S::unsigned_min(below_high, S::splat(low.to_bits()))
-        })
+    pub(in crate::codec) fn level(self, low: f32, high: f32) -> Self {
+        self.nearest().clamp(low as i32, high as i32).to_floats()
+    }
+
+    /// A faster [`Self::nearest`], for values that are tame.
+    #[inline(always)]
+    pub(in crate::codec) fn round(self) -> Self {
+        Self(S::round(self.0))
+    }
+
+    // Floats of one sign order like their bits, and more of a CPU's units take integers than take
+    // floats. None of these three is for NaN.
+
+    #[inline(always)]
+    pub(in crate::codec) fn at_most(self, positive: f32) -> Self {
+        Self(S::int_min(self.0, S::splat(positive.to_bits())))
+    }
+
+    #[inline(always)]
+    pub(in crate::codec) fn at_least(self, negative: f32) -> Self {
+        Self(S::unsigned_min(self.0, S::splat(negative.to_bits())))
+    }
+
+    #[inline(always)]
+    pub(in crate::codec) fn at_least_zero(self) -> Self {
+        self.bits().max(0).as_floats()
     }
 }
 

@@ -8,7 +8,7 @@
 //! That is why their operations are safe to call.
 //!
 //! Code gets an instruction set by being inlined into [`Simd::enable`]. So whatever touches vectors
-//! is `#[inline(always)]` and loops with `for`: a closure left out of line would be slow.
+//! is `#[inline(always)]`, closures too, and loops with `for`: what stays out of line is slow.
 
 /// Implements operations of [`Simd`] whose operands and result are all vectors.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
