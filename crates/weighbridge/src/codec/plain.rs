@@ -97,6 +97,24 @@ pub(super) fn from_e2m1(_: SimdPath, bytes: &[u8], out: &mut [f32]) {
     }
 }
 
+/// Integers of `BITS` bits, packed from the lowest bit up.
+pub(super) fn from_packed<const BITS: usize, const SIGNED: bool>(
+    _: SimdPath,
+    bytes: &[u8],
+    out: &mut [f32],
+) {
+    for (out, &byte) in out.chunks_exact_mut(8 / BITS).zip(bytes) {
+        for (i, out) in out.iter_mut().enumerate() {
+            let on_top = byte << (8 - BITS * (i + 1));
+            *out = if SIGNED {
+                f32::from(on_top as i8 >> (8 - BITS))
+            } else {
+                f32::from(on_top >> (8 - BITS))
+            };
+        }
+    }
+}
+
 pub(super) fn from_f16(path: SimdPath, bytes: &[u8], out: &mut [f32]) {
     simd::dispatch(path, Widen(bytes, out));
 }

@@ -44,6 +44,11 @@ fn cast(decode: Decoder, encode: fn(SimdPath, &[f32], &mut [u8])) -> Codec {
 pub(super) fn codec(dtype: Type) -> Option<Codec> {
     Some(match dtype {
         Type::BOOL => decode_only(plain::from_bool),
+        Type::BIT => decode_only(plain::from_packed::<1, false>),
+        Type::U2 => decode_only(plain::from_packed::<2, false>),
+        Type::I2 => decode_only(plain::from_packed::<2, true>),
+        Type::U4 => decode_only(plain::from_packed::<4, false>),
+        Type::I4 => decode_only(plain::from_packed::<4, true>),
         Type::U8 => decode_only(plain::from_u8),
         Type::I8 => decode_only(plain::from_i8),
         Type::U16 => decode_only(plain::from_u16),

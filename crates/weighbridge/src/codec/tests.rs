@@ -106,7 +106,7 @@ fn every_cpu_and_path_encodes_the_same_bytes() {
 fn every_cpu_and_path_decodes_the_same_values() {
     let mut random = Random(3);
     let mut state = 0;
-    for dtype in Type::known().filter(|&dtype| dtype != Type::C64) {
+    for dtype in Type::known().filter(|&dtype| can_decode(dtype)) {
         let len = dtype.block().unwrap().bytes * 301;
         let bytes: Vec<u8> = (0..len).map(|_| random.next() as u8).collect();
         let on = |path| -> Vec<u8> {
@@ -119,7 +119,7 @@ fn every_cpu_and_path_decodes_the_same_values() {
         }
         state = digest(state, &expected);
     }
-    assert_eq!(state, 0x235b_c5dc_7a09_0a14);
+    assert_eq!(state, 0xcff4_463c_2915_2b03);
 }
 
 #[test]
@@ -225,7 +225,7 @@ fn bad_arguments_name_their_rule() {
 
 /// The types that no reference program decodes, against OCP's tables and ggml's layout.
 #[test]
-fn narrow_floats_bools_and_q8_1_decode_to_their_stated_values() {
+fn narrow_types_and_q8_1_decode_to_their_stated_values() {
     let values = |dtype, bytes: &[u8]| decoded(best_path(), dtype, bytes);
     let e2m1 = values(Type::F4_E2M1, &[0x10, 0x32, 0x54, 0x76, 0xf9]);
     assert_eq!(e2m1, [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.5, -6.0]);
@@ -233,6 +233,11 @@ fn narrow_floats_bools_and_q8_1_decode_to_their_stated_values() {
     assert_eq!(values(Type::F6_E2M3, &codes[..3]), [0.125, 0.875, 1.0, -7.5]);
     assert_eq!(values(Type::F6_E3M2, &codes[..3]), [0.0625, 0.4375, 0.5, -28.0]);
     assert_eq!(values(Type::BOOL, &[0, 1, 2]), [0.0, 1.0, 1.0]);
+    assert_eq!(values(Type::BIT, &[0x83]), [1.0, 1.0, 0.0, 0.0, 0.0, 0.0, 0.0, 1.0]);
+    assert_eq!(values(Type::U2, &[0xe4]), [0.0, 1.0, 2.0, 3.0]);
+    assert_eq!(values(Type::I2, &[0xe4]), [0.0, 1.0, -2.0, -1.0]);
+    assert_eq!(values(Type::U4, &[0x87]), [7.0, 8.0]);
+    assert_eq!(values(Type::I4, &[0x87]), [7.0, -8.0]);
     let block = [&[0x00, 0x38, 0xff, 0xff, 3, 0x80][..], &[0; 30]].concat();
     assert_eq!(values(Type::Q8_1, &block)[..3], [1.5, -64.0, 0.0]);
 }
