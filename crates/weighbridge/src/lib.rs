@@ -32,6 +32,7 @@ compile_error!("weighbridge needs a little-endian machine");
 
 mod codec;
 mod convert;
+mod envelope;
 mod error;
 mod exec;
 mod format;

@@ -74,7 +74,9 @@ fn prepare(
         Some(quant) => mix::apply(ops::decoded(model)?, quant, format)?,
         None => Mixed { model, fallbacks: Vec::new(), split: None },
     };
-    let model = plan::fit(model, format::container(format), FitOptions { is_folder })?;
+    let may_shard = options.max_shard_size.is_some() || split.is_some();
+    let fit = FitOptions { is_folder, may_shard, ..options.fit };
+    let model = plan::fit(model, format::container(format), fit)?;
     let mut report = Report::new(format, model);
     (report.fallbacks, report.split) = (fallbacks, split);
     Ok(report)

@@ -4,6 +4,7 @@ use crate::exec::Workers;
 use crate::format::WriteOptions;
 use crate::mix::Quantization;
 use crate::model::{Format, Type};
+use crate::plan::FitOptions;
 
 /// Options for [`convert`](super::convert), [`write`](super::write) and [`Plan`](super::Plan). By
 /// default no value changes and nothing is replaced.
@@ -16,6 +17,7 @@ pub struct ConvertOptions {
     pub(super) raw: bool,
     pub(super) max_shard_size: Option<u64>,
     pub(super) write: WriteOptions,
+    pub(super) fit: FitOptions,
     pub(super) force: bool,
     pub(super) skip_sync: bool,
     pub(super) workers: Workers,
@@ -50,6 +52,20 @@ impl ConvertOptions {
     /// Keeps the model's own tensor names instead of mapping it to its architecture.
     pub fn raw(mut self, raw: bool) -> Self {
         self.raw = raw;
+        self
+    }
+
+    /// Carries a tensor that the format cannot hold as `u8`, with its description in the envelope,
+    /// so that opening the output gives it back exactly. Other programs see only bytes.
+    pub fn wrap(mut self, wrap: bool) -> Self {
+        self.fit.wrap = wrap;
+        self
+    }
+
+    /// Whether what the format cannot say natively, such as wire types and side files, is kept in
+    /// the key `weighbridge.envelope`. It is on by default; without it, the notes list the losses.
+    pub fn envelope(mut self, envelope: bool) -> Self {
+        self.fit.no_envelope = !envelope;
         self
     }
 

@@ -11,6 +11,9 @@ use crate::io::Source;
 /// The largest real tokenizer files are some 40 MB.
 const LARGEST_SIDE_FILE: u64 = 256 << 20;
 
+const EXTENSIONS: [&str; 9] =
+    ["json", "txt", "model", "tiktoken", "jinja", "md", "py", "yaml", "yml"];
+
 /// A file beside the weights, such as `config.json`. It is read only when asked for.
 #[derive(Clone, Debug)]
 pub struct SideFile {
@@ -38,6 +41,19 @@ impl SideFile {
     pub(crate) fn is_contained(name: &str) -> bool {
         !name.contains(['\\', ':', '\0'])
             && name.split('/').all(|part| !matches!(part, "" | "." | ".."))
+    }
+
+    /// Whether a file of this name, in a model's folder, belongs to the model.
+    pub(crate) fn is_side_file(name: &str) -> bool {
+        let (folder, file) = name.split_once('/').unwrap_or(("", name));
+        // sentence-transformers keeps its modules in folders such as `1_Pooling`.
+        let is_module =
+            folder.split_once('_').is_some_and(|(number, _)| number.parse::<u8>().is_ok());
+        let is_known = file.rsplit_once('.').is_some_and(|(_, end)| EXTENSIONS.contains(&end));
+        Self::is_contained(name)
+            && (folder.is_empty() || is_module || folder == "additional_chat_templates")
+            && !(file.starts_with('.') || file.contains('/') || file.ends_with(".index.json"))
+            && (is_known || matches!(file, "LICENSE" | "NOTICE"))
     }
 
     pub(crate) fn of_source(name: &str, source: &Source) -> Self {

@@ -11,8 +11,6 @@ use crate::model::{Format, Model, SideFile};
 
 /// Where a folder has several models, the first of these is the one meant.
 const USUAL_WEIGHTS: [&str; 2] = ["model.safetensors.index.json", "model.safetensors"];
-const SIDE_EXTENSIONS: [&str; 9] =
-    ["json", "txt", "model", "tiktoken", "jinja", "md", "py", "yaml", "yml"];
 /// Weights that no reader here takes, worth naming when they are passed over.
 const OTHER_WEIGHTS: [&str; 7] = ["bin", "pt", "pth", "ckpt", "h5", "msgpack", "onnx"];
 
@@ -116,20 +114,11 @@ fn choose_weights(names: &[String]) -> Result<String> {
 }
 
 fn add_side_files(model: &mut Model, listing: &dyn Listing, names: &[String]) -> Result<()> {
-    for name in names.iter().filter(|name| is_side_file(name)) {
+    for name in names.iter().filter(|name| SideFile::is_side_file(name)) {
         model.side_files.push(SideFile::of_source(name, &listing.open(name)?));
     }
     model.label = listing.label();
     Ok(())
-}
-
-fn is_side_file(name: &str) -> bool {
-    let (folder, file) = name.split_once('/').unwrap_or(("", name));
-    // sentence-transformers keeps its modules in folders such as `1_Pooling`.
-    let is_module = folder.split_once('_').is_some_and(|(number, _)| number.parse::<u8>().is_ok());
-    (folder.is_empty() || is_module || folder == "additional_chat_templates")
-        && !file.ends_with(index::SUFFIX)
-        && (SIDE_EXTENSIONS.contains(&extension(file)) || matches!(file, "LICENSE" | "NOTICE"))
 }
 
 fn extension(name: &str) -> &str {

@@ -95,6 +95,7 @@ impl OpenOptions {
         shards::check_whole(&model)?;
         model.is_ordered =
             model.format.is_some_and(|f| format::container(f).tensor_order().is_none());
+        crate::envelope::restore(&mut model).map_err(|error| error.in_file(&model.sources[0]))?;
         Ok(model)
     }
 }

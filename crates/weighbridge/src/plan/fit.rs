@@ -1,14 +1,19 @@
 //! Making a model into one that its target holds, or saying all that stands in the way.
 
-use crate::error::Result;
+use crate::envelope::Sealer;
+use crate::error::{Error, Result};
 use crate::format::Container;
-use crate::model::{Model, Notes, Tensor};
+use crate::model::{Model, Tensor};
 use crate::ops::Values;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct FitOptions {
     /// Side files are written as files.
     pub(crate) is_folder: bool,
+    pub(crate) may_shard: bool,
+    /// A tensor that the target cannot hold is carried as bytes.
+    pub(crate) wrap: bool,
+    pub(crate) no_envelope: bool,
 }
 
 /// Afterwards every tensor and key passes the container's checks, and side files remain only for
@@ -18,42 +23,39 @@ pub(crate) fn fit(
     container: &dyn Container,
     options: FitOptions,
 ) -> Result<Model> {
+    let mut sealer = Sealer::new(container, !options.no_envelope);
+    if options.wrap && !sealer.is_enabled() {
+        return Err(Error::invalid("--wrap needs an envelope, and this output has none"));
+    }
     let tensors = model.take_tensors();
-    model.extend(tensors.into_iter().map(|tensor| fit_tensor(tensor, container)))?;
+    model.extend(tensors.iter().map(|tensor| {
+        fit_tensor(tensor, &mut sealer, options).map_err(|error| error.in_tensor(&tensor.name))
+    }))?;
     if options.is_folder && model.metadata.get("format").is_none() {
         model.metadata.set("format", "pt");
     }
-    let mut dropped = Vec::new();
-    model.metadata.retain(|key, value| {
-        let is_held = container.stored_value(key, value).is_some();
-        dropped.extend((!is_held).then(|| key.to_string()));
-        is_held
-    });
-    note_left_out(&mut model.notes, "keys", &dropped);
-    if !options.is_folder {
-        let names = Vec::from_iter(model.side_files.drain(..).map(|file| file.name));
-        note_left_out(&mut model.notes, "side files", &names);
-    }
+    sealer.seal(&mut model, options.is_folder, options.may_shard)?;
     for warning in container.warnings(&model).into_iter().chain(tied_note(&model, container)) {
         model.notes.push(warning);
     }
     Ok(model)
 }
 
-fn fit_tensor(tensor: Tensor, container: &dyn Container) -> Result<Tensor> {
-    match container.check_tensor(&tensor) {
-        Ok(()) => Ok(tensor),
-        Err(refusal) if Values::of(&tensor).is_ok() => {
-            Err(refusal.in_tensor(&tensor.name).with_hint("--dtype decodes it"))
-        }
-        Err(refusal) => Err(refusal.in_tensor(&tensor.name)),
-    }
-}
-
-fn note_left_out(notes: &mut Notes, what: &str, names: &[String]) {
-    if !names.is_empty() {
-        notes.push(format!("{what} left out: {}", names.join(", ")));
-    }
+fn fit_tensor(tensor: &Tensor, sealer: &mut Sealer, options: FitOptions) -> Result<Tensor> {
+    let refusal = match sealer.admit(tensor) {
+        Ok(admitted) => return Ok(admitted),
+        Err(_) if options.wrap => return sealer.wrap(tensor),
+        Err(refusal) => refusal,
+    };
+    let decodes = tensor.holds_floats()
+        && Values::of(tensor).is_ok()
+        && !(tensor.is_plain() && tensor.dtype.bits() >= Some(16));
+    let ways = [
+        (decodes, "--dtype TYPE decodes it to floats"),
+        (sealer.is_enabled(), "--wrap carries its bytes as u8, so that they come back exactly"),
+    ];
+    let ways = Vec::from_iter(ways.into_iter().filter_map(|(works, way)| works.then_some(way)));
+    Err(if ways.is_empty() { refusal } else { refusal.with_hint(ways.join("; ")) })
 }
 
 fn tied_note(model: &Model, container: &dyn Container) -> Option<String> {

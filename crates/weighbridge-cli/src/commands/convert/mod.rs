@@ -36,6 +36,14 @@ pub(crate) struct Convert {
     #[arg(long)]
     raw: bool,
 
+    /// Carry tensors that the format cannot hold as bytes, to come back exactly
+    #[arg(long, conflicts_with = "no_envelope")]
+    wrap: bool,
+
+    /// Leave out what the format cannot say natively, instead of keeping it in one extra key
+    #[arg(long)]
+    no_envelope: bool,
+
     /// Split the output into files of at most this size
     #[arg(long, value_name = "SIZE", value_parser = units::parse_size)]
     max_shard_size: Option<u64>,
@@ -110,6 +118,8 @@ impl Convert {
     fn options(&self, console: &Console) -> ConvertOptions {
         let mut options = ConvertOptions::new()
             .raw(self.raw)
+            .wrap(self.wrap)
+            .envelope(!self.no_envelope)
             .force(self.force)
             .sync(!self.no_sync)
             .workers(self.workers.workers(console));
