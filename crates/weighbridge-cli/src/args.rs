@@ -10,18 +10,18 @@ use crate::console::Console;
 use crate::failure::Outcome;
 use crate::units;
 
-pub(crate) const SOURCE_HELP: &str =
-    "A file, any part of a split model, an index, a folder, or - for standard input";
+pub(crate) const SOURCE_HELP: &str = "A file, any part of a split model, an index, a folder, hf://OWNER/NAME[@REV][/FILE], or - for standard input";
 pub(crate) const PATTERN_HELP: &str =
     "Only tensors whose name contains this, or matches it if it has * or ?";
 
 /// Opens a `SRC` argument and prints what opening had to say.
 pub(crate) fn open(source: &Path, console: &Console) -> Outcome<Model> {
-    let options = OpenOptions::new();
+    let options = OpenOptions::new().on_download(console.download_listener());
     let model = match source.to_str() {
         Some("-") => options.open_reader("standard input", std::io::stdin().lock())?,
         _ => options.open(source)?,
     };
+    console.downloads_ended();
     console.notes(model.notes());
     Ok(model)
 }

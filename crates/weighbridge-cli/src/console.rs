@@ -14,7 +14,7 @@ use weighbridge::{Progress, escape};
 
 use crate::failure::Outcome;
 
-const BAR: &str = "{wide_bar} {bytes}/{total_bytes}  {bytes_per_sec}  {eta} left";
+const BAR: &str = "{msg}{wide_bar} {bytes}/{total_bytes}  {bytes_per_sec}  {eta} left";
 
 pub(crate) struct Console {
     quiet: bool,
@@ -45,6 +45,31 @@ impl Console {
             } else {
                 ControlFlow::Continue(())
             }
+        }
+    }
+
+    /// Draws a download's progress. Ctrl-C may kill one, since the next run resumes it.
+    pub(crate) fn download_listener(
+        &self,
+    ) -> impl Fn(&str, u64, u64) -> ControlFlow<()> + Send + Sync + 'static {
+        let bar = self.bar.clone();
+        move |file, done, total| {
+            let label = format!("{} ", escape(file));
+            if bar.message() != label {
+                bar.set_length(total);
+                bar.set_message(label);
+                bar.reset();
+            }
+            bar.set_position(done);
+            ControlFlow::Continue(())
+        }
+    }
+
+    pub(crate) fn downloads_ended(&self) {
+        if !self.bar.message().is_empty() {
+            self.bar.set_message("");
+            self.bar.unset_length();
+            self.finish();
         }
     }
 

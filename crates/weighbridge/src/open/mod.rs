@@ -2,11 +2,15 @@
 
 mod detect;
 mod folder;
+#[cfg(feature = "hub")]
+mod hub;
 mod listing;
 mod shards;
 
 use std::io::{self, Read};
+use std::ops::ControlFlow;
 use std::path::Path;
+use std::sync::Arc;
 
 use self::listing::LocalFolder;
 use crate::error::{Error, Result};
@@ -18,14 +22,26 @@ use crate::model::{Format, Model};
 ///
 /// The format is told by content. A file is lone, whatever lies beside it: only a folder, an index
 /// or a numbered shard brings other files.
+///
+/// With the `hub` feature, `hf://OWNER/NAME[@REVISION][/PATH]` opens a repository on the Hugging
+/// Face Hub, or a file or folder in it. The files that it needs are first fetched into the Hub's
+/// shared cache.
 pub fn open(source: impl AsRef<Path>) -> Result<Model> {
     OpenOptions::new().open(source)
 }
 
+type DownloadListener = dyn Fn(&str, u64, u64) -> ControlFlow<()> + Send + Sync;
+
 /// Other ways to open a model than [`open`].
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub struct OpenOptions {
-    _private: (),
+    on_download: Option<Arc<DownloadListener>>,
+}
+
+impl std::fmt::Debug for OpenOptions {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("OpenOptions").finish_non_exhaustive()
+    }
 }
 
 impl OpenOptions {
@@ -34,9 +50,28 @@ impl OpenOptions {
         Self::default()
     }
 
+    /// Calls `listener(file, bytes done, bytes in all)` while a file is fetched. If it breaks,
+    /// opening ends with [`ErrorKind::Cancelled`](crate::ErrorKind::Cancelled), and the next try
+    /// goes on from there. The name comes from the server: [`escape`](crate::escape) it.
+    #[must_use]
+    pub fn on_download(
+        mut self,
+        listener: impl Fn(&str, u64, u64) -> ControlFlow<()> + Send + Sync + 'static,
+    ) -> Self {
+        self.on_download = Some(Arc::new(listener));
+        self
+    }
+
     /// Like [`open`], with these options.
     pub fn open(&self, source: impl AsRef<Path>) -> Result<Model> {
         let path = source.as_ref();
+        if let Some(address) = path.to_str().and_then(|text| text.strip_prefix("hf://")) {
+            #[cfg(feature = "hub")]
+            return self.finish(hub::read(address, self)?);
+            #[cfg(not(feature = "hub"))]
+            return Err(Error::unsupported("hub.feature", "this build lacks the `hub` feature")
+                .in_file(format!("hf://{address}")));
+        }
         let kind = path.metadata().map_err(|error| Error::from(error).in_file(path.display()))?;
         if kind.is_dir() {
             return self.finish(folder::read(&LocalFolder::new(path))?);

@@ -1,0 +1,138 @@
+//! `hf://OWNER/NAME[@REVISION][/PATH]`. Every piece of a parsed address is safe in a file path.
+
+use std::fmt::{self, Write as _};
+
+use crate::error::{Error, Result};
+use crate::model::SideFile;
+
+const DEFAULT_REVISION: &str = "main";
+
+#[derive(Debug, PartialEq)]
+pub(super) struct Address {
+    pub(super) owner: String,
+    pub(super) name: String,
+    /// A branch, a tag or a commit.
+    pub(super) revision: String,
+    /// A file or a folder in the repository. Empty for its root.
+    pub(super) path: String,
+}
+
+impl Address {
+    /// Parses what follows `hf://`.
+    pub(super) fn parse(text: &str) -> Result<Self> {
+        let invalid = || {
+            Error::invalid(format!("'hf://{text}' is no address on the Hub"))
+                .with_rule("hub.address")
+                .with_hint("write hf://OWNER/NAME, then @REVISION and /FILE if you need them")
+        };
+        let (owner, rest) = text.split_once('/').ok_or_else(invalid)?;
+        let (name, rest) = rest.split_at(rest.find(['@', '/']).unwrap_or(rest.len()));
+        let (revision, path) = match rest.strip_prefix('@') {
+            Some(rest) => {
+                // The Hub's own references, such as `refs/pr/7`, have two slashes inside.
+                let inner = if rest.starts_with("refs/") { 2 } else { 0 };
+                rest.split_at(rest.match_indices('/').nth(inner).map_or(rest.len(), |(at, _)| at))
+            }
+            None => (DEFAULT_REVISION, rest),
+        };
+        let revision = revision.replace("%2F", "/").replace("%2f", "/");
+        let path = path.trim_matches('/');
+        let is_name = |name: &str| {
+            // The cache joins owner and name with `--`.
+            !name.contains("--")
+                && SideFile::is_contained(name)
+                && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+        };
+        if !(is_name(owner) && is_name(name) && SideFile::is_contained(&revision))
+            || !(path.is_empty() || SideFile::is_contained(path))
+        {
+            return Err(invalid());
+        }
+        Ok(Self { owner: owner.into(), name: name.into(), revision, path: path.into() })
+    }
+
+    /// The path on the server that describes the revision.
+    pub(super) fn revision_route(&self) -> String {
+        format!("/api/models/{}/{}/revision/{}", self.owner, self.name, encoded(&self.revision))
+    }
+
+    /// The path on the server of a file's content.
+    pub(super) fn file_route(&self, commit: &str, file: &str) -> String {
+        let file = Vec::from_iter(file.split('/').map(encoded)).join("/");
+        format!("/{}/{}/resolve/{commit}/{file}", self.owner, self.name)
+    }
+}
+
+/// The repository and revision, without the path.
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "hf://{}/{}", self.owner, self.name)?;
+        if self.revision == DEFAULT_REVISION { Ok(()) } else { write!(f, "@{}", self.revision) }
+    }
+}
+
+pub(super) fn is_commit(text: &str) -> bool {
+    text.len() == 40 && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+}
+
+fn encoded(segment: &str) -> String {
+    segment.bytes().fold(String::new(), |mut text, byte| {
+        if byte.is_ascii_alphanumeric() || b"-_.~".contains(&byte) {
+            text.push(byte.into());
+        } else {
+            let _ = write!(text, "%{byte:02X}");
+        }
+        text
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn revision_and_path_are_told_apart() {
+        let cases = [
+            ("a/b", "main", ""),
+            ("a/b/", "main", ""),
+            ("a/b@v1.0", "v1.0", ""),
+            ("a/b/sub/x@y.gguf", "main", "sub/x@y.gguf"),
+            ("a/b@refs/pr/7/x.gguf", "refs/pr/7", "x.gguf"),
+            ("a/b@team%2Ftrial/sub/", "team/trial", "sub"),
+        ];
+        for (text, revision, path) in cases {
+            let address = Address::parse(text).unwrap();
+            assert_eq!(
+                [address.owner, address.name, address.revision, address.path],
+                ["a", "b", revision, path]
+            );
+        }
+    }
+
+    #[test]
+    fn nothing_that_could_leave_the_cache_parses() {
+        let bad = [
+            "",
+            "a",
+            "a/",
+            "../b",
+            "a/..",
+            "a/b@",
+            "a/b@..",
+            "a/b@..%2Fx",
+            "a/b/../c",
+            "a--b/c",
+            "a/b?x",
+        ];
+        for text in bad {
+            assert_eq!(Address::parse(text).unwrap_err().rule(), Some("hub.address"), "{text}");
+        }
+    }
+
+    #[test]
+    fn names_stay_one_segment_of_a_route() {
+        let address = Address::parse("a/b@refs/pr/7").unwrap();
+        assert_eq!(address.revision_route(), "/api/models/a/b/revision/refs%2Fpr%2F7");
+        assert_eq!(address.file_route("c", "d/é #?"), "/a/b/resolve/c/d/%C3%A9%20%23%3F");
+    }
+}

@@ -1,0 +1,126 @@
+//! One repository's place in the cache that `huggingface_hub` keeps, in its layout:
+//!
+//! ```text
+//! models--OWNER--NAME/blobs/TAG               content, named by its hash
+//! models--OWNER--NAME/snapshots/COMMIT/PATH   a link to a blob
+//! models--OWNER--NAME/refs/REVISION           the commit that a branch or tag last named
+//! .locks/models--OWNER--NAME/TAG.lock         held while a blob is fetched and linked
+//! ```
+//!
+//! Callers pass only commits, tags and paths that they have checked to stay inside it.
+
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use super::address::{self, Address};
+use crate::error::{Error, Result};
+
+const LOCK_POLL: Duration = Duration::from_millis(100);
+
+pub(super) struct Cache {
+    folder: PathBuf,
+    locks: PathBuf,
+}
+
+impl Cache {
+    pub(super) fn new(root: &Path, address: &Address) -> Self {
+        let name = format!("models--{}--{}", address.owner, address.name);
+        Self { folder: root.join(&name), locks: root.join(".locks").join(name) }
+    }
+
+    pub(super) fn blob(&self, tag: &str) -> PathBuf {
+        self.folder.join("blobs").join(tag)
+    }
+
+    pub(super) fn snapshot(&self, commit: &str) -> PathBuf {
+        self.folder.join("snapshots").join(commit)
+    }
+
+    /// The commit of `revision`, if there is a snapshot of it.
+    pub(super) fn commit(&self, revision: &str) -> Option<String> {
+        let commit = match address::is_commit(revision) {
+            true => revision.to_owned(),
+            false => {
+                fs::read_to_string(self.folder.join("refs").join(revision)).ok()?.trim().to_owned()
+            }
+        };
+        (address::is_commit(&commit) && self.snapshot(&commit).is_dir()).then_some(commit)
+    }
+
+    pub(super) fn set_commit(&self, revision: &str, commit: &str) -> io::Result<()> {
+        if self.commit(revision).is_some_and(|known| known == commit) {
+            return Ok(());
+        }
+        let reference = self.folder.join("refs").join(revision);
+        create_parent(&reference)?;
+        let draft = self.folder.join(format!(".{commit}.{}", std::process::id()));
+        fs::write(&draft, commit)?;
+        fs::rename(draft, reference)
+    }
+
+    /// The paths of all files in a snapshot.
+    pub(super) fn files(&self, commit: &str) -> io::Result<Vec<String>> {
+        let (mut files, mut folders) = (Vec::new(), vec![String::new()]);
+        while let Some(folder) = folders.pop() {
+            for entry in fs::read_dir(self.snapshot(commit).join(&folder))? {
+                let entry = entry?;
+                let path = format!("{folder}{}", entry.file_name().to_string_lossy());
+                if entry.file_type()?.is_dir() {
+                    folders.push(path + "/");
+                } else {
+                    files.push(path);
+                }
+            }
+        }
+        Ok(files)
+    }
+
+    /// Waits until no other process works on this blob, calling `waiting` meanwhile. The lock lasts
+    /// as long as the file is open.
+    pub(super) fn lock(&self, tag: &str, waiting: impl Fn() -> Result<()>) -> Result<File> {
+        let path = self.locks.join(format!("{tag}.lock"));
+        let open = || {
+            create_parent(&path)?;
+            create_parent(&self.blob(tag))?;
+            File::options().create(true).append(true).open(&path)
+        };
+        let file = open().map_err(|error| {
+            Error::from(error)
+                .in_file(path.display())
+                .with_hint("set HF_HUB_CACHE to a folder that you can write")
+        })?;
+        // Where the file system has no locks, two fetches write the same bytes to the same places.
+        while let Err(TryLockError::WouldBlock) = file.try_lock() {
+            waiting()?;
+            std::thread::sleep(LOCK_POLL);
+        }
+        Ok(file)
+    }
+
+    /// Makes a whole blob appear in a snapshot.
+    pub(super) fn link(&self, tag: &str, commit: &str, path: &str) -> io::Result<()> {
+        let link = self.snapshot(commit).join(path);
+        create_parent(&link)?;
+        if link.is_symlink() {
+            fs::remove_file(&link)?;
+        }
+        let up = std::iter::repeat_n("..", path.split('/').count() + 1);
+        let target: PathBuf = up.chain(["blobs", tag]).collect();
+        #[cfg(unix)]
+        let linked = std::os::unix::fs::symlink(target, &link);
+        #[cfg(windows)]
+        let linked = std::os::windows::fs::symlink_file(target, &link);
+        match linked {
+            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => {
+                fs::hard_link(self.blob(tag), &link).or_else(|_| fs::rename(self.blob(tag), &link))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+fn create_parent(path: &Path) -> io::Result<()> {
+    path.parent().map_or(Ok(()), fs::create_dir_all)
+}

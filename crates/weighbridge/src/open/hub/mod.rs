@@ -1,0 +1,173 @@
+//! Repositories on the Hugging Face Hub, read through the cache that its own tools keep.
+//!
+//! A repository is a [`Listing`] whose files are fetched as they are opened. So the folder reader
+//! chooses them, and nothing that it passes over is fetched.
+
+mod address;
+mod cache;
+mod client;
+mod download;
+mod environment;
+
+use std::collections::BTreeSet;
+use std::fmt;
+
+use self::address::Address;
+use self::cache::Cache;
+use self::client::Client;
+use super::listing::Listing;
+use super::{OpenOptions, folder};
+use crate::error::{Error, ErrorKind, Result};
+use crate::io::Source;
+use crate::model::{Model, SideFile};
+
+/// The model at `hf://` followed by `address`.
+pub(super) fn read(address: &str, options: &OpenOptions) -> Result<Model> {
+    let address = Address::parse(address)?;
+    let cache = Cache::new(&environment::cache()?, &address);
+    let (snapshot, note) =
+        Snapshot::find(&address, &cache).map_err(|error| error.in_file(&address))?;
+    let is_file = snapshot.files.contains(&address.path);
+    let (prefix, file) = match is_file {
+        true => address.path.split_at(address.path.rfind('/').map_or(0, |slash| slash + 1)),
+        false => (address.path.as_str(), ""),
+    };
+    let prefix =
+        if is_file || prefix.is_empty() { prefix.to_owned() } else { format!("{prefix}/") };
+    let listing = Folder { address: &address, cache: &cache, snapshot: &snapshot, prefix, options };
+    let mut model = match is_file {
+        true => folder::read_named(&listing, file)?,
+        false if listing.names()?.is_empty() => return Err(snapshot.lacks().in_file(&listing)),
+        false => folder::read(&listing)?,
+    };
+    // Only now, so that a later run without a network never meets a snapshot half fetched.
+    let recorded = cache.set_commit(&address.revision, &snapshot.commit);
+    if let Err(error) = recorded {
+        model.notes.push(format!("the cache cannot record which commit {address} is: {error}"));
+    }
+    note.into_iter().for_each(|note| model.notes.push(note));
+    Ok(model)
+}
+
+/// The files of one commit.
+struct Snapshot {
+    commit: String,
+    /// All stay inside the folder that they are joined to.
+    files: BTreeSet<String>,
+    /// `None` if only the cache can be asked, and `files` are those that it has.
+    client: Option<Client>,
+}
+
+impl Snapshot {
+    /// Asks the server or, failing that, the cache. A note tells of the failure.
+    fn find(address: &Address, cache: &Cache) -> Result<(Self, Option<String>)> {
+        let cached = cache.commit(&address.revision);
+        let from_cache = |commit: String| -> Result<Self> {
+            Ok(Self { files: cache.files(&commit)?.into_iter().collect(), commit, client: None })
+        };
+        if environment::is_offline() {
+            let absent = || {
+                Error::new(ErrorKind::NotFound, "it is not in the cache, and HF_HUB_OFFLINE is set")
+                    .with_rule("hub.offline")
+                    .with_hint("run once without HF_HUB_OFFLINE")
+            };
+            return Ok((from_cache(cached.ok_or_else(absent)?)?, None));
+        }
+        let client = Client::from_environment()?;
+        let revision = match cached {
+            Some(_) => client.revision(address),
+            None => download::persistently(|| client.revision(address)),
+        };
+        match (revision, cached) {
+            (Ok(revision), _) => {
+                let files = revision.files.into_iter().map(|entry| entry.path);
+                let files = files.filter(|path| SideFile::is_contained(path)).collect();
+                Ok((Self { commit: revision.commit, files, client: Some(client) }, None))
+            }
+            (Err(error), Some(commit)) if error.kind() == ErrorKind::Io => {
+                let cause = error.to_string();
+                let cause = cause.lines().next().unwrap_or_default();
+                let note = format!("using the cached files of commit {commit}: {cause}");
+                Ok((from_cache(commit)?, Some(note)))
+            }
+            (Err(error), _) => Err(error),
+        }
+    }
+
+    fn lacks(&self) -> Error {
+        let (rule, message) = match self.client {
+            Some(_) => ("hub.missing", "the repository has no such file or folder"),
+            None => ("hub.offline", "it is not in the cache, and the Hub cannot be asked"),
+        };
+        Error::new(ErrorKind::NotFound, message).with_rule(rule)
+    }
+}
+
+/// The root of a snapshot, or a folder in it.
+struct Folder<'a> {
+    address: &'a Address,
+    cache: &'a Cache,
+    snapshot: &'a Snapshot,
+    /// Empty, or ends in `/`.
+    prefix: String,
+    options: &'a OpenOptions,
+}
+
+impl Folder<'_> {
+    fn fetch(&self, path: &str) -> Result<()> {
+        let Snapshot { commit, client, .. } = self.snapshot;
+        let client = client.as_ref().ok_or_else(|| self.snapshot.lacks())?;
+        let route = self.address.file_route(commit, path);
+        let blob = download::persistently(|| client.blob(&route))?;
+        let report = |done| match &self.options.on_download {
+            Some(listener) if listener(path, done, blob.len).is_break() => {
+                Err(Error::new(ErrorKind::Cancelled, "the download was stopped"))
+            }
+            _ => Ok(()),
+        };
+        let _lock = self.cache.lock(&blob.tag, || report(0))?;
+        if self.cache.snapshot(commit).join(path).is_file() {
+            return Ok(());
+        }
+        let blob_path = self.cache.blob(&blob.tag);
+        if !blob_path.metadata().is_ok_and(|found| found.len() == blob.len) {
+            download::fetch(client, &route, &blob, &blob_path, &report)?;
+        }
+        Ok(self.cache.link(&blob.tag, commit, path)?)
+    }
+}
+
+impl Listing for Folder<'_> {
+    fn names(&self) -> Result<Vec<String>> {
+        let names = self.snapshot.files.iter().filter_map(|path| path.strip_prefix(&self.prefix));
+        let is_listed = |name: &&str| {
+            name.split('/').count() <= 2 && !name.split('/').any(|part| part.starts_with('.'))
+        };
+        Ok(names.filter(is_listed).map(str::to_owned).collect())
+    }
+
+    fn open(&self, name: &str) -> Result<Source> {
+        let path = format!("{}{name}", self.prefix);
+        let local = self.cache.snapshot(&self.snapshot.commit).join(&path);
+        let present = match self.snapshot.files.contains(&path) {
+            false => Err(self.snapshot.lacks()),
+            true if local.is_file() => Ok(()),
+            true => self.fetch(&path),
+        };
+        present.map_err(|error| error.in_file(format!("{}/{path}", self.address)))?;
+        Source::open(&local)
+    }
+
+    fn label(&self) -> Option<String> {
+        Some(self.address.name.clone())
+    }
+}
+
+impl fmt::Display for Folder<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.prefix.strip_suffix('/') {
+            Some(folder) => write!(f, "{}/{folder}", self.address),
+            None => self.address.fmt(f),
+        }
+    }
+}
