@@ -2,6 +2,7 @@
 
 mod cat;
 mod convert;
+mod id;
 mod info;
 mod ls;
 
@@ -31,6 +32,7 @@ pub(crate) enum Command {
     Info(info::Info),
     Ls(ls::Ls),
     Cat(cat::Cat),
+    Id(id::Id),
 }
 
 impl Command {
@@ -39,6 +41,7 @@ impl Command {
             Self::Convert(command) => command.run(console),
             Self::Info(command) => command.run(console),
             Self::Ls(command) => command.run(console),
+            Self::Id(command) => command.run(console),
             Self::Cat(command) => command.run(console),
         }
     }

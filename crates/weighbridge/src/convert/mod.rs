@@ -1,5 +1,7 @@
 //! Converting: transform a model lazily, fit it to its target, and write it in one pass.
 
+mod digests;
+mod earlier;
 mod options;
 mod report;
 mod stream_writer;
@@ -16,7 +18,7 @@ use crate::error::{Error, Result};
 use crate::exec::{self, Publishing};
 use crate::format::{self, Script};
 use crate::mix::{self, Mixed};
-use crate::model::{Format, Model};
+use crate::model::{Format, Model, Part};
 use crate::ops;
 use crate::plan::{self, Destination, FitOptions, Output};
 
@@ -40,7 +42,9 @@ pub fn write(
     options: &ConvertOptions,
 ) -> Result<Report> {
     let (script, mut report) = plan_stream(model, format, options)?;
-    exec::stream(&script, &mut out, &options.workers)?;
+    digests::check(&digests::not_copied(model, [&script].into_iter()), &options.workers)?;
+    let len = exec::stream(&script, &mut out, &options.workers)?;
+    report.set_files([("-".into(), len)], true);
     report.add_findings();
     Ok(report)
 }
@@ -50,22 +54,24 @@ fn plan_stream(
     format: Format,
     options: &ConvertOptions,
 ) -> Result<(Script, Report)> {
-    let mut report = prepare(model, format, false, options)?;
+    let mut options = options.clone();
+    let report = prepare(model, format, None, &mut options)?;
     if options.max_shard_size.is_some() || report.split.is_some() {
         return Err(Error::invalid("a stream is one file, so it cannot be sharded"));
     }
     let script = format::container(format).script(&report.model, &options.write)?;
-    report.files.push(("-".into(), script.len()));
     Ok((script, report))
 }
 
-/// Transforms and fits. The report holds the model to write.
+/// Transforms and fits. The report holds the model to write, and `options` what to write it on.
 fn prepare(
     model: &Model,
     format: Format,
-    is_folder: bool,
-    options: &ConvertOptions,
+    destination: Option<&Destination>,
+    options: &mut ConvertOptions,
 ) -> Result<Report> {
+    earlier::check_format(format, options)?;
+    let is_folder = destination.is_some_and(Destination::is_folder);
     let mut model = model.clone();
     // The caller has had the notes from opening.
     model.notes = Default::default();
@@ -76,6 +82,7 @@ fn prepare(
     };
     let may_shard = options.max_shard_size.is_some() || split.is_some();
     let fit = FitOptions { is_folder, may_shard, ..options.fit };
+    let model = earlier::apply(model, destination, options)?;
     let model = plan::fit(model, format::container(format), fit)?;
     let mut report = Report::new(format, model);
     (report.fallbacks, report.split) = (fallbacks, split);
@@ -86,6 +93,8 @@ fn prepare(
 pub struct Plan {
     destination: Destination,
     outputs: Vec<Output>,
+    /// Parts of the source whose digests writing would not check.
+    unchecked: Vec<Part>,
     options: ConvertOptions,
     report: Report,
 }
@@ -99,7 +108,8 @@ impl Plan {
     ) -> Result<Self> {
         let destination = Destination::new(destination.as_ref())?;
         let format = destination.format(options.format)?;
-        let mut report = prepare(model, format, destination.is_folder(), options)?;
+        let mut options = options.clone();
+        let mut report = prepare(model, format, Some(&destination), &mut options)?;
         let container = format::container(format);
         let outputs = plan::lay_out(
             &report.model,
@@ -110,14 +120,18 @@ impl Plan {
             report.split.as_deref(),
         )?;
         let file = |output: &Output| (destination.path_of(&output.name), output.script.len());
-        report.files = outputs.iter().map(file).collect();
-        report.files.sort();
+        let is_exact = outputs.iter().all(|output| output.script.is_exact());
+        report.set_files(outputs.iter().map(file), is_exact);
 
         let names = Vec::from_iter(outputs.iter().map(|output| output.name.as_str()));
         if !(destination.is_device() && names.len() == 1) {
-            destination.check_spares_inputs(&destination.replaced(&names, true)?, model)?;
+            let replaced = destination.replaced(&names, true)?;
+            for input in options.base.iter().chain([model]) {
+                destination.check_spares_inputs(&replaced, input)?;
+            }
         }
-        Ok(Self { destination, outputs, options: options.clone(), report })
+        let unchecked = digests::not_copied(model, outputs.iter().map(|output| &output.script));
+        Ok(Self { destination, outputs, unchecked, options, report })
     }
 
     /// What running would write.
@@ -127,16 +141,22 @@ impl Plan {
 
     /// Writes it.
     pub fn run(self) -> Result<Report> {
-        let Self { destination, outputs, options, mut report } = self;
+        let Self { destination, outputs, unchecked, options, mut report } = self;
         if let ([only], true) = (&outputs[..], destination.is_device()) {
-            exec::stream_to_path(&only.script, &destination.path_of(&only.name), &options.workers)?;
+            digests::check(&unchecked, &options.workers)?;
+            let path = destination.path_of(&only.name);
+            let len = exec::stream_to_path(&only.script, &path, &options.workers)?;
+            report.set_files([(path, len)], true);
             report.add_findings();
             return Ok(report);
         }
         let names = Vec::from_iter(outputs.iter().map(|output| output.name.as_str()));
         destination.replaced(&names, options.force)?;
+        digests::check(&unchecked, &options.workers)?;
         let publishing = Publishing { replace: options.force, sync: !options.skip_sync };
         let staged = exec::stage(&destination, &outputs, publishing, &options.workers)?;
+        let paths = names.iter().map(|name| destination.path_of(name));
+        report.set_files(paths.zip(staged.sizes.iter().copied()), true);
         report.add_findings();
         staged.publish()?;
         Ok(report)

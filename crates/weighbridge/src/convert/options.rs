@@ -3,7 +3,7 @@
 use crate::exec::Workers;
 use crate::format::WriteOptions;
 use crate::mix::Quantization;
-use crate::model::{Format, Type};
+use crate::model::{Format, Model, Type};
 use crate::plan::FitOptions;
 
 /// Options for [`convert`](super::convert), [`write`](super::write) and [`Plan`](super::Plan). By
@@ -18,6 +18,8 @@ pub struct ConvertOptions {
     pub(super) max_shard_size: Option<u64>,
     pub(super) write: WriteOptions,
     pub(super) fit: FitOptions,
+    pub(super) base: Option<Model>,
+    pub(super) append: bool,
     pub(super) force: bool,
     pub(super) skip_sync: bool,
     pub(super) workers: Workers,
@@ -78,6 +80,25 @@ impl ConvertOptions {
     /// Starts each tensor at a multiple of `bytes`.
     pub fn align(mut self, bytes: u64) -> Self {
         self.write.alignment = Some(bytes);
+        self
+    }
+
+    /// Compresses each part of a `.zt` with seekable zstd.
+    pub fn compress(mut self, compress: bool) -> Self {
+        self.write.compress = compress;
+        self
+    }
+
+    /// Writes a `.zt` overlay, which stores only the parts that `base`, an opened `.zt`, lacks.
+    pub fn base(mut self, base: &Model) -> Self {
+        self.base = Some(base.clone());
+        self
+    }
+
+    /// Adds the model to the existing `.zt` at the destination, as a new generation. Tensors, keys
+    /// and side files replace those of their names, and the rest stay.
+    pub fn append(mut self, append: bool) -> Self {
+        self.append = append;
         self
     }
 

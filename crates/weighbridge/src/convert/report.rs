@@ -11,10 +11,11 @@ pub struct Report {
     format: Format,
     /// As fitted to the format.
     pub(super) model: Model,
-    pub(super) files: Vec<(PathBuf, u64)>,
+    files: Vec<(PathBuf, u64)>,
     pub(super) fallbacks: Vec<Fallback>,
     /// How many tensors each file takes, if the output is split as the source was.
     pub(super) split: Option<Vec<usize>>,
+    is_exact: bool,
     notes: Vec<String>,
 }
 
@@ -44,6 +45,12 @@ impl Report {
         &self.fallbacks
     }
 
+    /// Whether the sizes are exact. Those of a forecast are upper bounds where they depend on the
+    /// content, as in a `.zt`.
+    pub fn is_exact(&self) -> bool {
+        self.is_exact
+    }
+
     /// Warnings, and what was left out. The text may quote the input: [`escape`](crate::escape) it
     /// for a terminal.
     pub fn notes(&self) -> &[String] {
@@ -58,7 +65,18 @@ impl Report {
             files: Vec::new(),
             fallbacks: Vec::new(),
             split: None,
+            is_exact: true,
         }
+    }
+
+    pub(super) fn set_files(
+        &mut self,
+        files: impl IntoIterator<Item = (PathBuf, u64)>,
+        is_exact: bool,
+    ) {
+        self.files = files.into_iter().collect();
+        self.files.sort();
+        self.is_exact = is_exact;
     }
 
     /// Adds what came to light while the data was produced.

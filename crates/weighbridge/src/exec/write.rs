@@ -135,14 +135,6 @@ impl Ties {
     }
 }
 
-fn part_of(step: &Step) -> Option<&Part> {
-    match step {
-        Step::Part(part) | Step::Clone(part) | Step::Measure(part, _) => Some(part),
-        Step::Blob(blob) => Some(&blob.part),
-        _ => None,
-    }
-}
-
 fn compresses(step: &Step) -> bool {
     matches!(step, Step::Blob(blob) if blob.compress)
 }
@@ -152,13 +144,13 @@ fn work_len(step: &Step) -> u64 {
     match step {
         Step::Bytes(bytes) => bytes.len() as u64,
         Step::Zeros(len) => *len,
-        _ => part_of(step).map_or(0, |part| part.len),
+        _ => step.part().map_or(0, |part| part.len),
     }
 }
 
 /// Every step has a job, even if an empty one.
 fn jobs(step: &Step, tied: Option<usize>, chunk_len: usize) -> impl Iterator<Item = Job<'_>> {
-    let granule = part_of(step).map_or(1, Part::granule);
+    let granule = step.part().map_or(1, Part::granule);
     // The vector codecs work on 16 blocks at once.
     let stride = (chunk_len / granule / 16 * 16).max(1) * granule;
     let stride = if compresses(step) { seekable::FRAME_LEN } else { stride };
@@ -175,7 +167,7 @@ fn produce(job: Job, buffer: &mut Vec<u8>) -> Result<Option<Vec<u8>>> {
     let Job::Chunk { step, start, len } = job else { return Ok(None) };
     buffer.resize(len.max(buffer.len()), 0);
     let chunk = &mut buffer[..len];
-    match (step, part_of(step)) {
+    match (step, step.part()) {
         (_, Some(part)) => part.read_checked(start, chunk)?,
         (Step::Bytes(bytes), _) => chunk.copy_from_slice(&bytes[start as usize..][..len]),
         _ => chunk.fill(0),
@@ -218,7 +210,7 @@ impl Committer {
 
     /// After a part's last chunk, checks its stated digest and returns the one that `step` needs.
     fn hash(&mut self, step: &Step, start: u64, bytes: &[u8]) -> Result<Option<Digest>> {
-        let Some(part) = part_of(step) else { return Ok(None) };
+        let Some(part) = step.part() else { return Ok(None) };
         let needed = match step {
             Step::Blob(_) => Some(DigestAlgorithm::XXH3),
             Step::Measure(_, algorithm) => Some(*algorithm),

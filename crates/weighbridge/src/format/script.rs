@@ -37,6 +37,15 @@ impl Step {
         Self::Deferred { most, make: Box::new(make) }
     }
 
+    /// The part that the step reads, if any.
+    pub(crate) fn part(&self) -> Option<&Part> {
+        match self {
+            Step::Part(part) | Step::Clone(part) | Step::Measure(part, _) => Some(part),
+            Step::Blob(blob) => Some(&blob.part),
+            _ => None,
+        }
+    }
+
     /// `None` if only committing will tell.
     fn fixed_len(&self) -> Option<u64> {
         match self {

@@ -52,6 +52,18 @@ pub(crate) struct Convert {
     #[arg(long, value_name = "N", value_parser = units::parse_size)]
     align: Option<u64>,
 
+    /// Compress a .zt with seekable zstd
+    #[arg(long)]
+    compress: bool,
+
+    /// Write a .zt overlay that stores only what this .zt lacks
+    #[arg(long, value_name = "BASE", conflicts_with = "append")]
+    base: Option<PathBuf>,
+
+    /// Add to the existing .zt at DST, as a new generation
+    #[arg(long, conflicts_with = "max_shard_size")]
+    append: bool,
+
     /// Print the plan and its size, and write nothing
     #[arg(long)]
     dry_run: bool,
@@ -85,6 +97,8 @@ impl Convert {
             return Err(Failure::usage("writing to standard output needs --format, and no --json"));
         }
         let model = args::open(&self.source, console)?;
+        let base = self.base.as_deref().map(|base| args::open(base, console)).transpose()?;
+        let options = given(options, base.as_ref(), ConvertOptions::base);
         let report = match self.format {
             Some(format) if is_piped && !self.dry_run => {
                 let report = weighbridge::write(&model, format, binary_stdout()?, &options)?;
@@ -118,6 +132,8 @@ impl Convert {
     fn options(&self, console: &Console) -> ConvertOptions {
         let mut options = ConvertOptions::new()
             .raw(self.raw)
+            .compress(self.compress)
+            .append(self.append)
             .wrap(self.wrap)
             .envelope(!self.no_envelope)
             .force(self.force)

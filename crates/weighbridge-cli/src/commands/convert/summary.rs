@@ -16,6 +16,8 @@ pub(super) struct Json<'a> {
     dry_run: bool,
     files: Vec<File>,
     bytes: u64,
+    /// Otherwise the sizes of the files are upper bounds.
+    exact: bool,
     #[serde(flatten)]
     sizes: Sizes,
     tensors: Vec<ls::Row<'a>>,
@@ -45,6 +47,7 @@ pub(super) fn json(report: &Report, dry_run: bool) -> Json<'_> {
             .map(|(path, bytes)| File { path: path.display().to_string(), bytes })
             .collect(),
         bytes: report.byte_len(),
+        exact: report.is_exact(),
         sizes: Sizes::of(report.tensors()),
         tensors: report.tensors().iter().map(ls::Row::of).collect(),
         fallbacks: Vec::from_iter(report.fallbacks().iter().map(|fallback| FallbackRow {
@@ -81,10 +84,11 @@ fn overview(report: &Report, verb: &str) -> String {
         }
     };
     format!(
-        "{}{}{verb} {}: {}, {:.2} bits per weight",
+        "{}{}{verb} {}: {}{}, {:.2} bits per weight",
         sizes.table(),
         fallbacks(report),
         escape(&files),
+        if report.is_exact() { "" } else { "at most " },
         units::size(report.byte_len()),
         sizes.all.bits_per_weight
     )

@@ -1,0 +1,35 @@
+//! One identity for a model, whatever format it is in.
+
+use crate::error::{Error, Result};
+use crate::exec::Workers;
+use crate::format::{Container, zt};
+use crate::model::{Digest, DigestAlgorithm, Model, Part};
+
+/// zTensor's content digest of `model`: a SHA-256 over the names, shapes, types and layouts of its
+/// tensors and a digest of each part. Format, order, shards, metadata and side files do not reach
+/// it.
+///
+/// With [`DigestAlgorithm::XXH3`] for `parts`, it is the content digest of the model's canonical
+/// `.zt`. Someone who wants to can make two models share that one; with
+/// [`SHA256`](DigestAlgorithm::SHA256) nobody can.
+///
+/// A part that states a digest by this algorithm is taken at its word and not read, so verify a
+/// `.zt` that you do not trust. A tensor that zTensor cannot hold is an error.
+pub fn id(model: &Model, parts: DigestAlgorithm, workers: &Workers) -> Result<Digest> {
+    let refusals =
+        model.tensors().iter().filter_map(|tensor| zt::ZTensor.check_tensor(tensor).err());
+    Error::all(refusals.collect(), "tensors have no form in zTensor, and so no identity")?;
+
+    let all = || {
+        model.tensors().iter().flat_map(|tensor| tensor.parts().iter().map(move |p| (tensor, p)))
+    };
+    let stated = |part: &Part| part.digest().filter(|d| d.algorithm() == Some(parts)).cloned();
+    let unstated = all().filter(|(_, part)| stated(part).is_none());
+    let requests = Vec::from_iter(unstated.map(|(_, part)| (part, Some(parts))));
+    let mut computed = workers.digests(&requests)?.into_iter();
+    let digests = all().filter_map(|(tensor, part)| match stated(part) {
+        Some(digest) => Some(Ok(digest)),
+        None => computed.next()?.map_err(|error| error.in_tensor(tensor.name())).transpose(),
+    });
+    zt::content_digest(model.tensors(), &digests.collect::<Result<Vec<_>>>()?)
+}
