@@ -23,7 +23,7 @@ use crate::model::{Format, Model, Name, Tensor, Value};
 
 /// In the order in which content is tried: formats without a magic number come last.
 pub(crate) const CONTAINERS: &[&dyn Container] =
-    &[&gguf::Gguf, &zt::ZTensor, &safetensors::Safetensors];
+    &[&gguf::Gguf, &zt::ZTensor, &trit::Trit, &safetensors::Safetensors];
 
 /// How many bytes [`Container::recognizes`] is shown, if the source has that many.
 pub(crate) const HEAD_LEN: u64 = 256;

@@ -16,8 +16,10 @@ impl Format {
     pub const GGUF: Format = Format("gguf");
     /// zTensor, version 2.
     pub const ZT: Format = Format("zt");
+    /// `.trit`, version 1: ternary weights as bit planes.
+    pub const TRIT: Format = Format("trit");
 
-    const ALL: &[Format] = &[Self::SAFETENSORS, Self::GGUF, Self::ZT];
+    const ALL: &[Format] = &[Self::SAFETENSORS, Self::GGUF, Self::ZT, Self::TRIT];
 }
 
 impl fmt::Display for Format {

@@ -228,33 +228,3 @@ fn may_pad_blocks(tensor: &Tensor, axis: usize, block: u64) -> bool {
         && slower_axes.iter().any(|&len| len > 1)
         && tensor.part(Part::DATA).is_ok_and(|data| data.count() >= padded)
 }
-
-/// The values of ternary bit planes.
-pub(super) fn planes(tensor: &Tensor) -> Result<Values> {
-    let (data, scale) = (tensor.part(Part::DATA)?.clone(), tensor.part(Part::SCALES)?.clone());
-    let (name, columns) = (tensor.name.clone(), tensor.row_len());
-    let block_at = move |i: u64| i / columns * columns.div_ceil(64) + i % columns / 64;
-    Ok(Values::from_fn(tensor.elements(), move |mut start, mut out| {
-        let mut scale_bytes = [0; 4];
-        scale.read_at(0, &mut scale_bytes)?;
-        let first = block_at(start);
-        let mut blocks =
-            Scratch::new((block_at(start + out.len() as u64 - 1) - first + 1) as usize * 16);
-        data.read_at(first * 16, blocks.bytes())?;
-        for &[plus, minus] in bytemuck::cast_slice::<u8, [u64; 2]>(blocks.bytes()) {
-            let (column, skip) = (start % columns, start % columns % 64);
-            let used = (columns - (column - skip)).min(64);
-            if plus & minus != 0 || (used < 64 && (plus | minus) >> used != 0) {
-                let message = "a weight is both +1 and -1, or a padding bit is set";
-                return Err(Error::malformed("tensor.planes", message).in_tensor(&name));
-            }
-            let (run, rest) = out.split_at_mut(out.len().min((used - skip) as usize));
-            for (out, bit) in run.iter_mut().zip(skip..) {
-                let trit = (plus >> bit & 1) as i32 - (minus >> bit & 1) as i32;
-                *out = trit as f32 * f32::from_le_bytes(scale_bytes);
-            }
-            (start, out) = (start + run.len() as u64, rest);
-        }
-        Ok(())
-    }))
-}

@@ -9,6 +9,7 @@ mod decoded;
 mod dequantize;
 mod elements;
 mod rows;
+pub(crate) mod ternary;
 mod transpose;
 mod values;
 

@@ -37,7 +37,7 @@ impl Values {
         let values = match (&tensor.layout, tensor.quantization) {
             (_, Some(scheme)) => dequantize::dequantized(tensor, scheme),
             (Layout::RowMajor, _) => Self::of_part(tensor.data()?, tensor.elements()),
-            (Layout::BitPlanes, _) => dequantize::planes(tensor),
+            (Layout::BitPlanes, _) => super::ternary::values(tensor),
             _ => Elements::of(tensor).and_then(Elements::into_values),
         };
         values.map_err(|error| error.in_tensor(&tensor.name))

@@ -4,6 +4,7 @@
 //! are never passed on as values, nor a scaled type without its scale: what cannot be joined is
 //! refused, by its scheme's name.
 
+mod bitnet;
 mod foreign;
 mod fp8;
 mod grouped;
@@ -23,7 +24,7 @@ use crate::model::{Model, Name, Tensor};
 /// Makes a weight of a stored tensor and its companions. `None` if it leads no weight of this scheme.
 type Joiner = fn(&Stored<'_>, &Tensor) -> Result<Option<Joined>>;
 
-const JOINERS: &[Joiner] = &[fp8::join, mxfp4::join, grouped::join];
+const JOINERS: &[Joiner] = &[bitnet::join, fp8::join, mxfp4::join, grouped::join];
 
 /// Scales for activations and the key-value cache. They say nothing about weights, and mean nothing
 /// once the weights are floats.
@@ -58,6 +59,7 @@ struct Joined {
 impl Model {
     /// The decoded view: each weight that is stored as several tensors, such as FP8 numbers and
     /// their scales or GPTQ's packed words, becomes one `f32` tensor that is computed as it is read.
+    /// Packed BitNet becomes a ternary tensor.
     ///
     /// A scheme that cannot be decoded is an error that names it. A model with no such weights comes
     /// back unchanged.
@@ -66,7 +68,7 @@ impl Model {
     }
 }
 
-/// `model` with each quantized weight as one lazy `f32` tensor, and without the settings that
+/// `model` with each quantized weight as one lazy `f32` or ternary tensor, without the settings that
 /// described them. A model that has none comes back as it is.
 pub(crate) fn decoded(model: Model) -> Result<Model> {
     join_all(model, false)
