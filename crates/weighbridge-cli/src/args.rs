@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use clap::Args;
-use weighbridge::{Model, OpenOptions, Workers};
+use weighbridge::{Model, Workers};
 use wildmatch::WildMatch;
 
 use crate::console::Console;
@@ -16,7 +16,7 @@ pub(crate) const PATTERN_HELP: &str =
 
 /// Opens a `SRC` argument and prints what opening had to say.
 pub(crate) fn open(source: &Path, console: &Console) -> Outcome<Model> {
-    let options = OpenOptions::new().on_download(console.download_listener());
+    let options = console.opening.clone().on_download(console.download_listener());
     let model = match source.to_str() {
         Some("-") => options.open_reader("standard input", std::io::stdin().lock())?,
         _ => options.open(source)?,

@@ -10,25 +10,27 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anstyle::{AnsiColor, Style};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use signal_hook::consts::{SIGINT, SIGTERM};
-use weighbridge::{Progress, escape};
+use weighbridge::{OpenOptions, Progress, escape};
 
 use crate::failure::Outcome;
 
 const BAR: &str = "{msg}{wide_bar} {bytes}/{total_bytes}  {bytes_per_sec}  {eta} left";
 
 pub(crate) struct Console {
+    /// How the global flags ask for every source to be opened.
+    pub(crate) opening: OpenOptions,
     quiet: bool,
     bar: ProgressBar,
     interrupted: Arc<AtomicBool>,
 }
 
 impl Console {
-    pub(crate) fn new(quiet: bool) -> Self {
+    pub(crate) fn new(quiet: bool, opening: OpenOptions) -> Self {
         let target =
             if quiet { ProgressDrawTarget::hidden() } else { ProgressDrawTarget::stderr() };
         let style = ProgressStyle::with_template(BAR).expect("the template is valid");
         let bar = ProgressBar::with_draw_target(None, target).with_style(style);
-        Self { quiet, bar, interrupted: Arc::default() }
+        Self { opening, quiet, bar, interrupted: Arc::default() }
     }
 
     /// Draws a job's progress, and stops the job after an interrupt.

@@ -12,6 +12,7 @@ mod units;
 use std::ffi::OsString;
 
 use clap::Parser;
+use weighbridge::OpenOptions;
 
 use self::console::Console;
 
@@ -25,7 +26,8 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
             return if usage.use_stderr() { failure::EXIT_FAILURE } else { 0 };
         }
     };
-    let console = Console::new(cli.quiet);
+    let opening = cli.store.into_iter().fold(OpenOptions::new(), OpenOptions::store);
+    let console = Console::new(cli.quiet, opening);
     let outcome = cli.command.run(&console);
     console.finish();
     match outcome {

@@ -6,6 +6,8 @@ mod id;
 mod info;
 mod ls;
 
+use std::path::PathBuf;
+
 use clap::{Parser, Subcommand};
 
 use crate::console::Console;
@@ -24,6 +26,10 @@ pub(crate) struct Cli {
     /// Print no progress, notes or closing summary
     #[arg(short, long, global = true)]
     pub(crate) quiet: bool,
+
+    /// Also look here for the shards or the base of a .zt, by digest
+    #[arg(long, value_name = "FOLDER", global = true)]
+    pub(crate) store: Vec<PathBuf>,
 }
 
 #[derive(Subcommand)]

@@ -1,17 +1,26 @@
 //! Telling a file's format by its content, or else saying what the file is.
 
+use super::listing::Listing;
+use super::zt_shards::{self, Places};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::{self, CONTAINERS, Container, HEAD_LEN};
 use crate::io::Source;
-use crate::model::Model;
+use crate::model::{Format, Model};
+
+/// Reads the file `name` of `listing`.
+pub(super) fn read_in(listing: &dyn Listing, name: &str) -> Result<Model> {
+    read(&listing.open(name)?, Places { home: Some((listing, name)), stores: listing.stores() })
+}
 
 /// Reads one file, in whatever format it is.
-pub(super) fn read(source: &Source) -> Result<Model> {
+pub(super) fn read(source: &Source, places: Places) -> Result<Model> {
     let name = source.to_string();
     let head = source.read_vec(0, source.len().min(HEAD_LEN))?;
     let container = identify(&head, &name).map_err(|error| error.in_file(source))?;
-    let mut model = container.read(source).map_err(|error| error.in_file(source))?;
     let format = container.format();
+    let model =
+        if format == Format::ZT { zt_shards::read(source, places) } else { container.read(source) };
+    let mut model = model.map_err(|error| error.in_file(source))?;
     if let Some(named) = format::by_extension(&name).filter(|named| named.format() != format) {
         model.notes.push(format!("{name} is named as {}, but holds {format}", named.format()));
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::listing::Listing;
-use super::{detect, shards};
+use super::{detect, shards, zt_shards};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::safetensors::index;
 use crate::format::{self, Numbered};
@@ -59,8 +59,11 @@ fn read_weights(listing: &dyn Listing, name: &str) -> Result<(Model, Vec<String>
         return shards::read_indexed(listing, name);
     }
     let Some(set) = Numbered::parse(name) else {
-        return Ok((detect::read(&listing.open(name)?)?, vec![name.to_owned()]));
+        return Ok((detect::read_in(listing, name)?, vec![name.to_owned()]));
     };
+    if let Some(root) = zt_shards::root_of(listing, name) {
+        return read_weights(listing, &root);
+    }
     let index = set.single() + index::SUFFIX;
     if listing.names()?.contains(&index) {
         let indexed = shards::read_indexed(listing, &index)?;

@@ -16,14 +16,19 @@ pub(super) trait Listing: fmt::Display {
 
     /// What the model is called, by its place.
     fn label(&self) -> Option<String>;
+
+    /// Further folders that may hold the shards of a `.zt` here.
+    fn stores(&self) -> &[PathBuf] {
+        &[]
+    }
 }
 
-pub(super) struct LocalFolder(PathBuf);
+pub(super) struct LocalFolder(PathBuf, Vec<PathBuf>);
 
 impl LocalFolder {
     /// An empty path is the current folder.
-    pub(super) fn new(path: &Path) -> Self {
-        Self(path.to_owned())
+    pub(super) fn new(path: &Path, stores: &[PathBuf]) -> Self {
+        Self(path.to_owned(), stores.to_vec())
     }
 
     fn path(&self) -> &Path {
@@ -50,6 +55,10 @@ impl Listing for LocalFolder {
 
     fn open(&self, name: &str) -> Result<Source> {
         Source::open(&self.0.join(name))
+    }
+
+    fn stores(&self) -> &[PathBuf] {
+        &self.1
     }
 
     fn label(&self) -> Option<String> {

@@ -6,10 +6,11 @@ mod folder;
 mod hub;
 mod listing;
 mod shards;
+mod zt_shards;
 
 use std::io::{self, Read};
 use std::ops::ControlFlow;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use self::listing::LocalFolder;
@@ -36,6 +37,7 @@ type DownloadListener = dyn Fn(&str, u64, u64) -> ControlFlow<()> + Send + Sync;
 #[derive(Clone, Default)]
 pub struct OpenOptions {
     on_download: Option<Arc<DownloadListener>>,
+    stores: Vec<PathBuf>,
 }
 
 impl std::fmt::Debug for OpenOptions {
@@ -62,6 +64,14 @@ impl OpenOptions {
         self
     }
 
+    /// Also looks in `folder` for the shards of a `.zt`: as `blobs/ALGORITHM/HEX`, `ALGORITHM/HEX`
+    /// or `HEX`, or under any name by size and digest.
+    #[must_use]
+    pub fn store(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.stores.push(folder.into());
+        self
+    }
+
     /// Like [`open`], with these options.
     pub fn open(&self, source: impl AsRef<Path>) -> Result<Model> {
         let path = source.as_ref();
@@ -74,7 +84,7 @@ impl OpenOptions {
         }
         let kind = path.metadata().map_err(|error| Error::from(error).in_file(path.display()))?;
         if kind.is_dir() {
-            return self.finish(folder::read(&LocalFolder::new(path))?);
+            return self.finish(folder::read(&LocalFolder::new(path, &self.stores))?);
         }
         if !kind.is_file() {
             let pipe =
@@ -82,19 +92,21 @@ impl OpenOptions {
             return self.open_reader(&path.display().to_string(), pipe);
         }
         self.finish(match (path.parent(), path.file_name().and_then(|name| name.to_str())) {
-            (Some(parent), Some(name)) => folder::read_named(&LocalFolder::new(parent), name)?,
-            _ => detect::read(&Source::open(path)?)?,
+            (Some(parent), Some(name)) => {
+                folder::read_named(&LocalFolder::new(parent, &self.stores), name)?
+            }
+            _ => self.read_lone(&Source::open(path)?)?,
         })
     }
 
     /// Opens one file's bytes in memory. They are kept, not copied.
     pub fn open_bytes(&self, bytes: impl AsRef<[u8]> + Send + Sync + 'static) -> Result<Model> {
-        self.finish(detect::read(&Source::memory("memory", bytes))?)
+        self.finish(self.read_lone(&Source::memory("memory", bytes))?)
     }
 
     /// Opens one file's bytes wherever `source` finds them. `name` stands for it in errors.
     pub fn open_source(&self, name: &str, source: impl ByteSource + 'static) -> Result<Model> {
-        self.finish(detect::read(&Source::custom(name, source))?)
+        self.finish(self.read_lone(&Source::custom(name, source))?)
     }
 
     /// Opens the one file that `reader` yields, by way of a temporary file. `name` stands for it in
@@ -111,7 +123,7 @@ impl OpenOptions {
             io::copy(&mut reader, &mut file)?;
             Source::from_file(file, Path::new(name))
         };
-        let mut model = detect::read(&spool().map_err(|error| error.in_file(name))?)?;
+        let mut model = self.read_lone(&spool().map_err(|error| error.in_file(name))?)?;
         model.notes.push(format!("{name} cannot seek, so it was spooled to a temporary file"));
         self.finish(model)
     }
@@ -123,6 +135,10 @@ impl OpenOptions {
         let model =
             format::container(Format::SAFETENSORS).read(&Source::memory("stream", frame))?;
         self.finish(model).map(Some)
+    }
+
+    fn read_lone(&self, source: &Source) -> Result<Model> {
+        detect::read(source, zt_shards::Places { home: None, stores: &self.stores })
     }
 
     /// The steps that need the whole model, after its files have been joined.

@@ -56,7 +56,7 @@ pub(super) fn read_indexed(listing: &dyn Listing, name: &str) -> Result<(Model, 
 pub(super) fn read_each(listing: &dyn Listing, names: &[String]) -> Result<Vec<Model>> {
     let (mut shards, mut faults) = (Vec::new(), Vec::new());
     for name in names {
-        match listing.open(name).and_then(|source| detect::read(&source)) {
+        match detect::read_in(listing, name) {
             Ok(shard) => shards.push(shard),
             Err(fault) if fault.kind() == crate::error::ErrorKind::Cancelled => return Err(fault),
             Err(fault) => faults.push(fault),
