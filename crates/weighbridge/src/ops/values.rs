@@ -128,7 +128,7 @@ fn decode_range(part: &Part, block: Block, start: u64, out: &mut [f32]) -> Resul
         true => stored.bytes().len(),
         false => part.len.saturating_sub(offset).min(stored.bytes().len() as u64) as usize,
     };
-    part.read_at(offset, &mut stored.bytes()[..present])?;
+    part.read_checked(offset, &mut stored.bytes()[..present])?;
     stored.bytes()[present..].fill(0);
     if blocks * block.elements == out.len() {
         return codec::decode(part.dtype, stored.bytes(), out);

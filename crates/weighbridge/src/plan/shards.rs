@@ -23,6 +23,11 @@ pub(crate) fn lay_out(
     }));
     let name = destination.weights_name();
     if container.format() == Format::ZT {
+        if counts.is_some() {
+            return Err(
+                Error::invalid("--keep-split is for GGUF").with_hint("pass --max-shard-size")
+            );
+        }
         let (shards, root) = zt::scripts(model, options, max_len)?;
         let shard = |(label, script): (String, _)| Output {
             name: zt::shard_file_name(name, &label),

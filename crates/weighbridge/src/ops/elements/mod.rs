@@ -82,13 +82,13 @@ impl Elements {
             let bit = first + u128::from(start) * bits as u128;
             let (offset, skip) = ((bit / 8) as u64, (bit % 8) as usize);
             if bits >= 8 {
-                return part.read_at(offset, cells);
+                return part.read_checked(offset, cells);
             }
             // One spare byte lets every code be cut from a pair.
             let len = (skip + cells.len() * bits).div_ceil(8);
             let mut scratch = Scratch::new(len + 1);
             let packed = scratch.bytes();
-            part.read_at(offset, &mut packed[..len])?;
+            part.read_checked(offset, &mut packed[..len])?;
             for (cell, bit) in cells.iter_mut().zip((skip..).step_by(bits)) {
                 let pair = u16::from_le_bytes([packed[bit / 8], packed[bit / 8 + 1]]);
                 *cell = (pair >> (bit % 8)) as u8 & ((1 << bits) - 1);
