@@ -5,7 +5,7 @@ use super::value::{self, Blob, Entry};
 use super::{EnclosedFile, Envelope, KEY, VERSION, fingerprint};
 use crate::error::{Error, Result};
 use crate::format::Container;
-use crate::model::{Metadata, Model, Tensor, Value};
+use crate::model::{Metadata, Model, SideFile, Tensor, Value};
 
 /// A list in a note names this many, and counts the rest.
 const NAMES_SHOWN: usize = 40;
@@ -77,7 +77,9 @@ impl<'a> Sealer<'a> {
         }
         let key_order = Vec::from_iter(model.metadata.iter().map(|(key, _)| key.to_owned()));
         let left_out = self.divide_keys(&mut model.metadata);
-        let side_files = if beside { Vec::new() } else { std::mem::take(&mut model.side_files) };
+        let is_homeless =
+            |file: &mut SideFile| !beside && !self.container.holds_side_file(&file.name);
+        let side_files = Vec::from_iter(model.side_files.extract_if(.., is_homeless));
         if !self.is_enabled {
             let annotated = self.envelope.annotated.iter();
             note(model, "keys left out", left_out.iter().map(String::as_str));

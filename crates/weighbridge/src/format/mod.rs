@@ -76,6 +76,11 @@ pub(crate) trait Container: Sync {
         true
     }
 
+    /// Whether the format has a place of its own for the side file called `name`.
+    fn holds_side_file(&self, _name: &str) -> bool {
+        false
+    }
+
     /// What is legal in the format but will trouble its usual readers.
     fn warnings(&self, _model: &Model) -> Vec<String> {
         Vec::new()

@@ -20,7 +20,7 @@ pub use recipes::Mix;
 use role::Role;
 
 use crate::error::{Error, Result};
-use crate::model::{Data, Format, Metadata, Model, Notes, Tensor, Type, Value};
+use crate::model::{Data, Format, Layout, Metadata, Model, Notes, Tensor, Type, Value};
 use crate::ops::{self, Values};
 
 /// ggml's number for today's block layouts.
@@ -216,6 +216,9 @@ fn retyped(
 ) -> Result<Tensor> {
     if tensor.is_plain() && tensor.dtype == dtype {
         return Ok(tensor.clone());
+    }
+    if tensor.layout == Layout::BitPlanes && matches!(dtype, Type::TQ1_0 | Type::TQ2_0) {
+        return ops::ternary::as_blocks(tensor, dtype, notes);
     }
     let refused = |rule, fault: String, hint| {
         Err(Error::refused(rule, fault).with_hint(hint).in_tensor(&tensor.name))

@@ -1,9 +1,10 @@
 //! Making a model into one that its target holds, or saying all that stands in the way.
 
+use super::ternary;
 use crate::envelope::Sealer;
 use crate::error::{Error, Result};
 use crate::format::Container;
-use crate::model::{Model, Tensor};
+use crate::model::{Format, Model, Notes, Tensor};
 use crate::ops::Values;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -28,9 +29,11 @@ pub(crate) fn fit(
         return Err(Error::invalid("--wrap needs an envelope, and this output has none"));
     }
     let tensors = model.take_tensors();
-    model.extend(tensors.iter().map(|tensor| {
-        fit_tensor(tensor, &mut sealer, options).map_err(|error| error.in_tensor(&tensor.name))
-    }))?;
+    let fitted = Vec::from_iter(tensors.iter().map(|tensor| {
+        fit_tensor(tensor, container.format(), &mut sealer, options, &mut model.notes)
+            .map_err(|error| error.in_tensor(&tensor.name))
+    }));
+    model.extend(fitted)?;
     if options.is_folder && model.metadata.get("format").is_none() {
         model.metadata.set("format", "pt");
     }
@@ -41,11 +44,22 @@ pub(crate) fn fit(
     Ok(model)
 }
 
-fn fit_tensor(tensor: &Tensor, sealer: &mut Sealer, options: FitOptions) -> Result<Tensor> {
+fn fit_tensor(
+    tensor: &Tensor,
+    target: Format,
+    sealer: &mut Sealer,
+    options: FitOptions,
+    notes: &mut Notes,
+) -> Result<Tensor> {
     let refusal = match sealer.admit(tensor) {
         Ok(admitted) => return Ok(admitted),
         Err(_) if options.wrap => return sealer.wrap(tensor),
         Err(refusal) => refusal,
+    };
+    let refusal = match ternary::repack(tensor, target, notes) {
+        Some(Ok(repacked)) => return sealer.admit(&repacked),
+        Some(Err(closer)) => closer,
+        None => refusal,
     };
     let decodes = tensor.holds_floats()
         && Values::of(tensor).is_ok()

@@ -5,6 +5,7 @@
 mod destination;
 mod fit;
 mod shards;
+mod ternary;
 
 pub(crate) use destination::Destination;
 pub(crate) use fit::{FitOptions, fit};

@@ -69,6 +69,10 @@ impl Container for Trit {
         false
     }
 
+    fn holds_side_file(&self, name: &str) -> bool {
+        name == CONFIG
+    }
+
     fn script(&self, model: &Model, options: &WriteOptions) -> Result<Script> {
         write::script(model, options)
     }

@@ -77,7 +77,10 @@ pub(crate) fn as_groups(tensor: &Tensor) -> Result<Tensor> {
 pub(crate) fn as_blocks(tensor: &Tensor, dtype: Type, notes: &mut Notes) -> Result<Tensor> {
     let (trits, scale) = open(tensor)?;
     let name = &tensor.name;
-    Tensor::dense_byte_len(dtype, &tensor.shape).map_err(|error| error.in_tensor(name))?;
+    if !tensor.row_len().is_multiple_of(256) {
+        let message = format!("{dtype} needs rows of a multiple of 256, not {}", tensor.row_len());
+        return Err(Error::refused("ternary.row_length", message).in_tensor(name));
+    }
     let stored = f16::from_f32(scale);
     let is_lost = stored.is_infinite() || (stored == f16::ZERO && has_nonzero(&trits)?);
     if is_lost {
