@@ -30,6 +30,7 @@
 #[cfg(target_endian = "big")]
 compile_error!("weighbridge needs a little-endian machine");
 
+mod arch;
 mod codec;
 mod convert;
 mod envelope;

@@ -75,7 +75,7 @@ fn prepare(
     let mut model = model.clone();
     // The caller has had the notes from opening.
     model.notes = Default::default();
-    let model = transform::apply(model, format, options)?;
+    let model = transform::apply(model, format, is_folder, options)?;
     let Mixed { model, fallbacks, split } = match &options.quant {
         Some(quant) => mix::apply(ops::decoded(model)?, quant, format)?,
         None => Mixed { model, fallbacks: Vec::new(), split: None },

@@ -1,5 +1,7 @@
 //! What a caller can ask of a conversion.
 
+use std::path::PathBuf;
+
 use crate::exec::Workers;
 use crate::format::WriteOptions;
 use crate::mix::Quantization;
@@ -15,6 +17,9 @@ pub struct ConvertOptions {
     pub(super) dtype: Option<Type>,
     pub(super) quant: Option<Quantization>,
     pub(super) raw: bool,
+    pub(super) allow_loss: Vec<String>,
+    pub(super) pre_tokenizer: Option<String>,
+    pub(super) tokenizer: Option<PathBuf>,
     pub(super) max_shard_size: Option<u64>,
     pub(super) write: WriteOptions,
     pub(super) fit: FitOptions,
@@ -68,6 +73,24 @@ impl ConvertOptions {
     /// the key `weighbridge.envelope`. It is on by default; without it, the notes list the losses.
     pub fn envelope(mut self, envelope: bool) -> Self {
         self.fit.no_envelope = !envelope;
+        self
+    }
+
+    /// Converts although GGUF cannot express this setting of the model. Call it once for each.
+    pub fn allow_loss(mut self, setting: impl Into<String>) -> Self {
+        self.allow_loss.push(setting.into());
+        self
+    }
+
+    /// Gives llama.cpp's name for the pre-tokenizer, instead of telling it from its structure.
+    pub fn pre_tokenizer(mut self, name: impl Into<String>) -> Self {
+        self.pre_tokenizer = Some(name.into());
+        self
+    }
+
+    /// Takes the tokenizer's files from this folder, in place of any that the model has.
+    pub fn tokenizer(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.tokenizer = Some(folder.into());
         self
     }
 

@@ -3,12 +3,39 @@
 use super::ConvertOptions;
 use crate::error::{Error, Result};
 use crate::model::{Class, Format, Model, Tensor, Type};
-use crate::ops;
+use crate::{arch, ops};
 
-pub(super) fn apply(model: Model, _format: Format, options: &ConvertOptions) -> Result<Model> {
+pub(super) fn apply(
+    mut model: Model,
+    format: Format,
+    is_folder: bool,
+    options: &ConvertOptions,
+) -> Result<Model> {
     if let Some(dtype) = options.dtype.filter(|dtype| !dtype.is_float()) {
         return Err(Error::invalid(format!("--dtype takes a float type, not {dtype}"))
             .with_hint("to quantize, pass --quant"));
+    }
+    if let Some(folder) = &options.tokenizer {
+        arch::replace_tokenizer(&mut model, folder)?;
+    }
+    let mapping = arch::Options {
+        dtype: options.dtype,
+        allow_loss: options.allow_loss.clone(),
+        pre_tokenizer: options.pre_tokenizer.clone(),
+    };
+    if format == Format::GGUF && !options.raw && !arch::is_mapped(&model) {
+        if arch::has_config(&model) {
+            return arch::to_gguf(ops::decoded_for_ggml(model)?, &mapping);
+        }
+        if model.format.is_some_and(|source| source != Format::GGUF) {
+            model.notes.push(
+                "the tensors keep their own names; for llama.cpp, convert the folder with its \
+                 config.json",
+            );
+        }
+    }
+    if is_folder && format == Format::SAFETENSORS && !options.raw && arch::is_mapped(&model) {
+        return arch::from_gguf(ops::decoded(model)?, &mapping);
     }
     match options.dtype {
         Some(dtype) => cast_floats(ops::decoded(model)?, dtype),

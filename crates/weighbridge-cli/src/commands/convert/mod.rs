@@ -36,6 +36,18 @@ pub(crate) struct Convert {
     #[arg(long)]
     raw: bool,
 
+    /// Convert although GGUF cannot express this setting of the model
+    #[arg(long, value_name = "SETTING", value_delimiter = ',')]
+    allow_loss: Vec<String>,
+
+    /// llama.cpp's name for the pre-tokenizer, where its structure is not recognised
+    #[arg(long, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    pre_tokenizer: Option<String>,
+
+    /// Take the tokenizer's files from this folder
+    #[arg(long, value_name = "FOLDER")]
+    tokenizer: Option<PathBuf>,
+
     /// Carry tensors that the format cannot hold as bytes, to come back exactly
     #[arg(long, conflicts_with = "no_envelope")]
     wrap: bool,
@@ -139,6 +151,9 @@ impl Convert {
             .force(self.force)
             .sync(!self.no_sync)
             .workers(self.workers.workers(console));
+        options = self.allow_loss.iter().fold(options, ConvertOptions::allow_loss);
+        options = given(options, self.pre_tokenizer.as_ref(), ConvertOptions::pre_tokenizer);
+        options = given(options, self.tokenizer.as_ref(), ConvertOptions::tokenizer);
         options = given(options, self.format, ConvertOptions::format);
         options = given(options, self.dtype, ConvertOptions::dtype);
         options = given(options, self.max_shard_size, ConvertOptions::max_shard_size);

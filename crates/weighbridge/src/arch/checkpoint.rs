@@ -1,0 +1,132 @@
+//! A checkpoint's tensors under the names that the table uses, handed out one slot at a time.
+//!
+//! Nothing leaves here unless it holds values of the expected shape, and whatever no slot asked for
+//! is an error.
+
+use indexmap::IndexMap;
+
+use super::changes::is_plain_float;
+use super::config::Config;
+use super::slots::{check_shape, missing, unmapped};
+use crate::error::{Error, Result};
+use crate::model::{Data, Model, Notes, Tensor, Type};
+use crate::ops;
+
+/// Where wrappers keep their text model.
+const TEXT_PREFIXES: [&str; 4] =
+    ["model.language_model.", "language_model.", "model.text_model.", "text_model."];
+
+struct Entry {
+    tensor: Tensor,
+    is_used: bool,
+}
+
+pub(super) struct Checkpoint<'a> {
+    config: &'a Config,
+    /// In the reference converter's order: file by file, and by name within each.
+    entries: IndexMap<String, Entry>,
+    /// The latest position among the tensors handed out since this was last taken.
+    pub position: usize,
+}
+
+impl<'a> Checkpoint<'a> {
+    pub(super) fn new(model: &Model, config: &'a Config, notes: &mut Notes) -> Result<Self> {
+        let family = config.family;
+        let is_wrapped = config.wrapper.is_some()
+            && model.tensors().iter().any(|tensor| text_name(&tensor.name).is_some());
+        let (mut entries, mut other_towers, mut unused) = (IndexMap::new(), Vec::new(), Vec::new());
+        for tensor in in_reference_order(model) {
+            let is_own = !is_wrapped || tensor.name.starts_with("lm_head.");
+            let Some(name) = text_name(&tensor.name).or(is_own.then_some(tensor.name())) else {
+                other_towers.push(tensor.name());
+                continue;
+            };
+            let name = name.strip_prefix(family.base).unwrap_or(name).to_owned();
+            let name = family.renames.iter().fold(name, |name, (from, to)| name.replace(from, to));
+            if family.unused.iter().chain(&["rotary_emb.inv_freq"]).any(|part| name.contains(part))
+            {
+                unused.push(tensor.name());
+            } else if let Some(twin) =
+                entries.insert(name, Entry { tensor: tensor.clone(), is_used: false })
+            {
+                let message = format!("it is the same weight as '{}'", twin.tensor.name);
+                return Err(Error::malformed("tensor.duplicate", message).in_tensor(&tensor.name));
+            }
+        }
+        if let (Some(wrapper), false) = (&config.wrapper, other_towers.is_empty()) {
+            notes.push(format!(
+                "converted the text model of {wrapper}; the vision tower and other parts were left \
+                 out: {}",
+                super::abridged(&other_towers, "tensors"),
+            ));
+        }
+        if !unused.is_empty() {
+            let unused = super::abridged(&unused, "tensors");
+            notes.push(format!("left out what llama.cpp has no use for: {unused}"));
+        }
+        Ok(Self { config, entries, position: 0 })
+    }
+
+    pub(super) fn get(&self, name: &str) -> Option<&Tensor> {
+        self.entries.get(name).map(|entry| &entry.tensor)
+    }
+
+    /// The tensor `name` as one row-major array of values, which must have `shape`.
+    pub(super) fn take(&mut self, name: &str, shape: &[u64]) -> Result<Tensor> {
+        let Some((position, _, entry)) = self.entries.get_full_mut(name) else {
+            let base = if name.starts_with("lm_head.") { "" } else { self.config.family.base };
+            return Err(missing(&format!("{base}{name}")));
+        };
+        entry.is_used = true;
+        self.position = self.position.max(position);
+        let tensor = &entry.tensor;
+        if tensor.is_plain() && !tensor.dtype.is_float() && !tensor.dtype.is_quantized() {
+            let message =
+                format!("it holds {} codes{}, not weights", tensor.dtype, scheme(self.config));
+            return Err(Error::unsupported("arch.packed", message).in_tensor(&tensor.name));
+        }
+        check_shape(tensor, shape)?;
+        match tensor.is_plain() {
+            true => Ok(tensor.clone()),
+            false => ops::cast(tensor, Type::F32, &mut Notes::default()),
+        }
+    }
+
+    /// An error for each tensor that nothing took.
+    pub(super) fn leftovers(&self) -> impl Iterator<Item = Error> {
+        let left = self.entries.values().filter(|entry| !entry.is_used);
+        left.map(|Entry { tensor, .. }| {
+            let scheme = scheme(self.config);
+            if scheme.is_empty() || (is_plain_float(tensor.dtype) && !tensor.name.contains("scale"))
+            {
+                return unmapped(self.config, &tensor.name);
+            }
+            let message = format!("it is part of a weight{scheme} that is not decoded");
+            Error::unsupported("arch.packed", message).in_tensor(&tensor.name)
+        })
+    }
+}
+
+/// Words that name the config's quantization scheme, or none.
+fn scheme(config: &Config) -> String {
+    let quantization = config.settings.object("quantization_config").unwrap_or_default();
+    quantization.text("quant_method").map_or(String::new(), |name| format!(" in the {name} scheme"))
+}
+
+fn text_name(name: &str) -> Option<&str> {
+    TEXT_PREFIXES.iter().find_map(|prefix| name.strip_prefix(prefix))
+}
+
+fn in_reference_order(model: &Model) -> Vec<&Tensor> {
+    // A computed tensor counts as being in the file of the one before it.
+    let mut file = 0;
+    let mut tensors = Vec::from_iter(model.tensors().iter().map(|tensor| {
+        if let Some(Data::Extent { source, .. }) = tensor.parts.first().map(|part| &part.data) {
+            let is_source = |other: &crate::io::Source| other.identity() == source.identity();
+            file = model.sources.iter().position(is_source).unwrap_or(file);
+        }
+        (file, tensor)
+    }));
+    tensors.sort_by_key(|&(file, tensor)| (file, tensor.name()));
+    tensors.into_iter().map(|(_, tensor)| tensor).collect()
+}

@@ -1,0 +1,204 @@
+//! A checkpoint's tensors as GGUF has them: named, ordered, changed and typed.
+
+use std::collections::HashMap;
+
+use super::changes::{self, is_plain_float};
+use super::checkpoint::Checkpoint;
+use super::config::{Config, Dim};
+use super::family::{Change, Head};
+use super::losses::Losses;
+use super::slots::{self, EMBEDDINGS, Slot};
+use crate::error::{Error, Result};
+use crate::model::{Model, Notes, Tensor, Type};
+use crate::ops;
+
+/// The types that matrices can have here, with their `general.file_type`.
+const FILE_TYPES: [(Type, u32); 6] = [
+    (Type::F32, 0),
+    (Type::F16, 1),
+    (Type::BF16, 32),
+    (Type::Q8_0, 7),
+    (Type::TQ1_0, 36),
+    (Type::TQ2_0, 37),
+];
+const MXFP4_EXPERTS: u32 = 38;
+
+/// The GGUF tensors, in the reference converter's order.
+pub(super) fn tensors(
+    model: &Model,
+    config: &Config,
+    dtype: Option<Type>,
+    losses: &mut Losses,
+) -> Result<Vec<Tensor>> {
+    let mut slots = slots::of_body(config, model.tensors().len())?;
+    let mut checkpoint = Checkpoint::new(model, config, &mut losses.notes)?;
+    slots.retain(|slot| {
+        slot.condition.is_none_or(|setting| config.settings.flag(setting) == Some(true))
+            || checkpoint.get(&slot.hugging_face).is_some()
+    });
+    let head = head(config, &slots, &mut checkpoint, losses)?;
+    slots.extend(head);
+
+    let (mut placed, mut faults) = (Vec::new(), Vec::new());
+    for slot in &slots {
+        checkpoint.position = 0;
+        let typed = changed(slot, config, &mut checkpoint, &mut losses.notes)
+            .and_then(|(tensor, stored)| typed(&tensor, slot, stored, dtype, &mut losses.notes));
+        match typed {
+            Ok(tensor) => placed.push((checkpoint.position, tensor)),
+            Err(error) => faults.push(error),
+        }
+    }
+    // What is left over explains what is missing, where a scheme renames its weights.
+    let faults = checkpoint.leftovers().chain(faults).collect();
+    Error::all(faults, "tensors do not fit the architecture")?;
+    placed.sort_by_key(|(position, tensor)| (tensor.dtype != Type::MXFP4, *position));
+    Ok(placed.into_iter().map(|(_, tensor)| tensor).collect())
+}
+
+/// `general.file_type`: that of the type which most layers' weights have.
+pub(super) fn file_type(tensors: &[Tensor]) -> u32 {
+    let mut weights = HashMap::<Type, u64>::new();
+    for tensor in tensors.iter().filter(|t| t.shape.len() > 1 && t.name.starts_with("blk.")) {
+        let sum = weights.entry(tensor.dtype).or_default();
+        *sum = sum.saturating_add(tensor.elements());
+    }
+    if weights.contains_key(&Type::MXFP4) {
+        return MXFP4_EXPERTS;
+    }
+    FILE_TYPES.iter().max_by_key(|row| weights.get(&row.0)).map_or(0, |row| row.1)
+}
+
+/// The slot of the output matrix, if the file is to have one.
+fn head(
+    config: &Config,
+    body: &[Slot],
+    checkpoint: &mut Checkpoint,
+    losses: &mut Losses,
+) -> Result<Option<Slot>> {
+    let (kind, slot) = (config.family.head, slots::of_head(config)?);
+    let source = body.iter().find(|slot| slot.gguf == EMBEDDINGS).map(|slot| &slot.hugging_face);
+    let Some((source, embeddings)) = source.and_then(|name| Some((name, checkpoint.get(name)?)))
+    else {
+        return Ok(checkpoint.get(&slot.hugging_face).map(|_| slot));
+    };
+    let is_tied = config.settings.flag("tie_word_embeddings") == Some(true);
+    let Some(stored) = checkpoint.get(&slot.hugging_face) else {
+        return Ok(match kind {
+            Head::Always if is_tied => Some(Slot { hugging_face: source.clone(), ..slot }),
+            _ if kind == Head::None || is_tied || config.is_headless() => None,
+            _ => Some(slot),
+        });
+    };
+    match kind {
+        Head::UnlessTied if changes::are_aliases(stored, embeddings) => {}
+        Head::Never if changes::are_equal(stored, embeddings)? => {}
+        Head::Never => {
+            let effect = "lm_head is a matrix of its own, and llama.cpp uses the embeddings for it";
+            losses.lose("tie_word_embeddings", effect);
+        }
+        Head::None => return Ok(None),
+        _ => return Ok(Some(slot)),
+    }
+    checkpoint.take(&slot.hugging_face, &stored.shape.clone())?;
+    Ok(None)
+}
+
+/// The tensor of `slot` after its change, and the type that it was stored as.
+fn changed(
+    slot: &Slot,
+    config: &Config,
+    checkpoint: &mut Checkpoint,
+    notes: &mut Notes,
+) -> Result<(Tensor, Type)> {
+    let (name, shape) = (slot.hugging_face.as_str(), slot.shape.as_slice());
+    let tensor = match slot.change {
+        Change::None => checkpoint.take(name, shape)?,
+        Change::Rotary => {
+            changes::pair_rotary(&checkpoint.take(name, shape)?, config.dim(Dim::HeadSize)?)?
+        }
+        Change::PlusOne => changes::add(&checkpoint.take(name, shape)?, 1.0)?,
+        Change::Transposed => ops::transpose(&checkpoint.take(name, &[shape[1], shape[0]])?)?,
+        Change::Trimmed => {
+            let stored = checkpoint.get(name).and_then(|tensor| tensor.shape.first().copied());
+            let rows = stored.unwrap_or(0).max(shape[0]);
+            if rows > shape[0] {
+                notes.push(format!("cut {} embedding rows past the vocabulary", rows - shape[0]));
+            }
+            ops::slice(&checkpoint.take(name, &[rows, shape[1]])?, &[0..shape[0], 0..shape[1]])?
+        }
+        Change::Ternary => {
+            let tensor = checkpoint.take(name, shape)?;
+            if is_plain_float(tensor.dtype) {
+                return Ok((changes::ternarize(&tensor)?, tensor.dtype));
+            }
+            tensor
+        }
+        Change::Stacked { fused, half } => stacked(slot, fused, half, checkpoint, notes)?,
+        Change::Experts { parity } => experts(slot, parity, checkpoint)?,
+    };
+    let stored = tensor.dtype;
+    Ok((tensor, stored))
+}
+
+fn stacked(
+    slot: &Slot,
+    fused: &str,
+    half: Option<u64>,
+    checkpoint: &mut Checkpoint,
+    notes: &mut Notes,
+) -> Result<Tensor> {
+    let (experts, rows) = (slot.shape[0], slot.shape[1]);
+    let module = slot.hugging_face.split('@').next().unwrap_or_default();
+    let fused = [format!("{module}{fused}"), format!("{module}{fused}.weight")];
+    if let Some(fused) = fused.iter().find(|name| checkpoint.get(name).is_some()) {
+        let Some(half) = half else { return checkpoint.take(fused, &slot.shape) };
+        let both = checkpoint.take(fused, &[experts, 2 * rows, slot.shape[2]])?;
+        return ops::slice(&both, &[0..experts, half * rows..(half + 1) * rows]);
+    }
+    let name = |expert: u64| slot.hugging_face.replace('@', &expert.to_string());
+    let take = |expert| checkpoint.take(&name(expert), &slot.shape[1..]);
+    let mut pieces = (0..experts).map(take).collect::<Result<Vec<_>>>()?;
+    if pieces.iter().any(|piece| piece.dtype != pieces[0].dtype) {
+        let widen = |piece| ops::cast(piece, Type::F32, notes);
+        pieces = pieces.iter().map(widen).collect::<Result<_>>()?;
+    }
+    ops::concatenate(&slot.gguf, slot.shape.clone(), &pieces)
+}
+
+fn experts(slot: &Slot, parity: Option<u64>, checkpoint: &mut Checkpoint) -> Result<Tensor> {
+    let name = &slot.hugging_face;
+    let mut shape = slot.shape.clone();
+    shape[1] *= if parity.is_some() { 2 } else { 1 };
+    let is_packed = checkpoint.get(name).is_some_and(|tensor| tensor.dtype == Type::MXFP4);
+    let stack = match slot.is_bias || is_packed {
+        true => checkpoint.take(name, &shape)?,
+        false => ops::transpose(&checkpoint.take(name, &[shape[0], shape[2], shape[1]])?)?,
+    };
+    parity.map_or(Ok(stack.clone()), |parity| changes::alternate(&stack, parity))
+}
+
+/// `tensor` under its GGUF name, rounded once to the type that it is to have.
+fn typed(
+    tensor: &Tensor,
+    slot: &Slot,
+    stored: Type,
+    asked: Option<Type>,
+    notes: &mut Notes,
+) -> Result<Tensor> {
+    let dtype = match asked {
+        _ if slot.always_f32 => Type::F32,
+        // As the reference converter does: these blocks are the model's own weights.
+        _ if stored == Type::MXFP4 => stored,
+        Some(dtype) => dtype,
+        None if is_plain_float(stored) || stored.is_quantized() => stored,
+        None => {
+            let message = format!("llama.cpp does not compute with {stored}");
+            return Err(Error::refused("arch.type", message)
+                .with_hint("choose a type with --dtype, such as bf16")
+                .in_tensor(&tensor.name));
+        }
+    };
+    let renamed = Tensor::dense(&*slot.gguf, tensor.shape.clone(), tensor.data()?.clone());
+    ops::cast(&renamed, dtype, notes)
+}

@@ -1,0 +1,156 @@
+//! The keys under an architecture's name, from a config and back.
+
+use serde_json::Value as Json;
+
+use super::config::{Config, Dim, Settings, bad_setting};
+use super::family::{Family, Head, Key};
+use super::losses::Losses;
+use crate::error::{Error, Result};
+use crate::model::{Metadata, Value};
+
+/// Writes keys under the architecture's name.
+pub(super) struct KeyWriter<'a> {
+    pub family: &'a Family,
+    pub metadata: &'a mut Metadata,
+}
+
+impl KeyWriter<'_> {
+    pub(super) fn set(&mut self, key: &str, value: impl Into<Value>) {
+        self.metadata.set(&format!("{}.{key}", self.family.name), value);
+    }
+}
+
+/// Reads keys under the architecture's name. One of the wrong type is an error.
+#[derive(Clone, Copy)]
+pub(super) struct KeyReader<'a> {
+    pub architecture: &'a str,
+    pub metadata: &'a Metadata,
+}
+
+impl<'a> KeyReader<'a> {
+    pub(super) fn get<T>(
+        self,
+        key: &str,
+        read: impl FnOnce(&'a Value) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let key = format!("{}.{key}", self.architecture);
+        let Some(value) = self.metadata.get(&key) else { return Ok(None) };
+        read(value).map(Some).ok_or_else(|| {
+            let message = format!("a config has no place for this {} value", value.type_name());
+            Error::unsupported("arch.key", message).at_key(&key)
+        })
+    }
+
+    pub(super) fn count(self, key: &str) -> Result<Option<u64>> {
+        self.get(key, Value::as_u64)
+    }
+
+    /// The shortest decimal that gives the stored `f32`: 1e-5, not 9.99999974e-6.
+    pub(super) fn real(self, key: &str) -> Result<Option<f64>> {
+        self.get(key, |value| {
+            let real = value.as_f64()? as f32;
+            real.is_finite().then(|| real.to_string().parse().ok())?
+        })
+    }
+}
+
+/// Writes the family's keys, and checks the settings that llama.cpp fixes.
+pub(super) fn write(config: &Config, keys: &mut KeyWriter, losses: &mut Losses) -> Result<()> {
+    let (family, settings) = (config.family, &config.settings);
+    for key in family.keys.iter().copied().flatten() {
+        match *key {
+            Key::Count(key, setting) => {
+                if let Some(count) = settings.count(setting)? {
+                    keys.set(key, count);
+                }
+            }
+            Key::Real(key, setting) => {
+                if let Some(real) = settings.real(setting)? {
+                    keys.set(key, real as f32);
+                }
+            }
+            Key::AlwaysOn(key, setting) => match settings.real(setting)? {
+                Some(real) => keys.set(key, real as f32),
+                None => losses.lose(setting, "it is off, and llama.cpp always applies it"),
+            },
+            Key::Derived(key, dim) => {
+                let size = u32::try_from(config.dim(dim)?);
+                keys.set(key, size.map_err(|_| bad_setting(key, "this is too large"))?);
+            }
+            Key::Constant(key, real) => keys.set(key, real),
+            Key::Text(key, text) => keys.set(key, text),
+        }
+    }
+    if family.head == Head::None || settings.flag("is_causal") == Some(false) {
+        keys.set("attention.causal", false);
+    }
+    if let Some(count) = settings.count("type_vocab_size")?.filter(|_| family.head == Head::None) {
+        keys.metadata.set(TOKEN_TYPES, count);
+    }
+
+    for (setting, matching) in fixed_settings(config)? {
+        let Some(value) = settings.get(setting) else { continue };
+        let is_same = |other: &Json| {
+            other == value || other.as_f64().is_some_and(|real| value.as_f64() == Some(real))
+        };
+        if !matching.iter().any(is_same) {
+            losses.lose(setting, format!("it is {value}, and llama.cpp runs with {}", matching[0]));
+        }
+    }
+    Ok(())
+}
+
+const TOKEN_TYPES: &str = "tokenizer.ggml.token_type_count";
+
+/// The config that the keys describe, with what llama.cpp assumes spelt out.
+pub(super) fn read(family: &'static Family, keys: KeyReader, vocabulary: u64) -> Result<Config> {
+    let mut settings = Settings::default();
+    settings.set("architectures", [family.classes[0]].as_slice());
+    settings.set("model_type", family.model_type);
+    settings.set("vocab_size", vocabulary);
+    for key in family.keys.iter().copied().flatten() {
+        let (setting, value) = match *key {
+            Key::Count(key, setting) => (setting, keys.count(key)?.map(Json::from)),
+            Key::Real(key, setting) | Key::AlwaysOn(key, setting) => {
+                (setting, keys.real(key)?.map(Json::from))
+            }
+            _ => continue,
+        };
+        if let Some(value) = value {
+            settings.set(setting, value);
+        }
+    }
+    if family.head == Head::None {
+        settings.set("type_vocab_size", keys.metadata.unsigned(TOKEN_TYPES));
+    } else if keys.get("attention.causal", Value::as_bool)? == Some(false) {
+        settings.set("is_causal", false);
+    }
+
+    let mut config = Config { family, settings, wrapper: None };
+    // A class's own defaults for these two need not be llama.cpp's.
+    if family.defaults.contains("head_dim") {
+        config.settings.set("head_dim", config.dim(Dim::HeadSize)?);
+    }
+    if family.defaults.contains("num_key_value_heads") {
+        config.settings.set("num_key_value_heads", config.key_value_heads()?);
+    }
+    for (setting, mut matching) in fixed_settings(&config)? {
+        config.settings.set(setting, matching.swap_remove(0));
+    }
+    Ok(config)
+}
+
+/// Each setting that llama.cpp fixes for this model, with the values that match it.
+fn fixed_settings(config: &Config) -> Result<Vec<(&'static str, Vec<Json>)>> {
+    let parse = |list| serde_json::from_str(list).expect("the table's values are JSON lists");
+    let mut fixed: Vec<_> =
+        config.family.fixed.iter().map(|&(setting, list)| (setting, parse(list))).collect();
+    if let Some(exception) = config.family.query_scale_exception {
+        let scale = match config.layers()? == exception {
+            true => config.dim(Dim::Hidden)? / config.dim(Dim::Heads)?,
+            false => config.dim(Dim::HeadSize)?,
+        };
+        fixed.push(("query_pre_attn_scalar", vec![scale.into()]));
+    }
+    Ok(fixed)
+}

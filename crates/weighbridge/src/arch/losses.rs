@@ -1,0 +1,39 @@
+//! Settings that change a model's output and that do not reach llama.cpp.
+
+use crate::error::{Error, Result};
+use crate::model::Notes;
+
+/// What a mapping had to give up, gathered so that all of it is reported at once.
+#[derive(Default)]
+pub(super) struct Losses {
+    lost: Vec<(&'static str, String)>,
+    pub notes: Notes,
+}
+
+impl Losses {
+    /// `setting` is in effect and GGUF cannot express it. `effect` says what happens instead.
+    pub(super) fn lose(&mut self, setting: &'static str, effect: impl Into<String>) {
+        self.lost.push((setting, effect.into()));
+    }
+
+    /// GGUF has a key for `setting`, but llama.cpp may not act on it.
+    pub(super) fn unheeded(&mut self, setting: &str) {
+        self.notes.push(format!("{setting} is recorded, but llama.cpp may run without it"));
+    }
+
+    /// Refuses every loss that is not `allowed`. The others join the notes.
+    pub(super) fn settle(mut self, allowed: &[String]) -> Result<Notes> {
+        let mut refused = Vec::new();
+        for (setting, effect) in self.lost {
+            if allowed.iter().any(|name| name == setting) {
+                self.notes.push(format!("dropped {setting}: {effect}"));
+                continue;
+            }
+            let error =
+                Error::refused("arch.loss", format!("GGUF cannot express {setting}: {effect}"));
+            refused.push(error.with_hint(format!("--allow-loss {setting} converts all the same")));
+        }
+        Error::all(refused, "settings would be lost")?;
+        Ok(self.notes)
+    }
+}

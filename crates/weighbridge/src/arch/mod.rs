@@ -1,0 +1,226 @@
+//! Hugging Face checkpoints to the GGUF that llama.cpp runs, and back.
+//!
+//! Each architecture is one [`family::Family`] in [`table`]. Both directions are lazy, and neither
+//! guesses: a tensor without a place, a missing one or a shape that contradicts the settings is an
+//! error, and a setting that cannot cross is refused by name.
+
+mod changes;
+mod checkpoint;
+mod config;
+mod export;
+mod family;
+mod import;
+mod keys;
+mod losses;
+mod pooling;
+mod rope;
+mod slots;
+mod table;
+mod tokenizer;
+mod window;
+
+use std::fs;
+use std::path::Path;
+
+use self::config::{Config, Dim};
+use self::keys::{KeyReader, KeyWriter};
+use self::losses::Losses;
+use crate::error::{Error, Result};
+use crate::io::Source;
+use crate::model::{Metadata, Model, SideFile, Tensor, Type};
+
+const ARCHITECTURE: &str = "general.architecture";
+const QUANTIZATION_VERSION: u32 = 2;
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Options {
+    /// The type of the matrices, or on the way back of all tensors. `None` keeps each one's own.
+    pub dtype: Option<Type>,
+    /// Settings that may be dropped.
+    pub allow_loss: Vec<String>,
+    /// `tokenizer.ggml.pre`, in place of the name that the tokenizer's structure gives.
+    pub pre_tokenizer: Option<String>,
+}
+
+impl Options {
+    fn check(&self) -> Result<()> {
+        match self.dtype {
+            Some(dtype) if !changes::is_plain_float(dtype) => {
+                Err(Error::invalid(format!("a model that is cast to {dtype} does not run"))
+                    .with_hint("--dtype takes f32, f16 or bf16 here, and other types with --raw"))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Whether `model` is a Hugging Face checkpoint, of a known architecture or not.
+pub(crate) fn has_config(model: &Model) -> bool {
+    model.side_file(config::FILE).is_some()
+}
+
+/// Whether `model` has llama.cpp's names and keys, of a known architecture or not.
+pub(crate) fn is_mapped(model: &Model) -> bool {
+    model.metadata.get(ARCHITECTURE).is_some() && model.get(slots::EMBEDDINGS).is_some()
+}
+
+/// Gives `model` the tokenizer files of `folder`, in place of its own.
+pub(crate) fn replace_tokenizer(model: &mut Model, folder: &Path) -> Result<()> {
+    let mut files = Vec::new();
+    for prefix in ["", "additional_chat_templates/"] {
+        let entries = match fs::read_dir(folder.join(prefix)) {
+            Err(_) if !prefix.is_empty() => continue,
+            entries => entries.map_err(|error| Error::from(error).in_file(folder.display()))?,
+        };
+        for entry in entries {
+            let entry = entry?;
+            let name = format!("{prefix}{}", entry.file_name().to_string_lossy());
+            if tokenizer::is_file(&name) && entry.path().is_file() {
+                files.push(SideFile::of_source(&name, &Source::open(&entry.path())?));
+            }
+        }
+    }
+    if files.is_empty() {
+        return Err(tokenizer::missing().in_file(folder.display()));
+    }
+    files.sort_by(|a, b| a.name.cmp(&b.name));
+    model.side_files.retain(|file| !tokenizer::is_file(&file.name));
+    model.side_files.extend(files);
+    Ok(())
+}
+
+/// The checkpoint `model` with llama.cpp's names, order, keys and tokenizer.
+pub(crate) fn to_gguf(mut model: Model, options: &Options) -> Result<Model> {
+    options.check()?;
+    let config = Config::read(&model)?;
+    let mut losses = Losses::default();
+    let mut metadata = Metadata::new();
+    metadata.set(ARCHITECTURE, config.family.name);
+    metadata.set("general.type", "model");
+    // Holds the name's place; it depends on the vocabulary.
+    metadata.set("general.name", "");
+
+    let tensors = map_weights(&model, &config, options.dtype, &mut metadata, &mut losses)?;
+    let keys = &mut KeyWriter { family: config.family, metadata: &mut metadata };
+    window::write(&config, keys, &mut losses)?;
+    pooling::write(&model, keys, &mut losses)?;
+    metadata.set("general.file_type", export::file_type(&tensors));
+    metadata.set("general.quantization_version", QUANTIZATION_VERSION);
+    let pre_tokenizer = options.pre_tokenizer.as_deref();
+    tokenizer::write(&model, &config, pre_tokenizer, &mut metadata, &mut losses)?;
+    let label = model.label.as_deref().unwrap_or(config.family.model_type);
+    metadata.set("general.name", tokenizer::loadable_name(label, &metadata));
+    model.notes.append(losses.settle(&options.allow_loss)?);
+
+    let was_read = |name: &&str| {
+        name.contains("config.json") && !name.contains("generation")
+            || tokenizer::is_file(name)
+            || *name == "modules.json"
+    };
+    let files = model.side_files.iter().map(SideFile::name).filter(|name| !was_read(name));
+    let keys = model.metadata.iter().map(|(key, _)| key).filter(|&key| key != "format");
+    let dropped = dropped_note("GGUF", &Vec::from_iter(keys), &Vec::from_iter(files));
+    dropped.into_iter().for_each(|note| model.notes.push(note));
+    replace(model, tensors, metadata, Vec::new())
+}
+
+/// Only the tensors of [`to_gguf`], for comparing: it needs no tokenizer and refuses no setting.
+pub(crate) fn gguf_tensors(model: Model) -> Result<Model> {
+    let config = Config::read(&model)?;
+    let tensors = map_weights(&model, &config, None, &mut Metadata::new(), &mut Losses::default())?;
+    replace(model, tensors, Metadata::new(), Vec::new())
+}
+
+fn map_weights(
+    model: &Model,
+    config: &Config,
+    dtype: Option<Type>,
+    metadata: &mut Metadata,
+    losses: &mut Losses,
+) -> Result<Vec<Tensor>> {
+    // First, since only sizes that the weights confirm may size anything else.
+    let weights = export::tensors(model, config, dtype, losses)?;
+    let keys = &mut KeyWriter { family: config.family, metadata };
+    keys::write(config, keys, losses)?;
+    Ok([rope::write(config, keys, losses)?, weights].concat())
+}
+
+/// The mapped `model` as a checkpoint that transformers loads, config and tokenizer included.
+pub(crate) fn from_gguf(mut model: Model, options: &Options) -> Result<Model> {
+    options.check()?;
+    let architecture = model.metadata.string(ARCHITECTURE).unwrap_or("(unnamed)");
+    let keys = KeyReader { architecture, metadata: &model.metadata };
+    let has_experts = keys.count("expert_count")?.is_some_and(|count| count > 0);
+    let family = table::FAMILIES.iter().find(|family| {
+        family.name == architecture && family.defaults.contains("num_local_experts") == has_experts
+    });
+    let family = family.ok_or_else(|| config::unknown(architecture))?;
+
+    let embeddings = model.tensor(slots::EMBEDDINGS)?;
+    let mut config = keys::read(family, keys, embeddings.shape.first().copied().unwrap_or(0))?;
+    let mut losses = Losses::default();
+    let tensors = import::tensors(&model, &mut config, options.dtype, &mut losses.notes)?;
+    rope::read(&model, keys, &mut config)?;
+    window::read(keys, &mut config)?;
+    let mut files = pooling::read(keys, &config)?;
+    let pre_tokenizer = options.pre_tokenizer.as_deref();
+    files.extend(tokenizer::read(&model.metadata, pre_tokenizer, &mut config, &mut losses.notes)?);
+    let dtype = match options.dtype.unwrap_or(embeddings.dtype) {
+        Type::BF16 => "bfloat16",
+        Type::F16 => "float16",
+        _ => "float32",
+    };
+    config.settings.set("dtype", dtype);
+    config.dim(Dim::Positions)?;
+    for (usual, spelling) in family.spellings {
+        let value = config.settings.0.shift_remove(*usual);
+        config.settings.set(spelling, value);
+    }
+    files.insert(0, json_file(config::FILE, &config.settings.0));
+
+    let is_rebuilt = |key: &str| {
+        let group = key.split('.').next();
+        [Some(architecture), Some("tokenizer")].contains(&group)
+            || [ARCHITECTURE, "general.type", "general.file_type"].contains(&key)
+            || key == "general.quantization_version"
+    };
+    let keys = model.metadata.iter().map(|(key, _)| key).filter(|key| !is_rebuilt(key));
+    let dropped = dropped_note("a checkpoint", &Vec::from_iter(keys), &[]);
+    model.notes.append(losses.notes);
+    dropped.into_iter().for_each(|note| model.notes.push(note));
+    let mut metadata = Metadata::new();
+    metadata.set("format", "pt");
+    replace(model, tensors, metadata, files)
+}
+
+fn replace(
+    mut model: Model,
+    tensors: Vec<Tensor>,
+    metadata: Metadata,
+    side_files: Vec<SideFile>,
+) -> Result<Model> {
+    model.take_tensors();
+    model.extend(tensors.into_iter().map(Ok))?;
+    (model.metadata, model.side_files) = (metadata, side_files);
+    Ok(model)
+}
+
+fn dropped_note(target: &str, keys: &[&str], files: &[&str]) -> Option<String> {
+    let lists = [(keys, "keys"), (files, "files")].into_iter().filter(|list| !list.0.is_empty());
+    let lists: Vec<_> = lists.map(|(names, what)| abridged(names, what)).collect();
+    (!lists.is_empty()).then(|| format!("not carried into {target}: {}", lists.join("; ")))
+}
+
+/// The first few of `names`, and a count of the rest as `what`.
+fn abridged(names: &[&str], what: &str) -> String {
+    const SHOWN: usize = 4;
+    match names.len().saturating_sub(SHOWN) {
+        0 | 1 => names.join(", "),
+        rest => format!("{} and {rest} more {what}", names[..SHOWN].join(", ")),
+    }
+}
+
+fn json_file(name: &str, json: &impl serde::Serialize) -> SideFile {
+    let text = serde_json::to_string_pretty(json).expect("these values have text for keys");
+    SideFile::inline(name, text + "\n")
+}

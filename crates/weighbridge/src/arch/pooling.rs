@@ -1,0 +1,81 @@
+//! A sentence-transformers model's pooling, from its `modules.json` and back.
+
+use serde_json::json;
+
+use super::config::{Config, Dim, Settings};
+use super::keys::{KeyReader, KeyWriter};
+use super::losses::Losses;
+use crate::error::{Error, ErrorKind, Result};
+use crate::model::{Model, SideFile};
+
+const MODULES: &str = "modules.json";
+const KEY: &str = "pooling_type";
+/// GGUF's number, the flag of older pooling configs and the name in newer ones.
+const MODES: [(u32, &str, &str); 3] = [
+    (1, "pooling_mode_mean_tokens", "mean"),
+    (2, "pooling_mode_cls_token", "cls"),
+    (3, "pooling_mode_lasttoken", "lasttoken"),
+];
+
+#[derive(serde::Deserialize)]
+struct Module {
+    path: String,
+    r#type: String,
+}
+
+pub(super) fn write(model: &Model, keys: &mut KeyWriter, losses: &mut Losses) -> Result<()> {
+    let Some(file) = model.side_file(MODULES) else { return Ok(()) };
+    for module in file.json::<Vec<Module>>()? {
+        match module.r#type.rsplit('.').next() {
+            // llama.cpp normalises embeddings unless asked not to.
+            Some("Transformer" | "Normalize") => {}
+            Some("Pooling") => write_mode(model, &module, keys, losses)?,
+            _ => losses.lose("modules", format!("llama.cpp does not run {}", module.r#type)),
+        }
+    }
+    Ok(())
+}
+
+fn write_mode(
+    model: &Model,
+    module: &Module,
+    keys: &mut KeyWriter,
+    losses: &mut Losses,
+) -> Result<()> {
+    let name = format!("{}/config.json", module.path);
+    let Some(file) = model.side_file(&name) else {
+        let message = format!("{MODULES} names this file, but it is missing");
+        return Err(Error::new(ErrorKind::NotFound, message)
+            .with_rule("arch.config")
+            .in_file(name));
+    };
+    let pooling: Settings = file.json()?;
+    let flags =
+        pooling.0.iter().filter(|&(name, on)| name.starts_with("pooling_mode_") && on == true);
+    let chosen: Vec<_> =
+        flags.map(|(name, _)| &**name).chain(pooling.text("pooling_mode")).collect();
+    match MODES.iter().find(|&&(_, flag, name)| chosen == [flag] || chosen == [name]) {
+        Some(&(number, ..)) => keys.set(KEY, number),
+        None => losses.lose("pooling_mode", "llama.cpp pools by mean, first token or last token"),
+    }
+    Ok(())
+}
+
+/// The side files that describe the pooling, if the keys name one.
+pub(super) fn read(keys: KeyReader, config: &Config) -> Result<Vec<SideFile>> {
+    let number = keys.count(KEY)?;
+    if !MODES.iter().any(|mode| number == Some(mode.0.into())) {
+        return Ok(Vec::new());
+    }
+    let mut pooling = Settings::default();
+    pooling.set("word_embedding_dimension", config.dim(Dim::Hidden)?);
+    MODES.iter().for_each(|&(own, flag, _)| pooling.set(flag, number == Some(own.into())));
+    let modules = json!([
+        {"idx": 0, "name": "0", "path": "", "type": "sentence_transformers.models.Transformer"},
+        {"idx": 1, "name": "1", "path": "1_Pooling", "type": "sentence_transformers.models.Pooling"},
+    ]);
+    Ok(vec![
+        super::json_file(MODULES, &modules),
+        super::json_file("1_Pooling/config.json", &pooling.0),
+    ])
+}

@@ -1,0 +1,267 @@
+//! `tokenizer.json`, parsed once. The vocabulary borrows from the text and the merges are packed,
+//! since an allocation for each would be most of a small conversion's time.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use serde::Deserialize;
+use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde_json::{Value as Json, json};
+
+use super::vocabulary::{TokenType, Vocabulary};
+use super::{DEFINITION, special, splitter};
+use crate::arch::config::Settings;
+use crate::error::{Error, Result};
+use crate::model::{Array, Model};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Kind {
+    ByteLevel,
+    /// SentencePiece's BPE.
+    Pieces,
+    WordPiece,
+    Other,
+}
+
+impl Kind {
+    pub(super) fn gguf_name(self) -> &'static str {
+        match self {
+            Self::ByteLevel => "gpt2",
+            Self::Pieces => "llama",
+            Self::WordPiece => "bert",
+            Self::Other => "none",
+        }
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Definition<'a> {
+    pub added_tokens: Vec<Added>,
+    pub normalizer: Json,
+    pub pre_tokenizer: Json,
+    pub post_processor: Json,
+    pub decoder: Json,
+    #[serde(borrow)]
+    pub model: Algorithm<'a>,
+}
+
+#[derive(Clone, Deserialize)]
+pub(super) struct Added {
+    pub id: u32,
+    pub content: String,
+    /// `None` where the file that lists the token does not say.
+    pub special: Option<bool>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Algorithm<'a> {
+    /// Old files have none.
+    r#type: Option<String>,
+    #[serde(borrow)]
+    pub vocab: Entries<'a>,
+    pub merges: Merges,
+    byte_fallback: bool,
+    pub ignore_merges: bool,
+    continuing_subword_prefix: Option<String>,
+    end_of_word_suffix: Option<String>,
+}
+
+impl<'a> Definition<'a> {
+    pub(super) fn parse(text: &'a str) -> Result<Self> {
+        serde_json::from_str(text).map_err(|error| {
+            Error::malformed("side_file.json", format!("cannot read its JSON: {error}"))
+                .in_file(DEFINITION)
+        })
+    }
+
+    /// What `vocab.json` with `merges.txt`, or `vocab.txt`, stand for.
+    pub(super) fn from_older_files(model: &Model, settings: &Settings) -> Result<Option<Self>> {
+        let mut definition = Self::default();
+        let files = ["vocab.json", "merges.txt", "vocab.txt"].map(|name| model.side_file(name));
+        if let [Some(vocabulary), Some(merges), _] = files {
+            let ids: std::collections::BTreeMap<String, u32> = vocabulary.json()?;
+            definition.model.vocab.0 =
+                ids.into_iter().map(|(text, id)| (text.into(), id)).collect();
+            let merges = merges.text()?;
+            let lines =
+                merges.lines().filter(|line| !line.is_empty() && !line.starts_with("#version"));
+            lines.for_each(|line| definition.model.merges.push(line));
+            let class = settings.text("tokenizer_class").unwrap_or("GPT2Tokenizer");
+            splitter::imply(class, &mut definition);
+            definition.decoder = json!({"type": "ByteLevel"});
+        } else if let [.., Some(vocabulary)] = files {
+            let text = vocabulary.text()?;
+            definition.model.vocab.0 =
+                text.lines().map(|line| line.to_owned().into()).zip(0..).collect();
+            definition.model.continuing_subword_prefix = Some("##".into());
+            let lowercase = settings.flag("do_lower_case").unwrap_or(true);
+            definition.normalizer = json!({"type": "BertNormalizer", "lowercase": lowercase});
+        } else {
+            return Ok(None);
+        }
+        // These files do not say which tokens are special; transformers' classes have their own.
+        let usual = ["<|endoftext|>", "[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"];
+        let named: Vec<_> = special::named_tokens(settings).chain(usual).collect();
+        let special = definition.model.vocab.0.iter().filter(|(text, _)| named.contains(&&**text));
+        definition.added_tokens = special
+            .map(|(text, id)| Added { id: *id, content: text.to_string(), special: Some(true) })
+            .collect();
+        Ok(Some(definition))
+    }
+
+    pub(super) fn kind(&self) -> Kind {
+        let model = &self.model;
+        let prefix = model.continuing_subword_prefix.as_deref().unwrap_or_default();
+        let suffix = model.end_of_word_suffix.as_deref().unwrap_or_default();
+        let mut steps = steps(&self.pre_tokenizer).into_iter().chain(steps(&self.decoder));
+        match (model.r#type.as_deref(), prefix, suffix) {
+            (Some("WordPiece") | None, "##", _) => Kind::WordPiece,
+            (Some("BPE") | None, "", "") if steps.any(|s| s["type"] == "ByteLevel") => {
+                Kind::ByteLevel
+            }
+            (Some("BPE") | None, "", "") if model.byte_fallback => Kind::Pieces,
+            _ => Kind::Other,
+        }
+    }
+
+    pub(super) fn fill<'b>(&'b self, vocabulary: &mut Vocabulary<'b>) {
+        for (text, id) in &self.model.vocab.0 {
+            vocabulary.put(*id as usize, Cow::Borrowed(text), TokenType::Normal, 0.0);
+        }
+    }
+
+    pub(super) fn has_space_prefix(&self) -> bool {
+        let prepends = |step: &&Json| {
+            step["type"] == "Metaspace"
+                && step["prepend_scheme"] != "never"
+                && step["add_prefix_space"] != false
+        };
+        steps(&self.normalizer).iter().any(|step| step["type"] == "Prepend")
+            || steps(&self.pre_tokenizer).iter().any(prepends)
+    }
+}
+
+/// A stage of the pipeline as a flat list, whether it is absent, one step or a sequence.
+pub(super) fn steps(stage: &Json) -> Vec<&Json> {
+    let Some(fields) = stage.as_object() else { return Vec::new() };
+    match fields.values().find_map(Json::as_array).filter(|_| stage["type"] == "Sequence") {
+        Some(inner) => inner.iter().flat_map(steps).collect(),
+        None => vec![stage],
+    }
+}
+
+#[derive(Deserialize)]
+struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
+
+/// Tokens and their ids. A Unigram model's list of scores reads as empty.
+#[derive(Default)]
+pub(super) struct Entries<'a>(pub Vec<(Cow<'a, str>, u32)>);
+
+impl<'de: 'a, 'a> Deserialize<'de> for Entries<'a> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(Entries::default())
+    }
+}
+
+impl<'de: 'a, 'a> Visitor<'de> for Entries<'a> {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a vocabulary")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
+        while let Some((Text(text), id)) = map.next_entry()? {
+            self.0.push((text, id));
+        }
+        Ok(self)
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, list: A) -> Result<Self, A::Error> {
+        IgnoredAny.visit_seq(list).map(|_| self)
+    }
+}
+
+/// Merges in GGUF's form, two parts and a space, one after another.
+#[derive(Default)]
+pub(super) struct Merges {
+    text: String,
+    ends: Vec<usize>,
+}
+
+impl Merges {
+    fn push(&mut self, merge: &str) {
+        self.text.push_str(merge);
+        self.ends.push(self.text.len());
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.ends.len()
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = &str> {
+        let starts = [0].into_iter().chain(self.ends.iter().copied());
+        starts.zip(&self.ends).map(|(start, &end)| &self.text[start..end])
+    }
+
+    pub(super) fn to_array(&self) -> Array {
+        Array::from_joined_strings(self.text.clone().into_bytes(), self.ends.clone())
+    }
+}
+
+impl<'de> Deserialize<'de> for Merges {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_seq(Merges::default())
+    }
+}
+
+impl<'de> Visitor<'de> for Merges {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a list of merges")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut list: A) -> Result<Self, A::Error> {
+        while list.next_element_seed(NextMerge(&mut self))?.is_some() {}
+        Ok(self)
+    }
+}
+
+/// Appends one merge, which older files hold as a string and newer ones as a pair.
+struct NextMerge<'a>(&'a mut Merges);
+
+impl<'de> DeserializeSeed<'de> for NextMerge<'_> {
+    type Value = ();
+
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
+        deserializer.deserialize_any(self)
+    }
+}
+
+impl<'de> Visitor<'de> for NextMerge<'_> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a merge of two tokens")
+    }
+
+    fn visit_str<E: de::Error>(self, merge: &str) -> Result<(), E> {
+        self.0.push(merge);
+        Ok(())
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut pair: A) -> Result<(), A::Error> {
+        for (index, after) in [" ", ""].into_iter().enumerate() {
+            let part = pair.next_element()?;
+            let Text(part) = part.ok_or_else(|| de::Error::invalid_length(index, &self))?;
+            // A space within a part takes its byte-level form.
+            let part = if part.contains(' ') { part.replace(' ', "\u{120}").into() } else { part };
+            self.0.text.extend([&*part, after]);
+        }
+        self.0.push("");
+        Ok(())
+    }
+}

@@ -1,0 +1,288 @@
+//! A folder's tokenizer files as GGUF's `tokenizer.*` keys, and back.
+//!
+//! llama.cpp has three tokenizers that matter here: byte-level BPE (`gpt2`), SentencePiece's BPE
+//! (`llama`) and WordPiece (`bert`). The list of tokens always has one entry per embedding row.
+
+mod definition;
+mod rebuild;
+mod sentencepiece;
+mod special;
+mod splitter;
+mod template;
+mod vocabulary;
+
+use std::collections::{BTreeMap, HashMap};
+
+use serde_json::Value as Json;
+
+use self::definition::{Added, Definition, Kind, Merges};
+pub(super) use self::rebuild::read;
+use self::vocabulary::{TokenType, Vocabulary};
+use super::config::{Config, Dim, Settings};
+use super::family::Dialect;
+use super::losses::Losses;
+use crate::error::{Error, ErrorKind, Result};
+use crate::model::{Array, Metadata, Model, SideFile, Value};
+
+const DEFINITION: &str = "tokenizer.json";
+const SETTINGS: &str = "tokenizer_config.json";
+const SENTENCEPIECE: &str = "tokenizer.model";
+
+const MODEL: &str = "tokenizer.ggml.model";
+const PRE: &str = "tokenizer.ggml.pre";
+const TOKENS: &str = "tokenizer.ggml.tokens";
+const TYPES: &str = "tokenizer.ggml.token_type";
+const SCORES: &str = "tokenizer.ggml.scores";
+const MERGES: &str = "tokenizer.ggml.merges";
+const SPACE_PREFIX: &str = "tokenizer.ggml.add_space_prefix";
+const PREPEND_SCHEME: &str = "tokenizer.ggml.metaspace.prepend_scheme";
+const CLEAN_SPACES: &str = "tokenizer.ggml.clean_spaces";
+const NFC: &str = "tokenizer.ggml.normalizer.nfc";
+const LOWERCASE: &str = "tokenizer.ggml.normalizer.lowercase";
+const STRIP_ACCENTS: &str = "tokenizer.ggml.normalizer.strip_accents";
+
+/// SentencePiece's stand-in for a space, and llama.cpp's mark of a word's start in WordPiece.
+const SPACE: &str = "\u{2581}";
+/// The score that the reference converter gives added tokens.
+const ADDED_SCORE: f32 = -1000.0;
+
+/// Whether a side file is part of a tokenizer.
+pub(crate) fn is_file(name: &str) -> bool {
+    let others = ["vocab.json", "vocab.txt", "merges.txt", "added_tokens.json"];
+    ["tokenizer", "chat_template", "additional_chat_templates/", "special_tokens_map"]
+        .iter()
+        .any(|prefix| name.starts_with(prefix))
+        || others.contains(&name)
+}
+
+/// Writes every `tokenizer.*` key. `pre` overrides the name of the pre-tokenizer.
+pub(super) fn write(
+    model: &Model,
+    config: &Config,
+    pre: Option<&str>,
+    metadata: &mut Metadata,
+    losses: &mut Losses,
+) -> Result<()> {
+    let settings = Settings::read(model, SETTINGS)?;
+    let text = model.side_file(DEFINITION).map(SideFile::text).transpose()?;
+    let pieces = model.side_file(SENTENCEPIECE);
+    let definition = match &text {
+        Some(text) => Some(Definition::parse(text)?),
+        None if pieces.is_some() => None,
+        None => Some(Definition::from_older_files(model, &settings)?.ok_or_else(missing)?),
+    };
+    let mut vocabulary = Vocabulary::new(config.dim(Dim::Vocabulary)?)?;
+    let files = Files { model, settings: &settings, definition: definition.as_ref() };
+
+    let kind = definition.as_ref().map_or(Kind::Other, Definition::kind);
+    let (kind, usual_pre, space_prefix) = match (&definition, kind, pieces) {
+        (Some(definition), Kind::ByteLevel | Kind::WordPiece, _) => {
+            definition.fill(&mut vocabulary);
+            files.added()?.for_each(|added| vocabulary.add(&added, true));
+            let usual_pre = match (kind, pre) {
+                (Kind::ByteLevel, None) => splitter::choose(definition, &mut losses.notes)?,
+                // Unused for WordPiece; this is the reference converter's name for BERT's.
+                _ => "jina-v2-en",
+            };
+            (kind, usual_pre, None)
+        }
+        (_, _, Some(file)) => {
+            let space_prefix = files.fill_from_pieces(file, config, &mut vocabulary, losses)?;
+            (Kind::Pieces, "default", Some(space_prefix))
+        }
+        (Some(definition), Kind::Pieces, None) => {
+            files.fill_from_merges(definition, &mut vocabulary)?;
+            (kind, "default", Some(definition.has_space_prefix()))
+        }
+        _ => {
+            let message = "it is none of byte-level BPE, BPE with byte fallback and WordPiece";
+            return Err(Error::unsupported("tokenizer.kind", message).in_file(DEFINITION));
+        }
+    };
+    vocabulary.report_excess(losses);
+
+    metadata.set(MODEL, kind.gguf_name());
+    metadata.set(PRE, pre.unwrap_or(usual_pre));
+    vocabulary.write(kind, metadata);
+    if let (Some(definition), Kind::ByteLevel) = (&definition, kind) {
+        metadata.set(MERGES, definition.model.merges.to_array());
+    }
+    special::write(&files, config, kind, &vocabulary, metadata, losses)?;
+    template::write(model, &settings, metadata)?;
+    let is_gemma = kind == Kind::Pieces && config.family.dialect == Dialect::Gemma;
+    let stated = if is_gemma { Some(false) } else { settings.flag("add_prefix_space") };
+    let flags = [
+        (SPACE_PREFIX, stated.or(space_prefix)),
+        (CLEAN_SPACES, settings.flag("clean_up_tokenization_spaces")),
+    ];
+    flags
+        .iter()
+        .filter_map(|&(key, flag)| Some((key, flag?)))
+        .for_each(|(k, f)| metadata.set(k, f));
+    if let Some(definition) = &definition {
+        write_normalizer(definition, kind, metadata, losses);
+    }
+    Ok(())
+}
+
+pub(super) fn missing() -> Error {
+    Error::new(ErrorKind::NotFound, "there is no tokenizer.json, tokenizer.model or vocab file")
+        .with_rule("tokenizer.missing")
+        .with_hint("name a folder that has the tokenizer with --tokenizer, or use --raw")
+}
+
+/// The tokenizer's files, the two that are always wanted already parsed.
+struct Files<'a> {
+    model: &'a Model,
+    settings: &'a Settings,
+    definition: Option<&'a Definition<'a>>,
+}
+
+impl Files<'_> {
+    /// The tokens of `added_tokens.json`, then those of the settings.
+    fn added_by_settings(&self) -> Result<Vec<Added>> {
+        let mut added = Vec::new();
+        if let Some(file) = self.model.side_file("added_tokens.json") {
+            let ids: BTreeMap<String, u32> = file.json()?;
+            added.extend(ids.into_iter().map(|(content, id)| Added { id, content, special: None }));
+        }
+        for (id, token) in self.settings.object("added_tokens_decoder").unwrap_or_default().0 {
+            let (Ok(id), Some(content)) = (id.parse(), token["content"].as_str()) else {
+                let error = Error::malformed("tokenizer.added", "it is no id with a token's text");
+                return Err(error.at_key(&format!("added_tokens_decoder.{id}")).in_file(SETTINGS));
+            };
+            let special = Some(token["special"] == true);
+            added.push(Added { id, content: content.to_owned(), special });
+        }
+        Ok(added)
+    }
+
+    fn added_by_definition(&self) -> impl Iterator<Item = Added> {
+        let added = self.definition.into_iter().flat_map(|definition| &definition.added_tokens);
+        added.map(|added| Added { special: Some(added.special == Some(true)), ..added.clone() })
+    }
+
+    /// All added tokens. Where two have one id, the later is the one that transformers uses.
+    fn added(&self) -> Result<impl Iterator<Item = Added>> {
+        let (bare, described): (Vec<_>, Vec<_>) =
+            self.added_by_settings()?.into_iter().partition(|added| added.special.is_none());
+        let named: Vec<_> = special::named_tokens(self.settings).map(str::to_owned).collect();
+        let all = bare.into_iter().chain(self.added_by_definition()).chain(described);
+        Ok(all.map(move |added| {
+            let special = added.special == Some(true) || named.contains(&added.content);
+            Added { special: Some(special), ..added }
+        }))
+    }
+
+    /// Fills `vocabulary` from `tokenizer.model`, and says whether that puts a space before text.
+    fn fill_from_pieces(
+        &self,
+        file: &SideFile,
+        config: &Config,
+        vocabulary: &mut Vocabulary,
+        losses: &mut Losses,
+    ) -> Result<bool> {
+        let bytes = file.read()?;
+        let pieces = sentencepiece::parse(&bytes).ok_or_else(|| match file.text() {
+            Err(error) if error.rule() == Some("open.lfs_pointer") => error,
+            _ => Error::malformed("tokenizer.sentencepiece", "this is no SentencePiece model")
+                .in_file(file.name()),
+        })?;
+        if !pieces.is_bpe {
+            losses
+                .notes
+                .push("tokenizer.model is no BPE model: llama.cpp may split text otherwise");
+        }
+        for (id, piece) in pieces.pieces.into_iter().enumerate() {
+            vocabulary.put(id, piece.text.to_owned().into(), piece.kind, piece.score);
+        }
+        let tidies = config.family.dialect != Dialect::Phi3;
+        self.added_by_settings()?.iter().for_each(|added| vocabulary.add(added, tidies));
+        for added in self.added_by_definition() {
+            // Folders saved by transformers 5 list their added tokens nowhere else.
+            if !tidies || vocabulary.is_unused(added.id) {
+                vocabulary.add(&added, tidies);
+            }
+        }
+        Ok(pieces.has_space_prefix)
+    }
+
+    /// Fills `vocabulary` from a `tokenizer.json` that stands for a SentencePiece model. llama.cpp
+    /// merges the pair with the best score first, so a token scores by its first merge's rank.
+    fn fill_from_merges<'a>(
+        &self,
+        definition: &'a Definition,
+        vocabulary: &mut Vocabulary<'a>,
+    ) -> Result<()> {
+        let merges: &Merges = &definition.model.merges;
+        let mut ranks = HashMap::with_capacity(merges.len());
+        for (rank, merge) in merges.iter().enumerate() {
+            ranks.entry(merge.replacen(' ', "", 1)).or_insert(rank);
+        }
+        for (text, id) in &definition.model.vocab.0 {
+            let rank = ranks.get(&**text).copied().unwrap_or(merges.len());
+            let is_byte = text.len() == 6 && text.starts_with("<0x") && text.ends_with('>');
+            let kind = if is_byte { TokenType::Byte } else { TokenType::Normal };
+            vocabulary.put(*id as usize, (**text).into(), kind, -(rank as f32));
+        }
+        self.added()?.for_each(|added| vocabulary.add(&added, true));
+        Ok(())
+    }
+}
+
+fn write_normalizer(
+    definition: &Definition,
+    kind: Kind,
+    metadata: &mut Metadata,
+    losses: &mut Losses,
+) {
+    for step in definition::steps(&definition.normalizer) {
+        let name = step["type"].as_str().unwrap_or_default();
+        let flags = match name {
+            "NFC" => [(NFC, Some(true)), (NFC, None)],
+            "Lowercase" => [(LOWERCASE, Some(true)), (LOWERCASE, None)],
+            "StripAccents" => [(STRIP_ACCENTS, Some(true)), (STRIP_ACCENTS, None)],
+            _ => [
+                (LOWERCASE, step["lowercase"].as_bool()),
+                (STRIP_ACCENTS, step["strip_accents"].as_bool()),
+            ],
+        };
+        flags
+            .iter()
+            .filter_map(|&(key, flag)| Some((key, flag?)))
+            .for_each(|(k, f)| metadata.set(k, f));
+        if kind == Kind::ByteLevel && name != "NFC" {
+            losses.lose("normalizer", format!("llama.cpp does not apply the tokenizer's {name}"));
+        }
+    }
+    if kind == Kind::WordPiece && metadata.get(LOWERCASE) == Some(&Value::Bool(false)) {
+        losses.unheeded("the tokenizer's case sensitivity");
+    }
+    let mut splitters = definition::steps(&definition.pre_tokenizer).into_iter();
+    if let Some(scheme) =
+        splitters.find_map(|step| step.get("prepend_scheme").and_then(Json::as_str))
+    {
+        metadata.set(PREPEND_SCHEME, scheme);
+    }
+}
+
+/// `label` as a `general.name` that llama.cpp loads. A name that mentions Phi-3 makes it look up
+/// some tokens, and fail if one is missing.
+pub(super) fn loadable_name(label: &str, metadata: &Metadata) -> String {
+    let lower = label.to_ascii_lowercase();
+    let mentions = lower.match_indices("phi").map(|(at, word)| at + word.len());
+    let mentions: Vec<_> = mentions
+        .filter(|&end| lower[end..].starts_with('3') || lower[end..].starts_with("-3"))
+        .collect();
+    let has = |token: &str| {
+        let tokens = metadata.get(TOKENS).and_then(Value::as_array).and_then(Array::strings);
+        tokens.is_some_and(|mut tokens| tokens.any(|other| other == token.as_bytes()))
+    };
+    let mut name = label.to_owned();
+    if !mentions.is_empty() && !["<unk>", "<s>", "</s>", "<|endoftext|>"].into_iter().all(has) {
+        for &end in mentions.iter().rev() {
+            name.replace_range(end..end + usize::from(lower[end..].starts_with('-')), " ");
+        }
+    }
+    name
+}

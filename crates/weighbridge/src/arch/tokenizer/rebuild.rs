@@ -1,0 +1,289 @@
+//! `tokenizer.json` and its companions from GGUF's keys, splitting text as llama.cpp would.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+
+use serde::Serialize;
+use serde_json::{Value as Json, json};
+
+use super::definition::Kind;
+use super::special::{ROLES, add_key, id_key};
+use super::vocabulary::TokenType;
+use super::{
+    CLEAN_SPACES, DEFINITION, LOWERCASE, MERGES, MODEL, NFC, PRE, PREPEND_SCHEME, SCORES, SETTINGS,
+    SPACE, SPACE_PREFIX, STRIP_ACCENTS, TOKENS, TYPES, splitter, template,
+};
+use crate::arch::config::{Config, Settings};
+use crate::arch::json_file;
+use crate::error::{Error, Result};
+use crate::model::{Array, Metadata, Notes, SideFile, Value};
+
+struct Token<'a> {
+    id: u32,
+    text: Cow<'a, str>,
+    kind: TokenType,
+}
+
+/// The file, with its two long lists kept out of a JSON tree.
+#[derive(Serialize)]
+struct File<'a> {
+    #[serde(flatten)]
+    pipeline: Json,
+    model: Algorithm<'a>,
+}
+
+#[derive(Serialize)]
+struct Algorithm<'a> {
+    #[serde(flatten)]
+    settings: Json,
+    #[serde(serialize_with = "as_map")]
+    vocab: &'a [Token<'a>],
+    #[serde(skip_serializing_if = "Option::is_none")]
+    merges: Option<Vec<(&'a str, &'a str)>>,
+}
+
+fn as_map<S: serde::Serializer>(tokens: &&[Token], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_map(tokens.iter().map(|token| (&token.text, token.id)))
+}
+
+/// The tokenizer's files. The ids of its special tokens also go into `config`.
+pub(crate) fn read(
+    metadata: &Metadata,
+    pre: Option<&str>,
+    config: &mut Config,
+    notes: &mut Notes,
+) -> Result<Vec<SideFile>> {
+    let name = metadata.string(MODEL).filter(|name| !["none", "no_vocab"].contains(name));
+    let Some(name) = name else {
+        notes.push("the model has no tokenizer, so the folder gets none");
+        return Ok(Vec::new());
+    };
+    let kinds = [Kind::ByteLevel, Kind::Pieces, Kind::WordPiece];
+    let kind = kinds.into_iter().find(|kind| kind.gguf_name() == name).ok_or_else(|| {
+        Error::unsupported("tokenizer.kind", format!("cannot rebuild a '{name}' tokenizer"))
+            .with_hint("--raw converts the tensors under their own names")
+    })?;
+    let mut tokens = tokens(metadata, kind)?;
+    let settings = settings(metadata, kind, &mut tokens, config);
+    let keys = Keys { metadata, kind, tokens: &tokens, settings: &settings };
+    let (mut pipeline, model) = match kind {
+        Kind::ByteLevel => keys.byte_level(pre.or(metadata.string(PRE)).unwrap_or("default"))?,
+        Kind::Pieces => keys.pieces(),
+        _ => keys.word_piece(),
+    };
+    pipeline["version"] = "1.0".into();
+    pipeline["added_tokens"] = tokens.iter().filter_map(added).collect();
+    pipeline["post_processor"] = keys.post_processor();
+    let definition = json_file(DEFINITION, &File { pipeline, model });
+    Ok([vec![definition, json_file(SETTINGS, &settings.0)], template::read(metadata)].concat())
+}
+
+fn texts<'a>(metadata: &'a Metadata, key: &str) -> Result<Vec<&'a str>> {
+    let strings = metadata.get(key).and_then(Value::as_array).and_then(Array::strings);
+    let texts = strings.and_then(|strings| strings.map(|s| str::from_utf8(s).ok()).collect());
+    texts.ok_or_else(|| {
+        Error::malformed("tokenizer.key", "the tokenizer needs an array of UTF-8 strings here")
+            .at_key(key)
+    })
+}
+
+/// The tokens as transformers spells them, by id, without the fillers.
+fn tokens(metadata: &Metadata, algorithm: Kind) -> Result<Vec<Token<'_>>> {
+    let types = metadata.get(TYPES).and_then(Value::as_array);
+    let token = |(text, id): (_, u32)| {
+        let number = types.and_then(|types| types.get(id as usize)?.as_u64());
+        let kind = TokenType::from_number(number.unwrap_or(0));
+        let text = match str::strip_prefix(text, SPACE) {
+            _ if algorithm != Kind::WordPiece || kind == TokenType::Control => Cow::from(text),
+            Some(word) => word.into(),
+            None => format!("##{text}").into(),
+        };
+        let is_filler = kind == TokenType::Unused && text.starts_with("[PAD");
+        (!is_filler).then_some(Token { id, text, kind })
+    };
+    Ok(texts(metadata, TOKENS)?.into_iter().zip(0..).filter_map(token).collect())
+}
+
+/// `tokenizer_config.json`. A token with a role is made special if it is not.
+fn settings(
+    metadata: &Metadata,
+    kind: Kind,
+    tokens: &mut [Token],
+    config: &mut Config,
+) -> Settings {
+    let mut settings = Settings::default();
+    // This class takes tokenizer.json as it is; the others replace parts of it.
+    settings.set("tokenizer_class", "PreTrainedTokenizerFast");
+    for (role, spelling, in_bert) in ROLES {
+        let id = metadata.unsigned(&id_key(spelling));
+        let token = tokens.iter_mut().find(|token| match id {
+            Some(id) => u64::from(token.id) == id,
+            None if kind == Kind::WordPiece => token.text == in_bert,
+            None => role == "unk" && token.kind == TokenType::Unknown,
+        });
+        if ["bos", "eos", "pad"].contains(&role) {
+            config.settings.set(&format!("{role}_token_id"), token.as_ref().map(|token| token.id));
+        }
+        let Some(token) = token else { continue };
+        if token.kind == TokenType::Normal {
+            token.kind = TokenType::Control;
+        }
+        let name = if (role, kind) == ("bos", Kind::WordPiece) { "cls" } else { role };
+        settings.set(&format!("{name}_token"), &*token.text);
+    }
+    let turn_ends = ["eos", "eot", "eom"].map(|role| metadata.unsigned(&id_key(role)));
+    if turn_ends[0].is_some() && turn_ends[1..].iter().any(Option::is_some) {
+        config.settings.set("eos_token_id", Vec::from_iter(turn_ends.into_iter().flatten()));
+    }
+    let cleans = metadata.get(CLEAN_SPACES).and_then(Value::as_bool);
+    settings.set("clean_up_tokenization_spaces", cleans.unwrap_or(false));
+    settings.set("model_max_length", config.settings.get("max_position_embeddings").cloned());
+    if kind == Kind::WordPiece {
+        let inputs = ["input_ids", "token_type_ids", "attention_mask"];
+        settings.set("model_input_names", inputs.as_slice());
+    }
+    settings
+}
+
+fn added(token: &Token) -> Option<Json> {
+    let special = match token.kind {
+        TokenType::Control | TokenType::Unknown => true,
+        TokenType::UserDefined => false,
+        _ => return None,
+    };
+    Some(json!({
+        "id": token.id, "content": token.text, "single_word": false, "lstrip": false,
+        "rstrip": false, "normalized": false, "special": special,
+    }))
+}
+
+struct Keys<'a> {
+    metadata: &'a Metadata,
+    kind: Kind,
+    tokens: &'a [Token<'a>],
+    settings: &'a Settings,
+}
+
+impl<'a> Keys<'a> {
+    fn flag(&self, key: &str) -> Option<bool> {
+        self.metadata.get(key)?.as_bool()
+    }
+
+    fn byte_level(&self, pre: &str) -> Result<(Json, Algorithm<'a>)> {
+        let splitter = splitter::named(pre)?;
+        let merges = texts(self.metadata, MERGES)?.into_iter().map(|merge| merge.split_once(' '));
+        let merges = merges.collect::<Option<_>>().ok_or_else(|| {
+            Error::malformed("tokenizer.key", "a merge is not two tokens").at_key(MERGES)
+        })?;
+        // Files from before this key do not say that Qwen's tokenizer composes characters.
+        let composes = self.flag(NFC).unwrap_or(pre == "qwen2");
+        let pipeline = json!({
+            "normalizer": composes.then(|| json!({"type": "NFC"})),
+            "pre_tokenizer": splitter.to_json(),
+            "decoder": {
+                "type": "ByteLevel", "add_prefix_space": true, "trim_offsets": true,
+                "use_regex": true,
+            },
+        });
+        let settings = json!({"type": "BPE", "ignore_merges": splitter.ignore_merges});
+        Ok((pipeline, Algorithm { settings, vocab: self.tokens, merges: Some(merges) }))
+    }
+
+    fn pieces(&self) -> (Json, Algorithm<'a>) {
+        let has_prefix = self.flag(SPACE_PREFIX).unwrap_or(true);
+        let replace =
+            |from, to| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
+        let mut decoders =
+            vec![replace(SPACE, " "), json!({"type": "ByteFallback"}), json!({"type": "Fuse"})];
+        decoders.extend(
+            has_prefix.then(|| json!({"type": "Strip", "content": " ", "start": 1, "stop": 0})),
+        );
+        let mut pipeline = json!({"decoder": {"type": "Sequence", "decoders": decoders}});
+        let scheme = self.metadata.string(PREPEND_SCHEME);
+        if let Some(scheme @ ("first" | "always")) = scheme.filter(|_| has_prefix) {
+            pipeline["pre_tokenizer"] = json!({
+                "type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": false,
+            });
+        } else {
+            let prefix = has_prefix.then(|| json!({"type": "Prepend", "prepend": SPACE}));
+            let steps = Vec::from_iter(prefix.into_iter().chain([replace(" ", SPACE)]));
+            pipeline["normalizer"] = json!({"type": "Sequence", "normalizers": steps});
+        }
+        let settings = json!({
+            "type": "BPE", "unk_token": self.settings.get("unk_token"), "fuse_unk": true,
+            "byte_fallback": true,
+        });
+        (pipeline, Algorithm { settings, vocab: self.tokens, merges: Some(self.merges_by_score()) })
+    }
+
+    /// SentencePiece joins any two tokens that make up a third, the best score first.
+    fn merges_by_score(&self) -> Vec<(&'a str, &'a str)> {
+        /// Longer than any trained piece; it bounds the search within one token.
+        const LONGEST_PIECE: usize = 1024;
+        let scores = self.metadata.get(SCORES).and_then(Value::as_array);
+        let ids: HashMap<&str, u32> = self.tokens.iter().map(|t| (&*t.text, t.id)).collect();
+        let is_merged = |t: &&Token| t.kind == TokenType::Normal && t.text.len() <= LONGEST_PIECE;
+        let mut merges = Vec::new();
+        for token in self.tokens.iter().filter(is_merged) {
+            let score = scores.and_then(|scores| scores.get(token.id as usize)?.as_f64());
+            for (left, right) in
+                token.text.char_indices().skip(1).map(|(at, _)| token.text.split_at(at))
+            {
+                if let Some(parts) = ids.get(left).zip(ids.get(right)) {
+                    merges.push((score.unwrap_or(0.0), (token.id, parts), (left, right)));
+                }
+            }
+        }
+        merges.sort_by(|a, b| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1)));
+        merges.into_iter().map(|merge| merge.2).collect()
+    }
+
+    fn word_piece(&self) -> (Json, Algorithm<'a>) {
+        let pipeline = json!({
+            "normalizer": {
+                "type": "BertNormalizer", "clean_text": true, "handle_chinese_chars": true,
+                "strip_accents": self.flag(STRIP_ACCENTS),
+                "lowercase": self.flag(LOWERCASE).unwrap_or(true),
+            },
+            "pre_tokenizer": {"type": "BertPreTokenizer"},
+            "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": true},
+        });
+        let settings = json!({
+            "type": "WordPiece", "unk_token": self.settings.text("unk_token").unwrap_or("[UNK]"),
+            "continuing_subword_prefix": "##", "max_input_chars_per_word": 100,
+        });
+        (pipeline, Algorithm { settings, vocab: self.tokens, merges: None })
+    }
+
+    fn post_processor(&self) -> Json {
+        let is_bert = self.kind == Kind::WordPiece;
+        let usually_starts = match self.kind {
+            Kind::ByteLevel => self
+                .metadata
+                .string(PRE)
+                .is_some_and(|pre| ["llama-bpe", "llama3", "llama-v3", "tekken"].contains(&pre)),
+            _ => true,
+        };
+        let token = |role: &str, name: &str, usually| {
+            let text = self.settings.text(name)?;
+            let adds = self.flag(&add_key(role)).unwrap_or(usually);
+            self.tokens.iter().rfind(|token| adds && token.text == text)
+        };
+        let first = token("bos", if is_bert { "cls_token" } else { "bos_token" }, usually_starts);
+        let last = token("eos", "eos_token", is_bert);
+        let framed = |first: Option<&Token>, name: &str, segment: u8| {
+            let special =
+                |token: &Token| json!({"SpecialToken": {"id": token.text, "type_id": segment}});
+            let text = json!({"Sequence": {"id": name, "type_id": segment}});
+            Vec::from_iter(first.map(special).into_iter().chain([text]).chain(last.map(special)))
+        };
+        let described = first.into_iter().chain(last).map(|token| {
+            (&*token.text, json!({"id": token.text, "ids": [token.id], "tokens": [token.text]}))
+        });
+        let pair = [framed(first, "A", 0), framed(first.filter(|_| !is_bert), "B", 1)].concat();
+        json!({
+            "type": "TemplateProcessing", "single": framed(first, "A", 0), "pair": pair,
+            "special_tokens": Json::from_iter(described),
+        })
+    }
+}

@@ -1,0 +1,68 @@
+//! Chat templates, from their files and back.
+
+use serde_json::Value as Json;
+
+use crate::arch::config::Settings;
+use crate::error::Result;
+use crate::model::{Array, Metadata, Model, SideFile};
+
+const KEY: &str = "tokenizer.chat_template";
+const FILE: &str = "chat_template.jinja";
+const FOLDER: &str = "additional_chat_templates/";
+const DEFAULT: &str = "default";
+
+pub(super) fn write(model: &Model, settings: &Settings, metadata: &mut Metadata) -> Result<()> {
+    let mut names = Vec::new();
+    for (name, template) in find(model, settings)? {
+        if name == DEFAULT {
+            metadata.set(KEY, template);
+        } else if !name.is_empty() {
+            metadata.set(&format!("{KEY}.{}", plain(&name)), template);
+            names.push(plain(&name));
+        }
+    }
+    if !names.is_empty() {
+        metadata.set("tokenizer.chat_templates", Array::from_iter(names));
+    }
+    Ok(())
+}
+
+/// A name that is safe in a key and in a path.
+fn plain(name: &str) -> String {
+    name.replace(|c: char| !c.is_ascii_alphanumeric(), "_")
+}
+
+/// Names and templates. As in transformers, files of their own win over the settings.
+fn find(model: &Model, settings: &Settings) -> Result<Vec<(String, String)>> {
+    if let Some(file) = model.side_file(FILE) {
+        let others = model.side_files().iter().filter_map(|file| {
+            Some((file.name().strip_prefix(FOLDER)?.strip_suffix(".jinja")?, file))
+        });
+        let all = [(DEFAULT, file)].into_iter().chain(others);
+        return all.map(|(name, file)| Ok((name.to_owned(), file.text()?))).collect();
+    }
+    let own = Settings::read(model, "chat_template.json")?;
+    let named = |entry: &Json| {
+        Some((entry["name"].as_str()?.to_owned(), entry["template"].as_str()?.to_owned()))
+    };
+    Ok(match own.get("chat_template").or(settings.get("chat_template")) {
+        Some(Json::String(template)) => vec![(DEFAULT.to_owned(), template.clone())],
+        Some(Json::Array(entries)) => entries.iter().filter_map(named).collect(),
+        _ => Vec::new(),
+    })
+}
+
+pub(super) fn read(metadata: &Metadata) -> Vec<SideFile> {
+    let mut files = Vec::<SideFile>::new();
+    for (key, template) in metadata.iter().filter_map(|(key, value)| Some((key, value.as_str()?))) {
+        let name = match key.strip_prefix(KEY).map(|rest| (rest, rest.strip_prefix('.'))) {
+            Some(("", _)) => FILE.to_owned(),
+            Some((_, Some(name))) => format!("{FOLDER}{}.jinja", plain(name)),
+            _ => continue,
+        };
+        if files.iter().all(|file| file.name() != name) {
+            files.push(SideFile::inline(&name, template));
+        }
+    }
+    files
+}

@@ -1,0 +1,142 @@
+//! The list of tokens, with exactly one entry for each embedding row.
+
+use std::borrow::Cow;
+
+use super::definition::{Added, Kind};
+use super::{ADDED_SCORE, SCORES, SPACE, TOKENS, TYPES};
+use crate::arch::losses::Losses;
+use crate::error::{Error, Result};
+use crate::model::{Array, Metadata};
+
+/// The largest real vocabularies have some 260 thousand tokens.
+const MOST_TOKENS: u64 = 1 << 22;
+const UNUSED_SCORE: f32 = -10_000.0;
+
+/// GGUF's numbers, which are SentencePiece's.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum TokenType {
+    Normal = 1,
+    Unknown = 2,
+    Control = 3,
+    UserDefined = 4,
+    Unused = 5,
+    Byte = 6,
+}
+
+impl TokenType {
+    pub(super) fn from_number(number: u64) -> Self {
+        let others = [Self::Unknown, Self::Control, Self::UserDefined, Self::Unused, Self::Byte];
+        others.into_iter().find(|&kind| kind as u64 == number).unwrap_or(Self::Normal)
+    }
+}
+
+#[derive(Clone)]
+struct Token<'a> {
+    text: Cow<'a, str>,
+    kind: TokenType,
+    score: f32,
+}
+
+pub(super) struct Vocabulary<'a> {
+    rows: Vec<Option<Token<'a>>>,
+    /// Ordinary tokens whose ids have no row.
+    excess: usize,
+    /// Added ones likewise. A text model may well lack an image token's row.
+    excess_added: Vec<String>,
+}
+
+impl<'a> Vocabulary<'a> {
+    pub(super) fn new(rows: u64) -> Result<Self> {
+        if rows > MOST_TOKENS {
+            let message = format!("a vocabulary may have at most {MOST_TOKENS} tokens, not {rows}");
+            return Err(Error::over_limit("tokenizer.size", message));
+        }
+        Ok(Self { rows: vec![None; rows as usize], excess: 0, excess_added: Vec::new() })
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.rows.len()
+    }
+
+    pub(super) fn put(&mut self, id: usize, text: Cow<'a, str>, kind: TokenType, score: f32) {
+        match self.rows.get_mut(id) {
+            Some(row) => *row = Some(Token { text, kind, score }),
+            None => self.excess += 1,
+        }
+    }
+
+    /// Puts in an added token. With `tidy`, one that looks like a control token becomes one, and
+    /// the others get real spaces, since llama.cpp looks for them in the raw text.
+    pub(super) fn add(&mut self, added: &Added, tidy: bool) {
+        let Added { id, content, special } = added;
+        if *id as usize >= self.len() {
+            if !self.excess_added.contains(content) && self.excess_added.len() < 1000 {
+                self.excess_added.push(content.clone());
+            }
+            return;
+        }
+        let tidy = tidy && special.is_some();
+        let (text, kind) = match *special == Some(true) || (tidy && looks_special(content)) {
+            true => (content.clone(), TokenType::Control),
+            false if tidy => (content.replace(SPACE, " "), TokenType::UserDefined),
+            false => (content.clone(), TokenType::UserDefined),
+        };
+        self.put(*id as usize, text.into(), kind, ADDED_SCORE);
+    }
+
+    pub(super) fn is_unused(&self, id: u32) -> bool {
+        self.rows.get(id as usize).is_none_or(Option::is_none)
+    }
+
+    pub(super) fn id_of(&self, text: &str) -> Option<u32> {
+        let is_it = |row: &Option<Token>| row.as_ref().is_some_and(|token| token.text == text);
+        // Added tokens come last, and win over an ordinary twin.
+        self.rows.iter().rposition(is_it).map(|id| id as u32)
+    }
+
+    pub(super) fn report_excess(&self, losses: &mut Losses) {
+        if self.excess > 0 {
+            let (excess, rows) = (self.excess, self.len());
+            let effect =
+                format!("{excess} tokens of the tokenizer lie past the model's {rows} rows");
+            losses.lose("vocab_size", effect);
+        }
+        if !self.excess_added.is_empty() {
+            let names: Vec<_> = self.excess_added.iter().map(String::as_str).collect();
+            let names = crate::arch::abridged(&names, "tokens");
+            losses.notes.push(format!("left out added tokens without an embedding: {names}"));
+        }
+    }
+
+    pub(super) fn write(&self, kind: Kind, metadata: &mut Metadata) {
+        let (mut bytes, mut ends) = (Vec::new(), Vec::with_capacity(self.len()));
+        for (id, row) in self.rows.iter().enumerate() {
+            let text =
+                row.as_ref().map_or_else(|| format!("[PAD{id}]").into(), |t| Cow::from(&*t.text));
+            let is_control = row.as_ref().is_some_and(|token| token.kind == TokenType::Control);
+            // llama.cpp marks the pieces that start a word, WordPiece those that do not.
+            let pieces = match text.strip_prefix("##") {
+                _ if kind != Kind::WordPiece || is_control => ["", &*text],
+                Some(rest) => ["", rest],
+                None => [SPACE, &*text],
+            };
+            pieces.iter().for_each(|piece| bytes.extend_from_slice(piece.as_bytes()));
+            ends.push(bytes.len());
+        }
+        metadata.set(TOKENS, Array::from_joined_strings(bytes, ends));
+        let rows = self.rows.iter().map(Option::as_ref);
+        if kind == Kind::Pieces {
+            let scores = rows.clone().map(|row| row.map_or(UNUSED_SCORE, |token| token.score));
+            metadata.set(SCORES, Array::from_iter(scores));
+        }
+        let types = rows.map(|row| row.map_or(TokenType::Unused, |token| token.kind) as i32);
+        metadata.set(TYPES, Array::from_iter(types));
+    }
+}
+
+/// Publishers often forget to mark tokens of these shapes as special.
+fn looks_special(text: &str) -> bool {
+    let brackets = [("<|", "|>"), ("<\u{ff5c}", "\u{ff5c}>"), ("<unused", ">")];
+    brackets.iter().any(|(open, close)| text.starts_with(open) && text.ends_with(close))
+        || ["<pad>", "<mask>", "<2mass>", "[@BOS@]"].contains(&text)
+}

@@ -1,0 +1,113 @@
+//! Sliding-window attention, from a config and back.
+
+use serde_json::Value as Json;
+
+use super::config::{Config, Dim, bad_setting};
+use super::family::{Rope, Window};
+use super::keys::{KeyReader, KeyWriter};
+use super::losses::Losses;
+use crate::error::Result;
+
+const SIZE: &str = "attention.sliding_window";
+const PERIOD: &str = "attention.sliding_window_pattern";
+const SLIDING: &str = "sliding_attention";
+const FULL: &str = "full_attention";
+
+pub(super) fn write(config: &Config, keys: &mut KeyWriter, losses: &mut Losses) -> Result<()> {
+    let (kind, settings) = (config.family.window, &config.settings);
+    let is_off = kind == Window::LostIfUsed && settings.flag("use_sliding_window") != Some(true);
+    if kind == Window::None || is_off {
+        return Ok(());
+    }
+    let layers = config.layers()?;
+    let size = settings.count("sliding_window")?.unwrap_or(0);
+    // A window that covers the whole context hides nothing.
+    let hides = (1..config.dim(Dim::Positions)?).contains(&size.into());
+    let listed = listed_layers(config)?;
+    match kind {
+        Window::Recorded => {
+            keys.set(SIZE, size);
+            if hides {
+                losses.unheeded("sliding_window");
+            }
+        }
+        Window::Periodic(usual) => {
+            let period = settings.count("sliding_window_pattern")?.map_or(usual, u64::from);
+            let sliding = listed.unwrap_or_else(|| pattern(period, layers));
+            write_periodic(config, usual, &sliding, size, keys, losses);
+        }
+        _ => {
+            let first = settings.count("max_window_layers")?.map_or(0, u64::from);
+            let has_range = config.family.defaults.contains("max_window_layers");
+            let slides = listed.map_or(!has_range || first < layers, |list| list.contains(&true));
+            if hides && slides {
+                let effect = format!("llama.cpp attends to all tokens, not the last {size}");
+                losses.lose("sliding_window", effect);
+            }
+        }
+    }
+    Ok(())
+}
+
+fn write_periodic(
+    config: &Config,
+    usual: u64,
+    sliding: &[bool],
+    size: u32,
+    keys: &mut KeyWriter,
+    losses: &mut Losses,
+) {
+    // Only for Gemma 3 does llama.cpp read a missing window as none.
+    if !sliding.contains(&true) && config.family.rope == Rope::Gemma3 {
+        return;
+    }
+    match size {
+        0 => losses.lose("sliding_window", "it is off, and llama.cpp needs one"),
+        _ => keys.set(SIZE, size),
+    }
+    let layers = sliding.len() as u64;
+    if sliding == pattern(usual, layers) {
+        return;
+    }
+    let period = sliding.iter().take_while(|&&slides| slides).count() as u32 + 1;
+    if period > 1 && sliding == pattern(period.into(), layers) {
+        keys.set(PERIOD, period);
+    } else {
+        losses.lose("layer_types", format!("llama.cpp gives one layer in {usual} full attention"));
+    }
+}
+
+/// Which layers slide, when every `period`-th does not.
+fn pattern(period: u64, layers: u64) -> Vec<bool> {
+    (1..=layers).map(|layer| !layer.is_multiple_of(period)).collect()
+}
+
+fn listed_layers(config: &Config) -> Result<Option<Vec<bool>>> {
+    let Some(list) = config.settings.get("layer_types") else { return Ok(None) };
+    let layers = config.layers()?;
+    let slides = |kind: &Json| [FULL, SLIDING].iter().position(|name| kind == name).map(|i| i == 1);
+    let list = list.as_array().filter(|list| list.len() as u64 == layers);
+    let sliding: Option<Vec<bool>> = list.and_then(|list| list.iter().map(slides).collect());
+    let problem = format!("this must name {FULL} or {SLIDING} for each of {layers} layers");
+    sliding.map(Some).ok_or_else(|| bad_setting("layer_types", problem))
+}
+
+pub(super) fn read(keys: KeyReader, config: &mut Config) -> Result<()> {
+    let size = keys.count(SIZE)?.filter(|&size| size > 0);
+    match config.family.window {
+        Window::None | Window::LostIfUsed => {}
+        Window::Lost => config.settings.set("sliding_window", Json::Null),
+        Window::Recorded => config.settings.set("sliding_window", size),
+        Window::Periodic(usual) => {
+            let is_off = size.is_none() && config.family.rope == Rope::Gemma3;
+            let period = if is_off { 1 } else { keys.count(PERIOD)?.unwrap_or(usual) };
+            let name = |slides| if slides { SLIDING } else { FULL };
+            let kinds: Vec<_> = pattern(period, config.layers()?).into_iter().map(name).collect();
+            config.settings.set("layer_types", kinds);
+            if let Some(size) = size {
+                config.settings.set("sliding_window", size);
+            }
+        }
+    }
+    Ok(())
+}
