@@ -51,6 +51,14 @@ struct EnclosedFile {
     base64: Blob,
 }
 
+/// Whether restoring the envelope of `model` could change any of its tensors.
+pub(crate) fn may_change_tensors(model: &Model) -> bool {
+    model.metadata.get(KEY).is_some_and(|stored| {
+        let text = stored.as_str();
+        text.is_none_or(|text| text.contains("\"wrapped\"") || text.contains("\"annotated\""))
+    })
+}
+
 /// A digest of the stored tensors' names, types and shapes. Other tools copy keys blindly while
 /// they change tensors, and this is how that shows.
 fn fingerprint(model: &Model) -> String {

@@ -5,6 +5,7 @@
 //! folder and one row of [`CONTAINERS`].
 
 pub(crate) mod gguf;
+pub(crate) mod hurray;
 mod numbering;
 pub(crate) mod safetensors;
 mod script;
@@ -22,8 +23,14 @@ use crate::io::Source;
 use crate::model::{Format, Model, Name, Tensor, Value};
 
 /// In the order in which content is tried: formats without a magic number come last.
-pub(crate) const CONTAINERS: &[&dyn Container] =
-    &[&gguf::Gguf, &zt::ZTensor, &trit::Trit, &safetensors::Safetensors];
+pub(crate) const CONTAINERS: &[&dyn Container] = &[
+    &gguf::Gguf,
+    &zt::ZTensor,
+    &trit::Trit,
+    &hurray::File,
+    &hurray::Stream,
+    &safetensors::Safetensors,
+];
 
 /// How many bytes [`Container::recognizes`] is shown, if the source has that many.
 pub(crate) const HEAD_LEN: u64 = 256;
@@ -46,6 +53,11 @@ pub(crate) trait Container: Sync {
 
     /// Reads one file. The caller adds the file's name to errors.
     fn read(&self, source: &Source) -> Result<Model>;
+
+    /// The keys and the one tensor called `name`, if an index makes that quicker than reading all.
+    fn read_one(&self, _source: &Source, _name: &str) -> Result<Option<Model>> {
+        Ok(None)
+    }
 
     /// Succeeds if the format holds `tensor` as it is. The error says why not.
     fn check_tensor(&self, tensor: &Tensor) -> Result<()>;

@@ -18,8 +18,13 @@ impl Format {
     pub const ZT: Format = Format("zt");
     /// `.trit`, version 1: ternary weights as bit planes.
     pub const TRIT: Format = Format("trit");
+    /// Hurray's file, version 1.
+    pub const HURRAY: Format = Format("hurray");
+    /// Hurray's plain stream: tensors one after another, without names or keys.
+    pub const HURRAY_STREAM: Format = Format("hurray-stream");
 
-    const ALL: &[Format] = &[Self::SAFETENSORS, Self::GGUF, Self::ZT, Self::TRIT];
+    const ALL: &[Format] =
+        &[Self::SAFETENSORS, Self::GGUF, Self::ZT, Self::TRIT, Self::HURRAY, Self::HURRAY_STREAM];
 }
 
 impl fmt::Display for Format {

@@ -5,6 +5,7 @@ mod folder;
 #[cfg(feature = "hub")]
 mod hub;
 mod listing;
+mod one;
 mod shards;
 mod zt_shards;
 
