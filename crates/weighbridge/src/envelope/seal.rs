@@ -109,6 +109,9 @@ impl<'a> Sealer<'a> {
             }
         }
         if to_text(&envelope) != to_text(&Envelope::default()) {
+            if !model.is_ordered && self.container.tensor_order().is_none() {
+                sort_by_name(model)?;
+            }
             (envelope.version, envelope.ordered) = (VERSION, model.is_ordered);
             envelope.tensors = fingerprint(model);
             model.metadata.set(KEY, to_text(&envelope));
@@ -138,6 +141,19 @@ impl<'a> Sealer<'a> {
         }
         left_out
     }
+}
+
+/// The envelope is about to say that this file's order means nothing, so other formats will not
+/// keep it. Only a fixed order lets the file come back from them byte for byte.
+fn sort_by_name(model: &mut Model) -> Result<()> {
+    let mut keys = Vec::from_iter(model.metadata.entries());
+    keys.sort_unstable_by(|a, b| a.0.cmp(b.0));
+    let mut sorted = Metadata::new();
+    keys.into_iter().for_each(|(key, value)| _ = sorted.insert(key.clone(), value.clone()));
+    model.metadata = sorted;
+    let mut tensors = model.take_tensors();
+    tensors.sort_unstable_by(|a, b| a.name().cmp(b.name()));
+    model.extend(tensors.into_iter().map(Ok))
 }
 
 fn to_text(envelope: &Envelope) -> String {
