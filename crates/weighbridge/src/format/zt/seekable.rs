@@ -25,6 +25,8 @@ const SEEKABLE_MAGIC: u32 = 0x8f92_eab1;
 const TABLE_HEAD_LEN: u64 = 8;
 const TABLE_TAIL_LEN: u64 = 9;
 const ENTRY_CHECKSUMS: u8 = 0x80;
+/// Of a frame's header. Encoders must clear it and zstd ignores it, so damage there would not show.
+const UNUSED_BIT: u8 = 0x10;
 
 /// A thread keeps a few frames, as a tensor's parts are read side by side and in small pieces.
 const FRAMES_KEPT: usize = 6;
@@ -150,6 +152,9 @@ impl Decoder {
         let [start, end] = [0, 1].map(|next| frames.bounds[index as usize + next]);
         let mut frame = Scratch::new((end - start) as usize);
         self.stored.read_at(start, frame.bytes())?;
+        if frame.bytes().get(4).is_some_and(|descriptor| descriptor & UNUSED_BIT != 0) {
+            return Err(fault(format!("the header of frame {index} is damaged")));
+        }
         let stated = content.len();
         let decoded = DECOMPRESSOR.with_borrow_mut(|zstd| {
             zstd.decompress_to_buffer(frame.bytes(), content).map_err(|error| error.to_string())
