@@ -13,6 +13,16 @@ pub(crate) enum Answer {
     No,
 }
 
+impl Answer {
+    /// The answer to a question. It stands even if the reader of the report went away.
+    pub(crate) fn after(printed: Outcome<()>, is_yes: bool) -> Outcome {
+        match printed {
+            Err(failure) if !failure.is_closed_pipe() => Err(failure),
+            _ => Ok(if is_yes { Self::Yes } else { Self::No }),
+        }
+    }
+}
+
 pub(crate) enum Failure {
     Library(weighbridge::Error),
     /// The flags do not fit together or do not fit the input.

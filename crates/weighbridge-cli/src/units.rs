@@ -26,6 +26,15 @@ pub(crate) fn weights(count: u64) -> String {
     scaled(count, ["", "K", "M", "B", "T"])
 }
 
+/// Four significant digits, with an exponent only where they would drown in zeros.
+pub(crate) fn figure(value: f64) -> String {
+    match value.abs() {
+        size @ 1e-3..1e4 => format!("{value:.*}", (3.0 - size.log10().floor()) as usize),
+        size if size == 0.0 || !size.is_finite() => value.to_string(),
+        _ => format!("{value:.3e}"),
+    }
+}
+
 /// `1 tensor`, `2 tensors`.
 pub(crate) fn count(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })

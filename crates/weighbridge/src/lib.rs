@@ -24,6 +24,7 @@
 //! | Read and set keys | [`Metadata`], [`Value`] |
 //! | Write or convert | [`convert`], [`Plan`], [`write`](fn@write), [`StreamWriter`] |
 //! | Quantize as llama.cpp does | [`Mix`], [`Quantization`] |
+//! | Check, compare, summarise | [`verify`](fn@verify), [`diff`](fn@diff), [`stats`](fn@stats) |
 //! | Encode and decode rows | [`encode`], [`decode`] |
 //! | Multiply by a ternary matrix | [`TernaryMatrix`], [`Activations`] |
 
@@ -33,6 +34,7 @@ compile_error!("weighbridge needs a little-endian machine");
 mod arch;
 mod codec;
 mod convert;
+mod diff;
 mod envelope;
 mod error;
 mod exec;
@@ -45,9 +47,12 @@ mod model;
 mod open;
 mod ops;
 mod plan;
+mod stats;
+mod verify;
 
 pub use codec::{decode, encode, encode_weighted};
 pub use convert::{ConvertOptions, Plan, Report, StreamWriter, convert, write};
+pub use diff::{ChangeSize, Diff, KeyChange, TensorChange, diff};
 pub use error::{Error, ErrorKind, Result, escape};
 pub use exec::{Progress, Workers};
 pub use identity::id;
@@ -58,3 +63,5 @@ pub use model::{
     Array, Digest, DigestAlgorithm, Format, Metadata, Model, Part, SideFile, Tensor, Type, Value,
 };
 pub use open::{OpenOptions, open};
+pub use stats::{Stats, stats};
+pub use verify::{Verification, verify};

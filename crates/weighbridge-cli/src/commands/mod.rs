@@ -2,9 +2,13 @@
 
 mod cat;
 mod convert;
+mod diff;
 mod id;
 mod info;
 mod ls;
+mod meta;
+mod stats;
+mod verify;
 
 use std::path::PathBuf;
 
@@ -38,7 +42,11 @@ pub(crate) enum Command {
     Info(info::Info),
     Ls(ls::Ls),
     Cat(cat::Cat),
+    Verify(verify::Verify),
     Id(id::Id),
+    Diff(diff::Diff),
+    Stats(stats::Stats),
+    Meta(meta::Meta),
 }
 
 impl Command {
@@ -49,6 +57,10 @@ impl Command {
             Self::Ls(command) => command.run(console),
             Self::Id(command) => command.run(console),
             Self::Cat(command) => command.run(console),
+            Self::Verify(command) => command.run(console),
+            Self::Diff(command) => command.run(console),
+            Self::Stats(command) => command.run(console),
+            Self::Meta(command) => command.run(console),
         }
     }
 }

@@ -3,6 +3,7 @@
 mod digests;
 mod earlier;
 mod options;
+mod read_back;
 mod report;
 mod stream_writer;
 mod transform;
@@ -54,6 +55,9 @@ fn plan_stream(
     format: Format,
     options: &ConvertOptions,
 ) -> Result<(Script, Report)> {
+    if options.verify {
+        return Err(read_back::impossible());
+    }
     let mut options = options.clone();
     let report = prepare(model, format, None, &mut options)?;
     if options.max_shard_size.is_some() || report.split.is_some() {
@@ -124,7 +128,16 @@ impl Plan {
         report.set_files(outputs.iter().map(file), is_exact);
 
         let names = Vec::from_iter(outputs.iter().map(|output| output.name.as_str()));
-        if !(destination.is_device() && names.len() == 1) {
+        if options.verify && destination.is_device() {
+            return Err(read_back::impossible());
+        }
+        if options.in_place {
+            if model.sources.len() != 1 || names.len() != 1 || destination.is_device() {
+                return Err(Error::invalid("only a single file can be replaced in place")
+                    .with_hint("write a changed copy instead"));
+            }
+            options.force = true;
+        } else if !(destination.is_device() && names.len() == 1) {
             let replaced = destination.replaced(&names, true)?;
             for input in options.base.iter().chain([model]) {
                 destination.check_spares_inputs(&replaced, input)?;
@@ -158,6 +171,14 @@ impl Plan {
         let paths = names.iter().map(|name| destination.path_of(name));
         report.set_files(paths.zip(staged.sizes.iter().copied()), true);
         report.add_findings();
+        let start = names.last().copied().unwrap_or_default();
+        if options.verify {
+            read_back::check(&staged.folder().join(start), &destination, &report.model, &options)?;
+        }
+        if options.in_place {
+            let mode = destination.path_of(start).metadata()?.permissions();
+            std::fs::set_permissions(staged.folder().join(start), mode)?;
+        }
         staged.publish()?;
         Ok(report)
     }

@@ -25,6 +25,8 @@ pub struct ConvertOptions {
     pub(super) fit: FitOptions,
     pub(super) base: Option<Model>,
     pub(super) append: bool,
+    pub(super) verify: bool,
+    pub(super) in_place: bool,
     pub(super) force: bool,
     pub(super) skip_sync: bool,
     pub(super) workers: Workers,
@@ -128,6 +130,20 @@ impl ConvertOptions {
     /// Replaces an existing destination, unless it is one of the inputs.
     pub fn force(mut self, force: bool) -> Self {
         self.force = force;
+        self
+    }
+
+    /// Lets the destination be the one file that the model was read from. It is replaced, with its
+    /// permissions kept, only once the new file is whole.
+    pub fn in_place(mut self, in_place: bool) -> Self {
+        self.in_place = in_place;
+        self
+    }
+
+    /// Reads the output back before publishing it: it must pass [`verify`](fn@crate::verify) and
+    /// hold the planned tensors, which are computed again for this.
+    pub fn verify(mut self, verify: bool) -> Self {
+        self.verify = verify;
         self
     }
 

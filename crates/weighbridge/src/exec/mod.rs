@@ -9,6 +9,7 @@ mod folder;
 mod pipeline;
 mod sharing;
 mod sink;
+mod spans;
 mod staging;
 mod workers;
 mod write;

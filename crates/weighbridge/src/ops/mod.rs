@@ -8,6 +8,7 @@ mod cast;
 mod decoded;
 mod dequantize;
 mod elements;
+mod pieces;
 mod rows;
 pub(crate) mod ternary;
 mod transpose;
@@ -15,6 +16,7 @@ mod values;
 
 pub(crate) use cast::{cast, quantize};
 pub(crate) use decoded::{decoded, decoded_for_ggml};
+pub(crate) use pieces::pieces;
 pub(crate) use rows::{concatenate, gather_rows, slice};
 pub(crate) use transpose::transpose;
 pub(crate) use values::Values;

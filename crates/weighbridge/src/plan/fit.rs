@@ -2,7 +2,7 @@
 
 use super::ternary;
 use crate::envelope::Sealer;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::format::Container;
 use crate::model::{Format, Model, Notes, Tensor};
 use crate::ops::Values;
@@ -25,9 +25,6 @@ pub(crate) fn fit(
     options: FitOptions,
 ) -> Result<Model> {
     let mut sealer = Sealer::new(container, !options.no_envelope);
-    if options.wrap && !sealer.is_enabled() {
-        return Err(Error::invalid("--wrap needs an envelope, and this output has none"));
-    }
     let tensors = model.take_tensors();
     let fitted = Vec::from_iter(tensors.iter().map(|tensor| {
         fit_tensor(tensor, container.format(), &mut sealer, options, &mut model.notes)
@@ -53,7 +50,7 @@ fn fit_tensor(
 ) -> Result<Tensor> {
     let refusal = match sealer.admit(tensor) {
         Ok(admitted) => return Ok(admitted),
-        Err(_) if options.wrap => return sealer.wrap(tensor),
+        Err(_) if options.wrap && sealer.is_enabled() => return sealer.wrap(tensor),
         Err(refusal) => refusal,
     };
     let refusal = match ternary::repack(tensor, target, notes) {

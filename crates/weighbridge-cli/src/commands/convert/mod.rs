@@ -80,6 +80,10 @@ pub(crate) struct Convert {
     #[arg(long)]
     dry_run: bool,
 
+    /// Read the output back and compare it with the plan before publishing it
+    #[arg(long)]
+    verify: bool,
+
     /// Replace an existing DST
     #[arg(long)]
     force: bool,
@@ -148,6 +152,7 @@ impl Convert {
             .append(self.append)
             .wrap(self.wrap)
             .envelope(!self.no_envelope)
+            .verify(self.verify)
             .force(self.force)
             .sync(!self.no_sync)
             .workers(self.workers.workers(console));

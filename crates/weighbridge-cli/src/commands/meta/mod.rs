@@ -1,0 +1,130 @@
+//! `weigh meta`: showing keys, and writing a copy with some changed.
+
+mod parse;
+mod show;
+
+use std::io::IsTerminal;
+use std::path::{Path, PathBuf};
+
+use clap::{ArgGroup, Args};
+use serde_json::json;
+use weighbridge::{ConvertOptions, Metadata, Model, Plan, Value, escape};
+
+pub(super) use self::show::{abridged, float_json, value_json};
+use crate::args::{self, SOURCE_HELP, WorkerArgs};
+use crate::console::Console;
+use crate::failure::{Answer, Failure, Outcome};
+use crate::table;
+
+/// Show metadata, or change it without touching any tensor's bytes
+#[derive(Args)]
+#[command(group(ArgGroup::new("edits").multiple(true).requires("target").conflicts_with_all(["key", "json"])))]
+#[command(group(ArgGroup::new("target").requires("edits")))]
+pub(crate) struct Meta {
+    #[arg(value_name = "SRC", help = SOURCE_HELP)]
+    source: PathBuf,
+
+    /// Print this key's whole value
+    key: Option<String>,
+
+    /// Set a key. An existing one keeps its type; a new one is a string unless TYPE says u32, f32,
+    /// bool and so on, or [u32] for a JSON array
+    #[arg(long, value_name = "KEY[:TYPE]=VALUE", group = "edits")]
+    set: Vec<String>,
+
+    /// Set a key to the text of a file
+    #[arg(long, value_name = "KEY=PATH", group = "edits")]
+    set_file: Vec<String>,
+
+    /// Remove a key
+    #[arg(long, value_name = "KEY", group = "edits")]
+    unset: Vec<String>,
+
+    /// Write the changed model here
+    #[arg(short, long, value_name = "DST", group = "target")]
+    output: Option<PathBuf>,
+
+    /// Replace SRC, which must be a single file, once its changed copy is whole
+    #[arg(long, group = "target")]
+    in_place: bool,
+
+    /// Replace an existing DST
+    #[arg(long)]
+    force: bool,
+
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    workers: WorkerArgs,
+}
+
+impl Meta {
+    pub(crate) fn run(self, console: &Console) -> Outcome {
+        let mut model = args::open(&self.source, console)?;
+        match self.output.as_deref().or(self.in_place.then_some(&*self.source)) {
+            Some(destination) => {
+                self.edit(model.metadata_mut())?;
+                self.save(&model, destination, console)?;
+            }
+            None => self.show(model.metadata(), console)?,
+        }
+        Ok(Answer::Yes)
+    }
+
+    fn show(&self, metadata: &Metadata, console: &Console) -> Outcome<()> {
+        let entry = |(key, value): (&str, &Value)| json!({"key": key, "type": value.type_name(), "value": value_json(value)});
+        let row =
+            |(key, value): (&str, &Value)| [key.to_owned(), value.type_name(), abridged(value)];
+        let Some(key) = &self.key else {
+            return match self.json {
+                true => console.json(&json!({"keys": Vec::from_iter(metadata.iter().map(entry))})),
+                false => console
+                    .print(&table::render(["key", "type", "value"], metadata.iter().map(row))),
+            };
+        };
+        let value = metadata.get(key).ok_or_else(|| no_such_key(key))?;
+        match value.as_str() {
+            _ if self.json => console.json(&entry((key, value))),
+            // Exactly, so that `--set-file` takes it back unchanged.
+            Some(text) if !std::io::stdout().is_terminal() => console.print(text),
+            Some(text) => {
+                console.print(&String::from_iter(text.split('\n').map(|line| escape(line) + "\n")))
+            }
+            None => console.print(&format!("{value}\n")),
+        }
+    }
+
+    fn edit(&self, metadata: &mut Metadata) -> Outcome<()> {
+        for key in &self.unset {
+            metadata.remove(key).ok_or_else(|| no_such_key(key))?;
+        }
+        for assignment in &self.set {
+            let (key, value) = parse::assignment(assignment, metadata)?;
+            metadata.set(key, value);
+        }
+        for assignment in &self.set_file {
+            let (key, text) = parse::file_assignment(assignment)?;
+            metadata.set(key, text);
+        }
+        Ok(())
+    }
+
+    fn save(&self, model: &Model, destination: &Path, console: &Console) -> Outcome<()> {
+        let workers = self.workers.workers(console);
+        let mut options =
+            ConvertOptions::new().raw(true).wrap(true).force(self.force).workers(workers);
+        if let Some(format) = model.format().filter(|_| self.in_place) {
+            options = options.format(format).in_place(true);
+        }
+        let plan = Plan::new(model, destination, &options)?;
+        console.stop_cleanly_on_interrupt()?;
+        console.notes(plan.run()?.notes());
+        Ok(())
+    }
+}
+
+fn no_such_key(key: &str) -> Failure {
+    Failure::usage(format!("the model has no key '{key}'; `weigh meta SRC` lists them"))
+}

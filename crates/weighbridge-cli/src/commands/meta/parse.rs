@@ -1,0 +1,76 @@
+//! The arguments of `--set` and `--set-file`.
+
+use std::str::FromStr;
+
+use serde_json::Value as Json;
+use weighbridge::{Array, Metadata, Value};
+
+use crate::failure::{Failure, Outcome};
+
+type Parse = fn(&str, bool) -> Option<Value>;
+
+const TYPES: [(&str, Parse); 12] = [
+    ("u8", parse::<u8>),
+    ("i8", parse::<i8>),
+    ("u16", parse::<u16>),
+    ("i16", parse::<i16>),
+    ("u32", parse::<u32>),
+    ("i32", parse::<i32>),
+    ("u64", parse::<u64>),
+    ("i64", parse::<i64>),
+    ("f32", parse::<f32>),
+    ("f64", parse::<f64>),
+    ("bool", parse::<bool>),
+    ("string", parse::<String>),
+];
+
+/// `KEY[:TYPE]=VALUE`. Without a type, the key keeps the one that it has in `metadata`.
+pub(super) fn assignment<'a>(text: &'a str, metadata: &Metadata) -> Outcome<(&'a str, Value)> {
+    let (target, value) = split(text, "KEY[:TYPE]=VALUE")?;
+    let (key, type_name) = match (metadata.get(target), target.rsplit_once(':')) {
+        (Some(existing), _) => (target, existing.type_name()),
+        (None, Some((key, type_name))) => (key, type_name.to_ascii_lowercase()),
+        (None, None) => (target, "string".to_owned()),
+    };
+    let element = type_name.strip_prefix('[').and_then(|name| name.strip_suffix(']'));
+    let Some((_, parse)) = TYPES.iter().find(|row| row.0 == element.unwrap_or(&type_name)) else {
+        let types = TYPES.map(|row| row.0).join(", ");
+        return Err(Failure::usage(format!(
+            "key '{key}': '{type_name}' is none of {types}, or an array of one"
+        )));
+    };
+    let value = parse(value, element.is_some())
+        .ok_or_else(|| Failure::usage(format!("key '{key}': '{value}' is no {type_name}")))?;
+    Ok((key, value))
+}
+
+/// `KEY=PATH`. An editor's byte order mark is not part of the text.
+pub(super) fn file_assignment(text: &str) -> Outcome<(&str, String)> {
+    let (key, path) = split(text, "KEY=PATH")?;
+    let text = std::fs::read_to_string(path)
+        .map_err(|error| Failure::usage(format!("{path}: {error}")))?;
+    Ok((key, text.strip_prefix('\u{feff}').unwrap_or(&text).to_owned()))
+}
+
+fn split<'a>(text: &'a str, form: &str) -> Outcome<(&'a str, &'a str)> {
+    let halves = text.split_once('=').filter(|(key, _)| !key.is_empty());
+    halves.ok_or_else(|| Failure::usage(format!("'{text}' is not of the form {form}")))
+}
+
+fn parse<T: FromStr + Into<Value>>(text: &str, is_array: bool) -> Option<Value>
+where
+    Array: FromIterator<T>,
+{
+    if !is_array {
+        return text.parse::<T>().ok().map(T::into);
+    }
+    let item = |json: &Json| {
+        json.as_str().map_or_else(|| json.to_string(), str::to_owned).parse::<T>().ok()
+    };
+    serde_json::from_str::<Vec<Json>>(text)
+        .ok()?
+        .iter()
+        .map(item)
+        .collect::<Option<Array>>()
+        .map(Value::from)
+}

@@ -1,0 +1,145 @@
+//! Summing up how far two runs of values lie apart.
+
+use super::ChangeSize;
+use crate::error::Result;
+use crate::model::{Tensor, Type};
+use crate::ops::Values;
+
+/// Independent sums, which the compiler turns into vector code.
+const LANES: usize = 8;
+/// This many values are summed in `f32` before the sums move to `f64`.
+const RUN: usize = 1024;
+/// Below this, squares in `f32` may have vanished.
+const LEAST_TRUSTED: f32 = 1e-25;
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct ErrorSums {
+    differing: u64,
+    max_error: f64,
+    squared_error: f64,
+    squared_norm: f64,
+}
+
+impl ErrorSums {
+    pub(super) fn add(&mut self, before: &[f32], after: &[f32]) {
+        for (before, after) in before.chunks(RUN).zip(after.chunks(RUN)) {
+            match Self::of_ordinary(before, after) {
+                Some(sums) => self.merge(sums),
+                None => {
+                    before.iter().zip(after).for_each(|(&a, &b)| self.add_exact(a.into(), b.into()))
+                }
+            }
+        }
+    }
+
+    /// `None` if `f32` will not do: a value is huge, tiny or not finite, or the run is ragged.
+    fn of_ordinary(before: &[f32], after: &[f32]) -> Option<Self> {
+        let ((before, []), (after, [])) = (before.as_chunks::<LANES>(), after.as_chunks::<LANES>())
+        else {
+            return None;
+        };
+        let (mut max, mut errors, mut norms) =
+            ([0.0_f32; LANES], [0.0_f32; LANES], [0.0_f32; LANES]);
+        let mut differing = [0_u32; LANES];
+        for (before, after) in before.iter().zip(after) {
+            for lane in 0..LANES {
+                let error = (before[lane] - after[lane]).abs();
+                max[lane] = if max[lane] > error { max[lane] } else { error };
+                errors[lane] += error * error;
+                norms[lane] += before[lane] * before[lane];
+                differing[lane] += u32::from(error != 0.0);
+            }
+        }
+        let (error, norm): (f32, f32) = (errors.iter().sum(), norms.iter().sum());
+        let differing: u32 = differing.iter().sum();
+        let is_trusted = |sum: f32| (LEAST_TRUSTED..f32::INFINITY).contains(&sum);
+        (is_trusted(norm) && (differing == 0 || is_trusted(error))).then(|| Self {
+            differing: differing.into(),
+            max_error: max.into_iter().fold(0.0, f32::max).into(),
+            squared_error: error.into(),
+            squared_norm: norm.into(),
+        })
+    }
+
+    pub(super) fn add_exact(&mut self, before: Exact, after: Exact) {
+        if before.nearest.is_finite() {
+            self.squared_norm += before.nearest * before.nearest;
+        }
+        if before == after || (before.nearest.is_nan() && after.nearest.is_nan()) {
+            return;
+        }
+        let error = ((before.nearest - after.nearest) + (before.rest - after.rest)).abs();
+        let error = if error.is_nan() { f64::INFINITY } else { error };
+        self.merge(Self {
+            differing: 1,
+            max_error: error,
+            squared_error: error * error,
+            squared_norm: 0.0,
+        });
+    }
+
+    pub(super) fn merge(&mut self, other: Self) {
+        self.differing += other.differing;
+        self.max_error = self.max_error.max(other.max_error);
+        self.squared_error += other.squared_error;
+        self.squared_norm += other.squared_norm;
+    }
+
+    pub(super) fn size(&self) -> ChangeSize {
+        let ratio = if self.differing == 0 { 0.0 } else { self.squared_error / self.squared_norm };
+        let relative_error = if ratio.is_nan() { f64::INFINITY } else { ratio.sqrt() };
+        ChangeSize { values: self.differing, max_error: self.max_error, relative_error }
+    }
+}
+
+/// Any stored number without rounding: the nearest `f64`, and what a 64-bit integer has beyond it.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Exact {
+    nearest: f64,
+    rest: f64,
+}
+
+impl Exact {
+    /// Whether `f32` would round some of the tensor's values.
+    pub(super) fn is_needed(tensor: &Tensor) -> bool {
+        tensor.is_plain()
+            && matches!(tensor.dtype, Type::F64 | Type::I32 | Type::U32 | Type::I64 | Type::U64)
+    }
+
+    pub(super) fn read(
+        tensor: &Tensor,
+        values: &Values,
+        start: u64,
+        len: usize,
+    ) -> Result<Vec<Self>> {
+        if !Self::is_needed(tensor) {
+            let mut floats = vec![0.0; len];
+            values.read(start, &mut floats)?;
+            return Ok(floats.into_iter().map(Self::from).collect());
+        }
+        let width = if tensor.dtype.bits() == Some(32) { 4 } else { 8 };
+        let mut bytes = vec![0; len * width];
+        tensor.data()?.read_at(start * width as u64, &mut bytes)?;
+        let decode = |bytes: &[u8]| {
+            let bits = bytes.iter().rev().fold(0, |bits, &byte| bits << 8 | u64::from(byte));
+            match tensor.dtype {
+                Type::F64 => Self { nearest: f64::from_bits(bits), rest: 0.0 },
+                Type::I32 => Self::integer((bits as i32).into()),
+                Type::I64 => Self::integer((bits as i64).into()),
+                _ => Self::integer(bits.into()),
+            }
+        };
+        Ok(bytes.chunks_exact(width).map(decode).collect())
+    }
+
+    fn integer(value: i128) -> Self {
+        let nearest = value as f64;
+        Self { nearest, rest: (value - nearest as i128) as f64 }
+    }
+}
+
+impl From<f32> for Exact {
+    fn from(value: f32) -> Self {
+        Self { nearest: value.into(), rest: 0.0 }
+    }
+}

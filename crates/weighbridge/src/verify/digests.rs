@@ -1,0 +1,71 @@
+//! Holding bytes to any digest at hand.
+
+use super::{Verification, with_members};
+use crate::error::Result;
+use crate::exec::Workers;
+use crate::io::Source;
+use crate::model::{Digest, DigestAlgorithm, Model, Part, Tensor};
+
+/// Checks the parts that state a digest or have a rule, and returns the tensors that no digest
+/// vouches for.
+pub(super) fn check_parts<'a>(
+    model: &'a Model,
+    workers: &Workers,
+    found: &mut Verification,
+) -> Result<Vec<&'a Tensor>> {
+    let algorithm = |part: &Part| part.digest().and_then(Digest::algorithm);
+    let parts_of = |tensor| {
+        with_members(tensor)
+            .into_iter()
+            .flat_map(|tensor| tensor.parts.iter().map(move |part| (tensor, part)))
+    };
+    let is_checkable =
+        |part: &Part| algorithm(part).is_some() || part.encoded().is_some() || part.rule.is_some();
+    let parts = Vec::from_iter(
+        model.tensors().iter().flat_map(parts_of).filter(|(_, part)| is_checkable(part)),
+    );
+
+    let requests = Vec::from_iter(parts.iter().map(|&(_, part)| (part, algorithm(part))));
+    for ((tensor, _), outcome) in parts.iter().zip(workers.digests(&requests)?) {
+        found.record(outcome.map_err(|error| error.in_tensor(tensor.name())))?;
+    }
+    let is_vouched = |part: &Part| algorithm(part).is_some() && part.check_decodable().is_ok();
+    match parts.iter().filter(|(_, part)| is_vouched(part)).count() {
+        0 => {}
+        count => found.checks.push(format!("the stated digests of {count} parts")),
+    }
+    let lacks_digest = |&tensor: &&'a Tensor| !parts_of(tensor).all(|(_, part)| is_vouched(part));
+    Ok(model.tensors().iter().filter(lacks_digest).collect())
+}
+
+/// The Hugging Face cache names each large file by its SHA-256.
+pub(super) fn check_hub_blobs(
+    model: &Model,
+    workers: &Workers,
+    found: &mut Verification,
+) -> Result<()> {
+    let blobs = model.sources.iter().filter_map(|source| {
+        Some((source, Part::whole(source).with_digest(Some(blob_digest(source)?))))
+    });
+    let blobs = Vec::from_iter(blobs);
+    if blobs.is_empty() {
+        return Ok(());
+    }
+    let requests =
+        Vec::from_iter(blobs.iter().map(|(_, part)| (part, Some(DigestAlgorithm::SHA256))));
+    for ((source, _), outcome) in blobs.iter().zip(workers.digests(&requests)?) {
+        found.record(outcome.map_err(|error| error.in_file(source)))?;
+        found.checks.push(format!("the SHA-256 of {source}, against its name in the Hub's cache"));
+    }
+    found.content_checked |= blobs.len() == model.sources.len();
+    Ok(())
+}
+
+fn blob_digest(source: &Source) -> Option<Digest> {
+    let blob = source
+        .path()?
+        .canonicalize()
+        .ok()
+        .filter(|path| path.parent().is_some_and(|folder| folder.ends_with("blobs")))?;
+    Digest::parse(&format!("sha256:{}", blob.file_name()?.to_str()?))
+}
