@@ -48,10 +48,11 @@ mod open;
 mod ops;
 mod plan;
 mod stats;
+mod upgrade;
 mod verify;
 
 pub use codec::{decode, encode, encode_weighted};
-pub use convert::{ConvertOptions, Plan, Report, StreamWriter, convert, write};
+pub use convert::{ConvertOptions, EmbedType, Plan, Report, StreamWriter, convert, write};
 pub use diff::{ChangeSize, Diff, KeyChange, TensorChange, diff};
 pub use error::{Error, ErrorKind, Result, escape};
 pub use exec::{Progress, Workers};
@@ -64,4 +65,5 @@ pub use model::{
 };
 pub use open::{OpenOptions, open};
 pub use stats::{Stats, stats};
+pub use upgrade::upgrade;
 pub use verify::{Verification, verify};

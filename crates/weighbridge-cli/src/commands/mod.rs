@@ -8,6 +8,7 @@ mod info;
 mod ls;
 mod meta;
 mod stats;
+mod upgrade;
 mod verify;
 
 use std::path::PathBuf;
@@ -47,6 +48,7 @@ pub(crate) enum Command {
     Diff(diff::Diff),
     Stats(stats::Stats),
     Meta(meta::Meta),
+    Upgrade(upgrade::Upgrade),
 }
 
 impl Command {
@@ -57,6 +59,7 @@ impl Command {
             Self::Ls(command) => command.run(console),
             Self::Id(command) => command.run(console),
             Self::Cat(command) => command.run(console),
+            Self::Upgrade(command) => command.run(console),
             Self::Verify(command) => command.run(console),
             Self::Diff(command) => command.run(console),
             Self::Stats(command) => command.run(console),

@@ -6,6 +6,7 @@ mod options;
 mod read_back;
 mod report;
 mod stream_writer;
+mod ternarize;
 mod transform;
 
 use std::io::Write;
@@ -14,6 +15,7 @@ use std::path::Path;
 pub use options::ConvertOptions;
 pub use report::Report;
 pub use stream_writer::StreamWriter;
+pub use ternarize::EmbedType;
 
 use crate::error::{Error, Result};
 use crate::exec::{self, Publishing};
@@ -44,6 +46,7 @@ pub fn write(
 ) -> Result<Report> {
     let (script, mut report) = plan_stream(model, format, options)?;
     digests::check(&digests::not_copied(model, [&script].into_iter()), &options.workers)?;
+    ternarize::measure(&report.model, &options.workers)?;
     let len = exec::stream(&script, &mut out, &options.workers)?;
     report.set_files([("-".into(), len)], true);
     report.add_findings();
@@ -157,6 +160,7 @@ impl Plan {
         let Self { destination, outputs, unchecked, options, mut report } = self;
         if let ([only], true) = (&outputs[..], destination.is_device()) {
             digests::check(&unchecked, &options.workers)?;
+            ternarize::measure(&report.model, &options.workers)?;
             let path = destination.path_of(&only.name);
             let len = exec::stream_to_path(&only.script, &path, &options.workers)?;
             report.set_files([(path, len)], true);
@@ -166,6 +170,7 @@ impl Plan {
         let names = Vec::from_iter(outputs.iter().map(|output| output.name.as_str()));
         destination.replaced(&names, options.force)?;
         digests::check(&unchecked, &options.workers)?;
+        ternarize::measure(&report.model, &options.workers)?;
         let publishing = Publishing { replace: options.force, sync: !options.skip_sync };
         let staged = exec::stage(&destination, &outputs, publishing, &options.workers)?;
         let paths = names.iter().map(|name| destination.path_of(name));

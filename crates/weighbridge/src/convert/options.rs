@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use super::EmbedType;
 use crate::exec::Workers;
 use crate::format::WriteOptions;
 use crate::mix::Quantization;
@@ -15,6 +16,7 @@ use crate::plan::FitOptions;
 pub struct ConvertOptions {
     pub(super) format: Option<Format>,
     pub(super) dtype: Option<Type>,
+    pub(super) embed_dtype: Option<EmbedType>,
     pub(super) quant: Option<Quantization>,
     pub(super) raw: bool,
     pub(super) allow_loss: Vec<String>,
@@ -55,6 +57,12 @@ impl ConvertOptions {
     /// [`dtype`](Self::dtype).
     pub fn quant(mut self, quant: impl Into<Quantization>) -> Self {
         self.quant = Some(quant.into());
+        self
+    }
+
+    /// How a `.trit` file stores its dense matrices. Any other format refuses this option.
+    pub fn embed_dtype(mut self, embed_dtype: EmbedType) -> Self {
+        self.embed_dtype = Some(embed_dtype);
         self
     }
 

@@ -1,6 +1,6 @@
 //! The changes that the caller asked for, as one lazy model.
 
-use super::ConvertOptions;
+use super::{ConvertOptions, ternarize};
 use crate::error::{Error, Result};
 use crate::model::{Class, Format, Model, Tensor, Type};
 use crate::{arch, ops};
@@ -11,6 +11,12 @@ pub(super) fn apply(
     is_folder: bool,
     options: &ConvertOptions,
 ) -> Result<Model> {
+    if format == Format::TRIT {
+        return ternarize::apply(model, options);
+    }
+    if options.embed_dtype.is_some() {
+        return Err(Error::invalid("--embed-dtype applies only to .trit output"));
+    }
     if let Some(dtype) = options.dtype.filter(|dtype| !dtype.is_float()) {
         return Err(Error::invalid(format!("--dtype takes a float type, not {dtype}"))
             .with_hint("to quantize, pass --quant"));
@@ -23,7 +29,9 @@ pub(super) fn apply(
         allow_loss: options.allow_loss.clone(),
         pre_tokenizer: options.pre_tokenizer.clone(),
     };
-    if format == Format::GGUF && !options.raw && !arch::is_mapped(&model) {
+    // Wrapped tensors need the envelope, which a mapped GGUF lacks.
+    let keeps_names = options.raw || options.fit.wrap;
+    if format == Format::GGUF && !keeps_names && !arch::is_mapped(&model) {
         if arch::has_config(&model) {
             return arch::to_gguf(ops::decoded_for_ggml(model)?, &mapping);
         }

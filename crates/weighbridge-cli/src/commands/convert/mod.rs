@@ -1,13 +1,13 @@
 //! `weigh convert`: the flags. `summary` prints the outcome.
 
 mod quant;
-mod summary;
+pub(super) mod summary;
 
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use clap::Args;
-use weighbridge::{ConvertOptions, Format, Plan, Type};
+use weighbridge::{ConvertOptions, EmbedType, Format, Plan, Type};
 
 use crate::args::{self, SOURCE_HELP, WorkerArgs};
 use crate::console::{Console, binary_stdout};
@@ -31,6 +31,10 @@ pub(crate) struct Convert {
     /// Cast every float tensor, and decode every quantized one, to this type
     #[arg(long, value_name = "TYPE")]
     dtype: Option<Type>,
+
+    /// How a .trit file stores dense matrices; keep gives bf16 where the source is [default: f32]
+    #[arg(long, value_name = "f32|bf16|keep")]
+    embed_dtype: Option<EmbedType>,
 
     /// Keep the model's own tensor names instead of mapping its architecture
     #[arg(long)]
@@ -161,6 +165,7 @@ impl Convert {
         options = given(options, self.tokenizer.as_ref(), ConvertOptions::tokenizer);
         options = given(options, self.format, ConvertOptions::format);
         options = given(options, self.dtype, ConvertOptions::dtype);
+        options = given(options, self.embed_dtype, ConvertOptions::embed_dtype);
         options = given(options, self.max_shard_size, ConvertOptions::max_shard_size);
         options = given(options, self.align, ConvertOptions::align);
         options

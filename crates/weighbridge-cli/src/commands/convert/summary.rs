@@ -11,7 +11,7 @@ use crate::table::Sizes;
 use crate::units;
 
 #[derive(Serialize)]
-pub(super) struct Json<'a> {
+pub(crate) struct Json<'a> {
     format: String,
     dry_run: bool,
     files: Vec<File>,
@@ -38,7 +38,7 @@ struct File {
     bytes: u64,
 }
 
-pub(super) fn json(report: &Report, dry_run: bool) -> Json<'_> {
+pub(crate) fn json(report: &Report, dry_run: bool) -> Json<'_> {
     Json {
         format: report.format().to_string(),
         dry_run,
@@ -64,7 +64,7 @@ pub(super) fn plan(report: &Report) -> String {
     format!("{tensors}\n{} ({} bytes)\n", overview(report, "would write"), report.byte_len())
 }
 
-pub(super) fn closing(report: &Report, took: Duration) -> String {
+pub(crate) fn closing(report: &Report, took: Duration) -> String {
     format!("{}, in {:.1} s\n", overview(report, "wrote"), took.as_secs_f64())
 }
 
