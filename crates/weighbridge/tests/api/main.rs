@@ -1,0 +1,3 @@
+//! The public API, without fixtures.
+
+mod ztensor;
