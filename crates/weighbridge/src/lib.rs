@@ -19,7 +19,7 @@
 //!
 //! | To | Use |
 //! |---|---|
-//! | Open a file, a folder, bytes or a stream | [`open`], [`OpenOptions`] |
+//! | Open a file, a folder, bytes or a stream | [`open`], [`OpenOptions`], [`StreamReader`] |
 //! | Read or borrow a tensor | [`Tensor`], [`Part`], [`View`] |
 //! | Read and set keys | [`Metadata`], [`Value`] |
 //! | Write or convert | [`convert`], [`Plan`], [`write`](fn@write), [`StreamWriter`] |
@@ -56,6 +56,7 @@ pub use convert::{ConvertOptions, EmbedType, Plan, Report, StreamWriter, convert
 pub use diff::{ChangeSize, Diff, KeyChange, TensorChange, diff};
 pub use error::{Error, ErrorKind, Result, escape};
 pub use exec::{Progress, Workers};
+pub use format::hurray::StreamReader;
 pub use identity::id;
 pub use io::{ByteSource, View};
 pub use matvec::{Activations, TernaryMatrix};

@@ -36,6 +36,9 @@ pub(super) struct Row<'a> {
     name: &'a str,
     #[serde(rename = "type")]
     dtype: String,
+    /// The type with the layout and the scheme, if it has either.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    storage: Option<String>,
     shape: &'a [u64],
     bytes: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -45,7 +48,9 @@ pub(super) struct Row<'a> {
 impl<'a> Row<'a> {
     pub(super) fn of(tensor: &'a Tensor) -> Self {
         let (name, shape, bytes) = (tensor.name(), tensor.shape(), tensor.byte_len());
-        Self { name, dtype: tensor.dtype().to_string(), shape, bytes, alias_of: None }
+        let dtype = tensor.dtype().to_string();
+        let storage = Some(tensor.storage()).filter(|storage| *storage != dtype);
+        Self { name, dtype, storage, shape, bytes, alias_of: None }
     }
 }
 
@@ -78,7 +83,7 @@ pub(super) fn text(rows: &[Row]) -> String {
         let alias = row.alias_of.map_or_else(String::new, |first| format!("alias of {first}"));
         [
             row.name.to_owned(),
-            row.dtype.clone(),
+            row.storage.as_ref().unwrap_or(&row.dtype).clone(),
             format!("{:?}", row.shape),
             units::size(row.bytes),
             alias,

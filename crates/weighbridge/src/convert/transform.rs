@@ -57,6 +57,7 @@ fn cast_floats(mut model: Model, dtype: Type) -> Result<Model> {
         Class::Bool | Class::Signed | Class::Unsigned | Class::Complex if tensor.is_plain() => {
             Ok(tensor)
         }
+        _ if !tensor.holds_floats() && !tensor.is_plain() => ops::densified(&tensor),
         _ => ops::cast(&tensor, dtype, &mut model.notes),
     };
     let tensors = Vec::from_iter(tensors.into_iter().map(cast));

@@ -36,7 +36,7 @@ impl<'a> Sealer<'a> {
     pub(crate) fn admit(&mut self, tensor: &Tensor) -> Result<Tensor> {
         let mut admitted = tensor.clone();
         let mut aside = Annotated { name: tensor.name().to_owned(), ..Annotated::default() };
-        let own_prefix = format!("{}.", self.container.format());
+        let own_prefix = format!("{}.", self.container.format()).replace("-stream", "");
         let mut foreign = tensor.leftovers.clone();
         foreign.retain(|key, _| !key.starts_with(&own_prefix));
         aside.leftovers = value::entries(&foreign);

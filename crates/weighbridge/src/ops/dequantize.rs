@@ -17,14 +17,14 @@ const NF4_LEVELS: [u32; 16] = [
 
 /// Which parameter each element takes. An element's index is `[outer, along, inner]` around the
 /// scheme's axis.
-enum Grouping {
+pub(super) enum Grouping {
     /// By `outer * outer_step + along / block * block_step + inner * inner_step`.
     Blocks { len: u64, inner_len: u64, block: u64, steps: [u64; 3] },
     /// By the slot of its token.
     Slots { pages: Pages, token_len: u64 },
 }
 
-enum Parameter {
+pub(super) enum Parameter {
     Constant(f64),
     Stored(Elements),
 }
@@ -75,16 +75,20 @@ pub(super) fn codes(tensor: &Tensor, scheme: Quantization) -> Result<Elements> {
     }
 }
 
-/// The codes in integer words, which are signed if the words are.
-pub(super) fn unpacked(words: &Part, bits: u8, msb_first: bool, len: u64) -> Result<Elements> {
-    let dtype = match (bits, words.dtype.class() == Class::Signed) {
+pub(super) fn code_type(bits: u8, is_signed: bool) -> Type {
+    match (bits, is_signed) {
         (2, false) => Type::U2,
         (2, true) => Type::I2,
         (4, false) => Type::U4,
         (4, true) => Type::I4,
         (_, false) => Type::U8,
         (_, true) => Type::I8,
-    };
+    }
+}
+
+/// The codes in integer words, which are signed if the words are.
+fn unpacked(words: &Part, bits: u8, msb_first: bool, len: u64) -> Result<Elements> {
+    let dtype = code_type(bits, words.dtype.class() == Class::Signed);
     let codes = Elements::stored_from(words, dtype, 0, len)?;
     if !msb_first {
         return Ok(codes);
@@ -95,7 +99,7 @@ pub(super) fn unpacked(words: &Part, bits: u8, msb_first: bool, len: u64) -> Res
     }))
 }
 
-fn scales(tensor: &Tensor, scheme: Quantization) -> Result<Parameter> {
+pub(super) fn scales(tensor: &Tensor, scheme: Quantization) -> Result<Parameter> {
     if let Quantization::PerTensor { scale, .. } = scheme {
         return Ok(Parameter::Constant(scale.into()));
     }
@@ -104,7 +108,7 @@ fn scales(tensor: &Tensor, scheme: Quantization) -> Result<Parameter> {
     Elements::stored_from(part, dtype, 0, part.count()).map(Parameter::Stored)
 }
 
-fn zeros(tensor: &Tensor, scheme: Quantization) -> Result<Parameter> {
+pub(super) fn zeros(tensor: &Tensor, scheme: Quantization) -> Result<Parameter> {
     let count = scheme.scale_count(tensor);
     Ok(match (scheme, tensor.part(Part::ZEROS)) {
         (Quantization::PerTensor { zero, .. }, _) => Parameter::Constant(zero.into()),
@@ -133,7 +137,7 @@ impl Parameter {
 }
 
 impl Grouping {
-    fn of(tensor: &Tensor, scheme: Quantization) -> Result<Self> {
+    pub(super) fn of(tensor: &Tensor, scheme: Quantization) -> Result<Self> {
         let (Some(axis), 1..) = (scheme.axis(), tensor.elements()) else {
             return Ok(Self::Blocks {
                 len: u64::MAX,
@@ -179,7 +183,7 @@ impl Grouping {
 
     /// Cuts `count` elements from `start` on into runs that share a parameter: the parameters'
     /// numbers, and the runs' lengths.
-    fn runs(&self, start: u64, count: usize) -> Result<(Vec<u64>, Vec<usize>)> {
+    pub(super) fn runs(&self, start: u64, count: usize) -> Result<(Vec<u64>, Vec<usize>)> {
         let end = start + count as u64;
         let slots = match self {
             Self::Slots { pages, token_len } => {

@@ -5,18 +5,22 @@
 
 mod access;
 mod cast;
+mod contents;
 mod decoded;
 mod dequantize;
 mod elements;
 mod pieces;
+mod repack;
 mod rows;
 pub(crate) mod ternary;
 mod transpose;
 mod values;
 
 pub(crate) use cast::{cast, quantize};
+pub(crate) use contents::{check_contents, check_exponents};
 pub(crate) use decoded::{decoded, decoded_for_ggml};
 pub(crate) use pieces::pieces;
+pub(crate) use repack::{densified, repack};
 pub(crate) use rows::{concatenate, gather_rows, slice};
 pub(crate) use transpose::transpose;
 pub(crate) use values::Values;

@@ -1,10 +1,10 @@
 //! Making a model into one that its target holds, or saying all that stands in the way.
 
-use super::ternary;
+use super::{repack, ternary};
 use crate::envelope::Sealer;
 use crate::error::Result;
 use crate::format::Container;
-use crate::model::{Format, Model, Notes, Tensor};
+use crate::model::{Model, Notes, Tensor};
 use crate::ops::Values;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -27,10 +27,15 @@ pub(crate) fn fit(
     let mut sealer = Sealer::new(container, !options.no_envelope);
     let tensors = model.take_tensors();
     let fitted = Vec::from_iter(tensors.iter().map(|tensor| {
-        fit_tensor(tensor, container.format(), &mut sealer, options, &mut model.notes)
+        fit_tensor(tensor, container, &mut sealer, options, &mut model.notes)
             .map_err(|error| error.in_tensor(&tensor.name))
     }));
     model.extend(fitted)?;
+    if !(options.wrap && sealer.is_enabled()) {
+        repack::notes(&tensors, model.tensors())
+            .into_iter()
+            .for_each(|note| model.notes.push(note));
+    }
     if options.is_folder && model.metadata.get("format").is_none() {
         model.metadata.set("format", "pt");
     }
@@ -43,17 +48,19 @@ pub(crate) fn fit(
 
 fn fit_tensor(
     tensor: &Tensor,
-    target: Format,
+    container: &dyn Container,
     sealer: &mut Sealer,
     options: FitOptions,
     notes: &mut Notes,
 ) -> Result<Tensor> {
-    let refusal = match sealer.admit(tensor) {
+    let refusal = match repack::check_values(tensor, container).and_then(|()| sealer.admit(tensor))
+    {
         Ok(admitted) => return Ok(admitted),
         Err(_) if options.wrap && sealer.is_enabled() => return sealer.wrap(tensor),
         Err(refusal) => refusal,
     };
-    let refusal = match ternary::repack(tensor, target, notes) {
+    let repacked = ternary::repack(tensor, container.format(), notes);
+    let refusal = match repacked.or_else(|| repack::repack(tensor, container)) {
         Some(Ok(repacked)) => return sealer.admit(&repacked),
         Some(Err(closer)) => closer,
         None => refusal,
@@ -61,8 +68,10 @@ fn fit_tensor(
     let decodes = tensor.holds_floats()
         && Values::of(tensor).is_ok()
         && !(tensor.is_plain() && tensor.dtype.bits() >= Some(16));
+    let densifies = !tensor.holds_floats() && !tensor.is_plain() && Values::of(tensor).is_ok();
     let ways = [
         (decodes, "--dtype TYPE decodes it to floats"),
+        (densifies, "--dtype TYPE makes it dense, and keeps its own type"),
         (sealer.is_enabled(), "--wrap carries its bytes as u8, so that they come back exactly"),
     ];
     let ways = Vec::from_iter(ways.into_iter().filter_map(|(works, way)| works.then_some(way)));

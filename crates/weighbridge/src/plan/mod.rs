@@ -4,6 +4,7 @@
 
 mod destination;
 mod fit;
+mod repack;
 mod shards;
 mod ternary;
 

@@ -4,7 +4,7 @@ use super::{Verification, with_members};
 use crate::error::{Error, Result};
 use crate::exec::Workers;
 use crate::model::{Model, Part, Tensor, Type};
-use crate::ops::Values;
+use crate::ops::{self, Values};
 
 /// A run of zeros this long, in a matrix that has other values too, is worth a look.
 const SUSPECT_ZEROS: u64 = 128 << 10;
@@ -14,7 +14,7 @@ pub(super) fn check_rules(model: &Model, found: &mut Verification) -> Result<()>
     let mut checked = 0;
     for tensor in model.tensors() {
         if !tensor.is_plain() {
-            found.record(first_value(tensor).map_err(|error| error.in_tensor(tensor.name())))?;
+            found.record(check_layout(tensor).map_err(|error| error.in_tensor(tensor.name())))?;
             checked += 1;
         }
         let parts = with_members(tensor).into_iter().flat_map(|tensor| &tensor.parts);
@@ -29,8 +29,9 @@ pub(super) fn check_rules(model: &Model, found: &mut Verification) -> Result<()>
     Ok(())
 }
 
-/// Decoding checks the indices before it uses any.
-fn first_value(tensor: &Tensor) -> Result<()> {
+/// Trying one value shows whether the layout is one that can be checked at all.
+fn check_layout(tensor: &Tensor) -> Result<()> {
+    ops::check_contents(tensor)?;
     Values::of(tensor)?.visit(0..tensor.elements().min(1), |_| ())
 }
 

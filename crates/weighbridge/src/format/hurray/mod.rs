@@ -18,6 +18,7 @@ mod wire;
 mod write;
 
 pub use forward::StreamReader;
+pub(crate) use read::check_padding;
 
 use super::{Container, Script, WriteOptions};
 use crate::error::{Error, Result};

@@ -141,8 +141,9 @@ fn locate(
     Ok((Located { name: name.into(), descriptor, source: source.clone(), offsets }, end))
 }
 
-/// Checks that every byte outside the file's structures and buffers is zero.
-pub(super) fn check_padding(source: &Source) -> Result<()> {
+/// Checks that every byte outside the file's structures and buffers is zero. Returns whether the
+/// index has a CRC, which has then been checked too.
+pub(crate) fn check_padding(source: &Source) -> Result<bool> {
     const STEP: u64 = 1 << 20;
     let (directory, mut used) = (Directory::read(source)?, Vec::new());
     for (name, place) in directory.entries()? {
@@ -164,5 +165,5 @@ pub(super) fn check_padding(source: &Source) -> Result<()> {
         }
         free = range.end;
     }
-    Ok(())
+    Ok(directory.header.flags & super::wire::HAS_CRC != 0)
 }

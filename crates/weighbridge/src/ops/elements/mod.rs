@@ -101,6 +101,10 @@ impl Elements {
         self.len
     }
 
+    pub(super) fn dtype(&self) -> Type {
+        self.dtype
+    }
+
     /// The bytes in one cell.
     pub(super) fn width(&self) -> usize {
         self.dtype.bits().map_or(1, |bits| bits.div_ceil(8) as usize)
