@@ -12,6 +12,7 @@ pub(super) fn repack(tensor: &Tensor, target: Format, notes: &mut Notes) -> Opti
     }
     match target {
         Format::ZT => Some(ternary::as_groups(tensor)),
+        Format::HURRAY | Format::HURRAY_STREAM => Some(ternary::as_int2(tensor)),
         Format::GGUF => Some(ternary::as_blocks(tensor, Type::TQ2_0, notes)),
         _ => None,
     }

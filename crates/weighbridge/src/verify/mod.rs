@@ -3,6 +3,7 @@
 //! Opening has checked the headers. What is left needs the data.
 
 mod digests;
+mod trit;
 mod values;
 
 use crate::error::{Error, ErrorKind, Result};
@@ -12,7 +13,7 @@ use crate::model::{Format, Model, Tensor};
 type Check = fn(&Model, &Workers, &mut Verification) -> Result<()>;
 
 /// The checks that only one format has.
-const FORMAT_CHECKS: &[(Format, Check)] = &[];
+const FORMAT_CHECKS: &[(Format, Check)] = &[(Format::TRIT, trit::check)];
 
 /// What [`verify`] checked and found.
 #[derive(Debug, Default)]
@@ -66,7 +67,10 @@ pub fn verify(model: &Model, workers: &Workers) -> Result<Verification> {
     digests::check_hub_blobs(model, workers, &mut found)?;
     let unvouched = digests::check_parts(model, workers, &mut found)?;
     found.content_checked |= unvouched.is_empty();
-    values::check_rules(model, &mut found)?;
+    // The planes are all that a `.trit` file has rules for, and its own check has seen them.
+    if model.format != Some(Format::TRIT) {
+        values::check_rules(model, &mut found)?;
+    }
     if !found.content_checked {
         let count = unvouched.len();
         found

@@ -1,5 +1,4 @@
 use super::planes::{join_beat, pack_rows};
-use super::verify::{HashMatch, payload};
 use super::*;
 use crate::error::{Error, ErrorKind};
 use crate::exec::{self, Workers};
@@ -98,17 +97,15 @@ impl File {
         Source::memory("test", self.bytes())
     }
 
-    fn verify(&self) -> Result<HashMatch> {
+    fn verify(&self) -> Result<String> {
         verify(&self.source())
     }
 }
 
-fn verify(source: &Source) -> Result<HashMatch> {
-    let (parts, mut check) = payload(source)?;
-    for part in parts {
-        check.update(&part.to_vec()?);
-    }
-    check.finish()
+/// The checks that ran, or the first fault.
+fn verify(source: &Source) -> Result<String> {
+    let found = crate::verify::verify(&Trit.read(source)?, &Workers::new().threads(1))?;
+    found.faults.into_iter().next().map_or(Ok(found.checks.join("\n")), Err)
 }
 
 fn written(model: &Model) -> Result<Vec<u8>> {
@@ -237,9 +234,9 @@ fn padding_bits_are_found_at_every_remainder() {
 #[test]
 fn either_hash_is_accepted_and_named() {
     let with_hash = |hash| File { hash, ..File::example() }.verify();
-    assert_eq!(with_hash(0x4a4a_bd58_b2e9_f860).unwrap(), HashMatch::Upstream);
-    assert_eq!(with_hash(0x7a84_2d58_b2e9_f860).unwrap(), HashMatch::Standard);
-    assert_eq!(with_hash(0).unwrap(), HashMatch::Absent);
+    assert!(with_hash(0x4a4a_bd58_b2e9_f860).unwrap().contains("hash: matches upstream"));
+    assert!(with_hash(0x7a84_2d58_b2e9_f860).unwrap().contains("hash: matches standard"));
+    assert!(with_hash(0).unwrap().contains("hash: absent"));
     assert_eq!(with_hash(1).unwrap_err().rule(), Some("trit.hash"));
 
     let mut appended = File::example();

@@ -4,7 +4,7 @@ use super::hash::{StandardHash, UpstreamHash};
 use super::{planes, read};
 use crate::error::{Error, Result};
 use crate::io::Source;
-use crate::model::{Data, Layout, Part, Type};
+use crate::model::{Data, Layout, Part, Tensor, Type};
 
 /// Which hash a file turned out to store.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,26 +20,44 @@ pub(crate) struct HashCheck {
     hashes: (UpstreamHash, StandardHash),
 }
 
-/// The payload in order, gaps included, and the check of its hash. Reading the parts runs checks 17
-/// and 18.
-pub(crate) fn payload(source: &Source) -> Result<(Vec<Part>, HashCheck)> {
+/// A run of the payload: one ternary tensor's planes, or whatever lies between two.
+pub(crate) struct Stretch {
+    pub(crate) bytes: Part,
+    ternary: Option<Tensor>,
+}
+
+impl Stretch {
+    /// Checks 17 and 18 on `bytes`, which are whole beats from byte `start` of the stretch.
+    pub(crate) fn check(&self, start: u64, bytes: &[u8]) -> Result<()> {
+        let Some(tensor) = &self.ternary else { return Ok(()) };
+        planes::check(bytes, start / planes::BEAT_BYTES as u64, tensor.row_len())
+            .map_err(|error| error.in_tensor(&tensor.name))
+    }
+}
+
+/// All of the payload in order, and the check of its hash.
+pub(crate) fn payload(source: &Source) -> Result<(Vec<Stretch>, HashCheck)> {
     let (model, read::Payload { start, hash }) = read::read(source)?;
     let mut ternary = Vec::new();
     for tensor in model.tensors().iter().filter(|tensor| tensor.layout == Layout::BitPlanes) {
-        if let Part { data: Data::Extent { offset, .. }, len: 1.., .. } = tensor.part(Part::DATA)? {
-            ternary.push((*offset, planes::checked(tensor)?));
+        if let Part { data: Data::Extent { offset, .. }, len: len @ 1.., .. } =
+            tensor.part(Part::DATA)?
+        {
+            ternary.push((*offset, offset + len, tensor));
         }
     }
-    ternary.sort_by_key(|(offset, _)| *offset);
-    let between = |from: u64, to: u64| Part::extent(Type::U8, source, from, to - from);
-    let (mut parts, mut at) = (Vec::new(), start);
-    for (offset, planes) in ternary {
-        parts.push(between(at, offset));
-        at = offset + planes.len;
-        parts.push(planes);
+    ternary.sort_by_key(|&(from, ..)| from);
+    let stretch = |from: u64, to: u64, ternary| Stretch {
+        bytes: Part::extent(Type::U8, source, from, to - from),
+        ternary,
+    };
+    let (mut stretches, mut at) = (Vec::new(), start);
+    for (from, to, tensor) in ternary {
+        stretches.extend([stretch(at, from, None), stretch(from, to, Some(tensor.clone()))]);
+        at = to;
     }
-    parts.push(between(at, source.len()));
-    Ok((parts, HashCheck { stored: hash, hashes: (UpstreamHash::EMPTY, StandardHash::EMPTY) }))
+    stretches.push(stretch(at, source.len(), None));
+    Ok((stretches, HashCheck { stored: hash, hashes: (UpstreamHash::EMPTY, StandardHash::EMPTY) }))
 }
 
 impl HashCheck {
