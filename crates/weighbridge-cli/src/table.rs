@@ -79,11 +79,9 @@ impl Sizes {
         let (mut all, mut by_type) = (Totals::default(), HashMap::<_, Totals>::new());
         for tensor in tensors {
             all.add(tensor);
-            by_type.entry(tensor.dtype()).or_default().add(tensor);
+            by_type.entry(tensor.storage()).or_default().add(tensor);
         }
-        let types = by_type
-            .into_iter()
-            .map(|(dtype, totals)| TypeTotals { dtype: dtype.to_string(), totals });
+        let types = by_type.into_iter().map(|(dtype, totals)| TypeTotals { dtype, totals });
         let mut types = Vec::from_iter(types);
         types.sort_by(|a, b| {
             b.totals.bytes.cmp(&a.totals.bytes).then_with(|| a.dtype.cmp(&b.dtype))

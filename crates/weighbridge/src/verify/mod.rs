@@ -3,6 +3,7 @@
 //! Opening has checked the headers. What is left needs the data.
 
 mod digests;
+mod hurray;
 mod trit;
 mod values;
 
@@ -13,7 +14,11 @@ use crate::model::{Format, Model, Tensor};
 type Check = fn(&Model, &Workers, &mut Verification) -> Result<()>;
 
 /// The checks that only one format has.
-const FORMAT_CHECKS: &[(Format, Check)] = &[(Format::TRIT, trit::check)];
+const FORMAT_CHECKS: &[(Format, Check)] = &[
+    (Format::TRIT, trit::check),
+    (Format::HURRAY, hurray::check_file),
+    (Format::HURRAY_STREAM, hurray::check_stream),
+];
 
 /// What [`verify`] checked and found.
 #[derive(Debug, Default)]
