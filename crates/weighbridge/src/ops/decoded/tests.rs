@@ -126,7 +126,7 @@ fn a_weight_with_a_piece_missing_or_misshapen_is_refused() {
     {
         for index in 0..entries.len() {
             let mut changed = entries.to_vec();
-            let shape = [&[entries[index].2[0] + 2], &entries[index].2[1..]].concat();
+            let shape = [&[entries[index].2[0] + 8], &entries[index].2[1..]].concat();
             changed[index].2 = &shape;
             let error = decoded(checkpoint(config, &changed)).unwrap_err();
             assert_eq!(error.rule(), Some("decoded.shape"), "{changed:?}");
