@@ -1,0 +1,5 @@
+//! The `weigh` command, run as a process.
+
+mod command;
+mod converting;
+mod inspecting;
