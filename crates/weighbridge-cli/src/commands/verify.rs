@@ -58,6 +58,7 @@ fn json(found: &Verification) -> serde_json::Value {
     json!({
         "ok": found.is_ok(),
         "content_checked": found.content_checked,
+        "canonical": found.canonical,
         "checks": found.checks,
         "warnings": found.warnings,
         "faults": Vec::from_iter(singly.map(fault)),

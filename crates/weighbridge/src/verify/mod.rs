@@ -6,6 +6,7 @@ mod digests;
 mod hurray;
 mod trit;
 mod values;
+mod ztensor;
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::exec::Workers;
@@ -16,6 +17,7 @@ type Check = fn(&Model, &Workers, &mut Verification) -> Result<()>;
 /// The checks that only one format has.
 const FORMAT_CHECKS: &[(Format, Check)] = &[
     (Format::TRIT, trit::check),
+    (Format::ZT, ztensor::check),
     (Format::HURRAY, hurray::check_file),
     (Format::HURRAY_STREAM, hurray::check_stream),
 ];
@@ -33,6 +35,8 @@ pub struct Verification {
     pub warnings: Vec<String>,
     /// Whether a digest vouches for every tensor's bytes. Without one, damage can go unseen.
     pub content_checked: bool,
+    /// For a `.zt`, whether it is in canonical form.
+    pub canonical: Option<bool>,
 }
 
 impl Verification {
@@ -82,6 +86,9 @@ pub fn verify(model: &Model, workers: &Workers) -> Result<Verification> {
             .warnings
             .push(format!("content is unchecked: {count} of {tensors} tensors have no digest"));
         values::look_for_damage(&unvouched, workers, &mut found)?;
+    }
+    if model.format == Some(Format::ZT) {
+        found.faults = ztensor::name_rules(found.faults);
     }
     Ok(found)
 }

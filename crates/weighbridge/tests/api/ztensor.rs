@@ -270,6 +270,34 @@ fn a_generation_keeps_the_old_bytes_and_a_failed_one_keeps_the_old_file() {
     assert_eq!(model.metadata(), first.metadata());
 }
 
+#[test]
+fn verifying_climbs_the_shard_ladder_and_sees_what_is_not_canonical() {
+    let folder = tempfile::tempdir().unwrap();
+    let (root, shard) = (folder.path().join("m.zt"), folder.path().join("m-00001-of-00002.zt"));
+    let model = model_of([("a", vec![1; 9]), ("b", vec![2; 9])]);
+    let verified = |model: Model| weighbridge::verify(&model, &Workers::new()).unwrap();
+    convert(&model, &root, &ConvertOptions::new().max_shard_size(1)).unwrap();
+    assert!(verified(open(&root).unwrap()).is_ok());
+    let good = fs::read(&shard).unwrap();
+    let padded = [&good[..100], &[1], &good[101..]].concat();
+    let longer = [&good[..100], &good[..]].concat();
+    for (bytes, rule) in [
+        (&padded[..], "zt.shard_digest"),
+        (&longer, "zt.shard_size"),
+        (&good[..99], "zt.footer_magic"),
+    ] {
+        fs::write(&shard, bytes).unwrap();
+        assert_eq!(verified(open(&root).unwrap()).faults[0].rule(), Some(rule));
+    }
+
+    let mut bytes = written(&model, &ConvertOptions::new());
+    let canonical =
+        |bytes: &[u8]| verified(OpenOptions::new().open_bytes(bytes.to_vec()).unwrap()).canonical;
+    assert_eq!(canonical(&bytes), Some(true));
+    bytes[100] = 1;
+    assert_eq!(canonical(&bytes), Some(false));
+}
+
 fn small_file() -> Vec<u8> {
     let mut model = model_of([("a", noise(1, 40)), ("empty", vec![])]);
     model.push(Tensor::new("q", Type::Q8_0, &[1, 32], vec![1; 34]).unwrap()).unwrap();

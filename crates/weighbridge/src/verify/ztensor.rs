@@ -1,0 +1,103 @@
+//! What only a `.zt` can be asked: whether its shards are the ones it means, and whether it is
+//! canonical. Its parts' digests and rules are checked as any format's are.
+
+use super::Verification;
+use crate::error::{Error, Result};
+use crate::exec::Workers;
+use crate::format::zt::{self, Shard};
+use crate::io::Source;
+use crate::model::{Digest, Model, Part, Tensor};
+
+pub(super) fn check(model: &Model, workers: &Workers, found: &mut Verification) -> Result<()> {
+    // Numbered files that each have a manifest are several roots, each followed by its shards.
+    let mut files = model.sources.iter();
+    let mut shards = Vec::new();
+    while let Some(root) = files.next() {
+        shards.extend(zt::shard_table(root)?.into_iter().zip(&mut files));
+    }
+    check_shards(&shards, workers, found)?;
+    if shards.len() + 1 == model.sources.len() {
+        check_wrapped(model, &shards, workers, found)?;
+    }
+
+    let reason = match &model.sources[..] {
+        [only] => zt::why_not_canonical(only)?,
+        _ => Some("it is spread over several files".into()),
+    };
+    found.canonical = Some(reason.is_none());
+    found.checks.push(match reason {
+        None => "canonical form: yes".into(),
+        Some(reason) => format!("canonical form: no, since {reason}"),
+    });
+    Ok(())
+}
+
+/// The ladder of §7.3. Only a shard with a footer and the right size is hashed.
+fn check_shards(
+    shards: &[(Shard, &Source)],
+    workers: &Workers,
+    found: &mut Verification,
+) -> Result<()> {
+    let mut hashed = Vec::new();
+    for (shard, file) in shards {
+        if found.record(shard.check_frame(file).map_err(|error| error.in_file(file)))?.is_none() {
+            continue;
+        }
+        match shard.digest.algorithm() {
+            Some(_) => hashed.push(Part::whole(file).with_digest(Some(shard.digest.clone()))),
+            None => found.warnings.push(format!("{file} has a digest by an unknown algorithm")),
+        }
+    }
+    let requests = hashed.iter().map(|part| (part, part.digest().and_then(Digest::algorithm)));
+    for outcome in workers.digests(&Vec::from_iter(requests))? {
+        found.record(outcome.map_err(|error| renamed(error, "zt.digest", "zt.shard_digest")))?;
+    }
+    if !hashed.is_empty() {
+        found.checks.push(format!("the footers, sizes and digests of {} shards", hashed.len()));
+    }
+    Ok(())
+}
+
+/// A wrapped tensor of several parts is stored as one, whose digest belongs to none of them.
+fn check_wrapped(
+    model: &Model,
+    shards: &[(Shard, &Source)],
+    workers: &Workers,
+    found: &mut Verification,
+) -> Result<()> {
+    let is_divided = |tensor: &Tensor| {
+        tensor.parts.len() != 1 && tensor.parts.iter().all(|p| p.digest().is_none())
+    };
+    if !model.tensors().iter().any(is_divided) {
+        return Ok(());
+    }
+    let root = &model.sources[0];
+    let file_of =
+        |wanted: &Shard| shards.iter().find(|(shard, _)| shard == wanted).map(|pair| pair.1);
+    let stored = zt::read(root, |shard, _| file_of(shard).unwrap_or(root).clone())?;
+    let algorithm = |part: &Part| part.digest().and_then(Digest::algorithm);
+    let wrapped =
+        stored.tensors().iter().filter(|tensor| model.get(tensor.name()).is_none_or(is_divided));
+    let requests =
+        Vec::from_iter(wrapped.flat_map(Tensor::parts).map(|part| (part, algorithm(part))));
+    for outcome in workers.digests(&requests)? {
+        found.record(outcome)?;
+    }
+    let mut parts = stored.tensors().iter().flat_map(Tensor::parts);
+    found.content_checked |=
+        parts.all(|part| algorithm(part).is_some() && part.check_decodable().is_ok());
+    Ok(())
+}
+
+/// Gives the faults of sparse indices, which all formats share, the name that zTensor has for them.
+pub(super) fn name_rules(faults: Vec<Error>) -> Vec<Error> {
+    faults.into_iter().map(|fault| renamed(fault, "index.", "zt.layout_data")).collect()
+}
+
+fn renamed(error: Error, prefix: &str, rule: &'static str) -> Error {
+    if error.rule().is_some_and(|own| own.starts_with(prefix)) {
+        error.with_rule(rule)
+    } else {
+        error
+    }
+}
