@@ -142,7 +142,8 @@ impl Plan {
             options.force = true;
         } else if !(destination.is_device() && names.len() == 1) {
             let replaced = destination.replaced(&names, true)?;
-            for input in options.base.iter().chain([model]) {
+            let imatrix = options.quant.as_ref().and_then(mix::imatrix_as_input);
+            for input in options.base.iter().chain(&imatrix).chain([model]) {
                 destination.check_spares_inputs(&replaced, input)?;
             }
         }

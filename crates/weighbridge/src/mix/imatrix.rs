@@ -73,16 +73,15 @@ impl Imatrix {
             check_numbers(&counts).map_err(|error| error.in_tensor(name))?;
             let counts = counts.to_vec()?;
             let means = Values::of(tensor)?.map(move |start, sums| {
-                let mut expert = (start / columns) as usize;
                 let (first, rest) =
                     sums.split_at_mut(sums.len().min((columns - start % columns) as usize));
-                for sums in [first].into_iter().chain(rest.chunks_mut(columns as usize)) {
-                    match counts[expert] {
+                let experts = [first].into_iter().chain(rest.chunks_mut(columns as usize));
+                for (sums, &count) in experts.zip(&counts[(start / columns) as usize..]) {
+                    match count {
                         // No token reached this expert, so its columns count alike.
                         0.0 => sums.fill(1.0),
                         count => sums.iter_mut().for_each(|sum| *sum /= count),
                     }
-                    expert += 1;
                 }
             });
             self.entries.insert(name.to_owned(), means);

@@ -20,6 +20,7 @@ pub use recipes::Mix;
 use role::Role;
 
 use crate::error::{Error, Result};
+use crate::io::Source;
 use crate::model::{Data, Format, Layout, Metadata, Model, Notes, Tensor, Type, Value};
 use crate::ops::{self, Values};
 
@@ -117,6 +118,12 @@ pub(crate) fn apply(mut model: Model, options: &Quantization, target: Format) ->
     let parts = entries.chunk_by(|a, b| a.part == b.part).map(<[Entry]>::len);
     let split = (options.keep_split && model.sources.len() > 1).then(|| parts.collect());
     Ok(Mixed { model, fallbacks, split })
+}
+
+/// A model that stands for the importance matrix's file, so that no output replaces it.
+pub(crate) fn imatrix_as_input(options: &Quantization) -> Option<Model> {
+    let source = Source::open(options.imatrix.as_deref()?).ok()?;
+    Some(Model::read_from(Format::GGUF, &source))
 }
 
 fn open_imatrix(model: &mut Model, options: &Quantization) -> Result<Option<Imatrix>> {
