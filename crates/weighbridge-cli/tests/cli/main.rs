@@ -3,3 +3,4 @@
 mod command;
 mod converting;
 mod inspecting;
+mod trit;

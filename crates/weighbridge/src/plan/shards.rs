@@ -17,7 +17,8 @@ pub(crate) fn lay_out(
     max_len: Option<u64>,
     counts: Option<&[usize]>,
 ) -> Result<Vec<Output>> {
-    let mut outputs = Vec::from_iter(model.side_files.iter().map(|file| Output {
+    let beside = model.side_files.iter().filter(|file| !container.holds_side_file(&file.name));
+    let mut outputs = Vec::from_iter(beside.map(|file| Output {
         name: file.name.clone(),
         script: single_step(Step::Part(file.data.clone())),
     }));

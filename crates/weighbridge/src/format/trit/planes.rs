@@ -3,7 +3,7 @@
 //! A *beat* is 64 columns of one row: a `u64` that marks each +1, then one that marks each -1.
 
 use crate::error::{Error, Result};
-use crate::model::{Fill, Layout, Name, Part, Tensor, Type};
+use crate::model::{Data, Fill, Layout, Name, Part, Tensor, Type};
 
 pub(crate) const BEAT_COLUMNS: usize = 64;
 pub(crate) const BEAT_BYTES: usize = 16;
@@ -153,7 +153,12 @@ impl Fill for Checked {
 
     fn fill(&self, offset: u64, out: &mut [u8]) -> Result<()> {
         self.planes.read_at(offset, out)?;
-        check(out, offset / BEAT_BYTES as u64, self.columns).map_err(|e| e.in_tensor(&self.name))
+        check(out, offset / BEAT_BYTES as u64, self.columns).map_err(|error| {
+            match &self.planes.data {
+                Data::Extent { source, .. } => error.in_tensor(&self.name).in_file(source),
+                _ => error.in_tensor(&self.name),
+            }
+        })
     }
 }
 

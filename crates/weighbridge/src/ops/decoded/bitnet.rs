@@ -62,7 +62,7 @@ fn packed(weight: &Tensor, shape: [u64; 2]) -> Result<Trits> {
             let (run, rest) = out.split_at_mut((bytes.len - at).min(out.len() as u64) as usize);
             bytes.read_at(at, bytemuck::cast_slice_mut(run))?;
             run.iter_mut().for_each(|field| *field = *field >> (2 * quarter) & 3);
-            decode_in_place(OFFSET_CODES, run)?;
+            decode_in_place(OFFSET_CODES, run, &bytes)?;
             (start, out) = (start + run.len() as u64, rest);
         }
         Ok(())

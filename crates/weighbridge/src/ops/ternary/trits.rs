@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::error::{Error, Result};
 use crate::format::trit::planes::{self, BEAT_BYTES, BEAT_COLUMNS};
 use crate::io::Scratch;
-use crate::model::{Fill, Name, Part, Tensor, Type};
+use crate::model::{Data, Fill, Name, Part, Tensor, Type};
 use crate::ops::values::{PIECE, Values};
 
 type Produce = dyn Fn(u64, &mut [i8]) -> Result<()> + Send + Sync;
@@ -25,14 +25,18 @@ pub(crate) type Codes = [u8; 3];
 /// `trit + 1`.
 pub(crate) const OFFSET_CODES: Codes = [0, 1, 2];
 
-/// Replaces 2-bit codes by their trits. The fourth code is an error.
-pub(crate) fn decode_in_place(codes: Codes, fields: &mut [i8]) -> Result<()> {
+/// Replaces 2-bit codes, read `from` a part, by their trits. The fourth code is an error.
+pub(crate) fn decode_in_place(codes: Codes, fields: &mut [i8], from: &Part) -> Result<()> {
     let [minus, zero, plus] = codes.map(|code| code as i8);
     // The four codes add up to 6.
     let unused = 6 - minus - zero - plus;
     if fields.iter().fold(false, |any, &field| any | (field == unused)) {
         let message = format!("it has the code {unused:02b}, which stands for no ternary weight");
-        return Err(Error::malformed("ternary.code", message));
+        let error = Error::malformed("ternary.code", message);
+        return Err(match &from.data {
+            Data::Extent { source, .. } => error.in_file(source),
+            _ => error,
+        });
     }
     fields
         .iter_mut()
@@ -74,7 +78,7 @@ impl Trits {
             for (field, at) in out.iter_mut().zip(skip..) {
                 *field = (bytes[at / 4] >> (at % 4 * 2) & 3) as i8;
             }
-            decode_in_place(codes, out)
+            decode_in_place(codes, out, &packed)
         })
     }
 
