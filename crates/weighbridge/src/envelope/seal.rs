@@ -5,7 +5,7 @@ use super::value::{self, Blob, Entry};
 use super::{EnclosedFile, Envelope, KEY, VERSION, fingerprint};
 use crate::error::{Error, Result};
 use crate::format::Container;
-use crate::model::{Metadata, Model, SideFile, Tensor, Value};
+use crate::model::{Format, Metadata, Model, SideFile, Tensor, Type, Value};
 
 /// A list in a note names this many, and counts the rest.
 const NAMES_SHOWN: usize = 40;
@@ -59,10 +59,16 @@ impl<'a> Sealer<'a> {
 
     /// The bytes of `tensor` as a vector of `u8`, under its own name if the container takes that.
     pub(crate) fn wrap(&mut self, tensor: &Tensor) -> Result<Tensor> {
-        let (mut wrapped, mut vector) = Wrapped::new(tensor, tensor.name())?;
+        let wrap_as = |name: &str| -> Result<_> {
+            let (wrapped, vector) = Wrapped::new(tensor, name)?;
+            // GGUF's only bytes are signed.
+            let byte = if self.container.format() == Format::GGUF { Type::I8 } else { Type::U8 };
+            Ok((wrapped, vector.with_data(vector.data()?.clone().with_dtype(byte))))
+        };
+        let (mut wrapped, mut vector) = wrap_as(tensor.name())?;
         if self.container.check_tensor(&vector).is_err() {
             let name = format!("weighbridge.wrapped.{}", self.envelope.wrapped.len());
-            (wrapped, vector) = Wrapped::new(tensor, &name)?;
+            (wrapped, vector) = wrap_as(&name)?;
         }
         self.container.check_tensor(&vector)?;
         self.envelope.wrapped.push(wrapped);
