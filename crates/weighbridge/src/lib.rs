@@ -25,6 +25,7 @@
 //! | Write or convert | [`convert`], [`Plan`], [`write`](fn@write), [`StreamWriter`] |
 //! | Quantize as llama.cpp does | [`Mix`], [`Quantization`] |
 //! | Check, compare, summarise | [`verify`](fn@verify), [`diff`](fn@diff), [`stats`](fn@stats) |
+//! | Save and load state dicts and training checkpoints | [`checkpoint`] |
 //! | Encode and decode rows | [`encode`], [`decode`] |
 //! | Multiply by a ternary matrix | [`TernaryMatrix`], [`Activations`] |
 
@@ -32,6 +33,7 @@
 compile_error!("weighbridge needs a little-endian machine");
 
 mod arch;
+pub mod checkpoint;
 mod codec;
 mod convert;
 mod diff;

@@ -1,24 +1,17 @@
 //! `weigh cat`.
 
-use std::io::{self, Write};
+use std::io::Write;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use weighbridge::{Part, Tensor, Type};
+use weighbridge::{ConvertOptions, Format, Model, Part, Tensor, Type};
 
 use crate::args::{self, SOURCE_HELP};
 use crate::console::{Console, binary_stdout};
 use crate::failure::{Answer, Failure, Outcome};
 
 const CHUNK_LEN: u64 = 1 << 20;
-
-#[rustfmt::skip]
-const NUMPY_TYPES: &[(Type, &str)] = &[
-    (Type::BOOL, "|b1"), (Type::U8, "|u1"), (Type::I8, "|i1"), (Type::U16, "<u2"), (Type::I16, "<i2"),
-    (Type::U32, "<u4"), (Type::I32, "<i4"), (Type::U64, "<u8"), (Type::I64, "<i8"), (Type::F16, "<f2"),
-    (Type::F32, "<f4"), (Type::F64, "<f8"), (Type::C64, "<c8"),
-];
 
 /// Write one tensor's bytes or values to standard output or a file
 #[derive(Args)]
@@ -52,7 +45,10 @@ pub(crate) struct Cat {
 
 impl Cat {
     pub(crate) fn run(self, console: &Console) -> Outcome {
-        let model = args::open(&self.source, console)?;
+        let mut model = args::open(&self.source, console)?;
+        if model.get(&self.name).is_none() {
+            model = model.with_training_state()?;
+        }
         let mut tensor = match self.dtype {
             Some(dtype) => {
                 let decoded = model.decoded()?;
@@ -77,9 +73,9 @@ impl Cat {
         match self.output.as_deref().filter(|path| *path != Path::new("-")) {
             None => copy(&parts, &mut binary_stdout()?)?,
             Some(path) if path.extension().is_some_and(|extension| extension == "npy") => {
-                self.save(path, &numpy_header(tensor.data()?.dtype(), &shape)?, &parts)?;
+                self.save_array(path, &model, &tensor.reshaped(&shape)?)?;
             }
-            Some(path) => self.save(path, &[], &parts)?,
+            Some(path) => self.save(path, &parts)?,
         }
         Ok(Answer::Yes)
     }
@@ -96,7 +92,23 @@ impl Cat {
         Ok(parts)
     }
 
-    fn save(&self, path: &Path, header: &[u8], parts: &[&Part]) -> Outcome<()> {
+    fn save_array(&self, path: &Path, model: &Model, tensor: &Tensor) -> Outcome<()> {
+        if let (Ok(source), Ok(existing)) = (self.source.canonicalize(), path.canonicalize())
+            && (existing == source
+                || model.format() == Some(Format::NPY) && existing.starts_with(source))
+        {
+            return Err(Failure::usage(format!(
+                "{}: this output is also the input",
+                path.display()
+            )));
+        }
+        let mut array = Model::new();
+        array.push(tensor.clone())?;
+        weighbridge::convert(&array, path, &ConvertOptions::new().force(self.force))?;
+        Ok(())
+    }
+
+    fn save(&self, path: &Path, parts: &[&Part]) -> Outcome<()> {
         let problem =
             |text: &dyn std::fmt::Display| Failure::usage(format!("{}: {text}", path.display()));
         if let Ok(existing) = path.canonicalize() {
@@ -113,7 +125,6 @@ impl Cat {
             .prefix(".weigh-cat-")
             .make_in(folder, |path| std::fs::File::create_new(path))
             .map_err(|error| problem(&error))?;
-        file.write_all(header)?;
         copy(parts, &mut file)?;
         file.as_file().sync_all()?;
         file.persist(path).map_err(|error| problem(&error))?;
@@ -131,19 +142,6 @@ fn copy(parts: &[&Part], out: &mut dyn Write) -> Outcome<()> {
         }
     }
     Ok(out.flush()?)
-}
-
-/// Version 1.0 of NumPy's format: magic, a length, and a Python literal padded to 64 bytes.
-fn numpy_header(dtype: Type, shape: &[u64]) -> Outcome<Vec<u8>> {
-    let Some((_, code)) = NUMPY_TYPES.iter().find(|row| row.0 == dtype) else {
-        return Err(Failure::usage(format!("NumPy has no type {dtype}; pass --as f32")));
-    };
-    let axes = String::from_iter(shape.iter().map(|axis| format!("{axis},")));
-    let literal = format!("{{'descr': '{code}', 'fortran_order': False, 'shape': ({axes}), }}");
-    let len = (literal.len() + 11).next_multiple_of(64) - 10;
-    let stated = u16::try_from(len).map_err(io::Error::other)?;
-    let padded = format!("{literal:<0$}\n", len - 1);
-    Ok([b"\x93NUMPY\x01\x00", &stated.to_le_bytes()[..], padded.as_bytes()].concat())
 }
 
 struct Cut {

@@ -56,7 +56,7 @@ impl<'a> Row<'a> {
 
 impl Ls {
     pub(crate) fn run(self, console: &Console) -> Outcome {
-        let model = args::open(&self.source, console)?;
+        let model = args::open(&self.source, console)?.with_training_state()?;
         let is_wanted = args::name_filter(self.pattern.as_deref());
         let aliases: HashMap<_, _> = model
             .aliases()

@@ -32,7 +32,7 @@ pub(crate) struct Stats {
 
 impl Stats {
     pub(crate) fn run(self, console: &Console) -> Outcome {
-        let model = args::open(&self.source, console)?.decoded()?;
+        let model = args::open(&self.source, console)?.with_training_state()?.decoded()?;
         let is_wanted = args::name_filter(self.pattern.as_deref());
         let tensors = model.tensors().iter().filter(|tensor| is_wanted(tensor.name()));
         let stats = weighbridge::stats(tensors.clone(), &self.workers.workers(console))?;

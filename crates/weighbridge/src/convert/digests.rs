@@ -21,7 +21,8 @@ pub(super) fn not_copied<'a>(
     let copied: HashSet<_> = copied.map(Part::identity).collect();
     let is_local =
         |part: &&Part| part.encoded().map_or(*part, |(_, stored)| stored).is_local_extent();
-    let parts = model.tensors().iter().flat_map(|tensor| tensor.parts()).filter(is_stated);
+    let parts = model.tensors().iter().flat_map(|tensor| tensor.parts());
+    let parts = parts.chain(model.backing.iter().map(|(_, part)| part)).filter(is_stated);
     parts.filter(is_local).filter(|part| !copied.contains(&part.identity())).cloned().collect()
 }
 

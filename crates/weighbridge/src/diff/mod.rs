@@ -90,10 +90,22 @@ impl Diff {
 /// architecture's names and row order, and by their tensors alone.
 pub fn diff(before: &Model, after: &Model, workers: &Workers) -> Result<Diff> {
     let mut notes = Vec::new();
+    let [before, after] = match [before, after].map(|model| model.training.is_some()) {
+        [true, true] => {
+            [before.clone().with_training_state()?, after.clone().with_training_state()?]
+        }
+        [one, other] => {
+            notes.extend(
+                (one || other)
+                    .then(|| "only one is a checkpoint, so only weights are compared".into()),
+            );
+            [before.clone(), after.clone()]
+        }
+    };
     let [mut before, mut after] = [before, after].map(|model| {
         model.decoded().unwrap_or_else(|error| {
             notes.push(format!("stored entries are compared, not weights: {error}"));
-            model.clone()
+            model
         })
     });
     let is_mapped = if maps_to(&before, &after) {

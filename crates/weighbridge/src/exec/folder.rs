@@ -2,14 +2,16 @@
 //!
 //! A model folder is built beside its place and renamed there. Over an existing one it is swapped
 //! in atomically, with links to the files that are not ours. Where that cannot be done, and for
-//! anything that is not a whole folder, the files are moved in one by one.
+//! anything that is not a whole folder, the files are moved in one by one, under a journal.
 
 use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::staging::{PREFIX, Staging};
+use super::staging::Staging;
 use crate::error::Result;
+use crate::io::fault::{self, Operation};
+use crate::io::journal::{self, PREFIX};
 use crate::plan::Destination;
 
 /// Where to build: a folder on the destination's file system.
@@ -25,20 +27,27 @@ pub(super) fn staging_home(destination: &Destination) -> PathBuf {
     }
 }
 
-pub(super) fn publish(destination: &Destination, names: &[&str], staging: &Staging) -> Result<()> {
+pub(super) fn publish(
+    destination: &Destination,
+    names: &[&str],
+    staging: &mut Staging,
+) -> Result<()> {
     let folder = &destination.folder;
     // Asked again, since the work may have taken hours.
     let replaced = destination.replaced(names, staging.publishing.replace)?;
     if destination.is_folder() && !folder.exists() {
-        staging.sync_folder(&staging.fresh())?;
-        fs::rename(staging.fresh(), folder)?;
+        staging.sync_fresh()?;
+        journal::rename(&staging.fresh(), folder)?;
         return staging.sync_folder(parent(folder));
     }
     if destination.is_folder() && !replaced.is_empty() {
         let real = fs::canonicalize(folder)?;
         if can_swap(&real) && link_others(&real, &staging.fresh(), "", &replaced).is_ok() {
-            staging.sync_folder(&staging.fresh())?;
-            if exchange(&staging.fresh(), &real).is_ok() {
+            staging.sync_fresh()?;
+            if fault::before(Operation::Exchange)
+                .and_then(|()| exchange(&staging.fresh(), &real))
+                .is_ok()
+            {
                 return staging.sync_folder(parent(&real));
             }
         }

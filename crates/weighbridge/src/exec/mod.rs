@@ -25,6 +25,7 @@ use self::staging::Staging;
 use self::write::Writer;
 use crate::error::{Error, Result};
 use crate::format::Script;
+use crate::io::journal;
 use crate::plan::{Destination, Output};
 
 /// How outputs are published.
@@ -53,6 +54,10 @@ pub(crate) fn stage<'a>(
 ) -> Result<Staged<'a>> {
     let scripts = outputs.iter().map(|output| &output.script);
     let total = scripts.clone().map(Script::least_len).fold(0, u64::saturating_add);
+    // Staging sweeps only where it builds, which may be beside the folder.
+    if destination.is_folder() {
+        journal::sweep(&destination.folder);
+    }
     let staging = Staging::create(&folder::staging_home(destination), publishing)
         .map_err(|error| error.in_file(destination))?;
     staging.check_space(total).map_err(|error| error.in_file(destination))?;
@@ -77,8 +82,9 @@ impl Staged<'_> {
 
     /// Gives the files their names, the last one last, and removes what they replace.
     pub(crate) fn publish(self) -> Result<()> {
-        let Self { destination, names, staging, .. } = self;
-        folder::publish(destination, &names, &staging).map_err(|error| error.in_file(destination))
+        let Self { destination, names, mut staging, .. } = self;
+        folder::publish(destination, &names, &mut staging)
+            .map_err(|error| error.in_file(destination))
     }
 }
 

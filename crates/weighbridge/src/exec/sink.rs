@@ -6,6 +6,7 @@ use std::io::{self, BufWriter, Read, Write};
 use crate::error::Result;
 use crate::format::{FileHash, SerialHash};
 use crate::io::Source;
+use crate::io::fault::{self, Operation};
 use crate::model::{Digest, Hasher, Part, Type};
 
 /// Small steps are gathered to this size; chunks pass straight through.
@@ -45,6 +46,7 @@ impl<'a> Sink<'a> {
     }
 
     pub(super) fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        fault::before(Operation::Write)?;
         self.whole.iter_mut().for_each(|hasher| hasher.update(bytes));
         if let Some((from, hasher)) = &mut self.field {
             let skipped = from.saturating_sub(self.position).min(bytes.len() as u64);

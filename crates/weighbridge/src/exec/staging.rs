@@ -4,74 +4,74 @@
 //! killed runs do not pile up.
 
 use std::fs::{self, File};
-use std::io;
 use std::path::{Path, PathBuf};
-
-use tempfile::TempDir;
 
 use super::Publishing;
 use crate::error::{Error, ErrorKind, Result};
-
-pub(super) const PREFIX: &str = ".weigh-tmp-";
-const LOCK: &str = "lock";
-const FRESH: &str = "new";
-const REPLACED: &str = "old";
+use crate::io::journal::{self, FRESH, LOCK, PREFIX, Replacement};
 
 pub(super) struct Staging {
-    // Declared first, so closed first: some systems cannot remove an open file.
-    _lock: File,
-    root: TempDir,
+    lock: Option<File>,
+    root: PathBuf,
     pub(super) publishing: Publishing,
 }
 
 impl Staging {
     pub(super) fn create(home: &Path, publishing: Publishing) -> Result<Self> {
+        let missing = home.ancestors().take_while(|folder| !folder.exists()).count();
         fs::create_dir_all(home)?;
-        sweep(home);
-        let root = tempfile::Builder::new().prefix(PREFIX).tempdir_in(home)?;
+        journal::sweep(home);
+        let root = tempfile::Builder::new().prefix(PREFIX).tempdir_in(home)?.keep();
+        let mut staging = Self { lock: None, root, publishing };
         // Locked before it has its name, so that no sweep finds it free. Where the file system has
         // no locks, sweeps cannot take it either.
-        let unnamed = root.path().join("locking");
-        let lock = File::create(&unnamed)?;
-        let _ = lock.try_lock();
-        fs::rename(unnamed, root.path().join(LOCK))?;
-        fs::create_dir(root.path().join(FRESH))?;
-        Ok(Self { _lock: lock, root, publishing })
+        let unnamed = staging.root.join("locking");
+        let _ = staging.lock.insert(File::create(&unnamed)?).try_lock();
+        fs::rename(unnamed, staging.root.join(LOCK))?;
+        fs::create_dir(staging.fresh())?;
+        // A folder that was just made lasts only once its parent is synced.
+        for parent in staging.root.ancestors().skip(2).take(missing) {
+            staging.sync_folder(parent)?;
+        }
+        Ok(staging)
     }
 
     /// The folder of new files.
     pub(super) fn fresh(&self) -> PathBuf {
-        self.root.path().join(FRESH)
+        self.root.join(FRESH)
     }
 
     /// Creates a file as any program would, so that its mode follows the umask.
     pub(super) fn create_file(&self, name: &str) -> Result<File> {
         let path = self.fresh().join(name);
-        create_parent(&path)?;
+        path.parent().map_or(Ok(()), fs::create_dir_all)?;
         Ok(File::options().read(true).write(true).create_new(true).open(path)?)
     }
 
     pub(super) fn sync(&self, file: &File) -> Result<()> {
-        Ok(if self.publishing.sync { file.sync_all() } else { Ok(()) }?)
+        Ok(if self.publishing.sync { journal::sync_file(file) } else { Ok(()) }?)
     }
 
-    /// Makes renames within `folder` durable, on the systems that can open a folder.
     pub(super) fn sync_folder(&self, folder: &Path) -> Result<()> {
-        use io::ErrorKind::{InvalidInput, PermissionDenied, Unsupported};
-        if !self.publishing.sync {
-            return Ok(());
-        }
-        match File::open(folder).and_then(|folder| folder.sync_all()) {
-            Err(error) if matches!(error.kind(), InvalidInput | PermissionDenied | Unsupported) => {
-                Ok(())
+        Ok(if self.publishing.sync { journal::sync_folder(folder) } else { Ok(()) }?)
+    }
+
+    /// Syncs the folder of new files, and every folder in it.
+    pub(super) fn sync_fresh(&self) -> Result<()> {
+        let mut folders = vec![self.fresh()];
+        while let Some(folder) = folders.pop().filter(|_| self.publishing.sync) {
+            for entry in fs::read_dir(&folder)? {
+                let entry = entry?;
+                folders.extend(entry.file_type()?.is_dir().then(|| entry.path()));
             }
-            outcome => Ok(outcome?),
+            self.sync_folder(&folder)?;
         }
+        Ok(())
     }
 
     /// Fails at once where the work would fail at its end.
     pub(super) fn check_space(&self, needed: u64) -> Result<()> {
-        match free_space(self.root.path()) {
+        match free_space(&self.root) {
             Some(free) if free < needed => {
                 let message = format!("the output needs {needed} bytes, and {free} are free there");
                 Err(Error::new(ErrorKind::Io, message).with_rule("output.space"))
@@ -82,46 +82,38 @@ impl Staging {
 
     /// Moves `names` into `folder` in order, in place of `replaced`.
     ///
-    /// A single file is replaced by one rename. Of a set, every old file leaves before a new one
-    /// comes, so that even a kill cannot leave a mixture of the two. A failure undoes all moves.
-    pub(super) fn move_in(&self, folder: &Path, names: &[&str], replaced: &[String]) -> Result<()> {
-        let is_single = names.len() == 1 && replaced.iter().all(|old| old == names[0]);
-        let aside = self.root.path().join(REPLACED);
-        let leaving =
-            replaced.iter().filter(|_| !is_single).map(|old| (folder.join(old), aside.join(old)));
-        let coming = names.iter().map(|name| (self.fresh().join(name), folder.join(name)));
-        let moves: Vec<_> = leaving.chain(coming).collect();
-        for (done, (from, to)) in moves.iter().enumerate() {
-            if let Err(error) = create_parent(to).and_then(|()| fs::rename(from, to)) {
-                for (from, to) in moves[..done].iter().rev() {
-                    let _ = fs::rename(to, from);
-                }
-                return Err(error.into());
-            }
+    /// A single file is replaced by one rename. A set goes by a journal, so that after a kill the
+    /// next run finds all of the old one or all of the new.
+    pub(super) fn move_in(
+        &mut self,
+        folder: &Path,
+        names: &[&str],
+        replaced: &[String],
+    ) -> Result<()> {
+        if let [name] = names
+            && replaced.iter().all(|old| old == name)
+        {
+            journal::rename(&self.fresh().join(name), &folder.join(name))?;
+            return self.sync_folder(folder);
         }
-        self.sync_folder(folder)
+        self.sync_fresh()?;
+        // Recovery looks nowhere but in the folder itself.
+        let inside = folder.join(self.root.file_name().unwrap_or_default());
+        if !inside.exists() {
+            journal::rename(&self.root, &inside)?;
+        }
+        self.root = inside;
+        let replacement =
+            Replacement { home: folder, root: &self.root, sync: self.publishing.sync };
+        Ok(replacement.run(&Vec::from_iter(replaced.iter().map(String::as_str)), names)?)
     }
 }
 
-fn create_parent(path: &Path) -> io::Result<()> {
-    path.parent().map_or(Ok(()), fs::create_dir_all)
-}
-
-/// Removes what dead runs left in `home`. Failing to is no reason to fail this run.
-fn sweep(home: &Path) {
-    for entry in fs::read_dir(home).into_iter().flatten().flatten() {
-        let root = entry.path();
-        let is_dead = || {
-            let lock = File::options().write(true).open(root.join(LOCK));
-            lock.is_ok_and(|lock| lock.try_lock().is_ok())
-        };
-        // A run that died while moving a set in may hold the only copy of the old files.
-        if entry.file_name().to_string_lossy().starts_with(PREFIX)
-            && is_dead()
-            && !root.join(REPLACED).exists()
-        {
-            let _ = fs::remove_dir_all(root);
-        }
+impl Drop for Staging {
+    fn drop(&mut self) {
+        // Some systems cannot remove an open file.
+        self.lock = None;
+        journal::discard(&self.root, self.publishing.sync);
     }
 }
 
@@ -148,7 +140,7 @@ mod tests {
     fn a_set_that_cannot_be_completed_is_undone() {
         let home = tempfile::tempdir().unwrap();
         fs::write(home.path().join("a"), "old").unwrap();
-        let staging = Staging::create(home.path(), PUBLISHING).unwrap();
+        let mut staging = Staging::create(home.path(), PUBLISHING).unwrap();
         staging.create_file("a").unwrap();
         staging.create_file("b").unwrap();
         assert!(staging.move_in(home.path(), &["a", "b", "absent"], &["a".into()]).is_err());

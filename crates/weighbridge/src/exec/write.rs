@@ -194,6 +194,10 @@ impl Committer {
         match step {
             Step::Align(alignment) => sink.align(*alignment)?,
             Step::Measure(..) => self.committed.measured.extend(digest),
+            Step::Hashed(..) => {
+                sink.write(bytes)?;
+                self.committed.measured.extend(digest);
+            }
             Step::Blob(blob) => {
                 let file = self.committed.files.len();
                 let home = self.blobs.commit(blob, (start, bytes, frame), (file, sink))?;
@@ -213,7 +217,7 @@ impl Committer {
         let Some(part) = step.part() else { return Ok(None) };
         let needed = match step {
             Step::Blob(_) => Some(DigestAlgorithm::XXH3),
-            Step::Measure(_, algorithm) => Some(*algorithm),
+            Step::Measure(_, algorithm) | Step::Hashed(_, algorithm) => Some(*algorithm),
             _ => None,
         };
         if start == 0 {

@@ -4,12 +4,17 @@
 //! format holds and turns a fitted model into a [`Script`]; it does no I/O. A new format is one
 //! folder and one row of [`CONTAINERS`].
 
+pub(crate) mod fucina;
 pub(crate) mod gguf;
 pub(crate) mod hurray;
 mod numbering;
+mod numpy;
+mod pytorch;
+mod raw;
 pub(crate) mod safetensors;
 mod script;
 pub(crate) mod trit;
+mod zip;
 pub(crate) mod zt;
 
 use std::cmp::Ordering;
@@ -29,11 +34,18 @@ pub(crate) const CONTAINERS: &[&dyn Container] = &[
     &trit::Trit,
     &hurray::File,
     &hurray::Stream,
+    &numpy::Npy,
+    &numpy::Npz,
+    &pytorch::PyTorch,
+    &fucina::Fucina,
     &safetensors::Safetensors,
 ];
 
 /// How many bytes [`Container::recognizes`] is shown, if the source has that many.
 pub(crate) const HEAD_LEN: u64 = 256;
+
+/// The name of a tensor that is all of its file and has none of its own.
+const LONE_TENSOR: &str = "tensor";
 
 /// The caller's wishes for a file's layout. A format refuses those that it cannot meet.
 #[derive(Clone, Debug, Default)]
@@ -57,6 +69,11 @@ pub(crate) trait Container: Sync {
     /// The keys and the one tensor called `name`, if an index makes that quicker than reading all.
     fn read_one(&self, _source: &Source, _name: &str) -> Result<Option<Model>> {
         Ok(None)
+    }
+
+    /// Whether a model can be converted to it. If not, only [`script`](Self::script) refuses.
+    fn is_writable(&self) -> bool {
+        true
     }
 
     /// Succeeds if the format holds `tensor` as it is. The error says why not.
@@ -121,6 +138,25 @@ fn check_plain(tensor: &Tensor, format: Format, rule: &'static str) -> Result<()
         return Err(Error::refused(rule, format!("{format} has no place for its attributes")));
     }
     Ok(())
+}
+
+/// The order of a format that keeps any, but gives it no meaning.
+fn any_order(_: &Tensor, _: &Tensor) -> Ordering {
+    Ordering::Equal
+}
+
+pub(crate) fn read_only(format: Format) -> Error {
+    Error::unsupported("output.read_only", format!("a model cannot be converted to {format}"))
+        .with_hint("write .safetensors, or name another format with --format")
+}
+
+/// A list for a note, cut off where it would fill the screen.
+fn abridged(names: &[String]) -> String {
+    const MOST: usize = 40;
+    match names.len().saturating_sub(MOST) {
+        0 => names.join(", "),
+        more => format!("{} and {more} more", names[..MOST].join(", ")),
+    }
 }
 
 /// The error for a file that ends within its tensors.

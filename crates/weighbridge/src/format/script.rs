@@ -22,6 +22,8 @@ pub(crate) enum Step {
     Blob(Blob),
     /// Writes nothing, and adds the part's digest to [`Committed::measured`].
     Measure(Part, DigestAlgorithm),
+    /// Like `Measure`, but the part is written too.
+    Hashed(Part, DigestAlgorithm),
     /// At most `most` bytes, made from what was committed before.
     Deferred {
         most: u64,
@@ -40,7 +42,8 @@ impl Step {
     /// The part that the step reads, if any.
     pub(crate) fn part(&self) -> Option<&Part> {
         match self {
-            Step::Part(part) | Step::Clone(part) | Step::Measure(part, _) => Some(part),
+            Step::Part(part) | Step::Clone(part) => Some(part),
+            Step::Measure(part, _) | Step::Hashed(part, _) => Some(part),
             Step::Blob(blob) => Some(&blob.part),
             _ => None,
         }
@@ -51,7 +54,7 @@ impl Step {
         match self {
             Step::Bytes(bytes) => Some(bytes.len() as u64),
             Step::Zeros(len) => Some(*len),
-            Step::Part(part) | Step::Clone(part) => Some(part.len),
+            Step::Part(part) | Step::Clone(part) | Step::Hashed(part, _) => Some(part.len),
             Step::Measure(..) => Some(0),
             Step::Align(_) | Step::Blob(_) | Step::Deferred { .. } => None,
         }

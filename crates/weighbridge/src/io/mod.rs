@@ -3,6 +3,8 @@
 //! Bulk work reads into its own buffers and never through a map: mapped pages count as resident
 //! memory, fault slowly on network file systems, and turn a shrinking file into a signal.
 
+pub(crate) mod fault;
+pub(crate) mod journal;
 mod reader;
 mod scratch;
 mod source;

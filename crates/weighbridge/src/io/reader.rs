@@ -45,6 +45,15 @@ impl<'a> Reader<'a> {
         Ok(bytes)
     }
 
+    /// Passes over `len` bytes without reading them.
+    pub(crate) fn skip(&mut self, len: u64) -> Result<()> {
+        if len <= (self.buffer.len() - self.consumed) as u64 || len > self.remaining() {
+            return self.take(len).map(drop);
+        }
+        *self = Self::new(self.source, self.position() + len, self.truncation_rule);
+        Ok(())
+    }
+
     fn refill(&mut self, len: u64) -> Result<()> {
         let position = self.position();
         if len > self.remaining() {

@@ -17,6 +17,7 @@ pub struct DigestAlgorithm(Function);
 enum Function {
     Xxh3,
     Sha256,
+    Crc32,
 }
 
 impl DigestAlgorithm {
@@ -24,6 +25,8 @@ impl DigestAlgorithm {
     pub const XXH3: Self = Self(Function::Xxh3);
     /// SHA-256.
     pub const SHA256: Self = Self(Function::Sha256);
+    /// Zip's checksum. Files state it, but it is too weak to be asked for.
+    pub(crate) const CRC32: Self = Self(Function::Crc32);
 
     const ALL: [Self; 2] = [Self::XXH3, Self::SHA256];
 
@@ -31,6 +34,7 @@ impl DigestAlgorithm {
         Hasher(match self.0 {
             Function::Xxh3 => State::Xxh3(Box::default()),
             Function::Sha256 => State::Sha256(Box::default()),
+            Function::Crc32 => State::Crc32(crc32fast::Hasher::new()),
         })
     }
 
@@ -44,6 +48,8 @@ impl DigestAlgorithm {
         match self.0 {
             Function::Xxh3 => "xxh3",
             Function::Sha256 => "sha256",
+            // Not plain `crc32`, which a .zt could state with another meaning.
+            Function::Crc32 => "zip-crc32",
         }
     }
 
@@ -51,6 +57,7 @@ impl DigestAlgorithm {
         match self.0 {
             Function::Xxh3 => 16,
             Function::Sha256 => 64,
+            Function::Crc32 => 8,
         }
     }
 }
@@ -87,12 +94,19 @@ pub struct Digest(Arc<str>);
 impl Digest {
     /// The algorithm, if this library has it. A file may name any.
     pub fn algorithm(&self) -> Option<DigestAlgorithm> {
-        DigestAlgorithm::ALL.into_iter().find(|known| known.name() == self.halves().0)
+        DigestAlgorithm::ALL
+            .into_iter()
+            .chain([DigestAlgorithm::CRC32])
+            .find(|known| known.name() == self.halves().0)
     }
 
     /// The value in lower-case hexadecimal.
     pub fn hex(&self) -> &str {
         self.halves().1
+    }
+
+    pub(crate) fn crc32(value: u32) -> Self {
+        Self(format!("{}:{value:08x}", DigestAlgorithm::CRC32).into())
     }
 
     pub(crate) fn as_str(&self) -> &str {
@@ -140,6 +154,7 @@ pub(crate) struct Hasher(State);
 enum State {
     Xxh3(Box<XxHash3_64>),
     Sha256(Box<Sha256>),
+    Crc32(crc32fast::Hasher),
 }
 
 impl Hasher {
@@ -147,11 +162,13 @@ impl Hasher {
         match &mut self.0 {
             State::Xxh3(state) => std::hash::Hasher::write(state, bytes),
             State::Sha256(state) => state.update(bytes),
+            State::Crc32(state) => state.update(bytes),
         }
     }
 
     pub(crate) fn finish(self) -> Digest {
         let text = match self.0 {
+            State::Crc32(state) => return Digest::crc32(state.finalize()),
             State::Xxh3(state) => format!("xxh3:{:016x}", std::hash::Hasher::finish(&state)),
             State::Sha256(state) => {
                 let bytes = state.finalize().into_iter();

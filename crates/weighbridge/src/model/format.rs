@@ -22,9 +22,27 @@ impl Format {
     pub const HURRAY: Format = Format("hurray");
     /// Hurray's plain stream: tensors one after another, without names or keys.
     pub const HURRAY_STREAM: Format = Format("hurray-stream");
+    /// What `torch.save` writes. It is only read.
+    pub const PYTORCH: Format = Format("pytorch");
+    /// NumPy's single array.
+    pub const NPY: Format = Format("npy");
+    /// NumPy's archive of arrays.
+    pub const NPZ: Format = Format("npz");
+    /// Fucina's optimizer frames. They are written by [`Frame`](crate::checkpoint::Frame).
+    pub const FUCINA: Format = Format("fucina");
 
-    const ALL: &[Format] =
-        &[Self::SAFETENSORS, Self::GGUF, Self::ZT, Self::TRIT, Self::HURRAY, Self::HURRAY_STREAM];
+    const ALL: &[Format] = &[
+        Self::SAFETENSORS,
+        Self::GGUF,
+        Self::ZT,
+        Self::TRIT,
+        Self::HURRAY,
+        Self::HURRAY_STREAM,
+        Self::PYTORCH,
+        Self::NPY,
+        Self::NPZ,
+        Self::FUCINA,
+    ];
 }
 
 impl fmt::Display for Format {

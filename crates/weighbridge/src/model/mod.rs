@@ -30,6 +30,7 @@ pub use format::Format;
 pub(crate) use layout::{Combine, Layout};
 pub use metadata::Metadata;
 pub use model::Model;
+pub(crate) use model::Training;
 pub(crate) use name::Name;
 pub(crate) use notes::Notes;
 pub(crate) use order::{Digit, MOST_TILE_LEVELS, Order};

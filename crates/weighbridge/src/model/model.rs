@@ -2,8 +2,9 @@
 
 use std::collections::HashMap;
 use std::fmt;
+use std::sync::Arc;
 
-use super::{Format, Metadata, Name, Notes, SideFile, Tensor};
+use super::{Format, Metadata, Name, Notes, Part, SideFile, Tensor};
 use crate::error::{Error, ErrorKind, Result};
 use crate::io::Source;
 
@@ -24,7 +25,17 @@ pub struct Model {
     pub(crate) label: Option<String>,
     /// Whether the order of tensors and keys was stored on purpose, and so must be kept.
     pub(crate) is_ordered: bool,
+    /// What else its folder holds, if that is a training checkpoint.
+    pub(crate) training: Option<Arc<Training>>,
+    /// For a tensor that is a piece or another form of bytes with a stated digest, those bytes.
+    pub(crate) backing: Vec<(Name, Part)>,
     pub(crate) notes: Notes,
+}
+
+pub(crate) struct Training {
+    /// The text of the trainer's state.
+    pub(crate) state: String,
+    pub(crate) optimizer: Option<Source>,
 }
 
 impl Model {
@@ -117,6 +128,14 @@ impl Model {
     /// An empty model that a reader is about to fill from `source`.
     pub(crate) fn read_from(format: Format, source: &Source) -> Self {
         Self { format: Some(format), sources: vec![source.clone()], ..Self::default() }
+    }
+
+    /// Adds a tensor that was made from `stored`, whose digest then vouches for it.
+    pub(crate) fn push_backed(&mut self, tensor: Tensor, stored: &Part) -> Result<()> {
+        if stored.digest().is_some() && tensor.parts.iter().any(|part| part.digest().is_none()) {
+            self.backing.push((tensor.name.clone(), stored.clone()));
+        }
+        self.push(tensor)
     }
 
     /// Removes and returns all tensors, for a transform to push back what it makes of them.

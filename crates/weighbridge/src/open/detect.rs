@@ -21,7 +21,10 @@ pub(super) fn read(source: &Source, places: Places) -> Result<Model> {
     let model =
         if format == Format::ZT { zt_shards::read(source, places) } else { container.read(source) };
     let mut model = model.map_err(|error| error.in_file(source))?;
-    if let Some(named) = format::by_extension(&name).filter(|named| named.format() != format) {
+    if let Some(named) = format::by_extension(&name).filter(|named| named.format() != format)
+ // That ending is used for anything.
+ && !name.ends_with(".bin")
+    {
         model.notes.push(format!("{name} is named as {}, but holds {format}", named.format()));
     }
     Ok(model)
@@ -65,12 +68,6 @@ fn impostor(head: &[u8]) -> Option<Error> {
     } else if is_text && head.len() >= 8 {
         let message = format!("this is text, perhaps a server's error, not a model: {first_line}");
         unrecognized("open.text", message)
-    } else if head.starts_with(b"PK\x03\x04") || head.starts_with(b"\x80\x02\x8a\x0a") {
-        unrecognized(
-            "open.pickle",
-            "this is a PyTorch checkpoint or a zip archive, which cannot be read",
-        )
-        .with_hint("use the model's safetensors files")
     } else if head.starts_with(b"\x00\x05\x16\x07") {
         unrecognized("open.apple_double", "this holds macOS's attributes for another file")
             .with_hint("open the file of the same name without `._`")

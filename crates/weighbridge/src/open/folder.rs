@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::listing::Listing;
-use super::{detect, shards, zt_shards};
+use super::{checkpoint, detect, shards, zt_shards};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::safetensors::index;
 use crate::format::{self, Numbered};
@@ -12,13 +12,25 @@ use crate::model::{Format, Model, SideFile};
 /// Where a folder has several models, the first of these is the one meant.
 const USUAL_WEIGHTS: [&str; 2] = ["model.safetensors.index.json", "model.safetensors"];
 /// Weights that no reader here takes, worth naming when they are passed over.
-const OTHER_WEIGHTS: [&str; 7] = ["bin", "pt", "pth", "ckpt", "h5", "msgpack", "onnx"];
+const OTHER_WEIGHTS: [&str; 3] = ["h5", "msgpack", "onnx"];
+/// Formats that also hold what lies beside a model. They count only where there is no other.
+const LAST_RESORT: [Format; 4] = [Format::PYTORCH, Format::NPZ, Format::NPY, Format::FUCINA];
+/// Like [`USUAL_WEIGHTS`], but these may stand for their shards.
+const USUAL_NAMES: [&str; 5] = [
+    "model.safetensors",
+    "adapter_model.safetensors",
+    "adapters.safetensors",
+    "pytorch_model.bin",
+    "adapter_model.bin",
+];
 
 /// The model in a folder, with its side files.
 pub(super) fn read(listing: &dyn Listing) -> Result<Model> {
     let names = listing.names()?;
-    let (mut model, used) =
-        read_weights(listing, &choose_weights(&names).map_err(|e| e.in_file(listing))?)?;
+    let (mut model, used) = match checkpoint::read(listing, &names)? {
+        Some(checkpoint) => checkpoint,
+        None => read_weights(listing, &choose_weights(&names).map_err(|e| e.in_file(listing))?)?,
+    };
     let is_weights = |name: &str| {
         format::by_extension(name).is_some() || OTHER_WEIGHTS.contains(&extension(name))
     };
@@ -35,7 +47,8 @@ pub(super) fn read(listing: &dyn Listing) -> Result<Model> {
     }
     // A GGUF has its config and tokenizer inside.
     if model.format != Some(Format::GGUF) {
-        add_side_files(&mut model, listing, &names)?;
+        let unused = Vec::from_iter(names.into_iter().filter(|name| !used.contains(name)));
+        add_side_files(&mut model, listing, &unused)?;
     }
     Ok(model)
 }
@@ -44,7 +57,7 @@ pub(super) fn read(listing: &dyn Listing) -> Result<Model> {
 pub(super) fn read_named(listing: &dyn Listing, name: &str) -> Result<Model> {
     let (mut model, _) = read_weights(listing, name)?;
     let is_set = name.ends_with(index::SUFFIX) || Numbered::parse(name).is_some();
-    if is_set && model.format == Some(Format::SAFETENSORS) {
+    if is_set && matches!(model.format, Some(Format::SAFETENSORS | Format::PYTORCH)) {
         let names = listing.names()?;
         if names.iter().any(|name| name == "config.json") {
             add_side_files(&mut model, listing, &names)?;
@@ -95,7 +108,14 @@ fn choose_weights(names: &[String]) -> Result<String> {
             }
         }
     }
-    let usual = models.get(USUAL_WEIGHTS[1]).map(|name| vec![name.as_str()]);
+    let is_last_resort = |name: &String| {
+        format::by_extension(name).is_some_and(|row| LAST_RESORT.contains(&row.format()))
+    };
+    if !models.keys().all(is_last_resort) {
+        models.retain(|name, _| !is_last_resort(name));
+    }
+    let usual = USUAL_NAMES.iter().find_map(|usual| models.get(*usual));
+    let usual = usual.map(|name| vec![name.as_str()]);
     match usual.unwrap_or_else(|| models.values().map(|name| name.as_str()).collect())[..] {
         [only] => Ok(only.to_owned()),
         [] => {

@@ -1,5 +1,6 @@
 //! From what a user names to one model: detection, folders, indexes and shards.
 
+mod checkpoint;
 mod detect;
 mod folder;
 #[cfg(feature = "hub")]
@@ -17,7 +18,7 @@ use std::sync::Arc;
 use self::listing::LocalFolder;
 use crate::error::{Error, Result};
 use crate::format::{self, safetensors};
-use crate::io::{ByteSource, Source};
+use crate::io::{ByteSource, Source, journal};
 use crate::model::{Format, Model};
 
 /// Opens a file, any part of a split model, an index or a folder. Only headers are read.
@@ -30,6 +31,16 @@ use crate::model::{Format, Model};
 /// shared cache.
 pub fn open(source: impl AsRef<Path>) -> Result<Model> {
     OpenOptions::new().open(source)
+}
+
+/// Completes a set of files that a killed run left half replaced. A lone file that is there is whole.
+fn recover(path: &Path) {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    if path.is_dir() {
+        journal::recover(path);
+    } else if !path.exists() || format::Numbered::parse(&name).is_some() {
+        path.parent().into_iter().for_each(journal::recover);
+    }
 }
 
 type DownloadListener = dyn Fn(&str, u64, u64) -> ControlFlow<()> + Send + Sync;
@@ -83,6 +94,7 @@ impl OpenOptions {
             return Err(Error::unsupported("hub.feature", "this build lacks the `hub` feature")
                 .in_file(format!("hf://{address}")));
         }
+        recover(path);
         let kind = path.metadata().map_err(|error| Error::from(error).in_file(path.display()))?;
         if kind.is_dir() {
             return self.finish(folder::read(&LocalFolder::new(path, &self.stores))?);

@@ -92,6 +92,7 @@ pub(super) fn join(mut shards: Vec<Model>) -> Result<Model> {
             }
         }
         model.sources.extend(shard.sources);
+        model.backing.extend(shard.backing);
         model.notes.append(shard.notes);
     }
     Ok(model)

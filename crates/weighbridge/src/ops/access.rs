@@ -1,10 +1,11 @@
 //! The operations that a program can apply to a single tensor.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
-use super::{Values, cast, slice};
-use crate::error::Result;
-use crate::model::{Notes, Tensor, Type};
+use super::{Values, cast, densified, slice};
+use crate::error::{Error, Result};
+use crate::model::{Layout, Notes, Tensor, Type, element_count};
 
 impl Tensor {
     /// Fills `out` with the values from row-major index `start` on, decoded.
@@ -25,6 +26,26 @@ impl Tensor {
     /// The box that `ranges` cuts from the leading axes; the other axes stay whole. Only its bytes
     /// are read. A cut may not fall inside a byte or a quantized block.
     pub fn slice(&self, ranges: &[Range<u64>]) -> Result<Tensor> {
-        slice(self, ranges)
+        slice(&*self.unstrided()?, ranges)
+    }
+
+    /// The same elements, in row-major order, in another shape of the same size.
+    pub fn reshaped(&self, shape: &[u64]) -> Result<Tensor> {
+        let tensor = self.unstrided()?;
+        tensor.data()?;
+        if element_count(shape) != Some(self.elements()) {
+            let error = Error::invalid(format!("{:?} cannot become {shape:?}", self.shape));
+            return Err(error.with_rule("tensor.length").in_tensor(&self.name));
+        }
+        let reshaped = Tensor { shape: shape.to_vec(), ..tensor.into_owned() };
+        reshaped.validate().map(|()| reshaped)
+    }
+
+    /// Row-major, if only the order of its elements keeps it from being so.
+    pub(crate) fn unstrided(&self) -> Result<Cow<'_, Tensor>> {
+        match (&self.layout, self.quantization) {
+            (Layout::Placed { .. }, None) => densified(self).map(Cow::Owned),
+            _ => Ok(Cow::Borrowed(self)),
+        }
     }
 }

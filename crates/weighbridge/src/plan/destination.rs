@@ -16,13 +16,15 @@ pub(crate) struct Destination {
     pub(crate) folder: PathBuf,
     /// The file within it. `None` if the folder itself is the model.
     file: Option<String>,
+    /// In a training checkpoint: the weights' file, and one that no new checkpoint may inherit.
+    checkpoint: Option<(&'static str, &'static str)>,
 }
 
 impl Destination {
     /// A path that ends in a separator is a folder.
     pub(crate) fn new(path: &Path) -> Result<Self> {
         if path.to_string_lossy().ends_with(std::path::is_separator) {
-            return Ok(Self { folder: path.components().collect(), file: None });
+            return Ok(Self { folder: path.components().collect(), file: None, checkpoint: None });
         }
         if path.is_dir() {
             return Err(Error::invalid("this is a folder")
@@ -36,7 +38,20 @@ impl Destination {
         Ok(Self {
             folder: folder.unwrap_or(Path::new(".")).to_owned(),
             file: Some(file.to_owned()),
+            checkpoint: None,
         })
+    }
+
+    pub(crate) fn checkpoint(
+        folder: &Path,
+        weights: &'static str,
+        stale: &'static str,
+    ) -> Result<Self> {
+        if folder.is_file() || folder.as_os_str().is_empty() {
+            return Err(Error::invalid("a checkpoint needs a folder").in_file(folder.display()));
+        }
+        let folder = folder.components().collect();
+        Ok(Self { folder, file: None, checkpoint: Some((weights, stale)) })
     }
 
     pub(crate) fn is_folder(&self) -> bool {
@@ -45,7 +60,7 @@ impl Destination {
 
     /// The name of the weights, were they one file.
     pub(crate) fn weights_name(&self) -> &str {
-        self.file.as_deref().unwrap_or("model.safetensors")
+        self.file.as_deref().or(self.checkpoint.map(|files| files.0)).unwrap_or("model.safetensors")
     }
 
     /// The path of the output called `name`, as the user would write it.
@@ -67,10 +82,13 @@ impl Destination {
                     .in_file(self)
                     .with_hint("name a file in the folder"))
             }
-            (Some(format), _) => Ok(format),
-            (None, Some(container)) => Ok(container.format()),
+            (Some(format), _) => self.writable(format),
+            (None, Some(container)) => self.writable(container.format()),
             (None, None) => {
-                let known = format::CONTAINERS.iter().filter_map(|row| row.extensions().first());
+                let known = format::CONTAINERS
+                    .iter()
+                    .filter(|row| row.is_writable())
+                    .filter_map(|row| row.extensions().first());
                 let known: Vec<_> = known.map(|extension| format!(".{extension}")).collect();
                 Err(Error::invalid("its name does not say which format to write")
                     .in_file(self)
@@ -82,6 +100,13 @@ impl Destination {
         }
     }
 
+    fn writable(&self, format: Format) -> Result<Format> {
+        match format::container(format).is_writable() {
+            true => Ok(format),
+            false => Err(format::read_only(format).in_file(self)),
+        }
+    }
+
     /// The files there now that writing `names` supersedes: those of the same names, and every
     /// other form of the same weights, which a loader might otherwise prefer. The ones that a
     /// loader starts from come first. Unless `may_replace`, anything in the way is an error.
@@ -90,6 +115,7 @@ impl Destination {
         let is_set = self.is_folder() || names.len() > 1;
         let is_other_form = |name: &str| {
             name == weights
+                || self.checkpoint.is_some_and(|(_, stale)| name == stale)
                 || name.strip_suffix(index::SUFFIX) == Some(weights)
                 || Numbered::parse(name).is_some_and(|set| set.single() == weights)
         };

@@ -1,5 +1,7 @@
 //! Holding bytes to any digest at hand.
 
+use std::collections::HashSet;
+
 use super::{Verification, with_members};
 use crate::error::Result;
 use crate::exec::Workers;
@@ -21,9 +23,10 @@ pub(super) fn check_parts<'a>(
     };
     let is_checkable =
         |part: &Part| algorithm(part).is_some() || part.encoded().is_some() || part.rule.is_some();
-    let parts = Vec::from_iter(
-        model.tensors().iter().flat_map(parts_of).filter(|(_, part)| is_checkable(part)),
-    );
+    let backing = model.backing.iter().filter_map(|(name, part)| Some((model.get(name)?, part)));
+    let backed: HashSet<_> = backing.clone().map(|(tensor, _)| tensor.name()).collect();
+    let parts = model.tensors().iter().flat_map(parts_of).chain(backing);
+    let parts = Vec::from_iter(parts.filter(|(_, part)| is_checkable(part)));
 
     let requests = Vec::from_iter(parts.iter().map(|&(_, part)| (part, algorithm(part))));
     for ((tensor, _), outcome) in parts.iter().zip(workers.digests(&requests)?) {
@@ -34,7 +37,9 @@ pub(super) fn check_parts<'a>(
         0 => {}
         count => found.checks.push(format!("the stated digests of {count} parts")),
     }
-    let lacks_digest = |&tensor: &&'a Tensor| !parts_of(tensor).all(|(_, part)| is_vouched(part));
+    let lacks_digest = |&tensor: &&'a Tensor| {
+        !backed.contains(tensor.name()) && !parts_of(tensor).all(|(_, part)| is_vouched(part))
+    };
     Ok(model.tensors().iter().filter(lacks_digest).collect())
 }
 

@@ -2,6 +2,7 @@
 //!
 //! Opening has checked the headers. What is left needs the data.
 
+mod checkpoint;
 mod digests;
 mod hurray;
 mod trit;
@@ -63,6 +64,8 @@ impl Verification {
 /// not be read.
 pub fn verify(model: &Model, workers: &Workers) -> Result<Verification> {
     let mut found = Verification::default();
+    let whole = checkpoint::with_training_state(model, &mut found)?;
+    let model = whole.as_ref().unwrap_or(model);
     let format = model.format.map_or("model".into(), |format| format.to_string());
     let (tensors, files) = (model.tensors().len(), model.sources.len());
     found.checks.push(format!(

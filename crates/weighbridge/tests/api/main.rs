@@ -1,10 +1,12 @@
 //! The public API, without fixtures.
 
+mod checkpoint;
 mod compare;
 mod envelope;
 mod folders;
 mod gguf;
 mod publishing;
+mod pytorch_numpy;
 mod safetensors;
 mod support;
 mod ztensor;

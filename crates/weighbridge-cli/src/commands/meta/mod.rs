@@ -68,7 +68,7 @@ impl Meta {
                 self.edit(model.metadata_mut())?;
                 self.save(&model, destination, console)?;
             }
-            None => self.show(model.metadata(), console)?,
+            None => self.show(model.with_training_state()?.metadata(), console)?,
         }
         Ok(Answer::Yes)
     }

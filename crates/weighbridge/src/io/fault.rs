@@ -1,0 +1,66 @@
+//! The one seam at which tests make publishing fail. Outside tests it is nothing.
+
+/// An operation that changes what is on the disk.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Operation {
+    Write,
+    Sync,
+    Rename,
+    Exchange,
+    Remove,
+}
+
+/// Called before each such operation.
+#[cfg(not(test))]
+#[inline]
+pub(crate) fn before(_operation: Operation) -> std::io::Result<()> {
+    Ok(())
+}
+
+#[cfg(test)]
+pub(crate) use injection::{Fault, before};
+
+#[cfg(test)]
+mod injection {
+    use std::cell::RefCell;
+    use std::io;
+
+    use super::Operation;
+
+    thread_local! {
+        static ARMED: RefCell<Option<(Fault, Vec<Operation>)>> = const { RefCell::new(None) };
+    }
+
+    /// What goes wrong on this thread. Operations are counted from zero.
+    #[derive(Clone, Copy, Debug)]
+    pub(crate) struct Fault {
+        /// This operation fails, and the run goes on to handle that.
+        pub(crate) fails: Option<usize>,
+        /// From this operation on, nothing reaches the disk, as when the process is killed.
+        pub(crate) dies: Option<usize>,
+        pub(crate) has_exchange: bool,
+    }
+
+    impl Fault {
+        /// Runs `work`, and also returns the operations that it tried.
+        pub(crate) fn during<T>(self, work: impl FnOnce() -> T) -> (T, Vec<Operation>) {
+            ARMED.set(Some((self, Vec::new())));
+            (work(), ARMED.take().unwrap().1)
+        }
+    }
+
+    pub(crate) fn before(operation: Operation) -> io::Result<()> {
+        ARMED.with_borrow_mut(|armed| {
+            let Some((fault, tried)) = armed else { return Ok(()) };
+            if operation == Operation::Exchange && !fault.has_exchange {
+                return Err(io::ErrorKind::Unsupported.into());
+            }
+            let number = tried.len();
+            tried.push(operation);
+            match fault.fails == Some(number) || fault.dies.is_some_and(|from| from <= number) {
+                true => Err(io::Error::other("injected fault")),
+                false => Ok(()),
+            }
+        })
+    }
+}
