@@ -153,7 +153,7 @@ def test_damage_under_a_view_is_found(weigh, tmp_path):
     assert_converts_exactly(weigh, path, {"tensor": base[8:16]})
     assert b"unchecked" not in weigh("verify", path).stdout
     path.write_bytes(path.read_bytes().replace(bits(base[9:11]), bytes(8)))
-    assert b"digest.mismatch" in weigh("verify", path, code=1).stdout
+    assert b"zip.crc" in weigh("verify", path, code=1).stdout
     weigh("convert", path, tmp_path / "damaged.gguf", code=2)
 
 

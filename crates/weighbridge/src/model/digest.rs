@@ -128,7 +128,8 @@ impl Digest {
             return Ok(());
         }
         let message = format!("the data is damaged: its digest is {found}, not the stated {self}");
-        Err(Error::malformed("zt.digest", message))
+        let is_zip = self.algorithm() == Some(DigestAlgorithm::CRC32);
+        Err(Error::malformed(if is_zip { "zip.crc" } else { "zt.digest" }, message))
     }
 
     fn halves(&self) -> (&str, &str) {

@@ -224,7 +224,7 @@ fn damaged_data_in_an_archive_is_not_converted() {
         let at = bytes.windows(4).position(|word| word == 7_f32.to_le_bytes()).unwrap();
         bytes[at] ^= 1;
         let error = written(&open(&bytes).unwrap(), Format::SAFETENSORS).unwrap_err();
-        assert_eq!(error.rule(), Some("digest.mismatch"));
+        assert_eq!(error.rule(), Some("zip.crc"));
     }
 }
 
@@ -281,7 +281,7 @@ proptest! {
             }
             // Only a compressed entry can turn out to be damaged after opening.
             if let Err(error) = tensor.read_f32(0, &mut [0.0; 12][..tensor.elements().min(12) as usize]) {
-                let is_expected = matches!(error.rule(), Some("zip.deflate" | "digest.mismatch"));
+                let is_expected = matches!(error.rule(), Some("zip.deflate" | "zip.crc"));
                 prop_assert!(is_expected || tensor.dtype() != Type::F32, "{error}");
             }
         }

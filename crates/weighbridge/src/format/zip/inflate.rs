@@ -102,7 +102,7 @@ impl Inflated {
         stream.produced += len;
         stream.crc.update(&out);
         if stream.produced == self.len && stream.crc.clone().finalize() != self.crc {
-            return Err(damaged("digest.mismatch", "the data is damaged: its CRC-32 is wrong"));
+            return Err(damaged("zip.crc", "the data is damaged: its CRC-32 is wrong"));
         }
         Ok(out)
     }
