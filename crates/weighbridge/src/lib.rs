@@ -43,6 +43,7 @@ mod exec;
 mod format;
 mod identity;
 mod io;
+mod lora;
 mod matvec;
 mod mix;
 mod model;
@@ -54,13 +55,14 @@ mod upgrade;
 mod verify;
 
 pub use codec::{decode, encode, encode_weighted};
-pub use convert::{ConvertOptions, EmbedType, Plan, Report, StreamWriter, convert, write};
+pub use convert::{ConvertOptions, EmbedType, Plan, Ptqtp, Report, StreamWriter, convert, write};
 pub use diff::{ChangeSize, Diff, KeyChange, TensorChange, diff};
 pub use error::{Error, ErrorKind, Result, escape};
 pub use exec::{Progress, Workers};
 pub use format::hurray::StreamReader;
 pub use identity::id;
 pub use io::{ByteSource, View};
+pub use lora::Lora;
 pub use matvec::{Activations, TernaryMatrix};
 pub use mix::{Fallback, Mix, Quantization};
 pub use model::{

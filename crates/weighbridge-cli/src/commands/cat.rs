@@ -53,8 +53,9 @@ impl Cat {
             Some(dtype) => {
                 let decoded = model.decoded()?;
                 console.notes(&decoded.notes()[model.notes().len()..]);
-                // A scale that has gone into its weight can still be asked for.
-                let stored = model.get(&self.name).filter(|tensor| tensor.dtype().is_float());
+                // A scale or a plane that has gone into its weight can still be asked for.
+                let has_values = |t: &&Tensor| t.dtype().is_float() || t.dtype().is_quantized();
+                let stored = model.get(&self.name).filter(has_values);
                 match (decoded.tensor(&self.name), stored) {
                     (Err(_), Some(scale)) => scale.cast(dtype)?,
                     (weight, _) => weight?.cast(dtype)?,

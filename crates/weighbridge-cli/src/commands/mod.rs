@@ -3,6 +3,7 @@
 mod cat;
 mod convert;
 mod diff;
+mod export_gguf;
 mod id;
 mod info;
 mod ls;
@@ -45,6 +46,7 @@ pub(crate) enum Command {
     Cat(cat::Cat),
     Verify(verify::Verify),
     Id(id::Id),
+    ExportGguf(Box<export_gguf::ExportGguf>),
     Diff(diff::Diff),
     Stats(stats::Stats),
     Meta(meta::Meta),
@@ -57,6 +59,7 @@ impl Command {
             Self::Convert(command) => command.run(console),
             Self::Info(command) => command.run(console),
             Self::Ls(command) => command.run(console),
+            Self::ExportGguf(command) => command.run(console),
             Self::Id(command) => command.run(console),
             Self::Cat(command) => command.run(console),
             Self::Upgrade(command) => command.run(console),

@@ -100,7 +100,7 @@ fn inverse_scale(values: &Values) -> Result<Option<f32>> {
 }
 
 /// Whether two tensors hold the same values. Unless they are one extent, it reads both.
-pub(super) fn are_equal(a: &Tensor, b: &Tensor) -> Result<bool> {
+pub(crate) fn are_equal(a: &Tensor, b: &Tensor) -> Result<bool> {
     if are_aliases(a, b) || a.shape != b.shape {
         return Ok(a.shape == b.shape);
     }
@@ -117,7 +117,7 @@ pub(super) fn are_equal(a: &Tensor, b: &Tensor) -> Result<bool> {
     Ok(true)
 }
 
-pub(super) fn are_aliases(a: &Tensor, b: &Tensor) -> bool {
+pub(crate) fn are_aliases(a: &Tensor, b: &Tensor) -> bool {
     a.dtype == b.dtype
         && a.parts.iter().map(|p| p.identity()).eq(b.parts.iter().map(|p| p.identity()))
 }

@@ -12,6 +12,7 @@ mod family;
 mod import;
 mod keys;
 mod losses;
+mod places;
 mod pooling;
 mod rope;
 mod slots;
@@ -22,9 +23,12 @@ mod window;
 use std::fs;
 use std::path::Path;
 
+pub(crate) use self::changes::{are_aliases, are_equal};
 use self::config::{Config, Dim};
 use self::keys::{KeyReader, KeyWriter};
 use self::losses::Losses;
+pub(crate) use self::places::{Place, Places};
+pub(crate) use self::tokenizer::is_file as is_tokenizer_file;
 use crate::error::{Error, Result};
 use crate::io::Source;
 use crate::model::{Metadata, Model, SideFile, Tensor, Type};
@@ -150,14 +154,8 @@ pub(crate) fn from_gguf(mut model: Model, options: &Options) -> Result<Model> {
     options.check()?;
     let architecture = model.metadata.string(ARCHITECTURE).unwrap_or("(unnamed)");
     let keys = KeyReader { architecture, metadata: &model.metadata };
-    let has_experts = keys.count("expert_count")?.is_some_and(|count| count > 0);
-    let family = table::FAMILIES.iter().find(|family| {
-        family.name == architecture && family.defaults.contains("num_local_experts") == has_experts
-    });
-    let family = family.ok_or_else(|| config::unknown(architecture))?;
-
-    let embeddings = model.tensor(slots::EMBEDDINGS)?;
-    let mut config = keys::read(family, keys, embeddings.shape.first().copied().unwrap_or(0))?;
+    let mut config = config_of_gguf(&model)?;
+    let (family, embeddings) = (config.family, model.tensor(slots::EMBEDDINGS)?);
     let mut losses = Losses::default();
     let tensors = import::tensors(&model, &mut config, options.dtype, &mut losses.notes)?;
     rope::read(&model, keys, &mut config)?;
@@ -191,6 +189,20 @@ pub(crate) fn from_gguf(mut model: Model, options: &Options) -> Result<Model> {
     let mut metadata = Metadata::new();
     metadata.set("format", "pt");
     replace(model, tensors, metadata, files)
+}
+
+/// The settings that the keys of the mapped `model` describe.
+fn config_of_gguf(model: &Model) -> Result<Config> {
+    let architecture = model.metadata.string(ARCHITECTURE).unwrap_or("(unnamed)");
+    let keys = KeyReader { architecture, metadata: &model.metadata };
+    let has_experts = keys.count("expert_count")?.is_some_and(|count| count > 0);
+    let family = table::FAMILIES.iter().find(|family| {
+        family.name == architecture && family.defaults.contains("num_local_experts") == has_experts
+    });
+    let family = family.ok_or_else(|| config::unknown(architecture))?;
+
+    let embeddings = model.tensor(slots::EMBEDDINGS)?;
+    keys::read(family, keys, embeddings.shape.first().copied().unwrap_or(0))
 }
 
 fn replace(

@@ -6,7 +6,7 @@ use super::*;
 const WIDTH: usize = 768;
 
 /// A generator with only exact arithmetic, so that its values are the same on every CPU.
-struct Random(u64);
+pub(super) struct Random(pub(super) u64);
 
 impl Random {
     fn next(&mut self) -> u32 {
@@ -19,13 +19,13 @@ impl Random {
         (0..4).map(|_| (self.next() >> 12) as f32 / 1_048_576.0 - 0.5).sum()
     }
 
-    fn values(&mut self, len: usize) -> Vec<f32> {
+    pub(super) fn values(&mut self, len: usize) -> Vec<f32> {
         (0..len).map(|_| self.bell()).collect()
     }
 }
 
 /// Rows of several shapes at magnitudes from subnormal to the largest.
-fn awkward_rows() -> Vec<f32> {
+pub(super) fn awkward_rows() -> Vec<f32> {
     let mut random = Random(1);
     let mut rows = Vec::new();
     for magnitude in [0.0, 1e-42, 3e-38, 1e-20, 1e-14, 1e-7, 0.02, 1.0, 1e7, 1e13, 1e19, 1.7e38] {

@@ -1,7 +1,9 @@
 //! Converting: transform a model lazily, fit it to its target, and write it in one pass.
 
+mod adapters;
 mod digests;
 mod earlier;
+mod fucina;
 mod options;
 mod read_back;
 mod report;
@@ -12,6 +14,7 @@ mod transform;
 use std::io::Write;
 use std::path::Path;
 
+pub use fucina::Ptqtp;
 pub use options::ConvertOptions;
 pub use report::Report;
 pub use stream_writer::StreamWriter;
@@ -45,7 +48,9 @@ pub fn write(
     options: &ConvertOptions,
 ) -> Result<Report> {
     let (script, mut report) = plan_stream(model, format, options)?;
-    digests::check(&digests::not_copied(model, [&script].into_iter()), &options.workers)?;
+    for source in adapters::with_adapters(model, options) {
+        digests::check(&digests::not_copied(source, [&script].into_iter()), &options.workers)?;
+    }
     ternarize::measure(&report.model, &options.workers)?;
     let len = exec::stream(&script, &mut out, &options.workers)?;
     report.set_files([("-".into(), len)], true);
@@ -77,12 +82,14 @@ fn prepare(
     destination: Option<&Destination>,
     options: &mut ConvertOptions,
 ) -> Result<Report> {
-    earlier::check_format(format, options)?;
     let is_folder = destination.is_some_and(Destination::is_folder);
     let mut model = model.clone();
     // The caller has had the notes from opening.
     model.notes = Default::default();
+    let model = adapters::apply(model, format, options)?;
+    earlier::check_format(format, options)?;
     let model = transform::apply(model, format, is_folder, options)?;
+    let model = fucina::apply(model, options)?;
     let Mixed { model, fallbacks, split } = match &options.quant {
         Some(quant) => mix::apply(ops::decoded(model)?, quant, format)?,
         None => Mixed { model, fallbacks: Vec::new(), split: None },
@@ -115,6 +122,7 @@ impl Plan {
     ) -> Result<Self> {
         let destination = Destination::new(destination.as_ref())?;
         let format = destination.format(options.format)?;
+        let (base, sources) = (options.base.as_ref(), adapters::with_adapters(model, options));
         let mut options = options.clone();
         let mut report = prepare(model, format, Some(&destination), &mut options)?;
         let container = format::container(format);
@@ -143,11 +151,13 @@ impl Plan {
         } else if !(destination.is_device() && names.len() == 1) {
             let replaced = destination.replaced(&names, true)?;
             let imatrix = options.quant.as_ref().and_then(mix::imatrix_as_input);
-            for input in options.base.iter().chain(&imatrix).chain([model]) {
+            for input in base.into_iter().chain(&imatrix).chain(sources.iter().copied()) {
                 destination.check_spares_inputs(&replaced, input)?;
             }
         }
-        let unchecked = digests::not_copied(model, outputs.iter().map(|output| &output.script));
+        let scripts = || outputs.iter().map(|output| &output.script);
+        let unchecked =
+            sources.iter().flat_map(|source| digests::not_copied(source, scripts())).collect();
         Ok(Self { destination, outputs, unchecked, options, report })
     }
 

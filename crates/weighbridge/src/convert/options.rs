@@ -3,8 +3,10 @@
 use std::path::PathBuf;
 
 use super::EmbedType;
+use super::Ptqtp;
 use crate::exec::Workers;
 use crate::format::WriteOptions;
+use crate::lora::Lora;
 use crate::mix::Quantization;
 use crate::model::{Format, Model, Type};
 use crate::plan::FitOptions;
@@ -18,6 +20,11 @@ pub struct ConvertOptions {
     pub(super) dtype: Option<Type>,
     pub(super) embed_dtype: Option<EmbedType>,
     pub(super) quant: Option<Quantization>,
+    pub(super) loras: Vec<Lora>,
+    pub(super) ptqtp: Option<Ptqtp>,
+    pub(super) transcode: Option<Type>,
+    /// `Some(None)` exempts the experts from `transcode`.
+    pub(super) transcode_experts: Option<Option<Type>>,
     pub(super) raw: bool,
     pub(super) allow_loss: Vec<String>,
     pub(super) pre_tokenizer: Option<String>,
@@ -63,6 +70,34 @@ impl ConvertOptions {
     /// How a `.trit` file stores its dense matrices. Any other format refuses this option.
     pub fn embed_dtype(mut self, embed_dtype: EmbedType) -> Self {
         self.embed_dtype = Some(embed_dtype);
+        self
+    }
+
+    /// Merges an adapter, before any other change. Call it once for each. Without
+    /// [`dtype`](Self::dtype) or [`quant`](Self::quant), a merged tensor keeps its type.
+    pub fn lora(mut self, adapter: Lora) -> Self {
+        self.loras.push(adapter);
+        self
+    }
+
+    /// Replaces weight matrices by ternary planes. It excludes [`quant`](Self::quant) and
+    /// [`transcode`](Self::transcode).
+    pub fn ptqtp(mut self, ptqtp: Ptqtp) -> Self {
+        self.ptqtp = Some(ptqtp);
+        self
+    }
+
+    /// Gives every weight matrix of a GGUF one type, as Fucina's exporter does. Norms, and rows that
+    /// are no whole blocks, keep theirs; a quantized matrix is refused. `None` is the default.
+    pub fn transcode(mut self, dtype: Option<Type>) -> Self {
+        self.transcode = dtype;
+        self
+    }
+
+    /// Overrides [`transcode`](Self::transcode) for `*_exps.weight`, which may be quantized already.
+    /// `None` keeps their types.
+    pub fn transcode_experts(mut self, dtype: Option<Type>) -> Self {
+        self.transcode_experts = Some(dtype);
         self
     }
 
@@ -123,6 +158,7 @@ impl ConvertOptions {
     }
 
     /// Writes a `.zt` overlay, which stores only the parts that `base`, an opened `.zt`, lacks.
+    /// For a PEFT adapter on its way to GGUF, `base` is instead the model that it adapts.
     pub fn base(mut self, base: &Model) -> Self {
         self.base = Some(base.clone());
         self

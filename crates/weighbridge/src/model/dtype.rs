@@ -128,6 +128,7 @@ types! {
     IQ4_XS "iq4_xs" Quantized 256 136 "ggml: `iq4_nl`'s levels with 6-bit scales.";
     TQ1_0 "tq1_0" Quantized 256 54 "ggml: ternary, five weights to a byte.";
     TQ2_0 "tq2_0" Quantized 256 66 "ggml: ternary, four weights to a byte.";
+    TQ2_0_FX4 "tq2_0_fx4" Quantized 256 130 "Fucina: two tied ternary planes. Four rows' blocks are interleaved.";
     MXFP4 "mxfp4" Quantized 32 17 "ggml: 4-bit floats with a power-of-two scale.";
     NVFP4 "nvfp4" Quantized 64 36 "ggml: 4-bit floats with 8-bit float scales.";
 }

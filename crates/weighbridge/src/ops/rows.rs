@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::error::{Error, Result};
 use crate::io::Scratch;
-use crate::model::{Data, Fill, Part, Tensor};
+use crate::model::{Data, Fill, Part, Tensor, Type};
 
 /// A group of rows up to this size is read in one piece, however its rows are ordered.
 const LARGEST_SPAN: u64 = 1 << 20;
@@ -96,6 +96,11 @@ impl Part {
 
 /// The size of a run of `tensor`'s elements, which must be whole blocks.
 fn byte_len(tensor: &Tensor, shape: &[u64]) -> Result<u64> {
+    if tensor.dtype == Type::TQ2_0_FX4 {
+        let error = Error::invalid(format!("{} blocks span several rows", tensor.dtype));
+        let hint = "decode the tensor first";
+        return Err(error.with_rule("slice.alignment").with_hint(hint).in_tensor(&tensor.name));
+    }
     Tensor::dense_byte_len(tensor.dtype, shape).map_err(|error| {
         let hint = "cut between blocks, or decode the tensor first";
         error.with_rule("slice.alignment").with_hint(hint).in_tensor(&tensor.name)

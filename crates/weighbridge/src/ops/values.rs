@@ -36,6 +36,9 @@ impl Values {
     pub(crate) fn of(tensor: &Tensor) -> Result<Self> {
         let values = match (&tensor.layout, tensor.quantization) {
             (_, Some(scheme)) => dequantize::dequantized(tensor, scheme),
+            (Layout::RowMajor, _) if tensor.dtype == Type::TQ2_0_FX4 => {
+                super::folded::values(tensor)
+            }
             (Layout::RowMajor, _) => Self::of_part(tensor.data()?, tensor.elements()),
             (Layout::BitPlanes, _) => super::ternary::values(tensor),
             _ => Elements::of(tensor).and_then(Elements::into_values),

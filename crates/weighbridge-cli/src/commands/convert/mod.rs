@@ -1,5 +1,6 @@
 //! `weigh convert`: the flags. `summary` prints the outcome.
 
+mod lora;
 mod quant;
 pub(super) mod summary;
 
@@ -35,6 +36,10 @@ pub(crate) struct Convert {
     /// How a .trit file stores dense matrices; keep gives bf16 where the source is [default: f32]
     #[arg(long, value_name = "f32|bf16|keep")]
     embed_dtype: Option<EmbedType>,
+
+    /// Merge this adapter: a PEFT folder, a GGUF adapter or a Fucina checkpoint; may be repeated
+    #[arg(long, value_name = "PATH[:SCALE]")]
+    lora: Vec<PathBuf>,
 
     /// Keep the model's own tensor names instead of mapping its architecture
     #[arg(long)]
@@ -72,7 +77,8 @@ pub(crate) struct Convert {
     #[arg(long)]
     compress: bool,
 
-    /// Write a .zt overlay that stores only what this .zt lacks
+    /// Write a .zt overlay that stores only what this .zt lacks; or the model that a PEFT
+    /// adapter adapts, to write a GGUF adapter
     #[arg(long, value_name = "BASE", conflicts_with = "append")]
     base: Option<PathBuf>,
 
@@ -118,7 +124,11 @@ impl Convert {
         }
         let model = args::open(&self.source, console)?;
         let base = self.base.as_deref().map(|base| args::open(base, console)).transpose()?;
-        let options = given(options, base.as_ref(), ConvertOptions::base);
+        let mut options = given(options, base.as_ref(), ConvertOptions::base);
+        for argument in &self.lora {
+            let adapter = lora::open(argument, console)?;
+            options = options.lora(adapter.allow_requantize(self.quant.allow_requantize));
+        }
         let report = match self.format {
             Some(format) if is_piped && !self.dry_run => {
                 let report = weighbridge::write(&model, format, binary_stdout()?, &options)?;

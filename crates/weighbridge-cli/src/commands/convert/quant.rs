@@ -31,8 +31,8 @@ pub(super) struct QuantArgs {
     exclude_weights: Vec<String>,
 
     /// Quantize tensors that are quantized already, adding a second error to the first
-    #[arg(long, requires = "quant")]
-    allow_requantize: bool,
+    #[arg(long)]
+    pub(super) allow_requantize: bool,
 
     /// Keep output.weight as it is
     #[arg(long, requires = "quant")]

@@ -3,7 +3,7 @@
 //! GGUF stores no lengths: they follow from type and shape. For a type that is unknown, or whose
 //! number is shared, the room up to the next tensor is the only evidence.
 
-use super::wire::{self, SHARED_NUMBER};
+use super::wire::{self, PRIVATE_NUMBER, SHARED_NUMBER};
 use crate::error::{Error, Result};
 use crate::io::Source;
 use crate::model::{Name, Part, Tensor, Type, element_count};
@@ -30,12 +30,15 @@ pub(super) fn locate(
         let next = starts.get(starts.partition_point(|&start| start <= entry.offset));
         next.unwrap_or(&data_len).saturating_sub(entry.offset)
     };
-    let shared_type = shared_type(entries, alignment, room);
+    let meaning = |number, types| meaning(number, types, entries, alignment, room);
+    let shared_type = meaning(SHARED_NUMBER, &[Type::Q2_0, Type::Q2_0_128]);
+    let private_type = meaning(PRIVATE_NUMBER, &[Type::TQ2_0_FX4]);
 
     let mut extents = Vec::with_capacity(entries.len());
     for entry in entries {
         let dtype = match entry.type_number {
             SHARED_NUMBER => shared_type,
+            PRIVATE_NUMBER => private_type,
             number => wire::tensor_type(number),
         };
         let len = byte_len(entry, dtype, alignment, room(entry));
@@ -67,20 +70,25 @@ fn byte_len(entry: &Entry, dtype: Type, alignment: u64, room: u64) -> Result<u64
     }
 }
 
-/// The one meaning of the shared number that fits every such tensor. Where both do, or neither,
+/// The one of `types` that fits every tensor of this type `number`. Where several do, or none,
 /// the type stays unknown: it can be listed and copied, but not decoded.
-fn shared_type(entries: &[Entry], alignment: u64, room: impl Fn(&Entry) -> u64) -> Type {
+fn meaning(
+    number: u32,
+    types: &[Type],
+    entries: &[Entry],
+    alignment: u64,
+    room: impl Fn(&Entry) -> u64,
+) -> Type {
     let fits = |dtype| {
-        entries.iter().filter(|entry| entry.type_number == SHARED_NUMBER).all(|entry| {
+        entries.iter().filter(|entry| entry.type_number == number).all(|entry| {
             Tensor::dense_byte_len(dtype, &entry.shape).is_ok_and(|len| {
                 len == 0 || room(entry).checked_sub(len).is_some_and(|slack| slack < alignment)
             })
         })
     };
-    match (fits(Type::Q2_0), fits(Type::Q2_0_128)) {
-        (true, false) => Type::Q2_0,
-        (false, true) => Type::Q2_0_128,
-        _ => Type::unknown_ggml(SHARED_NUMBER),
+    match Vec::from_iter(types.iter().copied().filter(|&dtype| fits(dtype)))[..] {
+        [only] => only,
+        _ => Type::unknown_ggml(number),
     }
 }
 

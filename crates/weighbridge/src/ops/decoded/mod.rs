@@ -9,6 +9,7 @@ mod foreign;
 mod fp8;
 mod grouped;
 mod mxfp4;
+mod ptqtp;
 mod settings;
 #[cfg(test)]
 mod tests;
@@ -24,7 +25,7 @@ use crate::model::{Model, Name, Tensor};
 /// Makes a weight of a stored tensor and its companions. `None` if it leads no weight of this scheme.
 type Joiner = fn(&Stored<'_>, &Tensor) -> Result<Option<Joined>>;
 
-const JOINERS: &[Joiner] = &[bitnet::join, fp8::join, mxfp4::join, grouped::join];
+const JOINERS: &[Joiner] = &[bitnet::join, fp8::join, mxfp4::join, grouped::join, ptqtp::join];
 
 /// Scales for activations and the key-value cache. They say nothing about weights, and mean nothing
 /// once the weights are floats.
@@ -113,6 +114,7 @@ fn join_all(mut model: Model, as_ggml_blocks: bool) -> Result<Model> {
     }
     let kept = kept.into_iter().filter(|tensor| !used.contains(&tensor.name));
     model.extend(kept.map(|tensor| Ok(weights.remove(&tensor.name).unwrap_or(tensor))))?;
+    ptqtp::remove_keys(&mut model.metadata);
     settings::remove(&mut model)?;
     Ok(model)
 }
@@ -123,7 +125,7 @@ fn is_runtime_scale(name: &str) -> bool {
 
 /// An `f32` tensor whose `produce(row, first_column, out)` is given ranges within one row. Rows are
 /// counted across all outer axes.
-fn from_rows(
+pub(super) fn from_rows(
     name: &str,
     shape: Vec<u64>,
     produce: impl Fn(u64, u64, &mut [f32]) -> Result<()> + Send + Sync + 'static,

@@ -1,0 +1,42 @@
+//! `--lora PATH[:SCALE]`.
+
+use std::path::Path;
+
+use weighbridge::Lora;
+
+use crate::args;
+use crate::console::Console;
+use crate::failure::Outcome;
+
+/// Opens the adapter that `argument` names.
+pub(super) fn open(argument: &Path, console: &Console) -> Outcome<Lora> {
+    let (path, scale) = split(argument);
+    Ok(Lora::new(&args::open(path, console)?).scale(scale))
+}
+
+/// What follows the last colon is a scale if it is a number, unless a file has the whole name.
+fn split(argument: &Path) -> (&Path, f32) {
+    let scaled = || {
+        let (path, scale) = argument.to_str()?.rsplit_once(':')?;
+        Some((Path::new(path), scale.parse().ok()?))
+    };
+    scaled().filter(|_| !argument.exists()).unwrap_or((argument, 1.0))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_number_after_the_last_colon_is_a_scale() {
+        let cases = [
+            ("a:0.5", "a", 0.5),
+            ("hf://owner/name:-1", "hf://owner/name", -1.0),
+            ("hf://owner/name", "hf://owner/name", 1.0),
+            (r"C:\adapter", r"C:\adapter", 1.0),
+        ];
+        for (argument, path, scale) in cases {
+            assert_eq!(split(Path::new(argument)), (Path::new(path), scale));
+        }
+    }
+}

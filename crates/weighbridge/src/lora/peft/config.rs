@@ -1,0 +1,165 @@
+//! The settings of `adapter_config.json`, as of peft 0.22. Each is implemented, known not to matter
+//! to a merge, or refused.
+
+use regex_lite::Regex;
+use serde_json::{Map, Value as Json};
+
+use super::CONFIG;
+use crate::error::{Error, Result};
+use crate::lora::adapter::not_implemented;
+use crate::model::{Model, Notes};
+
+#[rustfmt::skip]
+const IMPLEMENTED: [&str; 11] = [
+    "peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora",
+    "fan_in_fan_out", "modules_to_save", "ensure_weight_tying", "init_lora_weights",
+];
+
+/// These chose which tensors there are, or matter only in training.
+#[rustfmt::skip]
+const WITHOUT_EFFECT: [&str; 26] = [
+    "auto_mapping", "base_model_name_or_path", "revision", "task_type", "inference_mode",
+    "peft_version", "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern",
+    "bias", "lora_dropout", "megatron_core", "megatron_config", "qalora_group_size",
+    "runtime_config", "eva_config", "velora_config", "loftq_config", "corda_config", "astra_config",
+    "lora_ga_config", "merge_weights", "lora_dtype", "lorap_lr_ratio", "lorap_emb_lr",
+];
+
+const REFUSED: [(&str, &str); 6] = [
+    ("lora_bias", "B has a bias"),
+    ("layer_replication", "the adapter repeats layers of the base"),
+    ("trainable_token_indices", "the adapter trains single embedding rows"),
+    ("target_parameters", "the adapter changes parameters that are no module's weight"),
+    ("alora_invocation_tokens", "the adapter acts only after certain tokens"),
+    ("enable_lora", "the adapter covers slices of a fused weight"),
+];
+
+/// The others, such as PiSSA, change the base before training, so the adapter fits only that.
+const HARMLESS_STARTS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
+
+/// A number, and the first of some patterns that overrides it for a module.
+struct ByModule {
+    usual: f64,
+    patterns: Vec<(Regex, f64)>,
+}
+
+pub(super) struct Config {
+    rank: ByModule,
+    alpha: ByModule,
+    use_rslora: bool,
+    modules_to_save: Vec<String>,
+    pub use_dora: bool,
+    pub fan_in_fan_out: bool,
+    pub ensure_weight_tying: bool,
+}
+
+impl Config {
+    pub(super) fn read(model: &Model, notes: &mut Notes) -> Result<Self> {
+        let settings = model.side_file(CONFIG).map(|file| file.json()).transpose()?;
+        Self::new(&settings.unwrap_or_default(), notes).map_err(|error| error.in_file(CONFIG))
+    }
+
+    fn new(settings: &Map<String, Json>, notes: &mut Notes) -> Result<Self> {
+        match settings.get("peft_type").and_then(Json::as_str) {
+            Some("LORA") => {}
+            kind => {
+                let effect = format!("the adapter's kind is {}", kind.unwrap_or("not given"));
+                return Err(not_implemented("peft_type", &effect));
+            }
+        }
+        let in_effect = settings.iter().filter(|(_, value)| is_on(value));
+        let refusals = in_effect.filter_map(|(name, value)| check(name, value, notes).err());
+        Error::all(refusals.collect(), "settings are not supported")?;
+        let flag = |name| settings.get(name).is_some_and(is_on);
+        let modules =
+            settings.get("modules_to_save").and_then(Json::as_array).into_iter().flatten();
+        Ok(Self {
+            rank: ByModule::new(settings, "r", "rank_pattern")?,
+            alpha: ByModule::new(settings, "lora_alpha", "alpha_pattern")?,
+            use_rslora: flag("use_rslora"),
+            modules_to_save: modules.filter_map(Json::as_str).map(str::to_owned).collect(),
+            use_dora: flag("use_dora"),
+            fan_in_fan_out: flag("fan_in_fan_out"),
+            ensure_weight_tying: flag("ensure_weight_tying"),
+        })
+    }
+
+    /// The scale of `module`, whose tensors have `rank`.
+    pub(super) fn scale(&self, module: &str, rank: u64) -> Result<f64> {
+        let stated = self.rank.of(module);
+        if stated != rank as f64 {
+            let message = format!("it has rank {rank}, but {CONFIG} gives it {stated}");
+            return Err(Error::malformed("lora.config", message));
+        }
+        Ok(self.alpha.of(module) / if self.use_rslora { stated.sqrt() } else { stated })
+    }
+
+    /// Whether the tensor `name` lies in one of `modules_to_save`.
+    pub(super) fn saves_a_copy_of(&self, name: &str) -> bool {
+        self.modules_to_save.iter().any(|module| name.contains(&format!("{module}.")))
+    }
+}
+
+/// Python's truth.
+fn is_on(value: &Json) -> bool {
+    match value {
+        Json::Null => false,
+        Json::Bool(flag) => *flag,
+        Json::Number(number) => number.as_f64() != Some(0.0),
+        Json::String(text) => !text.is_empty(),
+        Json::Array(items) => !items.is_empty(),
+        Json::Object(entries) => !entries.is_empty(),
+    }
+}
+
+fn check(name: &str, value: &Json, notes: &mut Notes) -> Result<()> {
+    if let ("init_lora_weights", Json::String(start)) = (name, value)
+        && !HARMLESS_STARTS.iter().any(|harmless| start.eq_ignore_ascii_case(harmless))
+    {
+        let effect = format!("training began from a base that {start} may have changed");
+        let hint = "have peft save it as plain LoRA (path_initial_model_for_weight_conversion); \
+                    if this base is the changed one, set init_lora_weights to true";
+        return Err(not_implemented(name, &effect).with_hint(hint));
+    }
+    if let Some((_, effect)) = REFUSED.iter().find(|row| row.0 == name) {
+        return Err(not_implemented(name, effect));
+    }
+    if IMPLEMENTED.contains(&name) || WITHOUT_EFFECT.contains(&name) {
+        return Ok(());
+    }
+    // This is how peft names the switch of every variant.
+    if name.starts_with("use_") || name.ends_with("_config") {
+        return Err(not_implemented(name, "this turns on a variant of LoRA"));
+    }
+    notes.push(format!("ignored the unknown setting '{name}' of {CONFIG}"));
+    Ok(())
+}
+
+impl ByModule {
+    fn new(settings: &Map<String, Json>, usual: &str, patterns: &str) -> Result<Self> {
+        let fault = |name, message: String| Error::malformed("lora.config", message).at_key(name);
+        let number = |name, value: &Json| {
+            value.as_f64().ok_or_else(|| fault(name, format!("{value} is no number")))
+        };
+        let entries = match settings.get(patterns).unwrap_or(&Json::Null) {
+            Json::Object(entries) => Some(entries),
+            Json::Null => None,
+            other => return Err(fault(patterns, format!("{other} is no table of patterns"))),
+        };
+        let entries = entries.into_iter().flatten().map(|(pattern, value)| {
+            let regex = Regex::new(&format!(r"^(.*\.)?({pattern})$")).map_err(|error| {
+                fault(patterns, format!("cannot use the pattern '{pattern}': {error}"))
+            })?;
+            Ok((regex, number(patterns, value)?))
+        });
+        Ok(Self {
+            // Both default to 8 in peft.
+            usual: settings.get(usual).map_or(Ok(8.0), |value| number(usual, value))?,
+            patterns: entries.collect::<Result<_>>()?,
+        })
+    }
+
+    fn of(&self, module: &str) -> f64 {
+        self.patterns.iter().find(|row| row.0.is_match(module)).map_or(self.usual, |row| row.1)
+    }
+}

@@ -1,0 +1,186 @@
+//! The embeddings and the output head, which may be one tensor and may change their number of rows.
+//!
+//! In training, an update or a saved copy of one of a tied pair leaves the other as it was. The
+//! merged model can do the same only if the two are untied.
+
+use serde_json::Value as Json;
+
+use super::adapter::{Adapter, OTHER_BASE, Saved};
+use super::base::{Base, unwrapped};
+use super::suffixed::EMBEDDINGS;
+use super::{Edit, Edits};
+use crate::arch::{self, Places};
+use crate::error::{Error, Result};
+use crate::model::{Model, Notes, Value};
+
+const CHECKPOINT_EMBEDDINGS: [&str; 5] = [
+    "embed_tokens.weight",
+    "decoder.embed_tokens.weight",
+    "wte.weight",
+    "word_embeddings.weight",
+    "embeddings.word_embeddings.weight",
+];
+const CHECKPOINT_HEAD: &str = "lm_head.weight";
+const GGUF_HEAD: &str = "output.weight";
+
+pub(super) struct Vocabulary {
+    embeddings: Option<String>,
+    /// The name that it has, or would have once untied.
+    head: String,
+    is_tied: bool,
+}
+
+/// What the model's settings must now say.
+#[derive(Default)]
+pub(super) struct Change {
+    /// The number of embeddings, if that is new.
+    pub rows: Option<u64>,
+    pub is_untied: bool,
+}
+
+impl Vocabulary {
+    pub(super) fn of(model: &Model, is_gguf: bool) -> Self {
+        let find =
+            |names: &[&str]| model.tensors().iter().find(|t| names.contains(&unwrapped(&t.name)));
+        let (embeddings, head) = match is_gguf {
+            true => (&[EMBEDDINGS][..], GGUF_HEAD),
+            false => (&CHECKPOINT_EMBEDDINGS[..], CHECKPOINT_HEAD),
+        };
+        let config = model.side_file("config.json").and_then(|file| file.json::<Json>().ok());
+        let (embeddings, config) = (find(embeddings), config.unwrap_or_default());
+        let is_tied = embeddings.is_some_and(|embeddings| match find(&[head]) {
+            Some(head) => {
+                config["tie_word_embeddings"] == true || arch::are_aliases(head, embeddings)
+            }
+            None => has_logits(model, &config, &embeddings.name),
+        });
+        let is_nested = embeddings.is_some_and(|t| t.name.starts_with("language_model."));
+        let unstored = || format!("{}{head}", if is_nested { "language_model." } else { "" });
+        Self {
+            embeddings: embeddings.map(|tensor| tensor.name().to_owned()),
+            head: find(&[head]).map_or_else(unstored, |tensor| tensor.name().to_owned()),
+            is_tied,
+        }
+    }
+
+    pub(super) fn is_head(&self, name: &str) -> bool {
+        name == self.head
+    }
+
+    pub(super) fn tied_head(&self) -> Option<&str> {
+        self.is_tied.then_some(&self.head)
+    }
+
+    /// The embeddings, if `name` is a head that is tied to them.
+    pub(super) fn stand_in(&self, name: &str) -> Option<&str> {
+        self.embeddings.as_deref().filter(|_| self.tied_head() == Some(name))
+    }
+
+    /// Gives a tied head the changes to the embeddings that it shared in training.
+    pub(super) fn share(&self, adapter: &mut Adapter) {
+        let Some(embeddings) = self.stand_in(&self.head).filter(|_| adapter.keeps_tie) else {
+            return;
+        };
+        let update = |name| adapter.updates.iter().find(|update| update.target == name).cloned();
+        if let (Some(mut update), None) = (update(embeddings), update(&self.head)) {
+            update.target.clone_from(&self.head);
+            adapter.updates.push(update);
+        }
+        adapter.saved.iter_mut().for_each(|saved| saved.is_own_copy &= saved.target != embeddings);
+    }
+
+    /// Completes `edits` for a tied pair, and checks the shape of every saved tensor.
+    pub(super) fn settle(
+        &self,
+        base: &Base,
+        edits: &mut Edits,
+        notes: &mut Notes,
+    ) -> Result<Change> {
+        let mut change = Change::default();
+        if let Some(embeddings) = self.stand_in(&self.head) {
+            change.is_untied = self.settle_tie(embeddings, base, edits)?;
+        }
+        if change.is_untied {
+            if base.is_gguf && Places::of(base.model).is_ok_and(|places| !places.can_untie()) {
+                let message = "the adapter unties the head from it, and llama.cpp cannot run that";
+                return Err(Error::refused("lora.untie", message).in_tensor(EMBEDDINGS));
+            }
+            notes.push(format!("'{}' is no longer tied to the embeddings", self.head));
+        }
+        change.rows = self.check_shapes(base, edits)?;
+        if let Some(rows) = change.rows {
+            notes.push(format!("the adapter resizes the vocabulary to {rows} tokens"));
+        }
+        Ok(change)
+    }
+
+    /// Says whether the pair has come apart.
+    fn settle_tie(&self, embeddings: &str, base: &Base, edits: &mut Edits) -> Result<bool> {
+        let names = [embeddings, &self.head];
+        let mut pair = names.map(|name| edits.get(name).cloned().unwrap_or_default());
+        let saved = pair.iter().filter_map(|edit| edit.saved.clone());
+        let shared = saved.into_iter().find(|saved: &Saved| !saved.is_own_copy);
+        pair.iter_mut().for_each(|edit| edit.saved = edit.saved.take().or(shared.clone()));
+
+        let original = base.tensor(embeddings)?;
+        let [first, second] =
+            pair.each_ref().map(|edit| edit.saved.as_ref().map_or(&original, |s| &s.tensor));
+        let is_untied =
+            pair.iter().any(|edit| !edit.updates.is_empty()) || !arch::are_equal(first, second)?;
+        for (name, edit) in names.into_iter().zip(pair) {
+            let is_changed = |edit: &Edit| edit.saved.is_some() || !edit.updates.is_empty();
+            let is_wanted =
+                if base.model.get(name).is_some() { is_changed(&edit) } else { is_untied };
+            if is_wanted {
+                edits.insert(name.to_owned(), edit);
+            } else {
+                edits.shift_remove(name);
+            }
+        }
+        Ok(is_untied)
+    }
+
+    /// Only tensors with a row for each token may change shape, and only together. Gives their new
+    /// number of rows.
+    fn check_shapes(&self, base: &Base, edits: &Edits) -> Result<Option<u64>> {
+        let saved = |name: &str| Some(&edits.get(name)?.saved.as_ref()?.tensor);
+        let rows = self.embeddings.as_deref().and_then(|name| {
+            let (old, new) = (base.model.get(name)?.shape.first(), saved(name)?.shape.first());
+            new.copied().filter(|_| new != old)
+        });
+        let bias = self.head.replace(".weight", ".bias");
+        let by_token = Vec::from_iter(self.embeddings.iter().chain([&self.head, &bias]));
+        let is_written =
+            |name: &&String| base.model.get(name).is_some() && !edits.contains_key(*name);
+        let mut faults = Vec::new();
+        for name in edits.keys().chain(by_token.iter().copied().filter(is_written)) {
+            let original = base.tensor(name)?;
+            let mut expected = original.shape.clone();
+            if let (Some(rows), Some(first), true) =
+                (rows, expected.first_mut(), by_token.contains(&name))
+            {
+                *first = rows;
+            }
+            let found = &saved(name).unwrap_or(&original).shape;
+            if *found != expected {
+                let message = format!("with the adapter it is {found:?}, but must be {expected:?}");
+                faults.push(
+                    Error::malformed("lora.shape", message).with_hint(OTHER_BASE).in_tensor(name),
+                );
+            }
+        }
+        Error::all(faults, "tensors do not fit their adapter")?;
+        Ok(rows)
+    }
+}
+
+/// Whether a model that stores no head uses its embeddings for one.
+fn has_logits(model: &Model, config: &Json, embeddings: &str) -> bool {
+    let architecture = model.metadata.string("general.architecture").unwrap_or_default();
+    let is_causal = model.metadata.get(&format!("{architecture}.attention.causal"));
+    let heads = ["CausalLM", "LMHeadModel", "ConditionalGeneration"];
+    match config["architectures"][0].as_str() {
+        Some(class) => heads.iter().any(|head| class.ends_with(head)),
+        None => is_causal != Some(&Value::Bool(false)) && !embeddings.contains("embeddings.word"),
+    }
+}
