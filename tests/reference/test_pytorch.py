@@ -87,10 +87,9 @@ def test_views_shared_storage_and_nested_dicts(weigh, tmp_path, options):
         7: [collections.OrderedDict(deep=(torch.arange(3),)), "text"],
         "epoch": 3,
     }
-    del saved["rest"]["negated" if options else "epoch"]
     torch.save(saved, tmp_path / "model.pt", **options)
     notes = assert_converts_exactly(weigh, tmp_path / "model.pt", flat(saved))
-    assert "rest.7.1" in notes
+    assert "rest.7.1, rest.epoch" in notes
     rows = {row["name"]: row for row in weigh.json("ls", tmp_path / "model.pt")["tensors"]}
     assert rows["int8.tied"]["alias_of"] == "int8.base"
     weigh("diff", tmp_path / "model.pt", tmp_path / "out.safetensors")

@@ -10,7 +10,7 @@ use std::collections::HashMap;
 use crate::error::{Error, ErrorKind, Result};
 use crate::io::Reader;
 
-/// What one pickle may take in memory, as counted by [`Machine::charge`]: some 150,000 tensors.
+/// What one pickle may take in memory, as counted by [`Machine::charge`]: over 100,000 tensors.
 const MOST_MEMORY: u64 = 192 << 20;
 const LONGEST_LINE: usize = 4096;
 const NEWEST_PROTOCOL: u8 = 5;
@@ -77,6 +77,14 @@ impl Pickle {
     }
 
     pub(super) fn global(&self, item: Item) -> Option<&str> {
+        let item = match self.object(item)?.kind {
+            // Older files store a module's class together with its source text.
+            Kind::Persistent(id) => match *self.sequence(id)? {
+                [tag, class, ..] if self.text(tag) == Some("module") => class,
+                _ => return None,
+            },
+            _ => item,
+        };
         if let Kind::Global(name) = &self.object(item)?.kind { Some(name) } else { None }
     }
 
