@@ -3,7 +3,8 @@
 use crate::error::{Error, Result};
 use crate::exec::Workers;
 use crate::format::{Container, zt};
-use crate::model::{Digest, DigestAlgorithm, Model, Part};
+use crate::model::{Digest, DigestAlgorithm, Layout, Model, Part, Tensor};
+use crate::ops::ternary;
 
 /// zTensor's content digest of `model`: a SHA-256 over the names, shapes, types and layouts of its
 /// tensors and a digest of each part. Format, order, shards, metadata and side files do not reach
@@ -16,13 +17,15 @@ use crate::model::{Digest, DigestAlgorithm, Model, Part};
 /// A part that states a digest by this algorithm is taken at its word and not read, so verify a
 /// `.zt` that you do not trust. A tensor that zTensor cannot hold is an error.
 pub fn id(model: &Model, parts: DigestAlgorithm, workers: &Workers) -> Result<Digest> {
-    let refusals =
-        model.tensors().iter().filter_map(|tensor| zt::ZTensor.check_tensor(tensor).err());
+    let as_in_zt = |tensor: &Tensor| match tensor.layout {
+        Layout::BitPlanes => ternary::as_groups(tensor),
+        _ => Ok(tensor.clone()),
+    };
+    let tensors = model.tensors().iter().map(as_in_zt).collect::<Result<Vec<_>>>()?;
+    let refusals = tensors.iter().filter_map(|tensor| zt::ZTensor.check_tensor(tensor).err());
     Error::all(refusals.collect(), "tensors have no form in zTensor, and so no identity")?;
 
-    let all = || {
-        model.tensors().iter().flat_map(|tensor| tensor.parts().iter().map(move |p| (tensor, p)))
-    };
+    let all = || tensors.iter().flat_map(|tensor| tensor.parts().iter().map(move |p| (tensor, p)));
     let stated = |part: &Part| part.digest().filter(|d| d.algorithm() == Some(parts)).cloned();
     let unstated = all().filter(|(_, part)| stated(part).is_none());
     let requests = Vec::from_iter(unstated.map(|(_, part)| (part, Some(parts))));
@@ -31,5 +34,5 @@ pub fn id(model: &Model, parts: DigestAlgorithm, workers: &Workers) -> Result<Di
         Some(digest) => Some(Ok(digest)),
         None => computed.next()?.map_err(|error| error.in_tensor(tensor.name())).transpose(),
     });
-    zt::content_digest(model.tensors(), &digests.collect::<Result<Vec<_>>>()?)
+    zt::content_digest(&tensors, &digests.collect::<Result<Vec<_>>>()?)
 }

@@ -25,15 +25,14 @@ const PROJECTIONS: [&str; 7] = [
 
 /// How a `.trit` file stores its dense matrices, such as the embeddings. Its other dense tensors
 /// are always `f32`. It parses from `f32`, `bf16` or `keep`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum EmbedType {
-    /// As `f32`.
-    #[default]
+    /// As `f32`. This is the default, unless the source is a `.trit` file.
     F32,
     /// As `bf16`. The report names each matrix that this rounds.
     Bf16,
-    /// As `bf16` where the source is, and otherwise as `f32`.
+    /// As `bf16` where the source is, and otherwise as `f32`. A `.trit` source defaults to this.
     Keep,
 }
 
@@ -57,12 +56,13 @@ pub(super) fn apply(model: Model, options: &ConvertOptions) -> Result<Model> {
         )
         .with_hint("--embed-dtype sets the type of its dense matrices"));
     }
-    let embed = options.embed_dtype.unwrap_or_default();
     let config = model.side_file(CONFIG).cloned();
     let is_trained =
         config.as_ref().is_some_and(|file| file.json().is_ok_and(|c| names_bitnet(&c)));
     // A `.trit` file's tensors are as its author wanted them, whatever its config says.
     let is_trit = model.format == Some(Format::TRIT);
+    let embed =
+        options.embed_dtype.unwrap_or(if is_trit { EmbedType::Keep } else { EmbedType::F32 });
     let mut model = if is_trit { model } else { ops::decoded(model)? };
     // The format promises the checkpoint's own config, which decoding may have edited.
     model.side_files.retain(|file| file.name != CONFIG);

@@ -9,4 +9,5 @@ mod publishing;
 mod pytorch_numpy;
 mod safetensors;
 mod support;
+mod trit;
 mod ztensor;
