@@ -12,6 +12,8 @@ use weighbridge::{
     Tensor, Type, Workers, convert, open,
 };
 
+use crate::support::{bytes_with, open_bytes};
+
 const MIB: usize = 1 << 20;
 
 fn noise(seed: u64, len: usize) -> Vec<u8> {
@@ -35,9 +37,7 @@ fn contents(model: &Model) -> Vec<(String, Vec<u8>)> {
 }
 
 fn written(model: &Model, options: &ConvertOptions) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    weighbridge::write(model, Format::ZT, &mut bytes, options).unwrap();
-    bytes
+    bytes_with(model, Format::ZT, options).unwrap()
 }
 
 fn id(model: &Model) -> String {
@@ -90,7 +90,7 @@ fn equal_parts_share_a_blob_and_each_is_produced_once() {
     for compress in [false, true] {
         let options = ConvertOptions::new().compress(compress).force(true);
         let expected = written(&model, &options);
-        let back = OpenOptions::new().open_bytes(expected.clone()).unwrap();
+        let back = open_bytes(expected.clone()).unwrap();
         assert!(contents(&back) == contents(&model));
         let aliases = back.aliases().into_iter().map(|(alias, first)| (alias.name(), first.name()));
         assert_eq!(Vec::from_iter(aliases), [("c", "a"), ("e", "b")]);
@@ -132,7 +132,7 @@ fn the_identity_follows_the_tensors_and_nothing_else() {
     assert_ne!(id(&model_of([("a", vec![1, 2]), ("c", vec![3])])), expected);
 
     let strong = |model| weighbridge::id(model, DigestAlgorithm::SHA256, &Workers::new());
-    let zt = OpenOptions::new().open_bytes(written(&model, &ConvertOptions::new())).unwrap();
+    let zt = open_bytes(written(&model, &ConvertOptions::new())).unwrap();
     assert_eq!(strong(&zt).unwrap(), strong(&model).unwrap());
     assert_ne!(strong(&zt).unwrap().to_string(), expected);
     let mut foreign = Model::new();
@@ -146,7 +146,7 @@ fn a_name_that_is_not_nfc_is_refused_unless_the_file_is_not_canonical() {
     let error =
         weighbridge::write(&model, Format::ZT, io::sink(), &ConvertOptions::new()).unwrap_err();
     assert_eq!((error.rule(), error.tensor()), (Some("zt.nfc"), Some("e\u{301}")));
-    let back = OpenOptions::new().open_bytes(written(&model, &ConvertOptions::new().align(4096)));
+    let back = open_bytes(written(&model, &ConvertOptions::new().align(4096)));
     assert_eq!(contents(&back.unwrap()), contents(&model));
 }
 
@@ -175,7 +175,7 @@ fn damage_stops_a_conversion_and_is_blamed_on_its_tensor() {
     model.push(Tensor::new("w", Type::F16, &[64], vec![0x3c; 128]).unwrap()).unwrap();
     let mut bytes = written(&model, &ConvertOptions::new());
     bytes[65536 + 6] ^= 1;
-    let damaged = OpenOptions::new().open_bytes(bytes).unwrap();
+    let damaged = open_bytes(bytes).unwrap();
     for name in ["m.zt", "m.gguf", "m.safetensors"] {
         for options in [ConvertOptions::new(), ConvertOptions::new().dtype(Type::F32)] {
             let error = convert(&damaged, folder.path().join(name), &options).unwrap_err();
@@ -291,8 +291,7 @@ fn verifying_climbs_the_shard_ladder_and_sees_what_is_not_canonical() {
     }
 
     let mut bytes = written(&model, &ConvertOptions::new());
-    let canonical =
-        |bytes: &[u8]| verified(OpenOptions::new().open_bytes(bytes.to_vec()).unwrap()).canonical;
+    let canonical = |bytes: &[u8]| verified(open_bytes(bytes).unwrap()).canonical;
     assert_eq!(canonical(&bytes), Some(true));
     bytes[100] = 1;
     assert_eq!(canonical(&bytes), Some(false));
@@ -309,7 +308,7 @@ fn small_file() -> Vec<u8> {
 fn no_truncation_opens() {
     let file = small_file();
     for len in (0..file.len()).filter(|len| len % 97 == 0 || len % 4096 < 600) {
-        assert!(OpenOptions::new().open_bytes(file[..len].to_vec()).is_err(), "{len}");
+        assert!(open_bytes(&file[..len]).is_err(), "{len}");
     }
 }
 
@@ -335,11 +334,11 @@ proptest! {
         }
         let hash = twox_hash::XxHash3_64::oneshot(&file[start..footer]);
         file[footer + 16..][..8].copy_from_slice(&hash.to_le_bytes());
-        let Ok(model) = OpenOptions::new().open_bytes(file) else { return Ok(()) };
+        let Ok(model) = open_bytes(file) else { return Ok(()) };
         model.tensors().iter().for_each(|tensor| drop(tensor.read_f32(0, &mut [0.0])));
         let mut again = Vec::new();
         if weighbridge::write(&model, Format::ZT, &mut again, &ConvertOptions::new().align(4096)).is_ok() {
-            prop_assert_eq!(id(&OpenOptions::new().open_bytes(again).unwrap()), id(&model));
+            prop_assert_eq!(id(&open_bytes(again).unwrap()), id(&model));
         }
     }
 }
