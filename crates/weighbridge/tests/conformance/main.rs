@@ -2,6 +2,7 @@
 
 mod checkpoint;
 mod trit;
+mod ztensor;
 
 use std::path::PathBuf;
 
