@@ -73,6 +73,16 @@ impl<'a> Checkpoint<'a> {
 
     /// The tensor `name` as one row-major array of values, which must have `shape`.
     pub(super) fn take(&mut self, name: &str, shape: &[u64]) -> Result<Tensor> {
+        let tensor = self.take_stored(name, shape)?;
+        if tensor.is_plain() {
+            Ok(tensor)
+        } else {
+            ops::cast(&tensor, Type::F32, &mut Notes::default())
+        }
+    }
+
+    /// Likewise, but in whatever layout it has.
+    pub(super) fn take_stored(&mut self, name: &str, shape: &[u64]) -> Result<Tensor> {
         let Some((position, _, entry)) = self.entries.get_full_mut(name) else {
             let base = if name.starts_with("lm_head.") { "" } else { self.config.family.base };
             return Err(missing(&format!("{base}{name}")));
@@ -86,10 +96,7 @@ impl<'a> Checkpoint<'a> {
             return Err(Error::unsupported("arch.packed", message).in_tensor(&tensor.name));
         }
         check_shape(tensor, shape)?;
-        match tensor.is_plain() {
-            true => Ok(tensor.clone()),
-            false => ops::cast(tensor, Type::F32, &mut Notes::default()),
-        }
+        Ok(tensor.clone())
     }
 
     /// An error for each tensor that nothing took.

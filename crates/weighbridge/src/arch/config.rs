@@ -131,8 +131,7 @@ impl Config {
     }
 
     fn new(family: &'static Family, own: Settings, wrapper: Option<String>) -> Result<Self> {
-        let mut settings: Settings =
-            serde_json::from_str(family.defaults).expect("the table's defaults are JSON");
+        let mut settings = family.defaults();
         settings.0.extend(own.0);
         for (usual, spelling) in family.spellings {
             if let Some(value) = settings.get(spelling).cloned() {
@@ -199,7 +198,7 @@ impl Config {
         let mut rope = nested.unwrap_or_default();
         rope = rope.object("full_attention").unwrap_or(rope);
         let scaling = self.settings.object("rope_scaling").unwrap_or_default();
-        if rope.0.is_empty() || !self.family.defaults.contains("rope_scaling") {
+        if rope.0.is_empty() || !self.family.has_default("rope_scaling") {
             if let Some(kind) = scaling.get("type") {
                 rope.set("rope_type", kind.clone());
             }

@@ -9,7 +9,7 @@ use super::family::{Change, Head};
 use super::losses::Losses;
 use super::slots::{self, EMBEDDINGS, Slot};
 use crate::error::{Error, Result};
-use crate::model::{Model, Notes, Tensor, Type};
+use crate::model::{Layout, Metadata, Model, Notes, Tensor, Type};
 use crate::ops;
 
 /// The types that matrices can have here, with their `general.file_type`.
@@ -49,9 +49,15 @@ pub(super) fn tensors(
             Err(error) => faults.push(error),
         }
     }
-    // What is left over explains what is missing, where a scheme renames its weights.
-    let faults = checkpoint.leftovers().chain(faults).collect();
+    faults.extend(checkpoint.leftovers());
+    // A scheme that renames its weights explains why they are missing.
+    faults.sort_by_key(|fault| fault.rule() != Some("arch.packed"));
     Error::all(faults, "tensors do not fit the architecture")?;
+    let is_float =
+        |slot: &Slot| checkpoint.get(&slot.hugging_face).is_some_and(|t| t.dtype.is_float());
+    if slots.iter().any(|slot| slot.change == Change::Ternary && is_float(slot)) {
+        losses.notes.push("projections that are not ternary yet are rounded as BitNet rounds them");
+    }
     placed.sort_by_key(|(position, tensor)| (tensor.dtype != Type::MXFP4, *position));
     Ok(placed.into_iter().map(|(_, tensor)| tensor).collect())
 }
@@ -60,7 +66,8 @@ pub(super) fn tensors(
 pub(super) fn file_type(tensors: &[Tensor]) -> u32 {
     let mut weights = HashMap::<Type, u64>::new();
     for tensor in tensors.iter().filter(|t| t.shape.len() > 1 && t.name.starts_with("blk.")) {
-        let sum = weights.entry(tensor.dtype).or_default();
+        let dtype = if tensor.layout == Layout::BitPlanes { Type::TQ2_0 } else { tensor.dtype };
+        let sum = weights.entry(dtype).or_default();
         *sum = sum.saturating_add(tensor.elements());
     }
     if weights.contains_key(&Type::MXFP4) {
@@ -128,11 +135,16 @@ fn changed(
             ops::slice(&checkpoint.take(name, &[rows, shape[1]])?, &[0..shape[0], 0..shape[1]])?
         }
         Change::Ternary => {
-            let tensor = checkpoint.take(name, shape)?;
-            if is_plain_float(tensor.dtype) {
+            let tensor = checkpoint.take_stored(name, shape)?;
+            if tensor.is_plain() && is_plain_float(tensor.dtype) {
                 return Ok((changes::ternarize(&tensor)?, tensor.dtype));
             }
-            tensor
+            // Trits in rows of whole blocks become TQ2_0, or what a mix asks for, without rounding.
+            let fills_blocks = Type::TQ2_0.byte_len(shape[1]).is_some();
+            match tensor.layout == Layout::BitPlanes && fills_blocks {
+                true => tensor,
+                false => checkpoint.take(name, shape)?,
+            }
         }
         Change::Stacked { fused, half } => stacked(slot, fused, half, checkpoint, notes)?,
         Change::Experts { parity } => experts(slot, parity, checkpoint)?,
@@ -157,8 +169,16 @@ fn stacked(
         return ops::slice(&both, &[0..experts, half * rows..(half + 1) * rows]);
     }
     let name = |expert: u64| slot.hugging_face.replace('@', &expert.to_string());
-    let take = |expert| checkpoint.take(&name(expert), &slot.shape[1..]);
-    let mut pieces = (0..experts).map(take).collect::<Result<Vec<_>>>()?;
+    // Going on past a missing expert keeps the others from being reported as unknown.
+    let (mut pieces, mut faults) = (Vec::new(), Vec::new());
+    for expert in 0..experts {
+        match checkpoint.take(&name(expert), &slot.shape[1..]) {
+            Ok(piece) => pieces.push(piece),
+            Err(fault) if checkpoint.get(&name(expert + 1)).is_some() => faults.push(fault),
+            Err(fault) => return Err(faults.into_iter().next().unwrap_or(fault)),
+        }
+    }
+    faults.into_iter().next().map_or(Ok(()), Err)?;
     if pieces.iter().any(|piece| piece.dtype != pieces[0].dtype) {
         let widen = |piece| ops::cast(piece, Type::F32, notes);
         pieces = pieces.iter().map(widen).collect::<Result<_>>()?;
@@ -186,11 +206,13 @@ fn typed(
     asked: Option<Type>,
     notes: &mut Notes,
 ) -> Result<Tensor> {
+    let renamed = Tensor { attributes: Metadata::new(), ..tensor.renamed(&slot.gguf) };
     let dtype = match asked {
         _ if slot.always_f32 => Type::F32,
         // As the reference converter does: these blocks are the model's own weights.
         _ if stored == Type::MXFP4 => stored,
         Some(dtype) => dtype,
+        None if tensor.layout == Layout::BitPlanes => return Ok(renamed),
         None if is_plain_float(stored) || stored.is_quantized() => stored,
         None => {
             let message = format!("llama.cpp does not compute with {stored}");
@@ -199,6 +221,5 @@ fn typed(
                 .in_tensor(&tensor.name));
         }
     };
-    let renamed = Tensor::dense(&*slot.gguf, tensor.shape.clone(), tensor.data()?.clone());
     ops::cast(&renamed, dtype, notes)
 }

@@ -1,6 +1,6 @@
 //! The terms in which an architecture is described. One description serves both directions.
 
-use super::config::Dim;
+use super::config::{Dim, Settings};
 
 /// One kind of Hugging Face model, and its form in GGUF.
 pub(super) struct Family {
@@ -31,6 +31,16 @@ pub(super) struct Family {
     /// but at this many layers the hidden size per head.
     pub query_scale_exception: Option<u64>,
     pub dialect: Dialect,
+}
+
+impl Family {
+    pub(super) fn defaults(&self) -> Settings {
+        serde_json::from_str(self.defaults).expect("the table's defaults are JSON")
+    }
+
+    pub(super) fn has_default(&self, setting: &str) -> bool {
+        self.defaults().get(setting).is_some()
+    }
 }
 
 /// Whether llama.cpp reads an output matrix apart from the embeddings.
@@ -68,8 +78,12 @@ pub(super) enum Window {
     LostIfUsed,
     /// GGUF records it, and llama.cpp runs without it.
     Recorded,
-    /// It applies to all layers but every n-th. This n is the default on both sides.
-    Periodic(u64),
+    /// It applies to all layers but every n-th, where `usual` is the default n on both sides. If
+    /// it is `optional`, llama.cpp takes a file without a window to have none.
+    Periodic {
+        usual: u64,
+        optional: bool,
+    },
 }
 
 /// Where the reference converter treats a family's SentencePiece vocabulary in its own way.

@@ -128,10 +128,10 @@ pub(super) fn read(family: &'static Family, keys: KeyReader, vocabulary: u64) ->
 
     let mut config = Config { family, settings, wrapper: None };
     // A class's own defaults for these two need not be llama.cpp's.
-    if family.defaults.contains("head_dim") {
+    if family.has_default("head_dim") {
         config.settings.set("head_dim", config.dim(Dim::HeadSize)?);
     }
-    if family.defaults.contains("num_key_value_heads") {
+    if family.has_default("num_key_value_heads") {
         config.settings.set("num_key_value_heads", config.key_value_heads()?);
     }
     for (setting, mut matching) in fixed_settings(&config)? {

@@ -17,6 +17,8 @@ mod pooling;
 mod rope;
 mod slots;
 mod table;
+#[cfg(test)]
+mod tests;
 mod tokenizer;
 mod window;
 
@@ -197,7 +199,7 @@ fn config_of_gguf(model: &Model) -> Result<Config> {
     let keys = KeyReader { architecture, metadata: &model.metadata };
     let has_experts = keys.count("expert_count")?.is_some_and(|count| count > 0);
     let family = table::FAMILIES.iter().find(|family| {
-        family.name == architecture && family.defaults.contains("num_local_experts") == has_experts
+        family.name == architecture && family.has_default("num_local_experts") == has_experts
     });
     let family = family.ok_or_else(|| config::unknown(architecture))?;
 

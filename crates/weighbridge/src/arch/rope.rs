@@ -244,7 +244,7 @@ pub(super) fn read(model: &Model, keys: KeyReader, config: &mut Config) -> Resul
     };
     if let Some(scaling) = scaling {
         config.settings.set("rope_scaling", scaling.0);
-    } else if config.family.defaults.contains("rope_scaling") {
+    } else if config.family.has_default("rope_scaling") {
         config.settings.set("rope_scaling", serde_json::json!({"rope_type": "default"}));
     }
     Ok(())

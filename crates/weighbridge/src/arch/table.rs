@@ -252,7 +252,7 @@ const GEMMA2: Family = Family {
         ],
     ],
     fixed: &[GEMMA_GELU, CAUSAL],
-    window: Window::Periodic(2),
+    window: Window::Periodic { usual: 2, optional: false },
     query_scale_exception: Some(46),
     dialect: Dialect::Gemma,
     ..DECODER
@@ -276,7 +276,7 @@ const GEMMA3: Family = Family {
     keys: &[SIZE_KEYS, DECODER_KEYS, &[Real("final_logit_softcapping", "final_logit_softcapping")]],
     fixed: &[GEMMA_GELU, CAUSAL, ("attn_logit_softcapping", "[null]")],
     rope: Rope::Gemma3,
-    window: Window::Periodic(6),
+    window: Window::Periodic { usual: 6, optional: true },
     query_scale_exception: Some(62),
     ..GEMMA2
 };
@@ -349,7 +349,7 @@ const GPT_OSS: Family = Family {
         &[Derived("expert_feed_forward_length", ExpertFeedForward)],
     ],
     fixed: &[("swiglu_limit", "[7.0]"), ("swiglu_alpha", "[1.702]")],
-    window: Window::Periodic(2),
+    window: Window::Periodic { usual: 2, optional: false },
     ..DECODER
 };
 

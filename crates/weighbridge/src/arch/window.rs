@@ -3,7 +3,7 @@
 use serde_json::Value as Json;
 
 use super::config::{Config, Dim, bad_setting};
-use super::family::{Rope, Window};
+use super::family::Window;
 use super::keys::{KeyReader, KeyWriter};
 use super::losses::Losses;
 use crate::error::Result;
@@ -31,14 +31,16 @@ pub(super) fn write(config: &Config, keys: &mut KeyWriter, losses: &mut Losses) 
                 losses.unheeded("sliding_window");
             }
         }
-        Window::Periodic(usual) => {
+        Window::Periodic { usual, optional } => {
             let period = settings.count("sliding_window_pattern")?.map_or(usual, u64::from);
             let sliding = listed.unwrap_or_else(|| pattern(period, layers));
-            write_periodic(config, usual, &sliding, size, keys, losses);
+            if !optional || sliding.contains(&true) {
+                write_periodic(usual, &sliding, size, keys, losses);
+            }
         }
         _ => {
             let first = settings.count("max_window_layers")?.map_or(0, u64::from);
-            let has_range = config.family.defaults.contains("max_window_layers");
+            let has_range = config.family.has_default("max_window_layers");
             let slides = listed.map_or(!has_range || first < layers, |list| list.contains(&true));
             if hides && slides {
                 let effect = format!("llama.cpp attends to all tokens, not the last {size}");
@@ -50,17 +52,12 @@ pub(super) fn write(config: &Config, keys: &mut KeyWriter, losses: &mut Losses) 
 }
 
 fn write_periodic(
-    config: &Config,
     usual: u64,
     sliding: &[bool],
     size: u32,
     keys: &mut KeyWriter,
     losses: &mut Losses,
 ) {
-    // Only for Gemma 3 does llama.cpp read a missing window as none.
-    if !sliding.contains(&true) && config.family.rope == Rope::Gemma3 {
-        return;
-    }
     match size {
         0 => losses.lose("sliding_window", "it is off, and llama.cpp needs one"),
         _ => keys.set(SIZE, size),
@@ -98,8 +95,8 @@ pub(super) fn read(keys: KeyReader, config: &mut Config) -> Result<()> {
         Window::None | Window::LostIfUsed => {}
         Window::Lost => config.settings.set("sliding_window", Json::Null),
         Window::Recorded => config.settings.set("sliding_window", size),
-        Window::Periodic(usual) => {
-            let is_off = size.is_none() && config.family.rope == Rope::Gemma3;
+        Window::Periodic { usual, optional } => {
+            let is_off = size.is_none() && optional;
             let period = if is_off { 1 } else { keys.count(PERIOD)?.unwrap_or(usual) };
             let name = |slides| if slides { SLIDING } else { FULL };
             let kinds: Vec<_> = pattern(period, config.layers()?).into_iter().map(name).collect();

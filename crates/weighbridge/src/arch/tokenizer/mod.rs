@@ -111,18 +111,18 @@ pub(super) fn write(
     template::write(model, &settings, metadata)?;
     let is_gemma = kind == Kind::Pieces && config.family.dialect == Dialect::Gemma;
     let stated = if is_gemma { Some(false) } else { settings.flag("add_prefix_space") };
-    let flags = [
-        (SPACE_PREFIX, stated.or(space_prefix)),
-        (CLEAN_SPACES, settings.flag("clean_up_tokenization_spaces")),
-    ];
-    flags
-        .iter()
-        .filter_map(|&(key, flag)| Some((key, flag?)))
-        .for_each(|(k, f)| metadata.set(k, f));
+    set_flag(metadata, SPACE_PREFIX, stated.or(space_prefix));
+    set_flag(metadata, CLEAN_SPACES, settings.flag("clean_up_tokenization_spaces"));
     if let Some(definition) = &definition {
         write_normalizer(definition, kind, metadata, losses);
     }
     Ok(())
+}
+
+fn set_flag(metadata: &mut Metadata, key: &str, flag: Option<bool>) {
+    if let Some(flag) = flag {
+        metadata.set(key, flag);
+    }
 }
 
 pub(super) fn missing() -> Error {
@@ -238,19 +238,15 @@ fn write_normalizer(
 ) {
     for step in definition::steps(&definition.normalizer) {
         let name = step["type"].as_str().unwrap_or_default();
-        let flags = match name {
-            "NFC" => [(NFC, Some(true)), (NFC, None)],
-            "Lowercase" => [(LOWERCASE, Some(true)), (LOWERCASE, None)],
-            "StripAccents" => [(STRIP_ACCENTS, Some(true)), (STRIP_ACCENTS, None)],
-            _ => [
-                (LOWERCASE, step["lowercase"].as_bool()),
-                (STRIP_ACCENTS, step["strip_accents"].as_bool()),
-            ],
-        };
-        flags
-            .iter()
-            .filter_map(|&(key, flag)| Some((key, flag?)))
-            .for_each(|(k, f)| metadata.set(k, f));
+        match name {
+            "NFC" => metadata.set(NFC, true),
+            "Lowercase" => metadata.set(LOWERCASE, true),
+            "StripAccents" => metadata.set(STRIP_ACCENTS, true),
+            _ => {
+                set_flag(metadata, LOWERCASE, step["lowercase"].as_bool());
+                set_flag(metadata, STRIP_ACCENTS, step["strip_accents"].as_bool());
+            }
+        }
         if kind == Kind::ByteLevel && name != "NFC" {
             losses.lose("normalizer", format!("llama.cpp does not apply the tokenizer's {name}"));
         }

@@ -1,4 +1,4 @@
-//! `tokenizer.json` and its companions from GGUF's keys, splitting text as llama.cpp would.
+//! `tokenizer.json` and its companions from GGUF's keys.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
@@ -104,7 +104,7 @@ fn tokens(metadata: &Metadata, algorithm: Kind) -> Result<Vec<Token<'_>>> {
     Ok(texts(metadata, TOKENS)?.into_iter().zip(0..).filter_map(token).collect())
 }
 
-/// `tokenizer_config.json`. A token with a role is made special if it is not.
+/// `tokenizer_config.json`. A marker with a role is made special if it is not.
 fn settings(
     metadata: &Metadata,
     kind: Kind,
@@ -126,6 +126,10 @@ fn settings(
         }
         let Some(token) = token else { continue };
         if token.kind == TokenType::Normal {
+            // Naming a token makes it special, which would change how ordinary text is split.
+            if !token.text.starts_with(['<', '[']) || !token.text.ends_with(['>', ']']) {
+                continue;
+            }
             token.kind = TokenType::Control;
         }
         let name = if (role, kind) == ("bos", Kind::WordPiece) { "cls" } else { role };
@@ -134,6 +138,12 @@ fn settings(
     let turn_ends = ["eos", "eot", "eom"].map(|role| metadata.unsigned(&id_key(role)));
     if turn_ends[0].is_some() && turn_ends[1..].iter().any(Option::is_some) {
         config.settings.set("eos_token_id", Vec::from_iter(turn_ends.into_iter().flatten()));
+    }
+    // Published folders name this class, which spaces the start of a text in its own way.
+    let has_prefix = metadata.get(SPACE_PREFIX).and_then(Value::as_bool) != Some(false);
+    if kind == Kind::Pieces && has_prefix {
+        settings.set("tokenizer_class", "LlamaTokenizer");
+        settings.set("legacy", metadata.string(PREPEND_SCHEME) == Some("always"));
     }
     let cleans = metadata.get(CLEAN_SPACES).and_then(Value::as_bool);
     settings.set("clean_up_tokenization_spaces", cleans.unwrap_or(false));
@@ -264,13 +274,14 @@ impl<'a> Keys<'a> {
                 .is_some_and(|pre| ["llama-bpe", "llama3", "llama-v3", "tekken"].contains(&pre)),
             _ => true,
         };
-        let token = |role: &str, name: &str, usually| {
-            let text = self.settings.text(name)?;
+        let token = |role: &str, in_bert: &str, usually| {
             let adds = self.flag(&add_key(role)).unwrap_or(usually);
-            self.tokens.iter().rfind(|token| adds && token.text == text)
+            let id = self.metadata.unsigned(&id_key(role));
+            let is_it =
+                |token: &&Token| id.map_or(token.text == in_bert, |id| id == u64::from(token.id));
+            self.tokens.iter().find(is_it).filter(|_| adds)
         };
-        let first = token("bos", if is_bert { "cls_token" } else { "bos_token" }, usually_starts);
-        let last = token("eos", "eos_token", is_bert);
+        let (first, last) = (token("bos", "[CLS]", usually_starts), token("eos", "[SEP]", is_bert));
         let framed = |first: Option<&Token>, name: &str, segment: u8| {
             let special =
                 |token: &Token| json!({"SpecialToken": {"id": token.text, "type_id": segment}});

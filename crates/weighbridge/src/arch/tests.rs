@@ -1,0 +1,241 @@
+//! Both directions on made-up models. The bytes themselves are held against the reference
+//! converter's in `tests/reference`.
+
+use serde_json::{Value as Json, json};
+
+use super::config::Settings;
+use super::*;
+use crate::error::ErrorKind;
+
+const LAYER: &str = "model.layers.1.mlp.up_proj.weight";
+
+fn tokenizer_file() -> SideFile {
+    let definition = json!({
+        "added_tokens": [{"id": 3, "content": "<|end|>", "special": true}],
+        "pre_tokenizer": {"type": "ByteLevel"},
+        "model": {"vocab": {"a": 0, "b": 1, "ab": 2}, "merges": [["a", "b"]]},
+    });
+    json_file("tokenizer.json", &definition)
+}
+
+fn edit_file(model: &mut Model, name: &str, changes: Json) {
+    let mut settings = Settings::read(model, name).unwrap();
+    settings.0.extend(changes.as_object().unwrap().clone());
+    model.side_files.retain(|file| file.name != name);
+    model.side_files.push(json_file(name, &settings.0));
+}
+
+fn edit_tensors(model: &mut Model, edit: impl Fn(Tensor) -> Option<Tensor>) {
+    let tensors = model.take_tensors();
+    model.extend(tensors.into_iter().filter_map(edit).map(Ok)).unwrap();
+}
+
+/// Small whole numbers, which every change keeps exactly; ternary where the family wants that.
+fn filled(slot: &slots::Slot, seed: usize) -> Tensor {
+    let spread = if slot.change == family::Change::Ternary { 3 } else { 251 };
+    let count = slot.shape.iter().product::<u64>() as usize;
+    let values = (seed..seed + count).map(|index| (index % spread) as f32 - 1.0);
+    Tensor::new(
+        &slot.gguf,
+        Type::F32,
+        &slot.shape,
+        Vec::from_iter(values.flat_map(f32::to_le_bytes)),
+    )
+    .unwrap()
+}
+
+/// A checkpoint of `model_type` that converts, with `changes` to its config after that.
+fn checkpoint(model_type: &str, changes: Json) -> Model {
+    let mut model = Model::new();
+    let settings = json!({
+        "model_type": model_type, "vocab_size": 6, "hidden_size": 8, "intermediate_size": 12,
+        "num_hidden_layers": 2, "num_attention_heads": 2, "max_position_embeddings": 32,
+        "num_key_value_heads": if ["gpt2", "bert"].contains(&model_type) { 2 } else { 1 },
+        "head_dim": 4, "query_pre_attn_scalar": 4, "num_local_experts": 11,
+        "moe_intermediate_size": (model_type == "qwen3_moe").then_some(6), "norm_topk_prob": true,
+        "sliding_window": 32, "hidden_act": if model_type == "bert" { "gelu" } else { "silu" },
+        "tie_word_embeddings": model_type != "gpt_oss",
+    });
+    model.side_files = vec![json_file(config::FILE, &settings), tokenizer_file()];
+    let mut config = Config::read(&model).unwrap();
+    let mut slots = slots::of_body(&config, 2).unwrap();
+    slots.extend((model_type == "gpt_oss").then(|| slots::of_head(&config).unwrap()));
+    let mut mapped = Model::new();
+    mapped.extend(slots.iter().enumerate().map(|(seed, slot)| Ok(filled(slot, seed)))).unwrap();
+    let tensors = import::tensors(&mapped, &mut config, None, &mut Default::default());
+    model.extend(tensors.unwrap().into_iter().map(Ok)).unwrap();
+    edit_file(&mut model, config::FILE, changes);
+    model
+}
+
+fn contents(model: &Model) -> Vec<(String, Vec<u64>, Vec<u8>)> {
+    let content =
+        |t: &Tensor| (t.name().into(), t.shape.clone(), t.data().unwrap().to_vec().unwrap());
+    model.tensors().iter().map(content).collect()
+}
+
+fn refusal(model: Model) -> Error {
+    to_gguf(model, &Options::default()).unwrap_err()
+}
+
+#[test]
+fn every_family_goes_there_and_back() {
+    for family in table::FAMILIES {
+        let (original, options) = (checkpoint(family.model_type, json!({})), Options::default());
+        let mapped = to_gguf(original.clone(), &options).unwrap();
+        assert!(is_mapped(&mapped) && mapped.side_files.is_empty());
+        let back = from_gguf(mapped.clone(), &options).unwrap();
+        assert_eq!(contents(&back), contents(&original), "{}", family.model_type);
+        let again = to_gguf(back, &options).unwrap();
+        assert_eq!(contents(&again), contents(&mapped));
+        for key in ["tokenizer.ggml.tokens", "tokenizer.ggml.merges", ARCHITECTURE] {
+            assert_eq!(again.metadata.get(key), Some(mapped.metadata.get(key).unwrap()));
+        }
+    }
+}
+
+#[test]
+fn a_lost_setting_is_refused_by_name_until_allowed() {
+    let irregular = ["full_attention", "sliding_attention"];
+    let cases = [
+        ("mistral", "sliding_window", json!({"sliding_window": 8})),
+        ("mixtral", "sliding_window", json!({"sliding_window": 8})),
+        (
+            "qwen2",
+            "sliding_window",
+            json!({"sliding_window": 8, "use_sliding_window": true, "max_window_layers": 1}),
+        ),
+        ("qwen3_moe", "norm_topk_prob", json!({"norm_topk_prob": false})),
+        ("gemma2", "query_pre_attn_scalar", json!({"query_pre_attn_scalar": 16})),
+        ("gemma2", "final_logit_softcapping", json!({"final_logit_softcapping": null})),
+        ("gemma3_text", "query_pre_attn_scalar", json!({"query_pre_attn_scalar": 16})),
+        ("gemma3_text", "attn_logit_softcapping", json!({"attn_logit_softcapping": 50})),
+        ("gpt_oss", "layer_types", json!({"layer_types": irregular})),
+        ("gpt_oss", "swiglu_limit", json!({"swiglu_limit": 5})),
+        ("llama", "hidden_act", json!({"hidden_act": "gelu"})),
+        ("llama", "partial_rotary_factor", json!({"partial_rotary_factor": 0.5})),
+        ("llama", "rope_scaling", json!({"rope_scaling": {"type": "dynamic", "factor": 2}})),
+        ("qwen3", "rope_scaling", json!({"rope_parameters": {"rope_type": "llama3"}})),
+        ("gpt2", "scale_attn_weights", json!({"scale_attn_weights": false})),
+        ("bert", "position_embedding_type", json!({"position_embedding_type": "relative_key"})),
+        ("bitnet", "hidden_act", json!({"hidden_act": "relu2"})),
+    ];
+    for (model_type, setting, changes) in cases {
+        let model = checkpoint(model_type, changes);
+        let error = refusal(model.clone());
+        assert_eq!(error.kind(), ErrorKind::Refused);
+        assert!(error.to_string().contains(&format!("--allow-loss {setting} ")), "{error}");
+        let options = Options { allow_loss: vec![setting.into()], ..Options::default() };
+        let mapped = to_gguf(model.clone(), &options).unwrap();
+        assert!(mapped.notes().iter().any(|note| note.starts_with(&format!("dropped {setting}"))));
+        assert_eq!(contents(&gguf_tensors(model).unwrap()), contents(&mapped));
+    }
+}
+
+#[test]
+fn a_setting_without_effect_is_ignored() {
+    let cases = [
+        ("qwen2", json!({"sliding_window": 8, "use_sliding_window": false})),
+        ("qwen2", json!({"sliding_window": 8, "use_sliding_window": true, "max_window_layers": 2})),
+        ("llama", json!({"sliding_window": 8, "rope_scaling": null, "attention_dropout": 0.5})),
+        ("gpt_oss", json!({"swiglu_limit": 7})),
+    ];
+    for (model_type, changes) in cases {
+        let keys = |changes| {
+            to_gguf(checkpoint(model_type, changes), &Options::default()).unwrap().metadata
+        };
+        assert_eq!(keys(changes), keys(json!({})));
+    }
+}
+
+#[test]
+fn an_unknown_architecture_is_named_with_the_supported_ones() {
+    let text =
+        refusal(checkpoint("llama", json!({"architectures": ["MambaForCausalLM"]}))).to_string();
+    assert!(["MambaForCausalLM", "llama, mistral", "--raw"].iter().all(|part| text.contains(part)));
+}
+
+#[test]
+fn tensors_that_do_not_fit_are_errors() {
+    let fault = |model_type, name: &str, edit: &dyn Fn(Tensor) -> Option<Tensor>| {
+        let mut model = checkpoint(model_type, json!({}));
+        edit_tensors(
+            &mut model,
+            |tensor| if tensor.name() == name { edit(tensor) } else { Some(tensor) },
+        );
+        let error = refusal(model);
+        assert_eq!(error.tensor(), Some(name), "{error}");
+        error.rule().unwrap().to_owned()
+    };
+    let of = |dtype, shape: &[u64]| Tensor::new(LAYER, dtype, shape, [0; 96]).ok();
+    assert_eq!(fault("llama", LAYER, &|_| None), "arch.missing");
+    assert_eq!(
+        fault("qwen3_moe", "model.layers.0.mlp.experts.4.up_proj.weight", &|_| None),
+        "arch.missing"
+    );
+    assert_eq!(fault("llama", LAYER, &|t| Some(Tensor { shape: vec![8, 12], ..t })), "arch.shape");
+    assert_eq!(fault("llama", LAYER, &|_| of(Type::U8, &[12, 8])), "arch.packed");
+    assert_eq!(fault("llama", LAYER, &|_| of(Type::F8_E4M3, &[12, 8])), "arch.type");
+
+    let mut model = checkpoint("llama", json!({}));
+    model.push(model.tensor(LAYER).unwrap().renamed("model.layers.2.mlp.up_proj.weight")).unwrap();
+    assert_eq!(refusal(model).rule(), Some("arch.unmapped"));
+    let untied = refusal(checkpoint("llama", json!({"tie_word_embeddings": false})));
+    assert_eq!(untied.tensor(), Some("lm_head.weight"));
+}
+
+#[test]
+fn a_head_is_dropped_only_if_it_is_the_embeddings() {
+    let with_head = |model_type, amount| {
+        let mut model = checkpoint(model_type, json!({}));
+        let embeddings = model.tensor("model.embed_tokens.weight").unwrap();
+        model.push(changes::add(embeddings, amount).unwrap().renamed("lm_head.weight")).unwrap();
+        to_gguf(model, &Options::default()).map(|mapped| mapped.get("output.weight").is_some())
+    };
+    assert!(with_head("llama", 1.0).unwrap());
+    assert!(!with_head("gemma2", 0.0).unwrap());
+    assert!(with_head("gemma2", 1.0).unwrap_err().to_string().contains("tie_word_embeddings"));
+}
+
+#[test]
+fn tokens_without_a_row_are_refused_unless_they_were_added() {
+    let mut model = checkpoint("llama", json!({}));
+    edit_file(&mut model, "added_tokens.json", json!({"<image>": 6}));
+    assert!(to_gguf(model.clone(), &Options::default()).unwrap().notes()[0].contains("<image>"));
+    edit_file(&mut model, "tokenizer.json", json!({"model": {"vocab": {"a": 4_000_000_000_u32}}}));
+    assert!(refusal(model).to_string().contains("--allow-loss vocab_size"));
+}
+
+#[test]
+fn no_value_of_a_setting_or_key_panics() {
+    let values = json!([0, 3, -0.5, 4_294_967_295_u32, "x", null, []]);
+    let ropes = ["linear", "yarn", "llama3", "longrope"];
+    let (options, mut refused) = (Options::default(), 0);
+    for (family, rope) in table::FAMILIES.iter().zip(ropes.iter().cycle()) {
+        let sound = checkpoint(family.model_type, json!({}));
+        let names = Config::read(&sound).unwrap().settings.0.into_iter().map(|(name, _)| name);
+        let others =
+            ["layer_types", "sliding_window_pattern", "partial_rotary_factor", "text_config"];
+        let names = Vec::from_iter(names.chain(others.map(String::from)));
+        for value in values.as_array().unwrap() {
+            let scaling = json!({"rope_type": rope, "factor": value, "long_factor": value});
+            let changes = names.iter().map(|name| json!({name: value}));
+            for changes in changes.chain([json!({"rope_scaling": scaling})]) {
+                let mut model = sound.clone();
+                edit_file(&mut model, config::FILE, changes);
+                refused += usize::from(to_gguf(model, &options).is_err());
+            }
+        }
+        let mapped = to_gguf(sound, &options).unwrap();
+        for (key, _) in mapped.metadata.iter() {
+            let values = [0_u32.into(), 3_u32.into(), u64::MAX.into(), f32::NAN.into(), "x".into()];
+            for value in values.map(Some::<crate::model::Value>).into_iter().chain([None]) {
+                let mut model = mapped.clone();
+                model.metadata.remove(key);
+                value.into_iter().for_each(|value| model.metadata.set(key, value));
+                refused += usize::from(from_gguf(model, &options).is_err());
+            }
+        }
+    }
+    assert!(refused > 500);
+}

@@ -1,0 +1,354 @@
+"""Small seeded checkpoints of every architecture, and the reference programs that judge them.
+
+    folder = build("qwen3", tmp_path / "model", hidden_size=256)
+    reference_convert(folder, tmp_path / "theirs.gguf", "bf16")
+
+Shapes and settings not named come from `SIZES` and the family's row in `FAMILIES`.
+"""
+
+import functools
+import importlib
+import io
+import json
+import subprocess
+import sys
+from pathlib import Path
+from pydoc_data.topics import topics
+from unittest import mock
+
+import gguf
+import numpy as np
+import sentencepiece
+import torch
+import transformers
+from conftest import required_path
+from huggingface_hub import snapshot_download
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, processors, trainers
+from tokenizers import pre_tokenizers as splitters
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+CORPUS = [line for name in sorted(topics)[:40] for line in topics[name].splitlines() if line]
+PROMPT = "The value of an assignment is bound to the name when the block runs, 12345 times over."
+TEXTS = [
+    PROMPT,
+    "  Two spaces,\ttabs\n\n\nand lines \r\n  end  ",
+    "I'VE said it's 3.14159 or 1000000; they'll pay $20/month... camelCaseName",
+    "naïve café, Ελληνικά, 日本語, 🦙",
+    "a <think> and an end <|endoftext|> within the text",
+]
+TOKENS = 600
+# More rows than tokens, so that every model has fillers.
+SIZES = {
+    "vocab_size": 640,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 256,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": None,
+}
+GROUPED = {"num_key_value_heads": 2}
+GEMMA = GROUPED | {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 8}
+# More than ten, so that numeric order differs from that of the names.
+EXPERTS = GROUPED | {"num_local_experts": 12, "num_experts_per_tok": 3}
+
+# The class, the tokenizer and the settings.
+FAMILIES = {
+    "llama": ("LlamaForCausalLM", "llama-bpe", GROUPED),
+    "mistral": (
+        "MistralForCausalLM",
+        "spm+json",
+        GROUPED | {"sliding_window": None, "head_dim": 32},
+    ),
+    "mixtral": ("MixtralForCausalLM", "spm", EXPERTS),
+    "qwen2": ("Qwen2ForCausalLM", "qwen2", GROUPED | {"tie_word_embeddings": True}),
+    "qwen3": ("Qwen3ForCausalLM", "qwen2", GROUPED | {"head_dim": 32}),
+    "qwen3moe": (
+        "Qwen3MoeForCausalLM",
+        "qwen2",
+        EXPERTS | {"moe_intermediate_size": 32, "norm_topk_prob": True},
+    ),
+    "gemma2": ("Gemma2ForCausalLM", "gemma", GEMMA),
+    "gemma3": ("Gemma3ForCausalLM", "gemma", GEMMA | {"num_hidden_layers": 7}),
+    "phi3": ("Phi3ForCausalLM", "spm", GROUPED | {"original_max_position_embeddings": 256}),
+    "gpt-oss": ("GptOssForCausalLM", "gpt-4o", EXPERTS | {"head_dim": 32, "sliding_window": 8}),
+    "gpt2": ("GPT2LMHeadModel", "gpt-2", {"intermediate_size": None}),
+    "bert": ("BertModel", "wordpiece", {"bos_token_id": None, "eos_token_id": None}),
+    "bitnet": (
+        "BitNetForCausalLM",
+        "spm",
+        GROUPED | {"hidden_act": "silu", "tie_word_embeddings": True},
+    ),
+}
+
+CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+LEAD, SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+
+
+def plain_pattern(digits):
+    return rf"{CONTRACTIONS}|{LEAD}\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{SPACES}"
+
+
+def cased_pattern(tail, digits):
+    words = f"{LEAD}{UPPER}*{LOWER}+{tail}|{LEAD}{UPPER}+{LOWER}*{tail}"
+    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{SPACES}"
+
+
+PATTERNS = {
+    "gpt-2": None,
+    "qwen2": plain_pattern(r"\p{N}"),
+    "dbrx": plain_pattern(r"\p{N}{1,3}"),
+    "llama-bpe": plain_pattern(r"\p{N}{1,3}"),
+    "tekken": cased_pattern("", r"\p{N}"),
+    "gpt-4o": cased_pattern(f"{CONTRACTIONS}?", r"\p{N}{1,3}"),
+}
+
+
+def byte_level_files(style):
+    tokenizer = Tokenizer(models.BPE(ignore_merges=style in ("llama-bpe", "tekken", "gpt-4o")))
+    pattern = PATTERNS[style]
+    steps = [splitters.Split(Regex(pattern), "isolated")] if pattern else []
+    steps.append(splitters.ByteLevel(add_prefix_space=False, use_regex=not pattern))
+    tokenizer.pre_tokenizer = splitters.Sequence(steps)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=TOKENS,
+        special_tokens=["<|endoftext|>", "<|start|>", "<|end|>"],
+        initial_alphabet=splitters.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(CORPUS + ["12345 678 2024"] * 300, trainer)
+    tokenizer.add_tokens(["<think>", "<|tool|>"])
+    frame = [processors.ByteLevel(trim_offsets=False)]
+    if style in ("llama-bpe", "tekken"):
+        frame.append(
+            processors.TemplateProcessing(
+                "<|start|> $A", "<|start|> $A <|start|> $B", [("<|start|>", 1)]
+            )
+        )
+    tokenizer.post_processor = processors.Sequence(frame)
+    if style == "qwen2":
+        tokenizer.normalizer = normalizers.NFC()
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": "<|start|>",
+        "eos_token": {"__type": "AddedToken", "content": "<|end|>"},
+        "chat_template": "{% for message in messages %}{{ message.content }}{% endfor %}",
+    }
+    return {"tokenizer.json": tokenizer.to_str(), "tokenizer_config.json": json.dumps(settings)}
+
+
+def sentencepiece_files(style):
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(CORPUS),
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=TOKENS,
+        byte_fallback=True,
+        add_dummy_prefix=style != "gemma",
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        num_threads=1,
+        minloglevel=2,
+    )
+    added = {0: "<unk>", 1: "<s>", 2: "</s>", TOKENS: "<|endoftext|>", TOKENS + 1: "<think>"}
+    settings = {
+        "tokenizer_class": "GemmaTokenizer" if style == "gemma" else "LlamaTokenizer",
+        "unk_token": "<unk>",
+        "bos_token": "<s>",
+        "eos_token": "</s>",
+        "add_bos_token": True,
+        "add_eos_token": False,
+        "added_tokens_decoder": {
+            str(id): {"content": text, "special": text != "<think>", "normalized": False}
+            for id, text in added.items()
+        },
+    }
+    return {"tokenizer.model": model.getvalue(), "tokenizer_config.json": json.dumps(settings)}
+
+
+def wordpiece_files():
+    tokenizer = Tokenizer(models.WordPiece(unk_token="[UNK]"))
+    tokenizer.normalizer = normalizers.BertNormalizer()
+    tokenizer.pre_tokenizer = splitters.BertPreTokenizer()
+    tokenizer.decoder = decoders.WordPiece()
+    roles = ["pad", "unk", "cls", "sep", "mask"]
+    settings = {f"{role}_token": f"[{role.upper()}]" for role in roles}
+    trainer = trainers.WordPieceTrainer(
+        vocab_size=TOKENS, special_tokens=list(settings.values()), show_progress=False
+    )
+    tokenizer.train_from_iterator(CORPUS, trainer)
+    tokenizer.post_processor = processors.TemplateProcessing(
+        "[CLS] $A [SEP]", "[CLS] $A [SEP] $B:1 [SEP]:1", [("[CLS]", 2), ("[SEP]", 3)]
+    )
+    settings["tokenizer_class"] = "BertTokenizer"
+    return {"tokenizer.json": tokenizer.to_str(), "tokenizer_config.json": json.dumps(settings)}
+
+
+@functools.cache
+def tokenizer_files(style):
+    if style in PATTERNS:
+        return byte_level_files(style)
+    return wordpiece_files() if style == "wordpiece" else sentencepiece_files(style)
+
+
+def write_tokenizer(style, folder):
+    folder.mkdir(exist_ok=True)
+    for name, content in tokenizer_files(style).items():
+        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    if style == "spm+json":
+        converted = transformers.LlamaTokenizer.from_pretrained(folder).backend_tokenizer
+        converted.save(str(folder / "tokenizer.json"))
+
+
+def randomize(model, seed=0):
+    """Gives every parameter values that matter: no zero biases, no norms of exactly one."""
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        values = torch.randn(parameter.shape, generator=generator)
+        is_norm = parameter.ndim == 1 and name.endswith("weight")
+        scale = 0.2 if parameter.ndim == 1 else 1 / np.sqrt(parameter.shape[-1])
+        parameter.data.copy_(values * scale + (is_norm and "gemma" not in model.config.model_type))
+    return model.eval()
+
+
+def new_model(family, seed=0, **settings):
+    name, _, own = FAMILIES[family]
+    model_class = getattr(transformers, name)
+    return randomize(model_class(model_class.config_class(**SIZES | own | settings)), seed)
+
+
+def build(family, folder, dtype=torch.bfloat16, tokenizer=None, save=None, **settings):
+    """Writes a checkpoint. `save` holds arguments for `save_pretrained`."""
+    new_model(family, **settings).to(dtype).save_pretrained(folder, **save or {})
+    write_tokenizer(tokenizer or FAMILIES[family][1], folder)
+    # Published checkpoints have this, and the reference converter needs it.
+    if family == "gpt2":
+        edit_json(folder / "config.json", n_ctx=SIZES["max_position_embeddings"])
+    return folder
+
+
+def download(repository):
+    """A published model's folder, from the Hub's cache."""
+    wanted = ["*.json", "*.txt", "model.safetensors"]
+    return Path(snapshot_download(repository, allow_patterns=wanted, ignore_patterns=["o*/*"]))
+
+
+def edit_json(path, drop=(), **changes):
+    content = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: content[key] for key in content if key not in drop}))
+
+
+@functools.cache
+def reference_converter():
+    """The reference's `conversion` package, with the `gguf` that it was written for."""
+    source = required_path("LLAMA_CPP_SOURCE")
+
+    def pop_gguf():
+        names = [name for name in sys.modules if name.split(".")[0] == "gguf"]
+        return {name: sys.modules.pop(name) for name in names}
+
+    installed = pop_gguf()
+    with mock.patch.object(sys, "path", [str(source / "gguf-py"), str(source), *sys.path]):
+        import conversion
+        import conversion.base
+
+        # They import `gguf` too, so they must load while it is theirs.
+        for module in "llama qwen gemma phi gpt_oss gpt2 bert bitnet".split():
+            importlib.import_module(f"conversion.{module}")
+    pop_gguf()
+    sys.modules.update(installed)
+    return conversion
+
+
+def reference_convert(folder, output, outtype, pre=None):
+    """Runs the reference converter. It knows vocabularies by hash, so `pre` names a new one's."""
+    conversion = reference_converter()
+    base = conversion.base
+    file_type = base.gguf.LlamaFileType[
+        "ALL_F32" if outtype == "f32" else f"MOSTLY_{outtype.upper()}"
+    ]
+    settings = base.ModelBase.load_hparams(folder, False)
+    model_class = conversion.get_model_class(
+        base.get_model_architecture(settings, base.ModelType.TEXT)
+    )
+    with torch.inference_mode():
+        model = model_class(folder, file_type, output)
+        if pre is not None:
+            model.get_vocab_base_pre = lambda _: pre
+        model.write()
+    return output
+
+
+def read_gguf(path):
+    """Keys as (wire type, value), and tensors as (type, dimensions, bytes), both in order."""
+    # The reader slices its array once for each token, which is far slower on a map.
+    with mock.patch.object(np, "memmap", lambda path, mode: np.fromfile(path, np.uint8)):
+        reader = gguf.GGUFReader(path)
+    keys = {
+        name: ("/".join(kind.name for kind in field.types), field.contents())
+        for name, field in reader.fields.items()
+        if not name.startswith("GGUF.")
+    }
+    tensors = {
+        tensor.name: (tensor.tensor_type.name, tensor.shape.tolist(), tensor.data.tobytes())
+        for tensor in reader.tensors
+    }
+    return keys, tensors
+
+
+def run(*command):
+    done = subprocess.run(
+        list(map(str, command)), capture_output=True, stdin=subprocess.DEVNULL, check=False
+    )
+    assert done.returncode == 0, done.stderr.decode(errors="replace")[-3000:]
+    return done.stdout.decode(errors="replace")
+
+
+# Without these, llama.cpp's attention rounds to f16.
+EXACT = ["-fa", "off", "-ctk", "f32", "-ctv", "f32", "-t", "1"]
+
+
+def llama_tokens(path, text):
+    prompt = path.with_suffix(".txt")
+    prompt.write_bytes(text.encode())
+    return json.loads(run("llama-tokenize", "-m", path, "-f", prompt, "--ids", "--no-escape"))
+
+
+def llama_logits(path):
+    """The ids of `PROMPT` and llama.cpp's logits at each of them."""
+    results = path.with_suffix(".results")
+    run("llama-results", "-m", path, "-p", PROMPT, "-o", results, "-c", "0", *EXACT)
+    tensors = {tensor.name: np.array(tensor.data) for tensor in gguf.GGUFReader(results).tensors}
+    return tensors["tokens"].tolist(), tensors["logits"].reshape(len(tensors["tokens"]), -1)
+
+
+def llama_embeddings(path):
+    """The ids of `PROMPT` and llama.cpp's embedding of each."""
+    flags = ["--embedding", "--pooling", "none", "--embd-normalize", "-1", "--save-logits"]
+    run("llama-debug", "-m", path, "-p", PROMPT, *flags, "--logits-output-dir", path.parent, *EXACT)
+    stem = path.parent / f"llamacpp-{path.stem}-embeddings"
+    ids = np.fromfile(f"{stem}-tokens.bin", np.int32).tolist()
+    return ids, np.fromfile(f"{stem}.bin", np.float32).reshape(len(ids), -1)
+
+
+def transformers_output(folder, ids):
+    """Logits, or an encoder's embeddings, in f32. Every weight must load."""
+    config = json.loads((folder / "config.json").read_text())
+    model, loading = getattr(transformers, config["architectures"][0]).from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not [name for name in loading["missing_keys"] if not name.startswith("pooler.")]
+    assert not loading["unexpected_keys"]
+    with torch.inference_mode():
+        return model(torch.tensor([ids]))[0][0].numpy()
+
+
+def relative_error(values, expected):
+    return np.linalg.norm(values - expected) / np.linalg.norm(expected)
