@@ -1,4 +1,4 @@
-"""Tokenizers: llama.cpp on our keys, and transformers on our rebuilt files, against the originals."""
+"""llama.cpp on our keys, and transformers on our rebuilt files, against the original tokenizers."""
 
 import json
 import shutil

@@ -119,6 +119,7 @@ pub(crate) fn are_equal(a: &Tensor, b: &Tensor) -> Result<bool> {
 
 pub(crate) fn are_aliases(a: &Tensor, b: &Tensor) -> bool {
     a.dtype == b.dtype
+        && !a.parts.is_empty()
         && a.parts.iter().map(|p| p.identity()).eq(b.parts.iter().map(|p| p.identity()))
 }
 

@@ -118,6 +118,11 @@ pub(super) fn read(family: &'static Family, keys: KeyReader, vocabulary: u64) ->
         };
         if let Some(value) = value {
             settings.set(setting, value);
+        } else if let Key::Count(key @ ("block_count" | "context_length" | "embedding_length"), _) =
+            key
+        {
+            let error = Error::malformed("arch.key", "the model needs it, but it is not there");
+            return Err(error.at_key(&format!("{}.{key}", family.name)));
         }
     }
     if family.head == Head::None {

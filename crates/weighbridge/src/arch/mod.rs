@@ -26,7 +26,7 @@ use std::fs;
 use std::path::Path;
 
 pub(crate) use self::changes::{are_aliases, are_equal};
-use self::config::{Config, Dim};
+use self::config::Config;
 use self::keys::{KeyReader, KeyWriter};
 use self::losses::Losses;
 pub(crate) use self::places::{Place, Places};
@@ -118,11 +118,8 @@ pub(crate) fn to_gguf(mut model: Model, options: &Options) -> Result<Model> {
     metadata.set("general.name", tokenizer::loadable_name(label, &metadata));
     model.notes.append(losses.settle(&options.allow_loss)?);
 
-    let was_read = |name: &&str| {
-        name.contains("config.json") && !name.contains("generation")
-            || tokenizer::is_file(name)
-            || *name == "modules.json"
-    };
+    let was_read =
+        |name: &&str| *name == config::FILE || tokenizer::is_file(name) || pooling::is_file(name);
     let files = model.side_files.iter().map(SideFile::name).filter(|name| !was_read(name));
     let keys = model.metadata.iter().map(|(key, _)| key).filter(|&key| key != "format");
     let dropped = dropped_note("GGUF", &Vec::from_iter(keys), &Vec::from_iter(files));
@@ -171,21 +168,13 @@ pub(crate) fn from_gguf(mut model: Model, options: &Options) -> Result<Model> {
         _ => "float32",
     };
     config.settings.set("dtype", dtype);
-    config.dim(Dim::Positions)?;
+    let dropped = dropped_note("a checkpoint", &keys_not_rebuilt(&model.metadata, &config)?, &[]);
     for (usual, spelling) in family.spellings {
         let value = config.settings.0.shift_remove(*usual);
         config.settings.set(spelling, value);
     }
     files.insert(0, json_file(config::FILE, &config.settings.0));
 
-    let is_rebuilt = |key: &str| {
-        let group = key.split('.').next();
-        [Some(architecture), Some("tokenizer")].contains(&group)
-            || [ARCHITECTURE, "general.type", "general.file_type"].contains(&key)
-            || key == "general.quantization_version"
-    };
-    let keys = model.metadata.iter().map(|(key, _)| key).filter(|key| !is_rebuilt(key));
-    let dropped = dropped_note("a checkpoint", &Vec::from_iter(keys), &[]);
     model.notes.append(losses.notes);
     dropped.into_iter().for_each(|note| model.notes.push(note));
     let mut metadata = Metadata::new();
@@ -205,6 +194,24 @@ fn config_of_gguf(model: &Model) -> Result<Config> {
 
     let embeddings = model.tensor(slots::EMBEDDINGS)?;
     keys::read(family, keys, embeddings.shape.first().copied().unwrap_or(0))
+}
+
+/// The keys of `metadata` that converting `config` again would not bring back.
+fn keys_not_rebuilt<'a>(metadata: &'a Metadata, config: &Config) -> Result<Vec<&'a str>> {
+    let (mut rebuilt, losses) = (Metadata::new(), &mut Losses::default());
+    let keys = &mut KeyWriter { family: config.family, metadata: &mut rebuilt };
+    keys::write(config, keys, losses)?;
+    rope::write(config, keys, losses)?;
+    window::write(config, keys, losses)?;
+    let implied =
+        [ARCHITECTURE, "general.type", "general.file_type", "general.quantization_version"];
+    let is_rebuilt = |key: &str| {
+        rebuilt.get(key).is_some()
+            || implied.contains(&key)
+            || key.starts_with("tokenizer.")
+            || key.ends_with(pooling::KEY)
+    };
+    Ok(metadata.iter().map(|(key, _)| key).filter(|key| !is_rebuilt(key)).collect())
 }
 
 fn replace(

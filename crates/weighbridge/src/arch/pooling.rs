@@ -9,7 +9,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::model::{Model, SideFile};
 
 const MODULES: &str = "modules.json";
-const KEY: &str = "pooling_type";
+pub(super) const KEY: &str = "pooling_type";
 /// GGUF's number, the flag of older pooling configs and the name in newer ones.
 const MODES: [(u32, &str, &str); 3] = [
     (1, "pooling_mode_mean_tokens", "mean"),
@@ -21,6 +21,11 @@ const MODES: [(u32, &str, &str); 3] = [
 struct Module {
     path: String,
     r#type: String,
+}
+
+/// Whether a side file describes the pooling.
+pub(super) fn is_file(name: &str) -> bool {
+    name == MODULES || name.ends_with("_Pooling/config.json")
 }
 
 pub(super) fn write(model: &Model, keys: &mut KeyWriter, losses: &mut Losses) -> Result<()> {

@@ -207,6 +207,14 @@ fn tokens_without_a_row_are_refused_unless_they_were_added() {
 }
 
 #[test]
+fn the_way_back_lists_the_keys_that_it_drops() {
+    let mut mapped = to_gguf(checkpoint("llama", json!({})), &Options::default()).unwrap();
+    mapped.metadata.set("llama.logit_scale", 2.0_f32);
+    let back = from_gguf(mapped, &Options::default()).unwrap();
+    assert_eq!(back.notes(), ["not carried into a checkpoint: general.name, llama.logit_scale"]);
+}
+
+#[test]
 fn no_value_of_a_setting_or_key_panics() {
     let values = json!([0, 3, -0.5, 4_294_967_295_u32, "x", null, []]);
     let ropes = ["linear", "yarn", "llama3", "longrope"];
