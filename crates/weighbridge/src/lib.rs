@@ -21,6 +21,7 @@
 //! |---|---|
 //! | Open a file, a folder, bytes or a stream | [`open`], [`OpenOptions`], [`StreamReader`] |
 //! | Read or borrow a tensor | [`Tensor`], [`Part`], [`View`] |
+//! | Load many tensors fast | [`load`](fn@load), [`Buffer`]; `Cuda`, with the feature `cuda` |
 //! | Read and set keys | [`Metadata`], [`Value`] |
 //! | Write or convert | [`convert`], [`Plan`], [`write`](fn@write), [`StreamWriter`] |
 //! | Quantize as llama.cpp does | [`Mix`], [`Quantization`] |
@@ -43,6 +44,7 @@ mod exec;
 mod format;
 mod identity;
 mod io;
+mod load;
 mod lora;
 mod matvec;
 mod mix;
@@ -63,6 +65,9 @@ pub use format::hurray::StreamReader;
 pub use identity::id;
 pub use io::{ByteSource, View};
 pub use lora::Lora;
+#[cfg(feature = "cuda")]
+pub use load::Cuda;
+pub use load::{Buffer, load};
 pub use matvec::{Activations, TernaryMatrix};
 pub use mix::{Fallback, Mix, Quantization};
 pub use model::{

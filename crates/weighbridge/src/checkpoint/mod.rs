@@ -82,7 +82,8 @@ impl Checkpoint {
         self.save_with(folder.as_ref(), &Workers::new())
     }
 
-    fn save_with(&self, folder: &Path, workers: &Workers) -> Result<()> {
+    /// Like [`save`](Self::save), with a limit on threads and a listener that can stop it.
+    pub fn save_with(&self, folder: &Path, workers: &Workers) -> Result<()> {
         let output = |name: &str, script| Output { name: name.to_owned(), script };
         let weights_file = self.state.weights_file();
         let mut outputs = vec![output(weights_file, state_dict::script(&self.weights)?)];

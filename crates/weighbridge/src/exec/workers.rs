@@ -12,6 +12,8 @@ const DEFAULT_MEMORY: u64 = 160 << 20;
 const SCRATCH_PER_THREAD: u64 = 1 << 20;
 /// Chunks in flight for each thread: one being filled, and slack for waiting on a slower one.
 pub(super) const CHUNKS_PER_THREAD: usize = 3;
+/// Enough reads under way to keep a fast disk busy.
+const WAITING_THREADS: usize = 16;
 const CHUNK_LEN: std::ops::RangeInclusive<u64> = 64 << 10..=1 << 20;
 
 type Listener = dyn Fn(Progress) -> ControlFlow<()> + Send + Sync;
@@ -72,6 +74,13 @@ impl Workers {
         let least = SCRATCH_PER_THREAD + CHUNKS_PER_THREAD as u64 * CHUNK_LEN.start();
         let affordable = (self.budget() / least).clamp(1, 1024) as usize;
         wanted.map_or(1, NonZero::get).min(affordable)
+    }
+
+    /// The threads for work that waits for a disk more than it computes, if each holds `buffer_len`
+    /// bytes.
+    pub(crate) fn waiting_thread_count(&self, buffer_len: usize) -> usize {
+        let affordable = (self.budget() / buffer_len as u64).clamp(1, 1024) as usize;
+        self.threads.map_or(WAITING_THREADS, NonZero::get).min(affordable)
     }
 
     /// The size of chunk that keeps all threads within the budget. Work whose result depends on

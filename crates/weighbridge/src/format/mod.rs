@@ -129,6 +129,13 @@ pub(crate) fn by_extension(name: impl AsRef<Path>) -> Option<&'static dyn Contai
     CONTAINERS.iter().copied().find(|row| row.extensions().contains(&extension.as_str()))
 }
 
+impl Format {
+    /// The format that the extension of `name` stands for.
+    pub fn from_extension(name: impl AsRef<Path>) -> Option<Self> {
+        by_extension(name).map(Container::format)
+    }
+}
+
 /// Refuses all but one row-major array without attributes, for the formats that hold only those.
 fn check_plain(tensor: &Tensor, format: Format, rule: &'static str) -> Result<()> {
     if !tensor.is_plain() {

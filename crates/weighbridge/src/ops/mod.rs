@@ -4,6 +4,7 @@
 //! pieces that stay in cache. So a chain of operations fuses into one pass.
 
 mod access;
+mod arrays;
 mod cast;
 mod contents;
 mod decoded;
