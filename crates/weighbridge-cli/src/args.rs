@@ -16,6 +16,9 @@ pub(crate) const PATTERN_HELP: &str =
 
 /// Opens a `SRC` argument and prints what opening had to say.
 pub(crate) fn open(source: &Path, console: &Console) -> Outcome<Model> {
+    if let Some(model) = console.host.as_ref().and_then(|host| host.model(source)) {
+        return Ok(model.clone());
+    }
     let options = console.opening.clone().on_download(console.download_listener());
     let model = match source.to_str() {
         Some("-") => options.open_reader("standard input", std::io::stdin().lock())?,

@@ -12,6 +12,7 @@ use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use weighbridge::{OpenOptions, Progress, escape};
 
+use crate::embedded::Host;
 use crate::failure::Outcome;
 
 const BAR: &str = "{msg}{wide_bar} {bytes}/{total_bytes}  {bytes_per_sec}  {eta} left";
@@ -19,6 +20,8 @@ const BAR: &str = "{msg}{wide_bar} {bytes}/{total_bytes}  {bytes_per_sec}  {eta}
 pub(crate) struct Console {
     /// How the global flags ask for every source to be opened.
     pub(crate) opening: OpenOptions,
+    /// The program that the command runs inside. It gets the results, notes and progress.
+    pub(crate) host: Option<Arc<Host>>,
     quiet: bool,
     bar: ProgressBar,
     interrupted: Arc<AtomicBool>,
@@ -30,13 +33,17 @@ impl Console {
             if quiet { ProgressDrawTarget::hidden() } else { ProgressDrawTarget::stderr() };
         let style = ProgressStyle::with_template(BAR).expect("the template is valid");
         let bar = ProgressBar::with_draw_target(None, target).with_style(style);
-        Self { opening, quiet, bar, interrupted: Arc::default() }
+        Self { opening, host: None, quiet, bar, interrupted: Arc::default() }
     }
 
     /// Draws a job's progress, and stops the job after an interrupt.
     pub(crate) fn listener(&self) -> impl Fn(Progress) -> ControlFlow<()> + Send + Sync + 'static {
         let (bar, interrupted) = (self.bar.clone(), self.interrupted.clone());
+        let host = self.host.clone();
         move |progress| {
+            if let Some(host) = &host {
+                return (host.listener)(progress.done, progress.total);
+            }
             if bar.length() != Some(progress.total) || progress.done < bar.position() {
                 bar.set_length(progress.total);
                 bar.reset();
@@ -54,8 +61,11 @@ impl Console {
     pub(crate) fn download_listener(
         &self,
     ) -> impl Fn(&str, u64, u64) -> ControlFlow<()> + Send + Sync + 'static {
-        let bar = self.bar.clone();
+        let (bar, host) = (self.bar.clone(), self.host.clone());
         move |file, done, total| {
+            if let Some(host) = &host {
+                return (host.listener)(done, total);
+            }
             let label = format!("{} ", escape(file));
             if bar.message() != label {
                 bar.set_length(total);
@@ -77,6 +87,9 @@ impl Console {
 
     /// From now on the first Ctrl-C lets the job remove its temporary files. A second one kills.
     pub(crate) fn stop_cleanly_on_interrupt(&self) -> io::Result<()> {
+        if self.host.is_some() {
+            return Ok(());
+        }
         for signal in [SIGINT, SIGTERM] {
             signal_hook::flag::register_conditional_default(signal, self.interrupted.clone())?;
             signal_hook::flag::register(signal, self.interrupted.clone())?;
@@ -90,6 +103,9 @@ impl Console {
     }
 
     pub(crate) fn notes(&self, notes: &[String]) {
+        if let Some(host) = &self.host {
+            host.printed().notes.extend_from_slice(notes);
+        }
         for note in notes.iter().filter(|_| !self.quiet) {
             self.labelled("note", AnsiColor::Yellow, &escape(note));
         }
@@ -102,6 +118,10 @@ impl Console {
 
     /// Prints a result, which must be escaped already.
     pub(crate) fn print(&self, text: &str) -> Outcome<()> {
+        if let Some(host) = &self.host {
+            host.printed().text.push_str(text);
+            return Ok(());
+        }
         self.finish();
         let mut out = io::stdout().lock();
         out.write_all(text.as_bytes())?;

@@ -23,7 +23,9 @@ impl Answer {
     }
 }
 
-pub(crate) enum Failure {
+/// Why a command could not do its work.
+pub enum Failure {
+    /// The library said no.
     Library(weighbridge::Error),
     /// The flags do not fit together or do not fit the input.
     Usage(String),

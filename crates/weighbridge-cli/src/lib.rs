@@ -5,6 +5,8 @@
 mod args;
 mod commands;
 mod console;
+#[doc(hidden)]
+pub mod embedded;
 mod failure;
 mod table;
 mod units;
@@ -12,7 +14,6 @@ mod units;
 use std::ffi::OsString;
 
 use clap::Parser;
-use weighbridge::OpenOptions;
 
 use self::console::Console;
 
@@ -26,8 +27,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
             return if usage.use_stderr() { failure::EXIT_FAILURE } else { 0 };
         }
     };
-    let opening = cli.store.into_iter().fold(OpenOptions::new(), OpenOptions::store);
-    let console = Console::new(cli.quiet, opening);
+    let console = Console::new(cli.quiet, cli.opening());
     let outcome = cli.command.run(&console);
     console.finish();
     match outcome {

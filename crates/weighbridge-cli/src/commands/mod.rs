@@ -15,6 +15,7 @@ mod verify;
 use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
+use weighbridge::OpenOptions;
 
 use crate::console::Console;
 use crate::failure::Outcome;
@@ -36,6 +37,12 @@ pub(crate) struct Cli {
     /// Also look here for the shards or the base of a .zt, by digest
     #[arg(long, value_name = "FOLDER", global = true)]
     pub(crate) store: Vec<PathBuf>,
+}
+
+impl Cli {
+    pub(crate) fn opening(&self) -> OpenOptions {
+        self.store.iter().fold(OpenOptions::new(), OpenOptions::store)
+    }
 }
 
 #[derive(Subcommand)]

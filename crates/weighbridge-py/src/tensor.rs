@@ -1,0 +1,128 @@
+//! One tensor. Every operation here is lazy, or reads indices only.
+
+use pyo3::prelude::*;
+use weighbridge::Type;
+
+use crate::buffer::{Buffer, Lent};
+use crate::error::Result;
+use crate::{job, value};
+
+#[pyclass(frozen, module = "weighbridge._native")]
+pub(crate) struct Tensor(pub(crate) weighbridge::Tensor);
+
+#[pymethods]
+impl Tensor {
+    #[new]
+    fn new(name: &str, dtype: &str, shape: Vec<u64>, data: &Bound<'_, PyAny>) -> Result<Self> {
+        Ok(Self(weighbridge::Tensor::new(name, dtype.parse()?, &shape, Lent::of(data)?)?))
+    }
+
+    #[staticmethod]
+    fn sparse(
+        py: Python<'_>,
+        shape: Vec<u64>,
+        values: &Self,
+        indices: &Self,
+        pointers: Option<&Self>,
+    ) -> Result<Self> {
+        let (values, pointers) = (&values.0, pointers.map(|pointers| &pointers.0));
+        job::run(py, None, |_| {
+            Ok(Self(weighbridge::Tensor::sparse(
+                values.name(),
+                &shape,
+                values,
+                &indices.0,
+                pointers,
+            )?))
+        })
+    }
+
+    #[getter]
+    fn name(&self) -> &str {
+        self.0.name()
+    }
+
+    #[getter]
+    fn shape(&self) -> Vec<u64> {
+        self.0.shape().to_vec()
+    }
+
+    #[getter]
+    fn dtype(&self) -> String {
+        self.0.dtype().to_string()
+    }
+
+    #[getter]
+    fn storage(&self) -> String {
+        self.0.storage()
+    }
+
+    #[getter]
+    fn nbytes(&self) -> u64 {
+        self.0.byte_len()
+    }
+
+    #[getter]
+    fn is_dense(&self) -> bool {
+        self.0.data().is_ok()
+    }
+
+    #[getter]
+    fn is_float(&self) -> bool {
+        self.0.dtype().is_float()
+    }
+
+    #[getter]
+    fn is_quantized(&self) -> bool {
+        self.0.dtype().is_quantized()
+    }
+
+    fn attributes<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        value::dictionary(py, self.0.attributes())
+    }
+
+    fn members(&self) -> Vec<Self> {
+        self.0.members().iter().cloned().map(Self).collect()
+    }
+
+    fn renamed(&self, name: &str) -> Self {
+        Self(self.0.renamed(name))
+    }
+
+    fn dense(&self, py: Python<'_>) -> Result<Self> {
+        Ok(Self(py.detach(|| self.0.to_dense())?))
+    }
+
+    fn entries(&self) -> Result<Option<(Self, Self)>> {
+        Ok(self.0.entries()?.map(|(values, coordinates)| (Self(values), Self(coordinates))))
+    }
+
+    fn cast(&self, py: Python<'_>, dtype: &str, importance: Option<&Self>) -> Result<Self> {
+        let dtype = dtype.parse()?;
+        let cast = py.detach(|| match importance {
+            Some(importance) => self.0.cast_weighted(dtype, &importance.0),
+            None => self.0.cast(dtype),
+        });
+        Ok(Self(cast?))
+    }
+
+    fn slice(&self, ranges: Vec<(u64, u64)>) -> Result<Self> {
+        Ok(Self(self.0.slice(&Vec::from_iter(ranges.into_iter().map(|(start, end)| start..end)))?))
+    }
+
+    fn view(&self) -> Result<Buffer> {
+        Ok(self.0.view()?.into())
+    }
+
+    fn map(&self) -> Result<Buffer> {
+        Ok(weighbridge::Buffer::map(self.0.data()?)?.into())
+    }
+}
+
+/// The values and the bytes in one block of a type.
+#[pyfunction]
+pub(crate) fn block_of(dtype: &str) -> Result<(u64, u64)> {
+    let dtype: Type = dtype.parse()?;
+    let elements = dtype.block_elements().expect("a type with a name has a size");
+    Ok((elements, dtype.byte_len(elements).expect("one block is whole")))
+}

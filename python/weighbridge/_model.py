@@ -1,0 +1,162 @@
+"""A model of any format, as a mapping from names to tensors."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+from . import _native
+from ._errors import fault
+from ._progress import listening
+from ._tensor import Tensor, as_bytes, borrowed
+from ._types import DType, Path, Progress, float_name
+
+if TYPE_CHECKING:
+    import torch as pytorch
+
+    from ._arrays import Array
+    from ._torch import Device
+
+
+class Model(Mapping[str, Tensor]):
+    """Tensors in stored order, with metadata and side files. Threads may share one."""
+
+    __module__ = "weighbridge"
+    # A mapping would compare its values, and `diff` is what does that.
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+    _held: _native.Model | None
+
+    def __init__(
+        self, tensors: Mapping[str, Any], metadata: Mapping[str, Any] | None = None
+    ) -> None:
+        """Borrows arrays of NumPy, SciPy or torch, and tensors of other models, to `convert`."""
+        from ._metadata import typed
+
+        if not isinstance(tensors, Mapping) or not isinstance(metadata or {}, Mapping):
+            raise fault("python.type", "tensors and metadata must be mappings from names")
+        keys = [(key, typed(key, value)) for key, value in (metadata or {}).items()]
+        self._held = _native.Model([borrowed(*item) for item in tensors.items()], keys)
+
+    @classmethod
+    def _of(cls, native: _native.Model) -> Self:
+        model = cls.__new__(cls)
+        model._held = native
+        return model
+
+    @property
+    def _native(self) -> _native.Model:
+        held = self._held
+        if held is None:
+            raise fault("python.closed", "the model is closed")
+        return held
+
+    @property
+    def format(self) -> str | None:
+        return self._native.format
+
+    @property
+    def architecture(self) -> str | None:
+        return self._native.architecture
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """A copy of the keys, in stored order."""
+        return self._native.metadata()
+
+    @property
+    def side_files(self) -> dict[str, bytes]:
+        """The files that came with the weights, such as `config.json`."""
+        return dict(self._native.side_files())
+
+    @property
+    def notes(self) -> list[str]:
+        """What opening found worth telling. The text may quote the file."""
+        return self._native.notes
+
+    def decoded(self) -> Self:
+        """The model with each weight that is stored as several tensors, as GPTQ's are, as one."""
+        return self._of(self._native.decoded())
+
+    def numpy(
+        self,
+        names: Iterable[str] | None = None,
+        *,
+        dtype: DType | None = None,
+        threads: int | None = None,
+        progress: Progress = None,
+    ) -> "dict[str, Array]":
+        """Loads all tensors, or those named, into writable arrays.
+
+        `dtype` loads the decoded model with every float cast to it, and leaves integers alone.
+        """
+        from . import _arrays
+
+        chosen = self._chosen(names, dtype)
+        arrays = _arrays.load(list(chosen.values()), float_name(dtype), threads, progress)
+        return dict(zip(chosen, arrays, strict=True))
+
+    def torch(
+        self,
+        names: Iterable[str] | None = None,
+        *,
+        device: "Device" = "cpu",
+        dtype: DType | None = None,
+        threads: int | None = None,
+        progress: Progress = None,
+    ) -> "dict[str, pytorch.Tensor]":
+        """Like `numpy`, into a state dict on `device`."""
+        from . import _torch
+
+        chosen = self._chosen(names, dtype)
+        tensors = _torch.load(list(chosen.values()), device, float_name(dtype), threads, progress)
+        return dict(zip(chosen, tensors, strict=True))
+
+    def _chosen(
+        self, names: Iterable[str] | None, dtype: DType | None
+    ) -> "dict[str, _NativeTensor]":
+        model = self._native if dtype is None else self._native.decoded()
+        names = [names] if isinstance(names, str) else names
+        tensors = model.tensors() if names is None else map(model.tensor, names)
+        return {tensor.name: tensor for tensor in tensors}
+
+    def close(self) -> None:
+        """Lets go of the files. Tensors and views that were taken keep theirs."""
+        self._held = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getitem__(self, name: str) -> Tensor:
+        return Tensor._of(self._native.tensor(name))
+
+    def __iter__(self) -> Iterator[str]:
+        return (tensor.name for tensor in self._native.tensors())
+
+    def __len__(self) -> int:
+        return len(self._native.tensors())
+
+    def __repr__(self) -> str:
+        return f"Model({self.format}, {len(self)} tensors)" if self._held else "Model(closed)"
+
+
+_NativeTensor = _native.Tensor
+
+
+def open(
+    source: Path | bytes | bytearray | memoryview,
+    *,
+    store: Path | Iterable[Path] = (),
+    progress: Progress = None,
+) -> Model:
+    """Opens a file, a shard, an index, a folder, an address or a file's bytes. Reads headers only.
+
+    `store` is where else to look for the shards of a `.zt`. `progress` hears of downloads.
+    """
+    if not isinstance(source, str | os.PathLike):
+        return Model._of(_native.Model.from_bytes(as_bytes(source)))
+    stores = [store] if isinstance(store, str | os.PathLike) else list(store)
+    with listening(progress) as listener:
+        return Model._of(_native.Model.open(source, stores, listener))

@@ -1,0 +1,80 @@
+"""Which of torch's tensors share memory, and which name of each group a file should keep.
+
+The functions have the names that `safetensors.torch` gives them, since other packages import those.
+"""
+
+from collections.abc import Collection, Mapping
+
+import torch
+
+from ._errors import MismatchError, fault
+
+StateDict = Mapping[str, torch.Tensor]
+
+
+def storage_ptr(tensor: torch.Tensor) -> int:
+    """Where the storage starts, or 0 if it has no memory."""
+    return tensor.untyped_storage().data_ptr()
+
+
+def storage_size(tensor: torch.Tensor) -> int:
+    """The storage's length in bytes."""
+    return tensor.untyped_storage().nbytes()
+
+
+def _end_ptr(tensor: torch.Tensor) -> int:
+    """The address just past the last element, whatever the strides."""
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    reach = 1 + sum((length - 1) * stride for length, stride in axes) if tensor.numel() else 0
+    return tensor.data_ptr() + reach * tensor.element_size()
+
+
+def _is_complete(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is all of its storage."""
+    span = _end_ptr(tensor) - tensor.data_ptr()
+    return tensor.storage_offset() == 0 and tensor.nbytes == span == storage_size(tensor)
+
+
+def _find_shared_tensors(state_dict: StateDict) -> list[set[str]]:
+    """The names of the tensors that have memory, grouped where they overlap in one storage."""
+    storages: dict[tuple[torch.device, int, int], list[str]] = {}
+    for name, tensor in state_dict.items():
+        if tensor.layout == torch.strided and not tensor.is_meta and storage_size(tensor) > 0:
+            storage = tensor.device, storage_ptr(tensor), storage_size(tensor)
+            storages.setdefault(storage, []).append(name)
+    groups: list[set[str]] = []
+    for names in storages.values():
+        covered = 0
+        for name in sorted(names, key=lambda name: state_dict[name].data_ptr()):
+            if covered == 0 or state_dict[name].data_ptr() >= covered:
+                groups.append(set())
+            groups[-1].add(name)
+            covered = max(covered, _end_ptr(state_dict[name]))
+    return groups
+
+
+def _remove_duplicate_names(
+    state_dict: StateDict,
+    *,
+    preferred_names: Collection[str] | None = None,
+    discard_names: Collection[str] | None = None,
+) -> dict[str, list[str]]:
+    """For each group that shares memory, the name to keep and the names that it stands for."""
+    preferred, discarded = set(preferred_names or ()), set(discard_names or ())
+    duplicates = {}
+    for group in _find_shared_tensors(state_dict):
+        whole = [name for name in group if _is_complete(state_dict[name])]
+        if not whole:
+            message = f"none of {sorted(group)} is all of its storage; clone them first"
+            raise fault("python.shared", message, family=MismatchError)
+        kept = min(whole, key=lambda name: (name not in preferred, name in discarded, name))
+        if len(group) > 1:
+            duplicates[kept] = sorted(group - {kept})
+    return duplicates
+
+
+def duplicates_of(state_dict: StateDict, stored: Collection[str] = ()) -> dict[str, list[str]]:
+    """Like `_remove_duplicate_names`, but a lone view of a larger storage is no obstacle."""
+    groups = [group for group in _find_shared_tensors(state_dict) if len(group) > 1]
+    shared = {name: state_dict[name] for group in groups for name in sorted(group)}
+    return _remove_duplicate_names(shared, preferred_names=stored)

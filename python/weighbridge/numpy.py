@@ -1,0 +1,55 @@
+"""The functions of `safetensors.numpy`, for every format."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from . import _commands, _model
+from ._arrays import Array
+from ._safe_open import safe_open
+from ._types import DType, Path, Progress
+
+__all__ = ["load", "load_file", "save", "save_file"]
+
+
+def load_file(
+    filename: Path,
+    *,
+    backend: str = "mmap",
+    dtype: DType | None = None,
+    threads: int | None = None,
+    progress: Progress = None,
+) -> dict[str, Array]:
+    """Loads a file, a split model, a folder or an address into writable arrays.
+
+    `dtype` casts every float, decodes every quantized weight, and leaves integers alone.
+    """
+    file = safe_open(
+        filename, "np", backend=backend, dtype=dtype, threads=threads, progress=progress
+    )
+    with file:
+        return file.get_tensors()
+
+
+def load(data: bytes, *, dtype: DType | None = None) -> dict[str, Array]:
+    """Like `load_file`, from a file's bytes."""
+    return _model.open(memoryview(data)).numpy(dtype=dtype)
+
+
+def save_file(
+    tensor_dict: Mapping[str, Any],
+    filename: Path,
+    metadata: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> None:
+    """Writes or replaces a file, whose extension names the format. `options` are `convert`'s."""
+    _commands.save_file(_model.Model(tensor_dict, metadata), filename, options)
+
+
+def save(
+    tensor_dict: Mapping[str, Any],
+    metadata: Mapping[str, Any] | None = None,
+    *,
+    format: str = "safetensors",
+) -> bytes:
+    """The bytes that `save_file` would write."""
+    return _commands.save(_model.Model(tensor_dict, metadata), format)

@@ -1,0 +1,165 @@
+"""The functions of `safetensors.torch`, for every format.
+
+Messages that safetensors' tests compare are part of its interface, so they are kept to the letter.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from . import _commands, _model, _sharing
+from ._errors import MismatchError, fault
+from ._safe_open import safe_open
+from ._sharing import StateDict, storage_ptr, storage_size
+from ._sharing import _end_ptr as _end_ptr
+from ._sharing import _find_shared_tensors as _find_shared_tensors
+from ._sharing import _is_complete as _is_complete
+from ._sharing import _remove_duplicate_names as _remove_duplicate_names
+from ._torch import Device
+from ._types import DType, Path, Progress
+
+__all__ = [
+    "load",
+    "load_file",
+    "load_model",
+    "save",
+    "save_file",
+    "save_model",
+    "storage_ptr",
+    "storage_size",
+]
+
+
+def load_file(
+    filename: Path,
+    device: Device = "cpu",
+    *,
+    backend: str = "mmap",
+    dtype: DType | None = None,
+    threads: int | None = None,
+    progress: Progress = None,
+) -> dict[str, torch.Tensor]:
+    """Loads a file, a split model, a folder or an address into a state dict on `device`.
+
+    `dtype` casts every float, decodes every quantized weight, and leaves integers alone.
+    """
+    with safe_open(
+        filename, "pt", device, backend=backend, dtype=dtype, threads=threads, progress=progress
+    ) as file:
+        return file.get_tensors()
+
+
+def load(data: bytes, *, dtype: DType | None = None) -> dict[str, torch.Tensor]:
+    """Like `load_file`, from a file's bytes."""
+    return _model.open(memoryview(data)).torch(dtype=dtype)
+
+
+def save_file(
+    tensors: StateDict, filename: Path, metadata: Mapping[str, Any] | None = None, **options: Any
+) -> None:
+    """Writes or replaces a file, whose extension names the format. `options` are `convert`'s."""
+    _check(tensors, _commands.format_for(filename, options))
+    _commands.save_file(_model.Model(tensors, metadata), filename, options)
+
+
+def save(
+    tensors: StateDict, metadata: Mapping[str, Any] | None = None, *, format: str = "safetensors"
+) -> bytes:
+    """The bytes that `save_file` would write."""
+    _check(tensors, format.lower())
+    return _commands.save(_model.Model(tensors, metadata), format)
+
+
+def save_model(
+    model: torch.nn.Module,
+    filename: Path,
+    metadata: Mapping[str, Any] | None = None,
+    force_contiguous: bool = True,
+    **options: Any,
+) -> None:
+    """Saves a module's state, with shared tensors once. A key notes each name that was left out."""
+    state = model.state_dict()
+    duplicates = _sharing.duplicates_of(state)
+    left_out = {name: kept for kept, names in duplicates.items() for name in names}
+    tensors = {
+        name: tensor.contiguous() if force_contiguous and _is_strided(tensor) else tensor
+        for name, tensor in state.items()
+        if name not in left_out
+    }
+    save_file(tensors, filename, {**left_out, **(metadata or {})}, **options)
+
+
+def load_model(
+    model: torch.nn.Module,
+    filename: Path,
+    strict: bool = True,
+    device: Device = "cpu",
+    *,
+    backend: str = "mmap",
+    dtype: DType | None = None,
+    threads: int | None = None,
+    progress: Progress = None,
+) -> tuple[list[str], list[str]]:
+    """Loads a file into a module, and gives the missing names and the unexpected ones.
+
+    Tensors that the module shares need one name in the file. A second is unexpected, unless it has
+    the same values.
+    """
+    stored = load_file(
+        filename, device, backend=backend, dtype=dtype, threads=threads, progress=progress
+    )
+    duplicates = _sharing.duplicates_of(model.state_dict(), stored)
+    outcome = model.load_state_dict(stored, strict=False)
+    covered = {name: kept for kept, names in duplicates.items() for name in names}
+    missing = sorted(set(outcome.missing_keys) - set(covered))
+    rivals = [
+        name
+        for name, kept in covered.items()
+        if name in stored and not (kept in stored and _are_equal(stored[name], stored[kept]))
+    ]
+    unexpected = sorted([*outcome.unexpected_keys, *rivals])
+    if strict and (missing or unexpected):
+        lines = [f"{type(model).__name__} does not match the file:"]
+        for label, names in ("Missing", missing), ("Unexpected", unexpected):
+            quoted = ", ".join(f'"{repr(name)[1:-1]}"' for name in names)
+            lines += [f"  {label} key(s) in state_dict: {quoted}"] if names else []
+        raise fault("python.state_dict", "\n".join(lines), family=MismatchError)
+    return missing, unexpected
+
+
+def _is_strided(tensor: Any) -> bool:
+    return isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided
+
+
+def _are_equal(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if (a.dtype, a.shape) != (b.dtype, b.shape) or not (_is_strided(a) and _is_strided(b)):
+        return False
+    return torch.equal(a.reshape(-1).view(torch.uint8), b.reshape(-1).view(torch.uint8))
+
+
+def _check(tensors: StateDict, format: str) -> None:
+    """Refuses what safetensors refuses. Other formats take sparse, strided and shared tensors."""
+    if not isinstance(tensors, Mapping):
+        message = f"Expected a dict of [str, torch.Tensor] but received {type(tensors)}"
+        raise fault("python.type", message)
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, torch.Tensor):
+            message = f"Key `{name}` is invalid, expected torch.Tensor but received {type(tensor)}"
+            raise fault("python.type", message)
+    if format != "safetensors":
+        return
+    if sparse := [name for name, tensor in tensors.items() if not _is_strided(tensor)]:
+        raise fault(
+            "safetensors.layout",
+            f"You are trying to save a sparse tensors: `{sparse}` which this library does not "
+            "support. You can make it a dense tensor before saving with `.to_dense()` but be aware "
+            "this might make a much larger file than needed.",
+        )
+    if shared := [sorted(group) for group in _find_shared_tensors(tensors) if len(group) > 1]:
+        message = f"{shared} share memory, which safetensors cannot say; use save_model, or a .zt"
+        raise fault("python.shared", message, family=MismatchError)
+    for name, tensor in tensors.items():
+        if not tensor.is_contiguous():
+            advice = "call .contiguous(), or use save_model(..., force_contiguous=True)"
+            raise fault("python.contiguous", f"it is not contiguous; {advice}", name)
