@@ -64,10 +64,10 @@ pub use exec::{Progress, Workers};
 pub use format::hurray::StreamReader;
 pub use identity::id;
 pub use io::{ByteSource, View};
-pub use lora::Lora;
 #[cfg(feature = "cuda")]
 pub use load::Cuda;
 pub use load::{Buffer, load};
+pub use lora::Lora;
 pub use matvec::{Activations, TernaryMatrix};
 pub use mix::{Fallback, Mix, Quantization};
 pub use model::{

@@ -4,6 +4,7 @@
 //! block encoders give ggml's bytes. Bytes are little-endian and need no alignment.
 
 mod blocks;
+mod distance;
 mod fp4;
 mod iq4;
 mod k_affine;
@@ -23,6 +24,7 @@ mod ternary;
 mod tests;
 mod uniform;
 
+pub(crate) use distance::Distance;
 pub(crate) use low_rank::Product;
 pub(crate) use overflow::check_range;
 pub(crate) use simd::SimdPath;

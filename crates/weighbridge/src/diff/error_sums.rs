@@ -1,14 +1,13 @@
 //! Summing up how far two runs of values lie apart.
 
 use super::ChangeSize;
+use crate::codec::{Distance, SimdPath};
 use crate::error::Result;
 use crate::model::{Tensor, Type};
 use crate::ops::Values;
 
-/// Independent sums, which the compiler turns into vector code.
-const LANES: usize = 8;
 /// This many values are summed in `f32` before the sums move to `f64`.
-const RUN: usize = 1024;
+const RUN: usize = 4096;
 /// Below this, squares in `f32` may have vanished.
 const LEAST_TRUSTED: f32 = 1e-25;
 
@@ -21,9 +20,9 @@ pub(super) struct ErrorSums {
 }
 
 impl ErrorSums {
-    pub(super) fn add(&mut self, before: &[f32], after: &[f32]) {
+    pub(super) fn add(&mut self, path: SimdPath, before: &[f32], after: &[f32]) {
         for (before, after) in before.chunks(RUN).zip(after.chunks(RUN)) {
-            match Self::of_ordinary(before, after) {
+            match Self::of_ordinary(path, before, after) {
                 Some(sums) => self.merge(sums),
                 None => {
                     before.iter().zip(after).for_each(|(&a, &b)| self.add_exact(a.into(), b.into()))
@@ -33,31 +32,15 @@ impl ErrorSums {
     }
 
     /// `None` if `f32` will not do: a value is huge, tiny or not finite, or the run is ragged.
-    fn of_ordinary(before: &[f32], after: &[f32]) -> Option<Self> {
-        let ((before, []), (after, [])) = (before.as_chunks::<LANES>(), after.as_chunks::<LANES>())
-        else {
-            return None;
-        };
-        let (mut max, mut errors, mut norms) =
-            ([0.0_f32; LANES], [0.0_f32; LANES], [0.0_f32; LANES]);
-        let mut differing = [0_u32; LANES];
-        for (before, after) in before.iter().zip(after) {
-            for lane in 0..LANES {
-                let error = (before[lane] - after[lane]).abs();
-                max[lane] = if max[lane] > error { max[lane] } else { error };
-                errors[lane] += error * error;
-                norms[lane] += before[lane] * before[lane];
-                differing[lane] += u32::from(error != 0.0);
-            }
-        }
-        let (error, norm): (f32, f32) = (errors.iter().sum(), norms.iter().sum());
-        let differing: u32 = differing.iter().sum();
+    fn of_ordinary(path: SimdPath, before: &[f32], after: &[f32]) -> Option<Self> {
+        let Distance { differing, max_error, squared_error, squared_norm } =
+            Distance::between(path, before, after)?;
         let is_trusted = |sum: f32| (LEAST_TRUSTED..f32::INFINITY).contains(&sum);
-        (is_trusted(norm) && (differing == 0 || is_trusted(error))).then(|| Self {
+        (is_trusted(squared_norm) && (differing == 0 || is_trusted(squared_error))).then(|| Self {
             differing: differing.into(),
-            max_error: max.into_iter().fold(0.0, f32::max).into(),
-            squared_error: error.into(),
-            squared_norm: norm.into(),
+            max_error: max_error.into(),
+            squared_error: squared_error.into(),
+            squared_norm: squared_norm.into(),
         })
     }
 

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::error_sums::{ErrorSums, Exact};
 use super::{Diff, TensorChange};
+use crate::codec::SimdPath;
 use crate::error::Result;
 use crate::exec::Workers;
 use crate::io::Scratch;
@@ -121,6 +122,7 @@ fn ranges_equal(a: &Part, b: &Part, range: Range<u64>) -> Result<bool> {
 fn error_sums(pairs: &[Pair], workers: &Workers) -> Result<Vec<ErrorSums>> {
     let values = pairs.iter().map(|(a, b)| Ok((Values::of(a)?, Values::of(b)?)));
     let values: Vec<_> = values.collect::<Result<_>>()?;
+    let path = SimdPath::current()?;
     let mut totals = vec![ErrorSums::default(); pairs.len()];
     workers.over_spans(
         &Vec::from_iter(pairs.iter().map(|pair| pair.0)),
@@ -137,7 +139,7 @@ fn error_sums(pairs: &[Pair], workers: &Workers) -> Result<Vec<ErrorSums>> {
                         (Scratch::for_floats(len), Scratch::for_floats(len));
                     a_values.read(start, left.floats())?;
                     b_values.read(start, right.floats())?;
-                    sums.add(left.floats(), right.floats());
+                    sums.add(path, left.floats(), right.floats());
                 }
             }
             Ok(sums)
