@@ -1,27 +1,11 @@
 //! Parts made from other parts' bytes, for containers that store arrays as they lay in memory.
 
 use crate::error::Result;
-use crate::model::{Class, Data, Fill, Part, Type};
+use crate::model::{Class, Fill, Part, Type};
 
-/// `len` bytes of `whole` from `offset` on, as `dtype`. The caller has checked the range. Only the
-/// whole keeps its digest.
+/// `len` bytes of `whole` from `offset` on, as `dtype`.
 pub(super) fn window(whole: &Part, dtype: Type, offset: u64, len: u64) -> Part {
-    match &whole.data {
-        _ if len == whole.len => whole.clone().with_dtype(dtype),
-        Data::Extent { source, offset: start } => Part::extent(dtype, source, start + offset, len),
-        _ => Part::computed(dtype, len, Window { whole: whole.clone(), offset }),
-    }
-}
-
-struct Window {
-    whole: Part,
-    offset: u64,
-}
-
-impl Fill for Window {
-    fn fill(&self, offset: u64, out: &mut [u8]) -> Result<()> {
-        self.whole.read_at(self.offset + offset, out)
-    }
+    whole.range(offset, len).expect("the caller has checked the range").with_dtype(dtype)
 }
 
 /// The same elements in little-endian order. Their type must not be a block type.

@@ -164,6 +164,19 @@ impl Part {
         Self { role: Self::DATA.into(), dtype, len, data, rule: None, owner: None, digest: None }
     }
 
+    /// `len` of its bytes from `start` on, if it has them. A stored extent stays borrowable, and
+    /// only the whole keeps its digest.
+    pub(crate) fn range(&self, start: u64, len: u64) -> Option<Part> {
+        start.checked_add(len).filter(|&end| end <= self.len)?;
+        Some(match &self.data {
+            _ if len == self.len => self.clone(),
+            Data::Extent { source, offset } => {
+                Self::extent(self.dtype, source, offset + start, len)
+            }
+            _ => Self::computed(self.dtype, len, Window { whole: self.clone(), start }),
+        })
+    }
+
     /// The same bytes, taken as another type.
     pub(crate) fn with_dtype(self, dtype: Type) -> Self {
         Self { dtype, ..self }
@@ -284,6 +297,17 @@ impl Part {
             out = &mut out[done..];
         }
         Ok(())
+    }
+}
+
+struct Window {
+    whole: Part,
+    start: u64,
+}
+
+impl Fill for Window {
+    fn fill(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+        self.whole.read_at(self.start + offset, out)
     }
 }
 

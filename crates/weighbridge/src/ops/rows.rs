@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::error::{Error, Result};
 use crate::io::Scratch;
-use crate::model::{Data, Fill, Part, Tensor, Type};
+use crate::model::{Fill, Part, Tensor, Type};
 
 /// A group of rows up to this size is read in one piece, however its rows are ordered.
 const LARGEST_SPAN: u64 = 1 << 20;
@@ -74,24 +74,6 @@ pub(crate) fn concatenate(name: &str, shape: Vec<u64>, tensors: &[Tensor]) -> Re
         Error::malformed("tensor.pieces", message).in_tensor(name)
     })?;
     Ok(Tensor::dense(name, shape, Part::computed(dtype, len, joined)))
-}
-
-impl Part {
-    /// `len` of its bytes from `start` on, if it has them. A stored extent stays borrowable.
-    pub(crate) fn range(&self, start: u64, len: u64) -> Option<Part> {
-        start.checked_add(len).filter(|&end| end <= self.len)?;
-        Some(match &self.data {
-            _ if len == self.len => self.clone(),
-            Data::Extent { source, offset } => {
-                Part::extent(self.dtype, source, offset + start, len)
-            }
-            _ => Part::computed(
-                self.dtype,
-                len,
-                Runs { source: self.clone(), run: len, run_offset: move |_| start },
-            ),
-        })
-    }
 }
 
 /// The size of a run of `tensor`'s elements, which must be whole blocks.
