@@ -50,7 +50,8 @@ def imports(file: Path) -> Iterator[list[str]]:
 
 def faults() -> Iterator[str]:
     rows = read_rows()
-    formats = {folder.name for folder in (SOURCE / "format").iterdir() if folder.is_dir()}
+    folders = (SOURCE / "format").glob("*/mod.rs")
+    formats = {file.parent.name for file in folders if "impl Container for" in file.read_text()}
     graph: dict[str, set[str]] = {}
     for file in sorted(set(SOURCE.rglob("*.rs")) - {SOURCE / "lib.rs"}):
         module, *inner = file.relative_to(SOURCE).with_suffix("").parts

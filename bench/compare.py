@@ -21,7 +21,12 @@ def rows(folder: Path) -> Iterator[tuple[str, ...]]:
         line = weigh(command, *sources, "--threads", THREADS)
         ours = timed(["sh", "-c", f'"$@"; [ $? = {code} ]', "sh", *line], runs=5)
         share = f"{read.seconds / ours.seconds:.2f}"
-        yield label, f"{ours.seconds:.2f} s, {ours.peak_mib:.0f} MiB", f"{read.seconds:.2f} s", share
+        yield (
+            label,
+            f"{ours.seconds:.2f} s, {ours.peak_mib:.0f} MiB",
+            f"{read.seconds:.2f} s",
+            share,
+        )
 
 
 def run() -> None:
