@@ -24,10 +24,13 @@ pub(super) struct Writer<'a> {
     committer: Committer,
 }
 
+/// A part's identity, and what it must be checked against.
+type Origin = ((usize, u64, u64), Option<ContentRule>, Option<Digest>);
+
 /// The blobs so far, by where they were read from: a tied one need not be read at all.
 #[derive(Default)]
 struct Ties {
-    first: HashMap<((usize, u64, u64), Option<ContentRule>, Option<Digest>), usize>,
+    first: HashMap<Origin, usize>,
     count: usize,
 }
 

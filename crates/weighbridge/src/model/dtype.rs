@@ -214,6 +214,7 @@ impl Type {
     }
 
     /// Every type in the table.
+    #[cfg(test)]
     pub(crate) fn known() -> impl Iterator<Item = Type> {
         TABLE.iter().map(|row| row.dtype)
     }

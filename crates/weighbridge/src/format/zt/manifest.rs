@@ -120,14 +120,6 @@ impl<'a> Object<'a> {
         parts.sort_unstable_by_key(|part| part.name);
         Ok(Self { name, shape, layout, attributes, parts })
     }
-
-    pub(super) fn elements(&self) -> u64 {
-        self.shape.iter().product()
-    }
-
-    pub(super) fn attribute(&self, key: &str) -> Option<Item<'a>> {
-        self.attributes?.get(key)
-    }
 }
 
 impl<'a> StoredPart<'a> {

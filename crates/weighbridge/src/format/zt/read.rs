@@ -59,11 +59,14 @@ pub(crate) fn read(source: &Source, find: impl Fn(&Shard, ShardCheck) -> Source)
     Ok(model)
 }
 
+/// The stored bytes' identity, their encoding and their decoded length.
+type EncodedBlob<'a> = ((usize, u64, u64), &'a str, u64);
+
 /// Makes parts, so that those of one encoded blob are known to be tied.
 pub(super) struct Parts<'a> {
     /// The root, then the shards.
     files: Vec<Source>,
-    decoded: HashMap<((usize, u64, u64), &'a str, u64), Part>,
+    decoded: HashMap<EncodedBlob<'a>, Part>,
 }
 
 impl<'a> Parts<'a> {

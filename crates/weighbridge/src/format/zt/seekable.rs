@@ -32,11 +32,14 @@ const UNUSED_BIT: u8 = 0x10;
 const FRAMES_KEPT: usize = 6;
 const BYTES_KEPT: usize = 6 << 20;
 
+/// A decoder's number and a frame's index, and that frame's content.
+type DecodedFrame = ((u64, u64), Vec<u8>);
+
 thread_local! {
     static COMPRESSOR: RefCell<Option<Compressor<'static>>> = const { RefCell::new(None) };
     static DECOMPRESSOR: RefCell<Decompressor<'static>> = RefCell::default();
-    /// By decoder and index, the latest first.
-    static RECENT: RefCell<Vec<((u64, u64), Vec<u8>)>> = const { RefCell::new(Vec::new()) };
+    /// The latest first.
+    static RECENT: RefCell<Vec<DecodedFrame>> = const { RefCell::new(Vec::new()) };
 }
 
 /// Compresses one frame's content.
