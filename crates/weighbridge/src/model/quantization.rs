@@ -78,7 +78,8 @@ impl Quantization {
             Self::PerChannel { .. } => "per-channel",
             Self::PerBlock { .. } => "per-block",
             Self::Nf4 { .. } => "NF4",
-            Self::Mxfp { .. } | Self::Mx { .. } => "MX",
+            Self::Mxfp { .. } => "MXFP",
+            Self::Mx { .. } => "MX",
             Self::Group { .. } => "grouped",
         }
     }

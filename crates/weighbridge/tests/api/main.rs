@@ -5,6 +5,7 @@ mod compare;
 mod envelope;
 mod folders;
 mod gguf;
+mod hurray;
 mod publishing;
 mod pytorch_numpy;
 mod safetensors;

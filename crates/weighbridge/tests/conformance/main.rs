@@ -1,6 +1,7 @@
 //! Files that the reference programs wrote. Without the fixtures these fail; they never skip.
 
 mod checkpoint;
+mod hurray;
 mod trit;
 mod ztensor;
 
