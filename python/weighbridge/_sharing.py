@@ -14,25 +14,25 @@ StateDict = Mapping[str, torch.Tensor]
 
 def storage_ptr(tensor: torch.Tensor) -> int:
     """Where the storage starts, or 0 if it has no memory."""
-    return tensor.untyped_storage().data_ptr()
+    return int(tensor.untyped_storage().data_ptr())
 
 
 def storage_size(tensor: torch.Tensor) -> int:
     """The storage's length in bytes."""
-    return tensor.untyped_storage().nbytes()
+    return int(tensor.untyped_storage().nbytes())
 
 
 def _end_ptr(tensor: torch.Tensor) -> int:
     """The address just past the last element, whatever the strides."""
     axes = zip(tensor.shape, tensor.stride(), strict=True)
     reach = 1 + sum((length - 1) * stride for length, stride in axes) if tensor.numel() else 0
-    return tensor.data_ptr() + reach * tensor.element_size()
+    return int(tensor.data_ptr() + reach * tensor.element_size())
 
 
 def _is_complete(tensor: torch.Tensor) -> bool:
     """Whether the tensor is all of its storage."""
     span = _end_ptr(tensor) - tensor.data_ptr()
-    return tensor.storage_offset() == 0 and tensor.nbytes == span == storage_size(tensor)
+    return bool(tensor.storage_offset() == 0 and tensor.nbytes == span == storage_size(tensor))
 
 
 def _find_shared_tensors(state_dict: StateDict) -> list[set[str]]:

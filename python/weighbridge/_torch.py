@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from ._errors import fault, unsupported
 from ._progress import listening
 from ._types import BY_ARRAY_NAME, FLOAT4_PAIR, NARROW, PLAIN, Progress, loadable, no_array_type
 
-Device = str | int | torch.device
+Device: TypeAlias = str | int | torch.device
 
 
 def resolve(device: Device) -> torch.device:

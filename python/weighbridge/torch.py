@@ -135,7 +135,7 @@ def _is_strided(tensor: Any) -> bool:
 def _are_equal(a: torch.Tensor, b: torch.Tensor) -> bool:
     if (a.dtype, a.shape) != (b.dtype, b.shape) or not (_is_strided(a) and _is_strided(b)):
         return False
-    return torch.equal(a.reshape(-1).view(torch.uint8), b.reshape(-1).view(torch.uint8))
+    return bool(torch.equal(a.reshape(-1).view(torch.uint8), b.reshape(-1).view(torch.uint8)))
 
 
 def _check(tensors: StateDict, format: str) -> None:

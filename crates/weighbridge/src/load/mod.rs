@@ -5,7 +5,7 @@
 
 mod buffer;
 mod chunks;
-#[cfg(feature = "cuda")]
+#[cfg(any(test, feature = "cuda"))]
 mod cuda;
 mod direct;
 
@@ -47,3 +47,6 @@ pub fn load(parts: &[&Part], workers: &Workers) -> Result<Vec<Buffer>> {
     })?;
     Ok(buffers)
 }
+
+#[cfg(test)]
+mod tests;

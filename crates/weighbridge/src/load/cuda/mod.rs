@@ -4,6 +4,8 @@
 //! copied. A slot is not touched until its copy has ended, and no copy outlives the load.
 
 mod driver;
+#[cfg(test)]
+mod tests;
 
 use std::ffi::{c_int, c_void};
 use std::fmt;
