@@ -23,7 +23,7 @@ def assert_matches(path, fixture):
 
 
 def assert_completes(path):
-    flags = ["-n", "16", "--temp", "0", "-no-cnv", "-t", "2"]
+    flags = ["-n", "16", "--temp", "0", "-no-cnv", "-t", "1"]
     assert "Paris" in run("llama-completion", "-m", path, "-p", "The capital of France is", *flags)
 
 
