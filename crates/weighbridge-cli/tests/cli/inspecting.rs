@@ -152,6 +152,9 @@ fn meta_changes_keys_and_keeps_types_order_and_tensors() {
         "--in-place",
         "--set layers=70000 --in-place",
         "--set a:u7=1 --in-place",
+        "--set a:f32=1e60 --in-place",
+        "--set split.count:u16=3 --in-place",
+        "--set a=b -o b.npz",
         "--unset absent --in-place",
         "--set a=b -o a.gguf --force",
     ] {

@@ -139,6 +139,12 @@ impl Plan {
         report.set_files(outputs.iter().map(file), is_exact);
 
         let names = Vec::from_iter(outputs.iter().map(|output| output.name.as_str()));
+        let others = destination.other_side_files(&names).join(", ");
+        if !others.is_empty() {
+            report.notes.push(format!(
+                "{destination} keeps side files that are not this model's: {others}"
+            ));
+        }
         if options.verify && destination.is_device() {
             return Err(read_back::impossible());
         }

@@ -16,7 +16,7 @@ pub struct Report {
     /// How many tensors each file takes, if the output is split as the source was.
     pub(super) split: Option<Vec<usize>>,
     is_exact: bool,
-    notes: Vec<String>,
+    pub(super) notes: Vec<String>,
 }
 
 impl Report {

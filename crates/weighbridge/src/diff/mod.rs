@@ -7,10 +7,10 @@ mod tensors;
 
 pub(crate) use tensors::compare_tensors;
 
-use crate::arch;
 use crate::error::Result;
 use crate::exec::Workers;
 use crate::model::{Format, Model, Tensor, Value};
+use crate::{arch, ops};
 
 /// What changes from one model to another.
 #[derive(Clone, Debug, Default)]
@@ -102,12 +102,14 @@ pub fn diff(before: &Model, after: &Model, workers: &Workers) -> Result<Diff> {
             [before.clone(), after.clone()]
         }
     };
-    let [mut before, mut after] = [before, after].map(|model| {
+    let stored = [before, after];
+    let [mut before, mut after] = stored.map(|model| {
         model.decoded().unwrap_or_else(|error| {
             notes.push(format!("stored entries are compared, not weights: {error}"));
             model
         })
     });
+    keep_runtime_scales(stored, [&mut before, &mut after], &mut notes)?;
     let is_mapped = if maps_to(&before, &after) {
         before = arch::gguf_tensors(before)?;
         true
@@ -131,6 +133,34 @@ pub fn diff(before: &Model, after: &Model, workers: &Workers) -> Result<Diff> {
         _ => diff.notes.push("only one has side files, so they are not compared".into()),
     }
     Ok(diff)
+}
+
+/// Decoding drops the scales for activations and caches. Between two quantized checkpoints they
+/// count; against a float model they are only mentioned.
+fn keep_runtime_scales(
+    stored: [&Model; 2],
+    decoded: [&mut Model; 2],
+    notes: &mut Vec<String>,
+) -> Result<()> {
+    let are_quantized = stored
+        .iter()
+        .zip(&decoded)
+        .all(|(stored, decoded)| stored.tensors().len() > decoded.tensors().len());
+    for (stored, decoded) in stored.into_iter().zip(decoded) {
+        let is_dropped = |name| ops::is_runtime_scale(name) && decoded.get(name).is_none();
+        let scales = Vec::from_iter(
+            stored.tensors().iter().filter(|tensor| is_dropped(tensor.name())).cloned(),
+        );
+        if are_quantized {
+            decoded.extend(scales.into_iter().map(Ok))?;
+        } else if !scales.is_empty() {
+            notes.push(format!(
+                "{} scales for activations or caches are not compared",
+                scales.len()
+            ));
+        }
+    }
+    Ok(())
 }
 
 /// Whether `gguf` looks like what mapping `checkpoint` to its architecture gives.

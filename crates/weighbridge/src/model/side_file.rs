@@ -11,8 +11,8 @@ use crate::io::Source;
 /// The largest real tokenizer files are some 40 MB.
 const LARGEST_SIDE_FILE: u64 = 256 << 20;
 
-const EXTENSIONS: [&str; 9] =
-    ["json", "txt", "model", "tiktoken", "jinja", "md", "py", "yaml", "yml"];
+const EXTENSIONS: [&str; 11] =
+    ["json", "txt", "model", "tiktoken", "bpe", "spm", "jinja", "md", "py", "yaml", "yml"];
 
 /// A file beside the weights, such as `config.json`. It is read only when asked for.
 #[derive(Clone, Debug)]
@@ -53,7 +53,9 @@ impl SideFile {
         Self::is_contained(name)
             && (folder.is_empty() || is_module || folder == "additional_chat_templates")
             && !(file.starts_with('.') || file.contains('/') || file.ends_with(".index.json"))
-            && (is_known || matches!(file, "LICENSE" | "NOTICE"))
+            && (is_known
+                || file.starts_with("tokenizer.model.")
+                || matches!(file, "LICENSE" | "NOTICE"))
     }
 
     pub(crate) fn of_source(name: &str, source: &Source) -> Self {

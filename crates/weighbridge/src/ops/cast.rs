@@ -19,22 +19,17 @@ pub(crate) fn cast(tensor: &Tensor, dtype: Type, notes: &mut Notes) -> Result<Te
     }
     let name = tensor.name.clone();
     let (block, len) = geometry(tensor, dtype)?;
-    let values = Values::of(tensor)?;
+    let values = match tensor.data() {
+        Ok(part) if part.dtype == Type::F64 => {
+            narrowed(part, count_overflows(&name, Type::F32, notes))
+        }
+        _ => Values::of(tensor)?,
+    };
     if dtype == Type::F32 {
         return Ok(tensor.with_data(values.into_part()?));
     }
-    let overflows = overflow_threshold(dtype).map(|threshold| {
-        let count = Arc::new(AtomicU64::new(0));
-        let (name, total) = (name.clone(), count.clone());
-        notes.push_finding(move || {
-            let count = total.load(Ordering::Relaxed);
-            let advice = if dtype == Type::BF16 { "f32" } else { "bf16" };
-            (count > 0).then(|| {
-                format!("tensor '{name}': {count} values overflowed {dtype}; {advice} holds them")
-            })
-        });
-        Overflows { threshold, count }
-    });
+    let overflows = overflowing(dtype)
+        .map(|magnitudes| Overflows { magnitudes, count: count_overflows(&name, dtype, notes) });
     let encoder = Encoder { name, values, dtype, block, overflows };
     Ok(tensor.with_data(Part::computed(dtype, len, encoder)))
 }
@@ -69,20 +64,56 @@ fn geometry(tensor: &Tensor, dtype: Type) -> Result<(Block, u64)> {
     Ok((block, len.map_err(|error| error.in_tensor(&tensor.name))?))
 }
 
-/// The least magnitude that rounds past the type's largest finite value.
-fn overflow_threshold(dtype: Type) -> Option<f32> {
+/// A counter whose total, if it is not zero, becomes a note.
+fn count_overflows(name: &Name, dtype: Type, notes: &mut Notes) -> Arc<AtomicU64> {
+    let counter = Arc::new(AtomicU64::new(0));
+    let (name, total) = (name.clone(), counter.clone());
+    let advice = match dtype {
+        Type::F32 => "f64",
+        Type::BF16 => "f32",
+        _ => "bf16",
+    };
+    notes.push_finding(move || {
+        let count = total.load(Ordering::Relaxed);
+        (count > 0).then(|| {
+            format!("tensor '{name}': {count} values overflowed {dtype}; {advice} holds them")
+        })
+    });
+    counter
+}
+
+/// `f64` values as `f32`, counting those that become infinite on the way.
+fn narrowed(part: &Part, overflows: Arc<AtomicU64>) -> Values {
+    let part = part.clone();
+    Values::from_fn(part.len / 8, move |start, out| {
+        let mut stored = Scratch::new(8 * out.len());
+        part.read_at(8 * start, stored.bytes())?;
+        codec::decode(Type::F64, stored.bytes(), out)?;
+        let wide = stored.bytes().as_chunks().0.iter().map(|&bytes| f64::from_le_bytes(bytes));
+        let lost =
+            wide.zip(&*out).filter(|(wide, narrow)| wide.is_finite() && narrow.is_infinite());
+        overflows.fetch_add(lost.count() as u64, Ordering::Relaxed);
+        Ok(())
+    })
+}
+
+/// The magnitudes that round past the type's largest finite value. Infinity is one of them for a
+/// type that lacks it.
+fn overflowing(dtype: Type) -> Option<(f32, f32)> {
     match dtype {
-        Type::BF16 => Some(f32::from_bits(0x7f7f_8000)),
-        Type::F16 => Some(65520.0),
-        Type::F8_E4M3 => Some(464_f32.next_up()),
-        Type::F8_E4M3FNUZ => Some(248.0),
-        Type::F8_E5M2 | Type::F8_E5M2FNUZ => Some(61440.0),
+        Type::BF16 => Some((f32::from_bits(0x7f7f_8000), f32::MAX)),
+        Type::F16 => Some((65520.0, f32::MAX)),
+        Type::F8_E4M3 => Some((464_f32.next_up(), f32::INFINITY)),
+        Type::F8_E4M3FNUZ => Some((248.0, f32::INFINITY)),
+        Type::F8_E5M2 => Some((61440.0, f32::MAX)),
+        Type::F8_E5M2FNUZ => Some((61440.0, f32::INFINITY)),
         _ => None,
     }
 }
 
 struct Overflows {
-    threshold: f32,
+    /// The least and the greatest.
+    magnitudes: (f32, f32),
     count: Arc<AtomicU64>,
 }
 
@@ -99,8 +130,8 @@ impl Encoder {
         let mut scratch = Scratch::for_floats(out.len() / self.block.bytes * self.block.elements);
         let values = scratch.floats();
         self.values.read(start, values)?;
-        if let Some(Overflows { threshold, count }) = &self.overflows {
-            let too_large = |value: &f32| (value.abs() >= *threshold) & value.is_finite();
+        if let Some(Overflows { magnitudes: (least, greatest), count }) = &self.overflows {
+            let too_large = |value: &f32| (value.abs() >= *least) & (value.abs() <= *greatest);
             let found: u32 = values.iter().map(|value| u32::from(too_large(value))).sum();
             count.fetch_add(found.into(), Ordering::Relaxed);
         }

@@ -22,7 +22,7 @@ mod values;
 
 pub(crate) use cast::{cast, quantize};
 pub(crate) use contents::{check_contents, check_exponents};
-pub(crate) use decoded::{decoded, decoded_for_ggml};
+pub(crate) use decoded::{decoded, decoded_for_ggml, is_runtime_scale};
 pub(crate) use low_rank::{Lines, LowRank, Shelf, rescale};
 pub(crate) use pieces::pieces;
 pub(crate) use planes::{PTQTP_TIED, PTQTP_VERSION, PlaneSolver};

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::safetensors::index;
 use crate::format::{self, Numbered};
-use crate::model::{Data, Format, Model};
+use crate::model::{Data, Format, Model, SideFile};
 
 /// A file, or a Hugging Face folder.
 #[derive(Clone, Debug)]
@@ -147,6 +147,18 @@ impl Destination {
             }
             _ => Ok(replaced.into_iter().collect()),
         }
+    }
+
+    /// The side files in a folder that writing `names` leaves there, perhaps from another model.
+    pub(crate) fn other_side_files(&self, names: &[&str]) -> Vec<String> {
+        let entries =
+            self.is_folder().then(|| fs::read_dir(&self.folder)).into_iter().flatten().flatten();
+        let present = entries.flatten().filter_map(|entry| entry.file_name().into_string().ok());
+        let mut others = Vec::from_iter(
+            present.filter(|name| SideFile::is_side_file(name) && !names.contains(&name.as_str())),
+        );
+        others.sort();
+        others
     }
 
     /// Refuses to replace a file that `model` was read from, by whatever path or link.

@@ -72,7 +72,7 @@ fn fit_tensor(
     let ways = [
         (decodes, "--dtype TYPE decodes it to floats"),
         (densifies, "--dtype TYPE makes it dense, and keeps its own type"),
-        (sealer.is_enabled(), "--wrap carries its bytes as u8, so that they come back exactly"),
+        (sealer.is_enabled(), "--wrap carries its raw bytes, so that they come back exactly"),
     ];
     let ways = Vec::from_iter(ways.into_iter().filter_map(|(works, way)| works.then_some(way)));
     Err(if ways.is_empty() { refusal } else { refusal.with_hint(ways.join("; ")) })

@@ -172,3 +172,19 @@ fn a_hub_blob_is_held_to_its_name() {
         *bytes.last_mut().unwrap() ^= 1;
     }
 }
+
+#[test]
+fn activation_scales_count_between_quantized_checkpoints() {
+    let checkpoint = |input_scale| {
+        model_of([
+            random("q_proj.weight", Type::F8_E4M3, &[4, 4]),
+            floats("q_proj.weight_scale", &[1], &[0.5]),
+            floats("q_proj.input_scale", &[1], &[input_scale]),
+        ])
+    };
+    let found = diff(&checkpoint(2.0), &checkpoint(5.0), &Workers::new()).unwrap();
+    assert_eq!(found.changed[0].before.name(), "q_proj.input_scale");
+    let found =
+        diff(&checkpoint(2.0), &checkpoint(2.0).decoded().unwrap(), &Workers::new()).unwrap();
+    assert!(found.is_empty() && found.notes[0].contains("not compared"));
+}

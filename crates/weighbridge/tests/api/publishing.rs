@@ -124,3 +124,24 @@ fn a_cast_spares_integers_and_counts_its_overflows() {
         report.notes()
     );
 }
+
+#[test]
+fn overflows_from_f64_and_into_a_type_without_infinity_are_counted() {
+    let wide = [1e300, f64::INFINITY, 1.0].map(f64::to_le_bytes).concat();
+    let model = model_of([weighbridge::Tensor::new("w", Type::F64, &[3], wide).unwrap()]);
+    let notes = |dtype| {
+        let report = weighbridge::write(&model, Format::ZT, Vec::new(), &force().dtype(dtype));
+        report.unwrap().notes().join("; ")
+    };
+    assert!(notes(Type::F32).contains("'w': 1 values overflowed f32"));
+    assert!(notes(Type::BF16).contains("'w': 1 values overflowed f32"));
+    assert!(notes(Type::F8_E4M3).contains("'w': 2 values overflowed f8_e4m3"));
+}
+
+#[test]
+fn side_files_that_outlast_their_model_are_named() {
+    let home = tempfile::tempdir().unwrap();
+    fs::write(home.path().join("tokenizer.model.v3"), "old").unwrap();
+    let report = convert(&sample(), home.path().join(""), &force()).unwrap();
+    assert!(report.notes()[0].ends_with("not this model's: tokenizer.model.v3"));
+}

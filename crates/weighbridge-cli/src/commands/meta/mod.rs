@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use clap::{ArgGroup, Args};
 use serde_json::json;
-use weighbridge::{ConvertOptions, Metadata, Model, Plan, Value, escape};
+use weighbridge::{ConvertOptions, Format, Metadata, Model, Plan, Value, escape};
 
 pub(super) use self::show::{abridged, float_json, value_json};
 use crate::args::{self, SOURCE_HELP, WorkerArgs};
@@ -116,9 +116,21 @@ impl Meta {
         let mut options =
             ConvertOptions::new().raw(true).wrap(true).force(self.force).workers(workers);
         if let Some(format) = model.format().filter(|_| self.in_place) {
-            options = options.format(format).in_place(true);
+            let mut parts = model.tensors().iter().flat_map(|tensor| tensor.parts());
+            let is_compressed = format == Format::ZT && parts.any(|part| part.encoded().is_some());
+            options = options.format(format).in_place(true).compress(is_compressed);
+            if destination.is_symlink() {
+                console
+                    .notes(&["the link is replaced by the changed file; its target stays".into()]);
+            }
         }
         let plan = Plan::new(model, destination, &options)?;
+        let format = plan.report().format();
+        if ![Format::SAFETENSORS, Format::GGUF, Format::ZT, Format::HURRAY].contains(&format) {
+            return Err(Failure::usage(format!(
+                "{format} holds no keys; write another format with -o"
+            )));
+        }
         console.stop_cleanly_on_interrupt()?;
         console.notes(plan.run()?.notes());
         Ok(())

@@ -53,19 +53,24 @@ pub(super) fn file_assignment(text: &str) -> Outcome<(&str, String)> {
 }
 
 fn split<'a>(text: &'a str, form: &str) -> Outcome<(&'a str, &'a str)> {
+    if text.starts_with("split.") {
+        return Err(Failure::usage(
+            "split.* keys are derived; split with convert --max-shard-size",
+        ));
+    }
     let halves = text.split_once('=').filter(|(key, _)| !key.is_empty());
     halves.ok_or_else(|| Failure::usage(format!("'{text}' is not of the form {form}")))
 }
 
-fn parse<T: FromStr + Into<Value>>(text: &str, is_array: bool) -> Option<Value>
+fn parse<T: FromStr + Into<Value> + Clone>(text: &str, is_array: bool) -> Option<Value>
 where
     Array: FromIterator<T>,
 {
     if !is_array {
-        return text.parse::<T>().ok().map(T::into);
+        return parse_one::<T>(text).map(T::into);
     }
     let item = |json: &Json| {
-        json.as_str().map_or_else(|| json.to_string(), str::to_owned).parse::<T>().ok()
+        parse_one::<T>(&json.as_str().map_or_else(|| json.to_string(), str::to_owned))
     };
     serde_json::from_str::<Vec<Json>>(text)
         .ok()?
@@ -73,4 +78,11 @@ where
         .map(item)
         .collect::<Option<Array>>()
         .map(Value::from)
+}
+
+/// Rust reads a float that is too large as infinity, which has to be asked for by name here.
+fn parse_one<T: FromStr + Into<Value> + Clone>(text: &str) -> Option<T> {
+    let parsed: T = text.parse().ok()?;
+    let is_infinite = parsed.clone().into().as_f64().is_some_and(f64::is_infinite);
+    (!is_infinite || !text.contains(|c: char| c.is_ascii_digit())).then_some(parsed)
 }

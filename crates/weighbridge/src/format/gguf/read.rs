@@ -39,7 +39,7 @@ pub(super) fn read(source: &Source) -> Result<Model> {
     if fields.big_endian {
         model
             .notes
-            .push(format!("{source} is big-endian; its values are read as little-endian ones"));
+            .push(format!("{source} is big-endian; its values are converted to little-endian"));
     }
     Ok(model)
 }

@@ -125,7 +125,7 @@ fn join_all(mut model: Model, as_ggml_blocks: bool) -> Result<Model> {
     Ok(model)
 }
 
-fn is_runtime_scale(name: &str) -> bool {
+pub(crate) fn is_runtime_scale(name: &str) -> bool {
     name.rsplit('.').next().is_some_and(|last| RUNTIME_SCALES.contains(&last))
 }
 
