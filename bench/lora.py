@@ -43,7 +43,7 @@ def merging() -> None:
         base_gguf, adapter_gguf, merged = files
         timed(weigh("convert", base, base_gguf), runs=1)
         timed(weigh("convert", adapter, adapter_gguf, "--base", base), runs=1)
-        flags = ["-m", base_gguf, "--lora", adapter_gguf, "-o", merged]
+        flags: list[str | Path] = ["-m", base_gguf, "--lora", adapter_gguf, "-o", merged]
         export = timed(["llama-export-lora", *flags, "-t", THREADS], runs=1)
         remove(base_gguf)
         quantize = timed(["llama-quantize", merged, output, "q4_k_m", THREADS], output, runs=1)

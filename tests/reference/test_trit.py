@@ -101,6 +101,16 @@ def test_a_decoded_trit_loads_as_a_plain_model(weigh, tmp_path):
         torch.testing.assert_close(plain[name], weight, rtol=1e-6, atol=0)
 
 
+@pytest.mark.parametrize("suffix", ["zt", "hrry"])
+def test_a_packed_checkpoints_trit_still_decodes_in_another_format(weigh, tmp_path, suffix):
+    folder, other = packed_checkpoint(tmp_path / "packed", "bitlinear"), tmp_path / f"m.{suffix}"
+    weigh("convert", folder, tmp_path / "model.trit")
+    weigh("convert", tmp_path / "model.trit", other)
+    weigh("diff", folder, other)
+    weigh("convert", other, f"{tmp_path}/plain/", "--dtype", "f32")
+    assert "quantization_config" not in (tmp_path / "plain/config.json").read_text()
+
+
 def test_damaged_or_ambiguous_packed_weights_are_refused(weigh, tmp_path):
     folder = packed_checkpoint(tmp_path / "packed", "bitlinear")
     file, out = folder / "model.safetensors", tmp_path / "model.trit"

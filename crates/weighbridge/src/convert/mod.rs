@@ -22,6 +22,7 @@ pub use ternarize::EmbedType;
 
 use crate::error::{Error, Result};
 use crate::exec::{self, Publishing};
+use crate::format::fucina::{ADAPTERS_FILE, OPTIMIZER_FILE};
 use crate::format::{self, Script};
 use crate::mix::{self, Mixed};
 use crate::model::{Format, Model, Part};
@@ -139,6 +140,16 @@ impl Plan {
         report.set_files(outputs.iter().map(file), is_exact);
 
         let names = Vec::from_iter(outputs.iter().map(|output| output.name.as_str()));
+        if destination.is_folder()
+            && [OPTIMIZER_FILE, ADAPTERS_FILE].iter().any(|name| destination.path_of(name).exists())
+        {
+            return Err(Error::refused(
+                "output.is_checkpoint",
+                "this folder is a training checkpoint",
+            )
+            .in_file(&destination)
+            .with_hint("write to another folder"));
+        }
         let others = destination.other_side_files(&names).join(", ");
         if !others.is_empty() {
             report.notes.push(format!(

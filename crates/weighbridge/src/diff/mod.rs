@@ -103,13 +103,15 @@ pub fn diff(before: &Model, after: &Model, workers: &Workers) -> Result<Diff> {
         }
     };
     let stored = [before, after];
-    let [mut before, mut after] = stored.map(|model| {
+    let [mut before, mut after] = stored.each_ref().map(|model| {
         model.decoded().unwrap_or_else(|error| {
-            notes.push(format!("stored entries are compared, not weights: {error}"));
-            model
+            let error = error.to_string();
+            let cause = error.lines().next().unwrap_or_default();
+            notes.push(format!("stored entries are compared, not weights: {cause}"));
+            model.clone()
         })
     });
-    keep_runtime_scales(stored, [&mut before, &mut after], &mut notes)?;
+    keep_runtime_scales(stored.each_ref(), [&mut before, &mut after], &mut notes)?;
     let is_mapped = if maps_to(&before, &after) {
         before = arch::gguf_tensors(before)?;
         true
@@ -147,7 +149,7 @@ fn keep_runtime_scales(
         .zip(&decoded)
         .all(|(stored, decoded)| stored.tensors().len() > decoded.tensors().len());
     for (stored, decoded) in stored.into_iter().zip(decoded) {
-        let is_dropped = |name| ops::is_runtime_scale(name) && decoded.get(name).is_none();
+        let is_dropped = |name: &str| ops::is_runtime_scale(name) && decoded.get(name).is_none();
         let scales = Vec::from_iter(
             stored.tensors().iter().filter(|tensor| is_dropped(tensor.name())).cloned(),
         );

@@ -53,8 +53,9 @@ pub(super) fn read(
     }
     model.training = Some(Arc::new(Training { state: text, optimizer }));
     // Adapters keep the state as a side file: they mean nothing without its alpha.
-    let used =
-        [weights, OPTIMIZER_FILE].into_iter().chain((weights == MODEL_FILE).then_some(STATE_FILE));
+    let used = [weights, OPTIMIZER_FILE]
+        .into_iter()
+        .chain((state.weights_file() == MODEL_FILE).then_some(STATE_FILE));
     Ok(Some((model, used.map(str::to_owned).collect())))
 }
 

@@ -145,3 +145,10 @@ fn side_files_that_outlast_their_model_are_named() {
     let report = convert(&sample(), home.path().join(""), &force()).unwrap();
     assert!(report.notes()[0].ends_with("not this model's: tokenizer.model.v3"));
 }
+
+#[test]
+fn new_weights_never_join_a_checkpoints_optimizer() {
+    let home = tempfile::tempdir().unwrap();
+    fs::write(home.path().join("optimizer.fucina"), "FZO3").unwrap();
+    assert_eq!(rule(convert(&sample(), home.path().join(""), &force())), "output.is_checkpoint");
+}

@@ -12,14 +12,14 @@ use crate::ops::ternary::{OFFSET_CODES, Trits, decode_in_place};
 const SCHEME: &str = "BitNet";
 
 pub(super) fn join(stored: &Stored<'_>, weight: &Tensor) -> Result<Option<Joined>> {
-    if !stored.settings.is("bitnet") {
-        return Ok(None);
-    }
-    if weight.layout == Layout::BitPlanes {
-        // A `.trit` file has its checkpoint's config, whose settings no longer apply.
+    let is_bitnet = stored.settings.is("bitnet");
+    let has_own_scales = weight.quantization.is_some() || weight.dtype.is_quantized();
+    if weight.layout == Layout::BitPlanes || (is_bitnet && has_own_scales) {
+        // A `.trit` file, and whatever is made from one, has its checkpoint's config, whose
+        // settings no longer apply.
         return Ok(Some(Joined { weight: weight.clone(), companions: Vec::new() }));
     }
-    if !weight.name.ends_with(".weight") {
+    if !is_bitnet || !weight.name.ends_with(".weight") {
         return Ok(None);
     }
     let (scale_name, is_packed) = (format!("{}_scale", weight.name), weight.dtype == Type::U8);

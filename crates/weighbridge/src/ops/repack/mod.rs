@@ -8,6 +8,8 @@ mod ggml;
 mod layouts;
 mod scales;
 mod schemes;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use layouts::densified;
 
