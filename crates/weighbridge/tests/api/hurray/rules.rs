@@ -31,7 +31,8 @@ fn rule_of(file: Vec<u8>) -> String {
 fn each_rule_of_the_container_has_its_error() {
     assert_eq!((rule_of(good()), good().len()), ("accepted".into(), TRAILER + 40));
     let far = &bytes(&[u64::MAX - 4095])[..];
-    let cases: &[(&str, &[(usize, &[u8])])] = &[
+    type Patch<'a> = (usize, &'a [u8]);
+    let cases: &[(&str, &[Patch])] = &[
         ("hurray.version", &[(8, &[2])]),
         ("hurray.version", &[(8, &[0])]),
         ("accepted", &[(9, &[7])]),
