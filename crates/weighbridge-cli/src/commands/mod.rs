@@ -4,6 +4,7 @@ mod cat;
 mod convert;
 mod diff;
 mod export_gguf;
+mod help_files;
 mod id;
 mod info;
 mod ls;
@@ -58,6 +59,8 @@ pub(crate) enum Command {
     Stats(stats::Stats),
     Meta(meta::Meta),
     Upgrade(upgrade::Upgrade),
+    Completions(help_files::Completions),
+    Man(help_files::Man),
 }
 
 impl Command {
@@ -74,6 +77,8 @@ impl Command {
             Self::Diff(command) => command.run(console),
             Self::Stats(command) => command.run(console),
             Self::Meta(command) => command.run(console),
+            Self::Completions(command) => command.run(console),
+            Self::Man(command) => command.run(console),
         }
     }
 }

@@ -162,3 +162,22 @@ fn meta_changes_keys_and_keeps_types_order_and_tensors() {
     }
     assert_eq!(shell.read("a.gguf"), original);
 }
+
+#[test]
+fn completions_and_the_man_page_have_every_command_and_flag() {
+    let shell = Shell::new();
+    let page = shell.run(0, "man").text.replace("\\-", "-");
+    let scripts = ["bash", "zsh", "fish"].map(|name| shell.run(0, &format!("completions {name}")));
+    for command in ["convert", "cat", "export-gguf", "meta"] {
+        assert!(page.contains(&format!(".SH \"WEIGH {}\"", command.to_uppercase())));
+        let help = shell.run(0, &format!("{command} -h")).text;
+        let flags = help.lines().filter_map(|line| line.trim_start().strip_prefix("--"));
+        let flags = Vec::from_iter(flags.filter_map(|rest| rest.split([' ', '[']).next()));
+        assert!(flags.len() > 3, "{help}");
+        for flag in flags {
+            assert!(page.contains(&format!("--{flag}")), "{flag}");
+            assert!(scripts.iter().all(|script| script.text.contains(flag)), "{flag}");
+        }
+    }
+    shell.run(2, "completions nosuchshell");
+}
