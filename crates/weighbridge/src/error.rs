@@ -238,6 +238,11 @@ impl From<io::Error> for Error {
     }
 }
 
+/// Calls the input malformed, under `rule`, unless `holds`.
+pub(crate) fn require(holds: bool, rule: &'static str, problem: &str) -> Result<()> {
+    if holds { Ok(()) } else { Err(Error::malformed(rule, problem)) }
+}
+
 /// Makes text from a file safe for a terminal.
 ///
 /// Control characters, and the invisible ones that reorder or break a line, become Rust escapes.

@@ -7,7 +7,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{Class, Layout, Part, Tensor, Type};
-use crate::error::{Error, Result};
+use crate::error::{self, Result};
 
 /// How stored codes become values. Parameters are in the parts `scales` and `zeros`.
 ///
@@ -67,7 +67,7 @@ pub(crate) enum ZeroPoint {
 }
 
 fn require(holds: bool, problem: &str) -> Result<()> {
-    if holds { Ok(()) } else { Err(Error::malformed("quantization.parameters", problem)) }
+    error::require(holds, "quantization.parameters", problem)
 }
 
 impl Quantization {

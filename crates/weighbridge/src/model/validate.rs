@@ -6,14 +6,10 @@
 use std::collections::HashSet;
 
 use super::{Layout, Order, Part, Quantization, Tensor, Type, element_count};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, require};
 
 /// Composites may hold composites to this depth.
 pub(crate) const MOST_COMPOSITE_LEVELS: usize = 8;
-
-fn require(holds: bool, rule: &'static str, problem: &str) -> Result<()> {
-    if holds { Ok(()) } else { Err(Error::malformed(rule, problem)) }
-}
 
 impl Part {
     /// How many whole elements it has room for. 0 unless its type has a width.

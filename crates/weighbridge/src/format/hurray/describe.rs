@@ -3,8 +3,7 @@
 use super::descriptor::Descriptor;
 use super::schemes::Scheme;
 use super::sections::{self, MEMBER, SHARD};
-use super::wire::require;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, require};
 use crate::io::Source;
 use crate::model::{Layout, MOST_COMPOSITE_LEVELS, Name, Order, Part, Tensor, Type, element_count};
 

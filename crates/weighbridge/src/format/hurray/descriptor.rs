@@ -3,8 +3,8 @@
 use super::layouts::{self, Payload};
 use super::schemes::{self, Scheme};
 use super::sections::{self, EXTENSION_LEN, HOST_HANDLE, MEMBER_LEN, STATISTICS_LEN};
-use super::wire::{self, Fields, require};
-use crate::error::{Error, Result};
+use super::wire::{self, Fields};
+use crate::error::{Error, Result, require};
 use crate::model::{Layout, Metadata, Type, Value, box_fits};
 
 pub(super) const HAS_QUANTIZATION: u32 = 1;

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use super::keys;
-use super::wire::{self, Fields, HEADER_LEN, Put, TRAILER_LEN, WORD, require};
-use crate::error::{Error, Result};
+use super::wire::{self, Fields, HEADER_LEN, Put, TRAILER_LEN, WORD};
+use crate::error::{Error, Result, require};
 use crate::io::Source;
 use crate::model::Metadata;
 

@@ -9,8 +9,8 @@ use std::io::{self, Read};
 use super::describe::{self, Located};
 use super::descriptor::{self, Descriptor, PREFIX_LEN};
 use super::directory::{Directory, Header, Place};
-use super::wire::{self, HEADER_LEN, WORD, require};
-use crate::error::{Error, Result};
+use super::wire::{self, HEADER_LEN, WORD};
+use crate::error::{Error, Result, require};
 use crate::io::{ByteSource, Source};
 use crate::model::{Layout, Metadata, Tensor};
 

@@ -1,7 +1,7 @@
 //! The KV section.
 
-use super::wire::{Fields, Put, require};
-use crate::error::{Error, Result};
+use super::wire::{Fields, Put};
+use crate::error::{Error, Result, require};
 use crate::model::{Array, Metadata, Value, ValueType};
 
 const ARRAY: u8 = 7;

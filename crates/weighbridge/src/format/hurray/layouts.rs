@@ -1,8 +1,8 @@
 //! A descriptor's layout tag and payload, both ways.
 
 use super::sections::{self, PAGE_USE, PRIVATE_LAYOUT};
-use super::wire::{Fields, PRIVATE_TAGS, Put, require};
-use crate::error::{Error, Result};
+use super::wire::{Fields, PRIVATE_TAGS, Put};
+use crate::error::{Error, Result, require};
 use crate::model::{Combine, Layout, MOST_TILE_LEVELS, Metadata, Order, Part, Tensor, Type, Value};
 
 const ROW_MAJOR: u8 = 0x01;

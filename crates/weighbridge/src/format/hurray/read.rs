@@ -3,9 +3,9 @@
 use super::describe::{self, Located};
 use super::descriptor::{self, Descriptor, PREFIX_LEN};
 use super::directory::{self, Directory, Place};
-use super::wire::{TRAILER_LEN, WORD, require};
+use super::wire::{TRAILER_LEN, WORD};
 use super::{groups, sections};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, require};
 use crate::io::Source;
 use crate::model::{Format, Model};
 

@@ -1,7 +1,7 @@
 //! A descriptor's quantization record, both ways.
 
-use super::wire::{self, Fields, Put, require};
-use crate::error::{Error, Result};
+use super::wire::{self, Fields, Put};
+use crate::error::{Error, Result, require};
 use crate::model::{Part, Quantization, Tensor, Type};
 
 const VERSION: u8 = 1;

@@ -1,8 +1,8 @@
 //! The parts of a descriptor that have no bearing on values. They are checked, then kept verbatim
 //! as a tensor's leftovers, under the keys here. Envelopes store these keys: never change one.
 
-use super::wire::{Fields, PRIVATE_TAGS, require};
-use crate::error::Result;
+use super::wire::{Fields, PRIVATE_TAGS};
+use crate::error::{Result, require};
 use crate::model::{Tensor, Type, Value};
 
 /// Each buffer handle's last 8 bytes, unless all are [`HOST_HANDLE`].

@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result, require};
 use crate::model::{Name, Type};
 
 /// Starts a descriptor, and ends a file.
@@ -42,10 +42,6 @@ pub(super) fn tag_of(dtype: Type) -> Option<u8> {
 
 pub(super) fn holds_name(name: &Name) -> bool {
     name.is_utf8() && (1..=usize::from(u16::MAX)).contains(&name.len())
-}
-
-pub(super) fn require(holds: bool, rule: &'static str, problem: &str) -> Result<()> {
-    if holds { Ok(()) } else { Err(Error::malformed(rule, problem)) }
 }
 
 pub(super) fn check_major(major: u8, of: &str) -> Result<()> {
