@@ -24,7 +24,7 @@
 //! | Load many tensors fast | [`load`](fn@load), [`Buffer`]; `Cuda`, with the feature `cuda` |
 //! | Read and set keys | [`Metadata`], [`Value`] |
 //! | Write or convert | [`convert`], [`Plan`], [`write`](fn@write), [`StreamWriter`] |
-//! | Quantize as llama.cpp does | [`Mix`], [`Quantization`] |
+//! | Quantize as llama.cpp does | [`Mix`], [`Quantization`]; [`SetPlan`] for several mixes at once |
 //! | Check, compare, summarise | [`verify`](fn@verify), [`diff`](fn@diff), [`stats`](fn@stats) |
 //! | Save and load state dicts and training checkpoints | [`checkpoint`] |
 //! | Encode and decode rows | [`encode`], [`decode`] |
@@ -57,7 +57,9 @@ mod upgrade;
 mod verify;
 
 pub use codec::{decode, encode, encode_weighted};
-pub use convert::{ConvertOptions, EmbedType, Plan, Ptqtp, Report, StreamWriter, convert, write};
+pub use convert::{
+    ConvertOptions, EmbedType, Plan, Ptqtp, Report, SetPlan, StreamWriter, convert, write,
+};
 pub use diff::{ChangeSize, Diff, KeyChange, TensorChange, diff};
 pub use error::{Error, ErrorKind, Result, escape};
 pub use exec::{Progress, Workers};

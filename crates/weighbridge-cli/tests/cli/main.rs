@@ -3,4 +3,5 @@
 mod command;
 mod converting;
 mod inspecting;
+mod sets;
 mod trit;

@@ -18,6 +18,7 @@ mod plain;
 pub(crate) mod ptqtp;
 mod search;
 mod simd;
+mod squares;
 mod table;
 mod ternary;
 #[cfg(test)]
@@ -28,6 +29,7 @@ pub(crate) use distance::Distance;
 pub(crate) use low_rank::Product;
 pub(crate) use overflow::check_range;
 pub(crate) use simd::SimdPath;
+pub(crate) use squares::Squares;
 use table::Encoder;
 
 use crate::error::{Error, Result};

@@ -7,6 +7,7 @@ mod fucina;
 mod options;
 mod read_back;
 mod report;
+mod set;
 mod stream_writer;
 mod ternarize;
 mod transform;
@@ -17,6 +18,7 @@ use std::path::Path;
 pub use fucina::Ptqtp;
 pub use options::ConvertOptions;
 pub use report::Report;
+pub use set::SetPlan;
 pub use stream_writer::StreamWriter;
 pub use ternarize::EmbedType;
 
@@ -84,17 +86,38 @@ fn prepare(
     options: &mut ConvertOptions,
 ) -> Result<Report> {
     let is_folder = destination.is_some_and(Destination::is_folder);
+    let model = transformed(model, format, is_folder, options)?;
+    let mixed = match &options.quant {
+        Some(quant) => mix::apply(ops::decoded(model)?, quant, format)?,
+        None => Mixed { model, fallbacks: Vec::new(), split: None, originals: Vec::new() },
+    };
+    fitted(mixed, format, destination, options)
+}
+
+/// The steps before a mix, which several mixes can share.
+fn transformed(
+    model: &Model,
+    format: Format,
+    is_folder: bool,
+    options: &mut ConvertOptions,
+) -> Result<Model> {
     let mut model = model.clone();
     // The caller has had the notes from opening.
     model.notes = Default::default();
     let model = adapters::apply(model, format, options)?;
     earlier::check_format(format, options)?;
     let model = transform::apply(model, format, is_folder, options)?;
-    let model = fucina::apply(model, options)?;
-    let Mixed { model, fallbacks, split } = match &options.quant {
-        Some(quant) => mix::apply(ops::decoded(model)?, quant, format)?,
-        None => Mixed { model, fallbacks: Vec::new(), split: None },
-    };
+    fucina::apply(model, options)
+}
+
+/// The steps after a mix.
+fn fitted(
+    Mixed { model, fallbacks, split, .. }: Mixed,
+    format: Format,
+    destination: Option<&Destination>,
+    options: &mut ConvertOptions,
+) -> Result<Report> {
+    let is_folder = destination.is_some_and(Destination::is_folder);
     let may_shard = options.max_shard_size.is_some() || split.is_some();
     let fit = FitOptions { is_folder, may_shard, ..options.fit };
     let model = earlier::apply(model, destination, options)?;
@@ -123,10 +146,21 @@ impl Plan {
     ) -> Result<Self> {
         let destination = Destination::new(destination.as_ref())?;
         let format = destination.format(options.format)?;
-        let (base, sources) = (options.base.as_ref(), adapters::with_adapters(model, options));
-        let mut options = options.clone();
-        let mut report = prepare(model, format, Some(&destination), &mut options)?;
-        let container = format::container(format);
+        let mut left = options.clone();
+        let report = prepare(model, format, Some(&destination), &mut left)?;
+        Self::laid_out(model, destination, options, left, report)
+    }
+
+    /// `options` are what preparing has left of those `asked`.
+    fn laid_out(
+        model: &Model,
+        destination: Destination,
+        asked: &ConvertOptions,
+        mut options: ConvertOptions,
+        mut report: Report,
+    ) -> Result<Self> {
+        let (base, sources) = (asked.base.as_ref(), adapters::with_adapters(model, asked));
+        let container = format::container(report.format());
         let outputs = plan::lay_out(
             &report.model,
             container,

@@ -15,6 +15,8 @@ pub struct Report {
     pub(super) fallbacks: Vec<Fallback>,
     /// How many tensors each file takes, if the output is split as the source was.
     pub(super) split: Option<Vec<usize>>,
+    /// The relative error of each tensor, if it was measured.
+    pub(super) errors: Option<Vec<f64>>,
     is_exact: bool,
     pub(super) notes: Vec<String>,
 }
@@ -45,6 +47,21 @@ impl Report {
         &self.fallbacks
     }
 
+    /// For each of the [`tensors`](Self::tensors), the length of its error over the length of its
+    /// values, with each column weighted by the importance matrix if that has an entry. Only
+    /// [`SetPlan::run`](super::SetPlan::run) measures this.
+    pub fn tensor_errors(&self) -> Option<&[f64]> {
+        self.errors.as_deref()
+    }
+
+    /// The root mean square of the [`tensor_errors`](Self::tensor_errors), in which each tensor
+    /// counts by its number of weights.
+    pub fn relative_error(&self) -> Option<f64> {
+        let counts = self.tensors().iter().map(|tensor| tensor.elements() as f64);
+        let squares = counts.clone().zip(self.tensor_errors()?).map(|(n, error)| n * error * error);
+        Some((squares.fold(0.0, |sum, x| sum + x) / counts.sum::<f64>().max(1.0)).sqrt())
+    }
+
     /// Whether the sizes are exact. Those of a forecast are upper bounds where they depend on the
     /// content, as in a `.zt`.
     pub fn is_exact(&self) -> bool {
@@ -65,6 +82,7 @@ impl Report {
             files: Vec::new(),
             fallbacks: Vec::new(),
             split: None,
+            errors: None,
             is_exact: true,
         }
     }

@@ -7,6 +7,7 @@ mod blobs;
 mod digests;
 mod folder;
 mod pipeline;
+mod set;
 mod sharing;
 mod sink;
 mod spans;
@@ -18,6 +19,7 @@ use std::fs::File;
 use std::io::Write;
 use std::path::Path;
 
+pub(crate) use set::{Member, stage_set};
 pub(crate) use workers::Meter;
 pub use workers::{Progress, Workers};
 

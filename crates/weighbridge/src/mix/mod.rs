@@ -13,6 +13,8 @@ mod role;
 #[cfg(test)]
 mod tests;
 
+use std::collections::HashMap;
+
 use choose::{Architecture, Chooser};
 use imatrix::Imatrix;
 pub use options::Quantization;
@@ -22,7 +24,7 @@ use role::Role;
 use crate::error::{Error, Result};
 use crate::io::Source;
 use crate::model::{Data, Format, Layout, Metadata, Model, Notes, Tensor, Type, Value};
-use crate::ops::{self, Values};
+use crate::ops::{self, Original, Values};
 
 /// ggml's number for today's block layouts.
 const QUANTIZATION_VERSION: u32 = 2;
@@ -58,7 +60,12 @@ pub(crate) struct Mixed {
     pub(crate) fallbacks: Vec<Fallback>,
     /// How many tensors each part of the output takes, if it is to be split like the source.
     pub(crate) split: Option<Vec<usize>>,
+    /// What each tensor was made from.
+    pub(crate) originals: Vec<Original>,
 }
+
+/// The tensors that earlier mixes of a set have made, by position and type.
+type Made = HashMap<(usize, Type), Tensor>;
 
 /// One tensor on its way to the output.
 struct Entry {
@@ -72,6 +79,33 @@ struct Entry {
 pub(crate) fn apply(mut model: Model, options: &Quantization, target: Format) -> Result<Mixed> {
     options.check()?;
     let imatrix = open_imatrix(&mut model, options)?;
+    apply_with(model, options, target, imatrix.as_ref(), &mut Made::new())
+}
+
+/// [`apply`] for each of `mixes`, in place of the mix of `options`. The results have their tensors
+/// in one order, and those that are encoded alike share their part.
+pub(crate) fn apply_each(
+    mut model: Model,
+    options: &Quantization,
+    mixes: &[Mix],
+    target: Format,
+) -> Result<Vec<Result<Mixed>>> {
+    options.check()?;
+    let (imatrix, mut made) = (open_imatrix(&mut model, options)?, Made::new());
+    let each = mixes.iter().map(|&mix| {
+        let options = Quantization { mix, ..options.clone() };
+        apply_with(model.clone(), &options, target, imatrix.as_ref(), &mut made)
+    });
+    Ok(each.collect())
+}
+
+fn apply_with(
+    mut model: Model,
+    options: &Quantization,
+    target: Format,
+    imatrix: Option<&Imatrix>,
+    made: &mut Made,
+) -> Result<Mixed> {
     if target == Format::GGUF || Architecture::of(&model.metadata).is_some() {
         mark_as_quantized(&mut model.metadata, options.mix);
     }
@@ -82,7 +116,7 @@ pub(crate) fn apply(mut model: Model, options: &Quantization, target: Format) ->
     let architecture = Architecture::of(&model.metadata);
     prune::update_keys(&mut model.metadata, architecture.as_ref(), &options.prune_layers)?;
 
-    let mut entries = take_entries(&mut model, options, imatrix.as_ref());
+    let mut entries = take_entries(&mut model, options, imatrix);
     if architecture.is_some() {
         arrange_as_llama_cpp(&mut entries, options.keep_split);
     } else {
@@ -93,7 +127,7 @@ pub(crate) fn apply(mut model: Model, options: &Quantization, target: Format) ->
     let names = entries.iter().map(|entry| entry.tensor.name());
     let mut chooser = Chooser::new(options, architecture.as_ref(), imatrix.is_some(), names);
     let (mut fallbacks, mut tensors, mut unweighted) = (Vec::new(), Vec::new(), Vec::new());
-    for Entry { tensor, importances, .. } in &entries {
+    for (position, Entry { tensor, importances, .. }) in entries.iter().enumerate() {
         let Some(wanted) = chooser.wanted(tensor) else {
             tensors.push(Ok(tensor.clone()));
             continue;
@@ -108,16 +142,18 @@ pub(crate) fn apply(mut model: Model, options: &Quantization, target: Format) ->
         if expects_entry && importances.is_none() && options.weighs(&tensor.name) {
             unweighted.push(tensor.name());
         }
-        tensors.push(retyped(tensor, given, importances.clone(), options, &mut model.notes));
+        let tensor = retyped(tensor, given, importances.clone(), options, &mut model.notes);
+        tensors.push(tensor.map(|tensor| made.entry((position, given)).or_insert(tensor).clone()));
     }
-    if let (Some(_), Some(first)) = (&imatrix, unweighted.first()) {
+    if let (Some(_), Some(first)) = (imatrix, unweighted.first()) {
         let count = unweighted.len();
         model.notes.push(format!("the importance matrix lacks {count} tensors, such as '{first}'"));
     }
     model.extend(tensors)?;
     let parts = entries.chunk_by(|a, b| a.part == b.part).map(<[Entry]>::len);
     let split = (options.keep_split && model.sources.len() > 1).then(|| parts.collect());
-    Ok(Mixed { model, fallbacks, split })
+    let original = |Entry { tensor, importances, .. }| Original { tensor, importances };
+    Ok(Mixed { model, fallbacks, split, originals: entries.into_iter().map(original).collect() })
 }
 
 /// A model that stands for the importance matrix's file, so that no output replaces it.

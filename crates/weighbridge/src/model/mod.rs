@@ -7,6 +7,7 @@ mod array;
 mod digest;
 mod dtype;
 mod format;
+mod held;
 mod layout;
 mod metadata;
 #[allow(clippy::module_inception)]

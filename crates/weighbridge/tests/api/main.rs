@@ -9,6 +9,7 @@ mod hurray;
 mod publishing;
 mod pytorch_numpy;
 mod safetensors;
+mod sets;
 mod support;
 mod trit;
 mod ztensor;

@@ -2,13 +2,14 @@
 
 mod lora;
 mod quant;
+mod set;
 pub(super) mod summary;
 
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use clap::Args;
-use weighbridge::{ConvertOptions, EmbedType, Format, Plan, Type};
+use weighbridge::{ConvertOptions, EmbedType, Format, Plan, SetPlan, Type};
 
 use crate::args::{self, SOURCE_HELP, WorkerArgs};
 use crate::console::{Console, binary_stdout};
@@ -128,6 +129,13 @@ impl Convert {
         for argument in &self.lora {
             let adapter = lora::open(argument, console)?;
             options = options.lora(adapter.allow_requantize(self.quant.allow_requantize));
+        }
+        let mixes = &self.quant.quant;
+        if set::is_asked(&self.destination, mixes) {
+            let (dry_run, json, is_weighted) =
+                (self.dry_run, self.json, self.quant.imatrix.is_some());
+            let plan = SetPlan::new(&model, &self.destination, mixes, &options)?;
+            return set::Set { mixes, is_weighted, dry_run, json, started }.run(plan, console);
         }
         let report = match self.format {
             Some(format) if is_piped && !self.dry_run => {

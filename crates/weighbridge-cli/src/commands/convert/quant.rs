@@ -10,9 +10,10 @@ use crate::failure::{Failure, Outcome};
 #[derive(Args)]
 #[command(next_help_heading = "Quantizing")]
 pub(super) struct QuantArgs {
-    /// Quantize with this llama.cpp mix, such as q4_k_m, q5_k_m, q8_0 or iq4_xs
-    #[arg(long, value_name = "MIX")]
-    quant: Option<Mix>,
+    /// Quantize with this llama.cpp mix, such as q4_k_m, q5_k_m, q8_0 or iq4_xs; or with several,
+    /// each to the file that DST names with {quant} in it
+    #[arg(long, value_name = "MIX,...", value_delimiter = ',')]
+    pub(super) quant: Vec<Mix>,
 
     /// Give every matrix the mix's base type
     #[arg(long, requires = "quant")]
@@ -20,7 +21,7 @@ pub(super) struct QuantArgs {
 
     /// Spend precision as this importance matrix from llama-imatrix says
     #[arg(long, value_name = "FILE", requires = "quant")]
-    imatrix: Option<PathBuf>,
+    pub(super) imatrix: Option<PathBuf>,
 
     /// Use the importance matrix only for tensors whose names hold this; may be repeated
     #[arg(long, value_name = "TEXT", requires = "imatrix", conflicts_with = "exclude_weights")]
@@ -69,7 +70,7 @@ pub(super) struct QuantArgs {
 
 impl QuantArgs {
     pub(super) fn quantization(&self) -> Outcome<Option<Quantization>> {
-        let Some(mix) = self.quant else { return Ok(None) };
+        let Some(&mix) = self.quant.first() else { return Ok(None) };
         let mut options = Quantization::new(mix)
             .pure(self.pure)
             .allow_requantize(self.allow_requantize)
