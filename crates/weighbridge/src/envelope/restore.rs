@@ -84,13 +84,22 @@ fn restore_tensors(model: &mut Model, envelope: &Envelope) -> Result<()> {
     let mut tensors = model.take_tensors();
     tensors.sort_by_cached_key(|tensor| place(tensor.name()));
     for tensor in tensors {
-        model.push(match (wrapped.remove(tensor.name()), annotated.get(tensor.name())) {
-            (Some(entry), _) => entry.restore(&tensor)?,
+        let restored = match (wrapped.remove(tensor.name()), annotated.get(tensor.name())) {
+            (Some(entry), _) => {
+                let (restored, vector) = (entry.restore(&tensor)?, tensor.data()?);
+                // Pieces of the vector have no digests of their own.
+                let is_whole = restored.parts.iter().any(|part| part.len == vector.len);
+                if vector.digest().is_some() && !is_whole {
+                    model.backing.push((restored.name.clone(), vector.clone()));
+                }
+                restored
+            }
             (_, Some(entry)) => {
                 entry.restore(tensor).ok_or_else(|| damaged("an annotation does not fit"))?
             }
             _ => tensor,
-        })?;
+        };
+        model.push(restored)?;
     }
     match wrapped.keys().min() {
         Some(name) => Err(damaged("a wrapped tensor is missing").in_tensor(name)),
