@@ -27,7 +27,14 @@ pub(super) fn apply(model: Model, format: Format, options: &mut ConvertOptions) 
         ..arch::Options::default()
     };
     let decode = if is_for_ggml { ops::decoded_for_ggml } else { ops::decoded };
-    lora::merge(model, decode, &options.loras, afterwards, &mapping)
+    let merged = lora::merge(model, decode, &options.loras, afterwards, &mapping);
+    merged.map_err(|error| match error.rule() {
+        // The usual ways on are flags that this format does not take.
+        Some("lora.quantized_base") if format == Format::TRIT => error.with_hint(
+            "merge into a folder with --dtype f32 first, and convert that folder to .trit",
+        ),
+        _ => error,
+    })
 }
 
 /// Every model that values are read from.
