@@ -1,17 +1,20 @@
 //! `weigh cat`.
 
-use std::io::Write;
+use std::fs::{self, File};
+use std::io::{self, Write};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use weighbridge::{ConvertOptions, Format, Model, Part, Tensor, Type};
+use tempfile::NamedTempFile;
+use weighbridge::{ConvertOptions, Format, Model, Part, Tensor, Type, Workers};
 
 use crate::args::{self, SOURCE_HELP};
 use crate::console::{Console, binary_stdout};
 use crate::failure::{Answer, Failure, Outcome};
 
 const CHUNK_LEN: u64 = 1 << 20;
+const DRAFT_PREFIX: &str = ".weigh-cat-";
 
 /// Write one tensor's bytes or values to standard output or a file
 #[derive(Args)]
@@ -63,6 +66,7 @@ impl Cat {
             }
             None => model.tensor(&self.name)?.clone(),
         };
+        let whole = tensor.clone();
         let mut shape = tensor.shape().to_vec();
         if let Some(slice) = &self.slice {
             let cuts = parse_slice(slice, &shape)?;
@@ -72,12 +76,18 @@ impl Cat {
         }
         let parts = self.parts(&tensor)?;
         match self.output.as_deref().filter(|path| *path != Path::new("-")) {
-            None => copy(&parts, &mut binary_stdout()?)?,
-            Some(path) if path.extension().is_some_and(|extension| extension == "npy") => {
-                self.save_array(path, &model, &tensor.reshaped(&shape)?)?;
+            None => copy(&parts, &mut binary_stdout()?, console)?,
+            Some(path) => {
+                self.check_spares_input(path, &model)?;
+                console.stop_cleanly_on_interrupt()?;
+                if path.extension().is_some_and(|extension| extension == "npy") {
+                    self.save_array(path, tensor.reshaped(&shape)?, console)?;
+                } else {
+                    self.save(path, &parts, console)?;
+                }
             }
-            Some(path) => self.save(path, &parts)?,
         }
+        console.notes(&whole.notes());
         Ok(Answer::Yes)
     }
 
@@ -93,23 +103,32 @@ impl Cat {
         Ok(parts)
     }
 
-    fn save_array(&self, path: &Path, model: &Model, tensor: &Tensor) -> Outcome<()> {
-        if let (Ok(source), Ok(existing)) = (self.source.canonicalize(), path.canonicalize())
-            && (existing == source
-                || model.format() == Some(Format::NPY) && existing.starts_with(source))
+    fn check_spares_input(&self, path: &Path, model: &Model) -> Outcome<()> {
+        let (Ok(source), Ok(existing)) = (self.source.canonicalize(), path.canonicalize()) else {
+            return Ok(());
+        };
+        let folder = if source.is_dir() { &self.source } else { parent(&self.source) };
+        let mut side_files = model.side_files().iter().map(|file| folder.join(file.name()));
+        if existing == source
+            || model.format() == Some(Format::NPY) && existing.starts_with(source)
+            || side_files.any(|file| file.canonicalize().is_ok_and(|file| file == existing))
         {
-            return Err(Failure::usage(format!(
-                "{}: this output is also the input",
-                path.display()
-            )));
+            let path = path.display();
+            return Err(Failure::usage(format!("{path}: this output is also the input")));
         }
-        let mut array = Model::new();
-        array.push(tensor.clone())?;
-        weighbridge::convert(&array, path, &ConvertOptions::new().force(self.force))?;
         Ok(())
     }
 
-    fn save(&self, path: &Path, parts: &[&Part]) -> Outcome<()> {
+    fn save_array(&self, path: &Path, tensor: Tensor, console: &Console) -> Outcome<()> {
+        let mut array = Model::new();
+        array.push(tensor)?;
+        let workers = Workers::new().progress(console.listener());
+        let options = ConvertOptions::new().force(self.force).workers(workers);
+        weighbridge::convert(&array, path, &options)?;
+        Ok(())
+    }
+
+    fn save(&self, path: &Path, parts: &[&Part], console: &Console) -> Outcome<()> {
         let problem =
             |text: &dyn std::fmt::Display| Failure::usage(format!("{}: {text}", path.display()));
         if let Ok(existing) = path.canonicalize() {
@@ -121,22 +140,42 @@ impl Cat {
                 return Err(problem(&"cat replaces neither a model nor a device"));
             }
         }
-        let folder = path.parent().unwrap_or(Path::new("."));
-        let mut file = tempfile::Builder::new()
-            .prefix(".weigh-cat-")
-            .make_in(folder, |path| std::fs::File::create_new(path))
-            .map_err(|error| problem(&error))?;
-        copy(parts, &mut file)?;
+        let mut file = draft_of(path).map_err(|error| problem(&error))?;
+        copy(parts, &mut file, console)?;
         file.as_file().sync_all()?;
         file.persist(path).map_err(|error| problem(&error))?;
         Ok(())
     }
 }
 
-fn copy(parts: &[&Part], out: &mut dyn Write) -> Outcome<()> {
+fn parent(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// A hidden file beside `path`, locked while this run lives. Those of killed runs are removed.
+fn draft_of(path: &Path) -> io::Result<NamedTempFile> {
+    for entry in fs::read_dir(parent(path))?.flatten() {
+        // An empty one may be a run's that has yet to take its lock.
+        let is_draft = entry.file_name().to_string_lossy().starts_with(DRAFT_PREFIX)
+            && entry.metadata().is_ok_and(|file| file.is_file() && file.len() > 0);
+        if is_draft && File::open(entry.path()).is_ok_and(|file| file.try_lock().is_ok()) {
+            let _ = fs::remove_file(entry.path());
+        }
+    }
+    let draft = tempfile::Builder::new()
+        .prefix(DRAFT_PREFIX)
+        .make_in(parent(path), |path| File::create_new(path))?;
+    let _ = draft.as_file().try_lock();
+    Ok(draft)
+}
+
+fn copy(parts: &[&Part], out: &mut dyn Write, console: &Console) -> Outcome<()> {
     let mut buffer = Vec::new();
     for part in parts {
         for offset in (0..part.byte_len()).step_by(CHUNK_LEN as usize) {
+            if console.is_interrupted() {
+                return Err(Failure::usage("interrupted"));
+            }
             buffer.resize((part.byte_len() - offset).min(CHUNK_LEN) as usize, 0);
             part.read_at(offset, &mut buffer)?;
             out.write_all(&buffer)?;

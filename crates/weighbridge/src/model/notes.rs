@@ -11,6 +11,12 @@ pub(crate) struct Notes {
     findings: Vec<Finding>,
 }
 
+impl std::fmt::Debug for Notes {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.known.fmt(f)
+    }
+}
+
 impl Notes {
     pub(crate) fn push(&mut self, note: impl Into<String>) {
         self.known.push(note.into());

@@ -1,6 +1,8 @@
 //! A named, shaped set of parts.
 
-use super::{Layout, Metadata, Name, Part, Quantization, Type};
+use std::sync::Arc;
+
+use super::{Layout, Metadata, Name, Notes, Part, Quantization, Type};
 use crate::error::{Error, Result};
 use crate::io::View;
 
@@ -23,6 +25,8 @@ pub struct Tensor {
     /// start with the format's name, such as `hurray.statistics`. Only that format's writer reads
     /// them, and it trusts none: they may have come from an envelope.
     pub(crate) leftovers: Metadata,
+    /// Of the casts that a caller made of it.
+    pub(crate) notes: Option<Arc<Notes>>,
 }
 
 /// The product of `shape`, or `None` if it overflows. A zero does not excuse the other axes, so
@@ -156,6 +160,7 @@ impl Tensor {
             members: Vec::new(),
             attributes: Metadata::new(),
             leftovers: Metadata::new(),
+            notes: None,
         }
     }
 

@@ -19,8 +19,17 @@ impl Tensor {
     }
 
     /// The same values as a dense tensor of `dtype`: cast, quantized or decoded as they are read.
+    /// Values that overflow are counted in its [`notes`](Self::notes).
     pub fn cast(&self, dtype: Type) -> Result<Tensor> {
-        cast(self, dtype, &mut Notes::default())
+        let mut notes = self.notes.as_deref().cloned().unwrap_or_default();
+        let tensor = cast(self, dtype, &mut notes)?;
+        Ok(Tensor { notes: Some(notes.into()), ..tensor })
+    }
+
+    /// What came to light while the result of a [`cast`](Self::cast) was read, whole or in slices.
+    /// The text quotes its name: [`escape`](crate::escape) it for a terminal.
+    pub fn notes(&self) -> Vec<String> {
+        self.notes.as_deref().map_or(Vec::new(), Notes::findings)
     }
 
     /// The box that `ranges` cuts from the leading axes; the other axes stay whole. Only its bytes
