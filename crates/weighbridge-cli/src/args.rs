@@ -7,7 +7,7 @@ use weighbridge::{Model, Workers};
 use wildmatch::WildMatch;
 
 use crate::console::Console;
-use crate::failure::Outcome;
+use crate::failure::{Failure, Outcome};
 use crate::units;
 
 pub(crate) const SOURCE_HELP: &str = "A file, any part of a split model, an index, a folder, hf://OWNER/NAME[@REV][/FILE], or - for standard input";
@@ -55,6 +55,19 @@ impl WorkerArgs {
         match self.memory {
             Some(bytes) => workers.memory(bytes),
             None => workers,
+        }
+    }
+}
+
+/// The text of a file that a flag names: UTF-8 or, after a byte order mark, UTF-16.
+pub(crate) fn read_text(path: &Path) -> Outcome<String> {
+    let problem =
+        |text: &dyn std::fmt::Display| Failure::usage(format!("{}: {text}", path.display()));
+    let bytes = std::fs::read(path).map_err(|error| problem(&error))?;
+    match encoding_rs::UTF_8.decode(&bytes) {
+        (text, _, false) => Ok(text.into()),
+        (_, encoding, true) => {
+            Err(problem(&format!("this is not {} text; save it as UTF-8", encoding.name())))
         }
     }
 }

@@ -42,7 +42,7 @@ pub(crate) const CONTAINERS: &[&dyn Container] = &[
 ];
 
 /// How many bytes [`Container::recognizes`] is shown, if the source has that many.
-pub(crate) const HEAD_LEN: u64 = 256;
+pub(crate) const HEAD_LEN: u64 = 512;
 
 /// The name of a tensor that is all of its file and has none of its own.
 const LONE_TENSOR: &str = "tensor";

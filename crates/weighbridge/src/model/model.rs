@@ -18,6 +18,8 @@ pub struct Model {
     positions: HashMap<Name, usize>,
     pub(crate) metadata: Metadata,
     pub(crate) side_files: Vec<SideFile>,
+    /// The files and folders beside it that are neither weights nor side files.
+    pub(crate) strays: Vec<String>,
     pub(crate) format: Option<Format>,
     /// The weight files that it was read from, the root or first part first.
     pub(crate) sources: Vec<Source>,

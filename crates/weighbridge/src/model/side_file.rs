@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use serde::de::DeserializeOwned;
 
 use super::{Part, Type};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::io::Source;
 
 /// The largest real tokenizer files are some 40 MB.
@@ -78,13 +78,8 @@ impl SideFile {
                 .with_hint("save the file as UTF-8")
                 .in_file(&self.name)
         })?;
-        if text.starts_with("version https://git-lfs") {
-            return Err(Error::malformed(
-                "open.lfs_pointer",
-                "this is a Git LFS pointer, not the file",
-            )
-            .with_hint("run `git lfs pull` in the repository")
-            .in_file(&self.name));
+        if let Some(pointer) = Self::lfs_pointer(&text) {
+            return Err(pointer.in_file(&self.name));
         }
         Ok(if text.contains('\r') {
             text.replace("\r\n", "\n").replace('\r', "\n")
@@ -95,10 +90,34 @@ impl SideFile {
 
     /// Its JSON. The bare `NaN` and `Infinity` that Python writes read as strings.
     pub(crate) fn json<T: DeserializeOwned>(&self) -> Result<T> {
-        serde_json::from_str(&quote_non_finite(&self.text()?)).map_err(|error| {
-            Error::malformed("side_file.json", format!("cannot read its JSON: {error}"))
-                .in_file(&self.name)
-        })
+        let text = self.text()?;
+        let text = quote_non_finite(&text);
+        serde_json::from_str(&text)
+            .map_err(|error| Self::bad_json(&text, &error).in_file(&self.name))
+    }
+
+    /// Quotes the place in `text`, which shows a comment or a web page for what it is.
+    pub(crate) fn bad_json(text: &str, error: &serde_json::Error) -> Error {
+        const AROUND: usize = 24;
+        let line = text.lines().nth(error.line().saturating_sub(1)).unwrap_or("").as_bytes();
+        let at = error.column().min(line.len());
+        let near = &line[at.saturating_sub(AROUND)..line.len().min(at + AROUND)];
+        let near = String::from_utf8_lossy(near);
+        let message = match (text.trim(), error.is_eof()) {
+            ("", _) => "the file is empty".to_owned(),
+            (_, true) => format!("its JSON is cut short: {error}"),
+            (_, false) => format!("cannot read its JSON: {error}, near `{}`", near.trim()),
+        };
+        Error::malformed("side_file.json", message)
+    }
+
+    /// The error for `text`, if Git left it in place of a large file.
+    pub(crate) fn lfs_pointer(text: &str) -> Option<Error> {
+        let rest = text.strip_prefix("version https://git-lfs")?;
+        let size = rest.lines().find_map(|line| line.strip_prefix("size ")).unwrap_or("?").trim();
+        let message = format!("this is a Git LFS pointer to {size} bytes, not the file");
+        let error = Error::new(ErrorKind::Unrecognized, message).with_rule("open.lfs_pointer");
+        Some(error.with_hint("run `git lfs pull` in the repository"))
     }
 }
 

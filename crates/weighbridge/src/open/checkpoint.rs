@@ -20,7 +20,12 @@ pub(super) fn read(
     names: &[String],
 ) -> Result<Option<(Model, Vec<String>)>> {
     let has = |name: &str| names.iter().any(|present| present == name);
-    let text = has(STATE_FILE).then(|| state_text(listing)).transpose()?;
+    let state_text = || match state_text(listing) {
+        // Without an optimizer beside it, it may be another trainer's.
+        Err(error) if error.kind() != ErrorKind::Io && !has(OPTIMIZER_FILE) => Ok(String::new()),
+        outcome => outcome,
+    };
+    let text = has(STATE_FILE).then(state_text).transpose()?;
     let hint = "name its .safetensors file to read the weights alone";
     let text = match text {
         Some(text) if has(OPTIMIZER_FILE) || text.contains(MARKER) => text,
@@ -42,7 +47,7 @@ pub(super) fn read(
     let mut model = detect::read_in(listing, weights)?;
     let optimizer = has(OPTIMIZER_FILE).then(|| listing.open(OPTIMIZER_FILE)).transpose()?;
     // A trainer may be running, and files of two of its saves do not belong together.
-    if state_text(listing)? != text {
+    if state_text()? != text {
         return Err(Error::new(
             ErrorKind::Io,
             "the checkpoint was saved while it was being opened",
@@ -59,13 +64,11 @@ pub(super) fn read(
     Ok(Some((model, used.map(str::to_owned).collect())))
 }
 
-/// Empty if the file is too large to be Fucina's, or is not text.
 fn state_text(listing: &dyn Listing) -> Result<String> {
     let source = listing.open(STATE_FILE)?;
-    let text =
-        (source.len() <= LARGEST_STATE).then(|| SideFile::of_source(STATE_FILE, &source).text());
-    match text {
-        Some(Err(error)) if error.kind() == ErrorKind::Io => Err(error),
-        text => Ok(text.and_then(Result::ok).unwrap_or_default()),
+    if source.len() > LARGEST_STATE {
+        let message = format!("a checkpoint's state may have at most {LARGEST_STATE} bytes");
+        return Err(Error::over_limit("side_file.size", message).in_file(&source));
     }
+    SideFile::of_source(&source.to_string(), &source).text()
 }

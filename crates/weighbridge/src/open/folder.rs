@@ -7,6 +7,7 @@ use super::{checkpoint, detect, shards, zt_shards};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::safetensors::index;
 use crate::format::{self, Numbered};
+use crate::io::Source;
 use crate::model::{Format, Model, SideFile};
 
 /// Where a folder has several models, the first of these is the one meant.
@@ -24,12 +25,16 @@ const USUAL_NAMES: [&str; 5] = [
     "adapter_model.bin",
 ];
 
+/// Git LFS allows its pointers no more.
+const LARGEST_POINTER: u64 = 1024;
+
 /// The model in a folder, with its side files.
 pub(super) fn read(listing: &dyn Listing) -> Result<Model> {
     let names = listing.names()?;
     let (mut model, used) = match checkpoint::read(listing, &names)? {
         Some(checkpoint) => checkpoint,
-        None => read_weights(listing, &choose_weights(&names).map_err(|e| e.in_file(listing))?)?,
+        None => read_weights(listing, &choose_weights(&names).map_err(|e| e.in_file(listing))?)
+            .map_err(|error| with_all_pointers(error, listing, &names))?,
     };
     let is_weights = |name: &str| {
         format::by_extension(name).is_some() || OTHER_WEIGHTS.contains(&extension(name))
@@ -49,6 +54,12 @@ pub(super) fn read(listing: &dyn Listing) -> Result<Model> {
     if model.format != Some(Format::GGUF) {
         let unused = Vec::from_iter(names.into_iter().filter(|name| !used.contains(name)));
         add_side_files(&mut model, listing, &unused)?;
+        let is_stray = |name: &&String| {
+            !(is_weights(name) || SideFile::is_side_file(name) || name.ends_with(index::SUFFIX))
+        };
+        let outermost = |name: &String| name.split_inclusive('/').next().map(str::to_owned);
+        model.strays = unused.iter().filter(is_stray).filter_map(outermost).collect();
+        model.strays.dedup();
     }
     Ok(model)
 }
@@ -138,10 +149,31 @@ fn choose_weights(names: &[String]) -> Result<String> {
 
 fn add_side_files(model: &mut Model, listing: &dyn Listing, names: &[String]) -> Result<()> {
     for name in names.iter().filter(|name| SideFile::is_side_file(name)) {
-        model.side_files.push(SideFile::of_source(name, &listing.open(name)?));
+        let source = listing.open(name)?;
+        if let Some(pointer) = lfs_pointer(&source)? {
+            model.notes.push(pointer.to_string().replace("\nhint:", ";"));
+        }
+        model.side_files.push(SideFile::of_source(name, &source));
     }
     model.label = listing.label();
     Ok(())
+}
+
+/// A clone that has one pointer has more, and one message lists them all.
+fn with_all_pointers(error: Error, listing: &dyn Listing, names: &[String]) -> Error {
+    if error.rule() != Some("open.lfs_pointer") {
+        return error;
+    }
+    let pointers = names.iter().filter_map(|name| lfs_pointer(&listing.open(name).ok()?).ok()?);
+    Error::all(pointers.collect(), "files are Git LFS pointers").err().unwrap_or(error)
+}
+
+fn lfs_pointer(source: &Source) -> Result<Option<Error>> {
+    if source.len() > LARGEST_POINTER || !source.is_local() {
+        return Ok(None);
+    }
+    let bytes = source.read_vec(0, source.len())?;
+    Ok(SideFile::lfs_pointer(&String::from_utf8_lossy(&bytes)).map(|error| error.in_file(source)))
 }
 
 fn extension(name: &str) -> &str {

@@ -5,6 +5,7 @@ mod detect;
 mod folder;
 #[cfg(feature = "hub")]
 mod hub;
+mod impostor;
 mod listing;
 mod one;
 mod shards;

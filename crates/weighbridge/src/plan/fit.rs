@@ -39,6 +39,10 @@ pub(crate) fn fit(
     if options.is_folder && model.metadata.get("format").is_none() {
         model.metadata.set("format", "pt");
     }
+    if !model.strays.is_empty() {
+        let strays = std::mem::take(&mut model.strays).join(", ");
+        model.notes.push(format!("left out, as neither weights nor side files: {strays}"));
+    }
     sealer.seal(&mut model, options.is_folder, options.may_shard)?;
     for warning in container.warnings(&model).into_iter().chain(tied_note(&model, container)) {
         model.notes.push(warning);

@@ -65,7 +65,7 @@ impl Meta {
         let mut model = args::open(&self.source, console)?;
         match self.output.as_deref().or(self.in_place.then_some(&*self.source)) {
             Some(destination) => {
-                self.edit(model.metadata_mut())?;
+                self.edit(model.metadata_mut(), console)?;
                 self.save(&model, destination, console)?;
             }
             None => self.show(model.with_training_state()?.metadata(), console)?,
@@ -87,7 +87,7 @@ impl Meta {
         let value = metadata.get(key).ok_or_else(|| no_such_key(key))?;
         match value.as_str() {
             _ if self.json => console.json(&entry((key, value))),
-            // Exactly, so that `--set-file` takes it back unchanged.
+            // Exactly, so that `--set-file` takes it back.
             Some(text) if !std::io::stdout().is_terminal() => console.print(text),
             Some(text) => {
                 console.print(&String::from_iter(text.split('\n').map(|line| escape(line) + "\n")))
@@ -96,7 +96,7 @@ impl Meta {
         }
     }
 
-    fn edit(&self, metadata: &mut Metadata) -> Outcome<()> {
+    fn edit(&self, metadata: &mut Metadata, console: &Console) -> Outcome<()> {
         for key in &self.unset {
             metadata.remove(key).ok_or_else(|| no_such_key(key))?;
         }
@@ -105,7 +105,7 @@ impl Meta {
             metadata.set(key, value);
         }
         for assignment in &self.set_file {
-            let (key, text) = parse::file_assignment(assignment)?;
+            let (key, text) = parse::file_assignment(assignment, console)?;
             metadata.set(key, text);
         }
         Ok(())

@@ -5,6 +5,8 @@ use std::str::FromStr;
 use serde_json::Value as Json;
 use weighbridge::{Array, Metadata, Value};
 
+use crate::args;
+use crate::console::Console;
 use crate::failure::{Failure, Outcome};
 
 type Parse = fn(&str, bool) -> Option<Value>;
@@ -44,12 +46,16 @@ pub(super) fn assignment<'a>(text: &'a str, metadata: &Metadata) -> Outcome<(&'a
     Ok((key, value))
 }
 
-/// `KEY=PATH`. An editor's byte order mark is not part of the text.
-pub(super) fn file_assignment(text: &str) -> Outcome<(&str, String)> {
+/// `KEY=PATH`. CRLF on every line is an editor's doing, and becomes LF. A mixture is kept.
+pub(super) fn file_assignment<'a>(text: &'a str, console: &Console) -> Outcome<(&'a str, String)> {
     let (key, path) = split(text, "KEY=PATH")?;
-    let text = std::fs::read_to_string(path)
-        .map_err(|error| Failure::usage(format!("{path}: {error}")))?;
-    Ok((key, text.strip_prefix('\u{feff}').unwrap_or(&text).to_owned()))
+    let text = args::read_text(path.as_ref())?;
+    let count = text.matches("\r\n").count();
+    if count == 0 || count != text.matches('\n').count() {
+        return Ok((key, text));
+    }
+    console.notes(&[format!("the CRLF line ends of {path} are stored as LF")]);
+    Ok((key, text.replace("\r\n", "\n")))
 }
 
 fn split<'a>(text: &'a str, form: &str) -> Outcome<(&'a str, &'a str)> {

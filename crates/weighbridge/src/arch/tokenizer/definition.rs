@@ -12,7 +12,7 @@ use super::vocabulary::{TokenType, Vocabulary};
 use super::{DEFINITION, special, splitter};
 use crate::arch::config::Settings;
 use crate::error::{Error, Result};
-use crate::model::{Array, Model};
+use crate::model::{Array, Model, SideFile};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Kind {
@@ -68,12 +68,19 @@ pub(super) struct Algorithm<'a> {
     end_of_word_suffix: Option<String>,
 }
 
+/// Without the blanks that editors leave after a line and after the last: no token of these files
+/// has one. Other white space, such as U+2028, is a token in some vocabularies.
+fn token_lines<'t>(text: &'t str, file: &str) -> Result<impl Iterator<Item = &'t str> + use<'t>> {
+    match text.trim_ascii_end() {
+        "" => Err(Error::malformed("side_file.empty", "the file is empty").in_file(file)),
+        text => Ok(text.lines().map(str::trim_ascii_end)),
+    }
+}
+
 impl<'a> Definition<'a> {
     pub(super) fn parse(text: &'a str) -> Result<Self> {
-        serde_json::from_str(text).map_err(|error| {
-            Error::malformed("side_file.json", format!("cannot read its JSON: {error}"))
-                .in_file(DEFINITION)
-        })
+        serde_json::from_str(text)
+            .map_err(|error| SideFile::bad_json(text, &error).in_file(DEFINITION))
     }
 
     /// What `vocab.json` with `merges.txt`, or `vocab.txt`, stand for.
@@ -85,16 +92,18 @@ impl<'a> Definition<'a> {
             definition.model.vocab.0 =
                 ids.into_iter().map(|(text, id)| (text.into(), id)).collect();
             let merges = merges.text()?;
-            let lines =
-                merges.lines().filter(|line| !line.is_empty() && !line.starts_with("#version"));
+            let lines = token_lines(&merges, "merges.txt")?
+                .filter(|line| !line.is_empty() && !line.starts_with("#version"));
             lines.for_each(|line| definition.model.merges.push(line));
             let class = settings.text("tokenizer_class").unwrap_or("GPT2Tokenizer");
             splitter::imply(class, &mut definition);
             definition.decoder = json!({"type": "ByteLevel"});
         } else if let [.., Some(vocabulary)] = files {
             let text = vocabulary.text()?;
-            definition.model.vocab.0 =
-                text.lines().map(|line| line.to_owned().into()).zip(0..).collect();
+            definition.model.vocab.0 = token_lines(&text, "vocab.txt")?
+                .map(|line| line.to_owned().into())
+                .zip(0..)
+                .collect();
             definition.model.continuing_subword_prefix = Some("##".into());
             let lowercase = settings.flag("do_lower_case").unwrap_or(true);
             definition.normalizer = json!({"type": "BertNormalizer", "lowercase": lowercase});

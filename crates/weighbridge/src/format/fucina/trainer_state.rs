@@ -5,7 +5,7 @@ use std::fmt::{Display, Write as _};
 use serde_json::{Map, Value as Json};
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::model::Value;
+use crate::model::{SideFile, Value};
 
 /// The value of `format`. Hugging Face's trainer has a file of the same name without it.
 pub(crate) const MARKER: &str = "fucina.training_checkpoint";
@@ -81,7 +81,7 @@ impl TrainerState {
     /// Parses the file's text. Unknown keys are ignored.
     pub fn from_json(text: &str) -> Result<Self> {
         let object: Map<String, Json> = serde_json::from_str(text)
-            .map_err(|error| Error::malformed(RULE, format!("cannot read its JSON: {error}")))?;
+            .map_err(|error| SideFile::bad_json(text, &error).with_rule(RULE))?;
         if object.get("format").and_then(Json::as_str) != Some(MARKER) {
             return Err(Error::malformed(RULE, format!("it must be {MARKER}")).at_key("format"));
         }

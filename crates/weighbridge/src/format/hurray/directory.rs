@@ -87,7 +87,10 @@ impl Directory {
         let end = source.len() - TRAILER_LEN;
         let trailer = source.read_vec(end, TRAILER_LEN)?;
         if end < HEADER_LEN || !trailer.ends_with(wire::MAGIC) {
-            let message = "it does not end with a trailer: it is cut short, or has bytes appended";
+            let message = format!(
+                "its {} bytes do not end in a trailer: it is cut short, or has bytes appended",
+                source.len()
+            );
             return Err(
                 Error::malformed("hurray.trailer", message).with_hint("download or copy it again")
             );

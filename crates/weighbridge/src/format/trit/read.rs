@@ -180,7 +180,8 @@ fn check_extents(records: &[Record], payload_start: u64, file_len: u64) -> Resul
         let end = u128::from(payload_start) + u128::from(*offset) + u128::from(*len);
         if end > file_len.into() {
             let message = format!("cut short: {end} bytes expected, {file_len} present");
-            return Err(Error::malformed("trit.bounds", message).in_tensor(name));
+            let error = Error::malformed("trit.bounds", message).in_tensor(name);
+            return Err(error.with_hint("download or copy it again"));
         }
     }
     let mut by_offset: Vec<_> = records.iter().filter(|record| record.len > 0).collect();

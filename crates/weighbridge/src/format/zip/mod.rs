@@ -41,7 +41,15 @@ pub(super) fn first_name(head: &[u8]) -> Option<&[u8]> {
 pub(super) fn entries(source: &Source) -> Result<IndexMap<Name, Part>> {
     let mut buffer = vec![0; rawzip::MAX_CENTRAL_DIRECTORY_RECORD_SIZE];
     let archive = ZipLocator::new().locate_in_reader(Positional(source), &mut buffer, source.len());
-    let archive = archive.map_err(|(_, error)| fault(error))?;
+    let archive = archive.map_err(|(_, error)| match error.kind() {
+        rawzip::ErrorKind::MissingEndOfCentralDirectory => {
+            let len = source.len();
+            let message =
+                format!("it is cut short: its {len} bytes do not end in a zip archive's directory");
+            Error::malformed("zip.truncated", message).with_hint("download or copy it again")
+        }
+        _ => fault(error),
+    })?;
     let spool = Arc::new(Spool::default());
     let (mut entries, mut claimed, mut count) = (IndexMap::new(), 0_u64, 0_u64);
     let mut records = archive.entries(&mut buffer);
@@ -112,11 +120,6 @@ fn fault(error: rawzip::Error) -> Error {
         rawzip::ErrorKind::IO(error) if error.kind() != io::ErrorKind::UnexpectedEof => {
             error.into()
         }
-        rawzip::ErrorKind::MissingEndOfCentralDirectory => Error::malformed(
-            "zip.truncated",
-            "the file is cut short: it does not end with a zip archive's directory",
-        )
-        .with_hint("download or copy it again"),
         _ => Error::malformed("zip.directory", format!("the zip archive is damaged: {text}")),
     }
 }

@@ -72,8 +72,12 @@ impl Footer {
         source.read_at(len - FOOTER_LEN, bytemuck::cast_slice_mut(&mut words))?;
         let [offset, manifest_len, hash, version_and_reserved, magic] = words;
         if magic.to_le_bytes() != MAGIC {
-            let message = format!("its {len} bytes do not end in a footer: it may be cut short");
-            return Err(Error::malformed("zt.footer_magic", message));
+            let message = format!(
+                "its {len} bytes do not end in a footer: it is cut short, or has bytes appended"
+            );
+            return Err(
+                Error::malformed("zt.footer_magic", message).with_hint("download or copy it again")
+            );
         }
         let (version, reserved) =
             (version_and_reserved as u32, (version_and_reserved >> 32) as u32);
