@@ -3,5 +3,6 @@
 mod command;
 mod converting;
 mod inspecting;
+mod jobs;
 mod sets;
 mod trit;

@@ -96,7 +96,7 @@ impl Checkpoint {
         outputs.push(output(STATE_FILE, state));
         let destination = Destination::checkpoint(folder, weights_file, OPTIMIZER_FILE)?;
         let publishing = Publishing { replace: true, sync: true };
-        exec::stage(&destination, &outputs, publishing, workers)?.publish()
+        exec::stage(&destination, &outputs, None, publishing, workers)?.publish()
     }
 }
 

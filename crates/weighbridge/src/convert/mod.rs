@@ -3,7 +3,9 @@
 mod adapters;
 mod digests;
 mod earlier;
+mod fingerprint;
 mod fucina;
+mod jobs;
 mod options;
 mod read_back;
 mod report;
@@ -23,7 +25,7 @@ pub use stream_writer::StreamWriter;
 pub use ternarize::EmbedType;
 
 use crate::error::{Error, Result};
-use crate::exec::{self, Publishing};
+use crate::exec::{self, Publishing, Staged};
 use crate::format::fucina::{ADAPTERS_FILE, OPTIMIZER_FILE};
 use crate::format::{self, Script};
 use crate::mix::{self, Mixed};
@@ -133,6 +135,7 @@ pub struct Plan {
     outputs: Vec<Output>,
     /// Parts of the source whose digests writing would not check.
     unchecked: Vec<Part>,
+    inputs: fingerprint::Inputs,
     options: ConvertOptions,
     report: Report,
 }
@@ -209,7 +212,8 @@ impl Plan {
         let scripts = || outputs.iter().map(|output| &output.script);
         let unchecked =
             sources.iter().flat_map(|source| digests::not_copied(source, scripts())).collect();
-        Ok(Self { destination, outputs, unchecked, options, report })
+        let inputs = fingerprint::Inputs::new(model, asked);
+        Ok(Self { destination, outputs, unchecked, inputs, options, report })
     }
 
     /// What running would write.
@@ -218,10 +222,15 @@ impl Plan {
     }
 
     /// Writes it.
-    pub fn run(self) -> Result<Report> {
-        let Self { destination, outputs, unchecked, options, mut report } = self;
+    pub fn run(mut self) -> Result<Report> {
+        if self.options.resume {
+            return self.finish();
+        }
+        let resumable = self.identity_for_resuming();
+        let Self { destination, outputs, unchecked, options, .. } = &self;
+        let mut report = self.report.clone();
         if let ([only], true) = (&outputs[..], destination.is_device()) {
-            digests::check(&unchecked, &options.workers)?;
+            digests::check(unchecked, &options.workers)?;
             ternarize::measure(&report.model, &options.workers)?;
             let path = destination.path_of(&only.name);
             let len = exec::stream_to_path(&only.script, &path, &options.workers)?;
@@ -231,16 +240,23 @@ impl Plan {
         }
         let names = Vec::from_iter(outputs.iter().map(|output| output.name.as_str()));
         destination.replaced(&names, options.force)?;
-        digests::check(&unchecked, &options.workers)?;
+        digests::check(unchecked, &options.workers)?;
         ternarize::measure(&report.model, &options.workers)?;
         let publishing = Publishing { replace: options.force, sync: !options.skip_sync };
-        let staged = exec::stage(&destination, &outputs, publishing, &options.workers)?;
+        let resumable = resumable.as_ref().map(|(identity, shards)| (identity, &shards[..]));
+        let staged = exec::stage(destination, outputs, resumable, publishing, &options.workers)?;
+        self.publish(staged, report)
+    }
+
+    fn publish(&self, staged: Staged, mut report: Report) -> Result<Report> {
+        let Self { destination, outputs, options, .. } = self;
+        let names = Vec::from_iter(outputs.iter().map(|output| output.name.as_str()));
         let paths = names.iter().map(|name| destination.path_of(name));
         report.set_files(paths.zip(staged.sizes.iter().copied()), true);
         report.add_findings();
         let start = names.last().copied().unwrap_or_default();
         if options.verify {
-            read_back::check(&staged.folder().join(start), &destination, &report.model, &options)?;
+            read_back::check(&staged.folder().join(start), destination, &report.model, options)?;
         }
         if options.in_place {
             let mode = destination.path_of(start).metadata()?.permissions();

@@ -37,6 +37,7 @@ pub struct ConvertOptions {
     pub(super) verify: bool,
     pub(super) in_place: bool,
     pub(super) force: bool,
+    pub(super) resume: bool,
     pub(super) skip_sync: bool,
     pub(super) workers: Workers,
 }
@@ -174,6 +175,13 @@ impl ConvertOptions {
     /// Replaces an existing destination, unless it is one of the inputs.
     pub fn force(mut self, force: bool) -> Self {
         self.force = force;
+        self
+    }
+
+    /// Keeps the shards that an earlier attempt at the same plan finished, and refuses those of
+    /// another plan. Shards that this attempt finishes outlast its failure.
+    pub fn resume(mut self, resume: bool) -> Self {
+        self.resume = resume;
         self
     }
 

@@ -128,6 +128,11 @@ fn destinations(
     if mixes.is_empty() || options.in_place {
         return Err(refusal("a set needs at least one mix, and cannot be written in place"));
     }
+    if options.resume {
+        return Err(
+            refusal("a set of mixes cannot be resumed").with_hint("convert once for each mix")
+        );
+    }
     let destination = |(position, mix): (usize, &Mix)| {
         if mixes[..position].contains(mix) {
             return Err(refusal(&format!("the mix {mix} is named twice")));

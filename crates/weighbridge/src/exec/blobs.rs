@@ -13,6 +13,8 @@ use crate::format::{Blob, Home, Script, Step};
 use crate::io::Scratch;
 use crate::model::Part;
 
+/// The blobs of one file. None is compared with another shard's, which may be written elsewhere.
+#[derive(Default)]
 pub(super) struct Blobs {
     sharing: Sharing,
     /// How many blobs of each length are still to come. Only those can be duplicates.
@@ -31,17 +33,14 @@ struct Current {
 }
 
 impl Blobs {
-    pub(super) fn new<'a>(scripts: impl Iterator<Item = &'a Script>) -> Self {
-        let (mut sharing, mut coming) = (None, HashMap::new());
-        for script in scripts {
-            sharing.get_or_insert_with(|| Sharing::new(&script.existing));
-            for step in script.steps() {
-                if let Step::Blob(blob) = step {
-                    *coming.entry(blob.part.len).or_default() += 1;
-                }
+    pub(super) fn new(script: &Script) -> Self {
+        let mut coming = HashMap::new();
+        for step in script.steps() {
+            if let Step::Blob(blob) = step {
+                *coming.entry(blob.part.len).or_default() += 1;
             }
         }
-        Self { sharing: sharing.unwrap_or_default(), coming, spool: None, current: None }
+        Self { sharing: Sharing::new(&script.existing), coming, spool: None, current: None }
     }
 
     /// Takes a blob's next chunk, and the same as a frame if it is to be compressed. After the last

@@ -7,8 +7,10 @@ mod blobs;
 mod digests;
 mod folder;
 mod pipeline;
+mod receipt;
 mod set;
 mod sharing;
+mod shelf;
 mod sink;
 mod spans;
 mod staging;
@@ -19,7 +21,9 @@ use std::fs::File;
 use std::io::Write;
 use std::path::Path;
 
+pub(crate) use receipt::Identity;
 pub(crate) use set::{Member, stage_set};
+pub(crate) use shelf::Shelf;
 pub(crate) use workers::Meter;
 pub use workers::{Progress, Workers};
 
@@ -47,36 +51,64 @@ pub(crate) struct Staged<'a> {
     pub(crate) sizes: Vec<u64>,
 }
 
-/// Writes `outputs` out of sight.
+/// Writes `outputs` out of sight. `resumable` is the plan's identity and its shards' places among
+/// them, for a run that is to be continued if it is killed.
 pub(crate) fn stage<'a>(
     destination: &'a Destination,
     outputs: &'a [Output],
+    resumable: Option<(&Identity, &[usize])>,
     publishing: Publishing,
     workers: &Workers,
 ) -> Result<Staged<'a>> {
     let scripts = outputs.iter().map(|output| &output.script);
     let total = scripts.clone().map(Script::least_len).fold(0, u64::saturating_add);
+    let staging = begin(destination, publishing)?;
+    staging.check_space(total).map_err(|error| error.in_file(destination))?;
+    let mut writer = Writer::new(scripts, workers);
+    for (number, output) in outputs.iter().enumerate() {
+        let file = write_output(destination, output, &staging, &mut writer)?;
+        if let Some((plan, _)) = resumable.filter(|(_, shards)| shards.contains(&number)) {
+            shelf::leave_receipt(destination, &staging, &writer.receipt(plan, output, &file)?)
+                .map_err(|error| error.in_file(destination))?;
+        }
+    }
+    Ok(Staged::new(destination, outputs, staging, &writer))
+}
+
+fn begin(destination: &Destination, publishing: Publishing) -> Result<Staging> {
     // Staging sweeps only where it builds, which may be beside the folder.
     if destination.is_folder() {
         journal::sweep(&destination.folder);
     }
-    let staging = Staging::create(&folder::staging_home(destination), publishing)
-        .map_err(|error| error.in_file(destination))?;
-    staging.check_space(total).map_err(|error| error.in_file(destination))?;
-    let mut writer = Writer::new(scripts, workers);
-    for output in outputs {
-        let mut write = || {
-            let file = staging.create_file(&output.name)?;
-            writer.write_file(&output.script, &file)?;
-            staging.sync(&file)
-        };
-        write().map_err(|error| error.in_file(destination.folder.join(&output.name).display()))?;
-    }
-    let names = outputs.iter().map(|output| output.name.as_str()).collect();
-    Ok(Staged { destination, names, staging, sizes: writer.sizes() })
+    Staging::create(&folder::staging_home(destination), publishing)
+        .map_err(|error| error.in_file(destination))
 }
 
-impl Staged<'_> {
+fn write_output(
+    destination: &Destination,
+    output: &Output,
+    staging: &Staging,
+    writer: &mut Writer,
+) -> Result<File> {
+    let mut write = || {
+        let file = staging.create_file(&output.name)?;
+        writer.write_file(&output.script, &file)?;
+        staging.sync(&file).map(|()| file)
+    };
+    write().map_err(|error| error.in_file(destination.folder.join(&output.name).display()))
+}
+
+impl<'a> Staged<'a> {
+    fn new(
+        destination: &'a Destination,
+        outputs: &'a [Output],
+        staging: Staging,
+        writer: &Writer,
+    ) -> Self {
+        let names = outputs.iter().map(|output| output.name.as_str()).collect();
+        Self { destination, names, staging, sizes: writer.sizes() }
+    }
+
     /// Where the files lie meanwhile.
     pub(crate) fn folder(&self) -> std::path::PathBuf {
         self.staging.fresh()

@@ -8,12 +8,15 @@ use std::fs::File;
 use std::io::{self, Seek, SeekFrom, Write};
 
 use super::blobs::Blobs;
+use super::receipt::{Identity, Placed, Receipt};
 use super::sink::{Sink, clone_into};
 use super::{Meter, Workers};
 use crate::error::Result;
 use crate::format::zt::seekable;
-use crate::format::{Committed, FileHash, Script, Step};
+use crate::format::{Committed, FileHash, Home, Script, Step};
+use crate::io::Source;
 use crate::model::{ContentRule, Data, Digest, DigestAlgorithm, Hasher, Part};
+use crate::plan::Output;
 
 /// Three frames in flight, each also compressed, and the compressor's tables.
 const MEMORY_TO_COMPRESS: u64 = 8 << 20;
@@ -54,15 +57,11 @@ enum Job<'a> {
 }
 
 impl<'a> Writer<'a> {
-    pub(super) fn new<'s>(
-        scripts: impl Iterator<Item = &'s Script> + Clone,
-        workers: &'a Workers,
-    ) -> Self {
-        let total =
-            scripts.clone().flat_map(Script::steps).map(work_len).fold(0, u64::saturating_add);
+    pub(super) fn new<'s>(scripts: impl Iterator<Item = &'s Script>, workers: &'a Workers) -> Self {
+        let total = scripts.flat_map(Script::steps).map(work_len).fold(0, u64::saturating_add);
         let committer = Committer {
             committed: Committed::default(),
-            blobs: Blobs::new(scripts),
+            blobs: Blobs::default(),
             hashers: Vec::new(),
             meter: workers.meter(total),
         };
@@ -80,7 +79,8 @@ impl<'a> Writer<'a> {
             self.committer.meter.advance(part.len)?;
             (steps, position) = (rest, part.len);
         }
-        let field = self.run(steps, Sink::new(&mut { file }, Some(file), position, script.hash))?;
+        let field =
+            self.run(script, steps, Sink::new(&mut { file }, Some(file), position, script.hash))?;
         if let (Some(FileHash::Field { at, .. }), Some(field)) = (script.hash, field) {
             file.seek(SeekFrom::Start(at))?;
             file.write_all(&field)?;
@@ -94,7 +94,9 @@ impl<'a> Writer<'a> {
         out: &mut (dyn Write + Send),
     ) -> Result<()> {
         if !matches!(script.hash, Some(FileHash::Field { .. })) {
-            return self.run(script.steps(), Sink::new(out, None, 0, script.hash)).map(drop);
+            return self
+                .run(script, script.steps(), Sink::new(out, None, 0, script.hash))
+                .map(drop);
         }
         let mut whole = tempfile::tempfile()?;
         self.write_file(script, &whole)?;
@@ -103,14 +105,53 @@ impl<'a> Writer<'a> {
         Ok(out.flush()?)
     }
 
+    /// Goes on as if `script` had been written. Without its `receipt`, no deferred step may follow
+    /// that depends on it.
+    pub(super) fn pass_over(&mut self, script: &Script, receipt: Option<&Receipt>) {
+        let Committed { blobs, files, .. } = &mut self.committer.committed;
+        let mut placed = receipt.into_iter().flat_map(|receipt| &receipt.blobs);
+        let unknown = Placed(Home::Existing(usize::MAX), DigestAlgorithm::XXH3.of(&[]));
+        for step in script.steps().iter().filter(|step| matches!(step, Step::Blob(_))) {
+            let Placed(home, digest) = placed.next().unwrap_or(&unknown);
+            // The worker that wrote the receipt may not have known where a tied blob lies.
+            let tied = self.ties.earlier(step).map(|earlier| blobs[earlier].clone());
+            blobs.push(tied.unwrap_or((*home, digest.clone())));
+        }
+        files.push(receipt.map_or((0, None), |whole| (whole.len, Some(whole.digest.clone()))));
+    }
+
+    /// The receipt for `output`, which has just been written to `file`.
+    pub(super) fn receipt(&self, plan: &Identity, output: &Output, file: &File) -> Result<Receipt> {
+        let Committed { blobs, files, .. } = &self.committer.committed;
+        let (len, digest) = files.last().cloned().unwrap_or_default();
+        let read_back = || -> Result<Digest> {
+            let mut hasher = DigestAlgorithm::XXH3.hasher();
+            let written = Source::from_file(file.try_clone()?, output.name.as_ref())?;
+            Part::whole(&written).scan(|piece| {
+                hasher.update(piece);
+                Ok(())
+            })?;
+            Ok(hasher.finish())
+        };
+        let own = &blobs[blobs.len() - output.script.blob_count()..];
+        Ok(Receipt {
+            plan: plan.clone(),
+            name: output.name.clone(),
+            len,
+            digest: digest.map_or_else(read_back, Ok)?,
+            blobs: own.iter().map(|(home, digest)| Placed(*home, digest.clone())).collect(),
+        })
+    }
+
     /// The sizes of the files so far.
     pub(super) fn sizes(&self) -> Vec<u64> {
         self.committer.committed.files.iter().map(|file| file.0).collect()
     }
 
     /// Returns the value of the file's hash field, if it has one.
-    fn run(&mut self, steps: &[Step], mut sink: Sink) -> Result<Option<Vec<u8>>> {
+    fn run(&mut self, script: &Script, steps: &[Step], mut sink: Sink) -> Result<Option<Vec<u8>>> {
         let Self { workers, ties, committer } = self;
+        committer.blobs = Blobs::new(script);
         let mut workers = workers.clone();
         if steps.iter().any(compresses) {
             let affordable = (workers.budget() / MEMORY_TO_COMPRESS).clamp(1, 1024) as usize;

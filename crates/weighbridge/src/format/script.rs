@@ -5,6 +5,8 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::zt::seekable;
 use crate::error::Result;
 use crate::model::{Digest, DigestAlgorithm, Part};
@@ -61,7 +63,8 @@ impl Step {
     }
 }
 
-/// A part that is written, after padding, unless an earlier blob of the run has the same bytes.
+/// A part that is written, after padding, unless an earlier blob of its file has the same bytes,
+/// or one of the run is tied to it.
 pub(crate) struct Blob {
     pub(crate) part: Part,
     pub(crate) alignment: u64,
@@ -78,7 +81,7 @@ impl Blob {
 }
 
 /// Where a blob's bytes are.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Home {
     /// `file` counts the files of the run. `len` is the stored length.
     Written { file: usize, offset: u64, len: u64, compressed: bool },
@@ -160,6 +163,10 @@ impl Script {
     /// The file cannot be smaller than this.
     pub(crate) fn least_len(&self) -> u64 {
         self.fixed_len
+    }
+
+    pub(crate) fn blob_count(&self) -> usize {
+        self.steps.iter().filter(|step| matches!(step, Step::Blob(_))).count()
     }
 
     pub(crate) fn steps(&self) -> &[Step] {

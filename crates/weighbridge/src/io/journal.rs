@@ -163,7 +163,7 @@ pub(crate) fn discard(root: &Path, sync: bool) {
 }
 
 /// The hidden folders of dead runs in `home`, each with its lock held.
-fn dead_runs(home: &Path) -> impl Iterator<Item = (PathBuf, File)> {
+pub(crate) fn dead_runs(home: &Path) -> impl Iterator<Item = (PathBuf, File)> {
     let entries = fs::read_dir(home).into_iter().flatten().flatten();
     let ours = entries.filter(|entry| {
         entry.file_name().to_string_lossy().starts_with(PREFIX)

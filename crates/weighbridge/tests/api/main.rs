@@ -6,6 +6,7 @@ mod envelope;
 mod folders;
 mod gguf;
 mod hurray;
+mod jobs;
 mod publishing;
 mod pytorch_numpy;
 mod safetensors;

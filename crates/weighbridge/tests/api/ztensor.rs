@@ -189,7 +189,7 @@ fn damage_stops_a_conversion_and_is_blamed_on_its_tensor() {
 fn shards_are_found_by_name_in_a_store_or_by_their_digest() {
     let (folder, store) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
     let model =
-        model_of([0, 1, 2, 0].iter().zip(["a", "b", "c", "d"]).map(|(&s, n)| (n, noise(s, 5000))));
+        model_of([0, 1, 2, 2].iter().zip(["a", "b", "c", "d"]).map(|(&s, n)| (n, noise(s, 5000))));
     let root = folder.path().join("m.zt");
     convert(&model, &root, &ConvertOptions::new().align(4096).max_shard_size(20_000)).unwrap();
     let [first, second] = [1, 2].map(|n| folder.path().join(format!("m-0000{n}-of-00002.zt")));

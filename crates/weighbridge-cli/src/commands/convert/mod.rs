@@ -1,5 +1,6 @@
 //! `weigh convert`: the flags. `summary` prints the outcome.
 
+mod jobs;
 mod lora;
 mod quant;
 mod set;
@@ -111,6 +112,9 @@ pub(crate) struct Convert {
     quant: quant::QuantArgs,
 
     #[command(flatten)]
+    jobs: jobs::JobArgs,
+
+    #[command(flatten)]
     workers: WorkerArgs,
 }
 
@@ -122,6 +126,12 @@ impl Convert {
         let is_piped = self.destination == Path::new("-");
         if is_piped && (self.format.is_none() || (self.json && !self.dry_run)) {
             return Err(Failure::usage("writing to standard output needs --format, and no --json"));
+        }
+        if self.jobs.is_given() && (is_piped || set::is_asked(&self.destination, &self.quant.quant))
+        {
+            return Err(Failure::usage(
+                "--worker, --finish and --resume need one file or folder as DST",
+            ));
         }
         let model = args::open(&self.source, console)?;
         let base = self.base.as_deref().map(|base| args::open(base, console)).transpose()?;
@@ -149,7 +159,9 @@ impl Convert {
             (true, _) => console.json(&summary::json(&report, self.dry_run)),
             (false, true) => console.print(&summary::plan(&report)),
             (false, false) => {
-                console.summary(&summary::closing(&report, started.elapsed()), is_piped)
+                let took = started.elapsed();
+                let whole = || summary::closing(&report, took);
+                console.summary(&self.jobs.closing(&report, took).unwrap_or_else(whole), is_piped)
             }
         }?;
         Ok(Answer::Yes)
@@ -162,7 +174,7 @@ impl Convert {
         }
         let told = plan.report().notes().len();
         console.stop_cleanly_on_interrupt()?;
-        let report = plan.run()?;
+        let report = self.jobs.run(plan)?;
         console.notes(&report.notes()[told..]);
         Ok(report)
     }
@@ -176,6 +188,7 @@ impl Convert {
             .envelope(!self.no_envelope)
             .verify(self.verify)
             .force(self.force)
+            .resume(self.jobs.resume)
             .sync(!self.no_sync)
             .workers(self.workers.workers(console));
         options = self.allow_loss.iter().fold(options, ConvertOptions::allow_loss);

@@ -1,0 +1,196 @@
+//! A plan's identity: equal for two plans only if each may take the other's shards.
+//!
+//! It holds no path, device number or address, so machines that share a file system agree on it.
+//! Reading a source whole would cost as much as the work, so a file is known by its length, its
+//! time of change and samples of its bytes.
+
+use std::collections::HashMap;
+use std::fmt::{self, Write};
+use std::path::Path;
+
+use super::{ConvertOptions, Plan};
+use crate::error::Result;
+use crate::exec::Identity;
+use crate::format::Step;
+use crate::io::Source;
+use crate::mix;
+use crate::model::{Data, DigestAlgorithm, Hasher, Metadata, Model, Part, Tensor, Value};
+
+const SAMPLES: u64 = 8;
+const SAMPLE_LEN: u64 = 4096;
+
+/// What a plan was made from, as the caller gave it.
+pub(super) struct Inputs {
+    models: Vec<Model>,
+    options: String,
+}
+
+impl Inputs {
+    pub(super) fn new(model: &Model, options: &ConvertOptions) -> Self {
+        let adapters = options.loras.iter().map(|lora| &lora.model);
+        let models = [model].into_iter().chain(adapters).chain(&options.base).cloned();
+        let imatrix = options.quant.as_ref().and_then(mix::imatrix_as_input);
+        // Listed by exclusion, so that a new option counts until someone shows that it need not.
+        // What the format and the tokenizer's folder change is in the layout.
+        let options = ConvertOptions {
+            format: None,
+            tokenizer: None,
+            verify: false,
+            force: false,
+            resume: false,
+            skip_sync: false,
+            workers: Default::default(),
+            ..options.clone()
+        };
+        Self { models: models.chain(imatrix).collect(), options: format!("{options:?}") }
+    }
+
+    /// Whether they were opened from somewhere that a later run can find them again.
+    pub(super) fn outlive_the_process(&self) -> bool {
+        let lasts = |source: &Source| source.file().is_some();
+        self.models.iter().all(|model| model.sources.first().is_some_and(lasts))
+    }
+}
+
+pub(super) fn of(plan: &Plan) -> Result<Identity> {
+    let mut sources = Fingerprint::new();
+    plan.inputs.models.iter().try_for_each(|model| sources.model(model))?;
+
+    let mut layout = Fingerprint::new();
+    layout.keys(&plan.report.model.metadata);
+    layout.describe(plan.report.model.tensors());
+    for output in &plan.outputs {
+        layout.describe((&output.name, output.script.len()));
+        for step in output.script.steps() {
+            match step {
+                Step::Bytes(bytes) => layout.bytes(bytes),
+                _ => layout.describe(step.part()),
+            }
+        }
+    }
+    Ok(Identity {
+        version: env!("CARGO_PKG_VERSION").to_owned(),
+        options: DigestAlgorithm::SHA256.of(plan.inputs.options.as_bytes()).hex().to_owned(),
+        sources: sources.finish(),
+        layout: layout.finish(),
+    })
+}
+
+struct Fingerprint {
+    hasher: Hasher,
+    /// The sources met so far, numbered in that order.
+    seen: HashMap<usize, usize>,
+}
+
+impl Fingerprint {
+    fn new() -> Self {
+        Self { hasher: DigestAlgorithm::SHA256.hasher(), seen: HashMap::new() }
+    }
+
+    fn finish(self) -> String {
+        self.hasher.finish().hex().to_owned()
+    }
+
+    fn bytes(&mut self, bytes: &[u8]) {
+        self.hasher.update(&(bytes.len() as u64).to_le_bytes());
+        self.hasher.update(bytes);
+    }
+
+    /// `Debug` text may change between versions, which is harmless: so does the identity.
+    fn describe(&mut self, value: impl fmt::Debug) {
+        let _ = writeln!(self, "{value:?}");
+    }
+
+    fn keys(&mut self, metadata: &Metadata) {
+        for (key, value) in metadata.entries() {
+            self.describe(key);
+            let Value::Array(array) = value else {
+                self.describe(value);
+                continue;
+            };
+            // A vocabulary is too long to format.
+            self.describe((array.element_type(), array.len()));
+            match (array.le_bytes(), array.strings()) {
+                (Some(bytes), _) => self.bytes(bytes),
+                (_, Some(strings)) => strings.for_each(|string| self.bytes(string)),
+                _ => self.describe(array),
+            }
+        }
+    }
+
+    fn model(&mut self, model: &Model) -> Result<()> {
+        model.sources.iter().try_for_each(|source| self.source(source))?;
+        self.keys(&model.metadata);
+        self.describe(model.training.as_ref().map(|training| &training.state));
+        self.describe((model.tensors(), &model.side_files));
+        model.tensors().iter().try_for_each(|tensor| self.tensor(tensor))?;
+        model.side_files.iter().try_for_each(|file| self.part(&file.data))
+    }
+
+    fn tensor(&mut self, tensor: &Tensor) -> Result<()> {
+        tensor.parts.iter().try_for_each(|part| self.part(part))?;
+        tensor.members.iter().try_for_each(|member| self.tensor(member))
+    }
+
+    fn part(&mut self, part: &Part) -> Result<()> {
+        self.describe(part.digest());
+        let stored = part.encoded().map_or(part, |(_, stored)| stored);
+        match &stored.data {
+            Data::Extent { source, offset } => {
+                self.describe(offset);
+                self.source(source)
+            }
+            // What it is computed from cannot be seen from here.
+            _ => self.sample(stored),
+        }
+    }
+
+    fn source(&mut self, source: &Source) -> Result<()> {
+        let next = self.seen.len();
+        let number = *self.seen.entry(source.identity()).or_insert(next);
+        self.describe((number, source.len()));
+        if number != next {
+            return Ok(());
+        }
+        if let Some(file) = source.file() {
+            match source.path().and_then(cached_blob) {
+                Some(digest) => self.describe(digest),
+                None => self.describe(file.metadata()?.modified()?),
+            }
+        } else if let Some(memory) = source.view(0, source.len())? {
+            self.describe(DigestAlgorithm::XXH3.of(&memory));
+            return Ok(());
+        }
+        self.sample(&Part::whole(source))
+    }
+
+    /// Evenly spaced pieces, the first and the last bytes among them.
+    fn sample(&mut self, part: &Part) -> Result<()> {
+        if part.len <= SAMPLES * SAMPLE_LEN {
+            self.bytes(&part.to_vec()?);
+            return Ok(());
+        }
+        let (mut piece, last) = ([0; SAMPLE_LEN as usize], part.len - SAMPLE_LEN);
+        for start in (0..SAMPLES - 1).map(|index| last / (SAMPLES - 1) * index).chain([last]) {
+            part.read_at(start, &mut piece)?;
+            self.bytes(&piece);
+        }
+        Ok(())
+    }
+}
+
+impl Write for Fingerprint {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        self.hasher.update(text.as_bytes());
+        Ok(())
+    }
+}
+
+/// The digest that names a file of the Hub's cache. Each machine may have fetched its own copy, at
+/// its own time.
+fn cached_blob(path: &Path) -> Option<String> {
+    let path = path.canonicalize().ok()?;
+    let name = path.file_name()?.to_str()?;
+    let is_digest = matches!(name.len(), 40 | 64) && name.bytes().all(|c| c.is_ascii_hexdigit());
+    (is_digest && path.parent()?.ends_with("blobs")).then(|| name.to_owned())
+}
