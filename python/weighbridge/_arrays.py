@@ -46,8 +46,10 @@ def numpy_type(name: str) -> np.dtype[Any]:
     if name in NARROW:
         name = NARROW[name][2] or name
     array_name = NARROW[name][0] if name in NARROW else PLAIN[name][0]
-    home = np if hasattr(np, array_name) else require("ml_dtypes", f"{name} in NumPy")
-    found: np.dtype[Any] = np.dtype(getattr(home, array_name))
+    # Not by attribute: NumPy 1 has no `np.bool`.
+    kind = np.sctypeDict.get(array_name)
+    kind = kind or getattr(require("ml_dtypes", f"{name} in NumPy"), array_name)
+    found: np.dtype[Any] = np.dtype(kind)
     return found
 
 

@@ -6,6 +6,7 @@ import re
 import warnings
 from collections.abc import Iterable, Sequence
 from types import ModuleType
+from typing import Any
 
 
 class Error(Exception):
@@ -48,6 +49,10 @@ class IoError(Error, OSError):
     """The system or the network failed a read or a write."""
 
     __module__ = "weighbridge"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # `OSError` pickles its number only if that is among the arguments.
+        return type(self), self.args, {**vars(self), "errno": self.errno}
 
 
 class NotFoundError(IoError, FileNotFoundError):

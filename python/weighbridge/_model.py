@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from . import _native
-from ._errors import fault
+from ._errors import MissingTensorError, fault
 from ._progress import listening
 from ._tensor import Tensor, as_bytes, borrowed
 from ._types import DType, Path, Progress, float_name
@@ -30,12 +30,7 @@ class Model(Mapping[str, Tensor]):
         self, tensors: Mapping[str, Any], metadata: Mapping[str, Any] | None = None
     ) -> None:
         """Borrows arrays of NumPy, SciPy or torch, and tensors of other models, to `convert`."""
-        from ._metadata import typed
-
-        if not isinstance(tensors, Mapping) or not isinstance(metadata or {}, Mapping):
-            raise fault("python.type", "tensors and metadata must be mappings from names")
-        keys = [(key, typed(key, value)) for key, value in (metadata or {}).items()]
-        self._held = _native.Model([borrowed(*item) for item in tensors.items()], keys)
+        self._held = _built(tensors, metadata, is_kept=True)
 
     @classmethod
     def _of(cls, native: _native.Model) -> Self:
@@ -130,6 +125,8 @@ class Model(Mapping[str, Tensor]):
         self.close()
 
     def __getitem__(self, name: str) -> Tensor:
+        if not isinstance(name, str):
+            raise fault("tensor.missing", f"no tensor is called {name!r}", None, MissingTensorError)
         return Tensor._of(self._native.tensor(name))
 
     def __iter__(self) -> Iterator[str]:
@@ -143,6 +140,22 @@ class Model(Mapping[str, Tensor]):
 
 
 _NativeTensor = _native.Tensor
+
+
+def for_one_call(tensors: Mapping[str, Any], metadata: Mapping[str, Any] | None = None) -> Model:
+    """A model that ends with the user's call, and so leaves torch's storages resizable."""
+    return Model._of(_built(tensors, metadata, is_kept=False))
+
+
+def _built(
+    tensors: Mapping[str, Any], metadata: Mapping[str, Any] | None, is_kept: bool
+) -> _native.Model:
+    from ._metadata import typed
+
+    if not isinstance(tensors, Mapping) or not isinstance(metadata or {}, Mapping):
+        raise fault("python.type", "tensors and metadata must be mappings from names")
+    keys = [(key, typed(key, value)) for key, value in (metadata or {}).items()]
+    return _native.Model([borrowed(*item, is_kept) for item in tensors.items()], keys)
 
 
 def open(

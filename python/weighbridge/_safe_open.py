@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import IO, Any, Self
 
 from . import _model, _native
-from ._errors import NotFoundError, fault, warn
+from ._errors import Error, NotFoundError, fault, warn
 from ._types import DType, Path, Progress, float_name, header_name, loadable
 
 _IS_TORCH = {"np": False, "numpy": False, "pt": True, "torch": True, "pytorch": True}
@@ -144,10 +144,23 @@ class Slice:
         last = next((item for item in reversed(within) if item is not None), slice(None))
         if is_torch and tensor.dtype == "f4_e2m1" and last != slice(None):
             raise fault("slice.alignment", "its last axis is packed in pairs", tensor.name)
-        array = self._file._load([tensor.slice(box)], None)[0][(*within, ...)]
+        array = self._boxed(tensor, box)[(*within, ...)]
         return (
             array.contiguous() if is_torch else array if array.flags.c_contiguous else array.copy()
         )
+
+    def _boxed(self, tensor: _native.Tensor, box: list[tuple[int, int]]) -> Any:
+        try:
+            inside = tensor.slice(box)
+        except Error as error:
+            is_paired = self._file._is_torch and tensor.dtype == "f4_e2m1"
+            if error.rule != "slice.alignment" or is_paired:
+                raise
+            # The box cuts through packed bytes, whose elements load one to a byte.
+            whole = self._file._load([tensor], None)[0]
+            part = whole[tuple(slice(*ends) for ends in box)]
+            return part.clone() if self._file._is_torch else part.copy()
+        return self._file._load([inside], None)[0]
 
 
 def _is_basic(item: Any) -> bool:

@@ -22,11 +22,21 @@ def storage_size(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage().nbytes())
 
 
-def _end_ptr(tensor: torch.Tensor) -> int:
-    """The address just past the last element, whatever the strides."""
+def _reach(tensor: torch.Tensor) -> int:
+    """How many elements lie from the first to the last, whatever the strides."""
     axes = zip(tensor.shape, tensor.stride(), strict=True)
-    reach = 1 + sum((length - 1) * stride for length, stride in axes) if tensor.numel() else 0
-    return int(tensor.data_ptr() + reach * tensor.element_size())
+    return int(1 + sum((length - 1) * stride for length, stride in axes)) if tensor.numel() else 0
+
+
+def _end_ptr(tensor: torch.Tensor) -> int:
+    """The address just past the last element."""
+    return int(tensor.data_ptr() + _reach(tensor) * tensor.element_size())
+
+
+def fits_storage(tensor: torch.Tensor) -> bool:
+    """Whether the storage is long enough for every element."""
+    end = (tensor.storage_offset() + _reach(tensor)) * tensor.element_size()
+    return bool(tensor.numel() == 0 or end <= storage_size(tensor))
 
 
 def _is_complete(tensor: torch.Tensor) -> bool:

@@ -25,7 +25,7 @@ class Tensor:
 
     def __init__(self, array: Any) -> None:
         """Borrows a dense or sparse array of NumPy, SciPy or torch."""
-        self._native = borrowed("", array)
+        self._native = borrowed("", array, is_kept=True)
 
     @classmethod
     def _of(cls, native: _native.Tensor) -> Self:
@@ -36,6 +36,8 @@ class Tensor:
     @classmethod
     def from_bytes(cls, data: Any, dtype: DType, shape: Sequence[int]) -> Self:
         """Borrows stored bytes of any type, such as `quantize`'s blocks. `shape` counts values."""
+        if getattr(dtype, "byteorder", None) == ">":
+            raise fault("python.dtype", "stored bytes are little-endian; pass an array to Tensor()")
         return cls._of(_native.Tensor("", type_name(dtype), shape, as_bytes(data)))
 
     @property
@@ -173,8 +175,11 @@ def as_bytes(data: Any) -> memoryview:
     return view.cast("B") if view.nbytes else memoryview(b"")
 
 
-def borrowed(name: str, array: Any) -> _native.Tensor:
-    """A tensor called `name` over whatever kind of array this is."""
+def borrowed(name: str, array: Any, is_kept: bool = False) -> _native.Tensor:
+    """A tensor called `name` over whatever kind of array this is.
+
+    `is_kept` says that the result outlives the user's call.
+    """
     if not isinstance(name, str):
         raise fault("python.type", f"a tensor's name must be a string, not {name!r}")
     if isinstance(array, Tensor):
@@ -183,7 +188,7 @@ def borrowed(name: str, array: Any) -> _native.Tensor:
     if (torch := sys.modules.get("torch")) and isinstance(array, torch.Tensor):
         from . import _torch
 
-        return _torch.borrowed(name, array)
+        return _torch.borrowed(name, array, is_kept)
     from . import _arrays
 
     if (sparse := sys.modules.get("scipy.sparse")) and sparse.issparse(array):

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from . import _arrays, _native
+from . import _arrays, _native, _sharing
 from ._errors import fault, unsupported
 from ._progress import listening
 from ._types import BY_ARRAY_NAME, FLOAT4_PAIR, NARROW, PLAIN, Progress, loadable, no_array_type
@@ -116,11 +116,21 @@ def _sparse(tensor: _native.Tensor, values: torch.Tensor, where: torch.Tensor) -
     return coo if layout == "coo" else coo.to_sparse(layout=getattr(torch, f"sparse_{layout}"))
 
 
-def borrowed(name: str, tensor: torch.Tensor) -> _native.Tensor:
+def _check_memory(name: str, tensor: torch.Tensor) -> None:
+    """Refuses a tensor whose elements are not where its address and strides say."""
+    if tensor.is_meta or tensor.is_nested or tensor.is_mkldnn:
+        raise fault("python.type", "a meta, nested or MKL-DNN tensor has no array to read", name)
+    # Sharded training frees a parameter by resizing its storage, and leaves its shape.
+    if tensor.layout == torch.strided and not _sharing.fits_storage(tensor):
+        raise fault("python.address", "its storage has been freed or shortened", name)
+
+
+def borrowed(name: str, tensor: torch.Tensor, is_kept: bool) -> _native.Tensor:
     """A tensor over `tensor`'s memory, or over a copy if that is not row-major on the host."""
+    _check_memory(name, tensor)
     tensor = tensor.detach().cpu()
     if tensor.layout != torch.strided:
-        return _borrowed_sparse(name, tensor)
+        return _borrowed_sparse(name, tensor, is_kept)
     array_name = str(tensor.dtype).removeprefix("torch.")
     dtype, shape = BY_ARRAY_NAME.get(array_name), list(tensor.shape)
     if dtype is None or (dtype in NARROW and not (array_name == FLOAT4_PAIR and shape)):
@@ -128,16 +138,19 @@ def borrowed(name: str, tensor: torch.Tensor) -> _native.Tensor:
     if array_name == FLOAT4_PAIR:
         shape[-1] *= 2
     tensor = tensor.resolve_conj().resolve_neg().contiguous()
-    # Not by `numpy()`, after which torch would refuse to resize the caller's storage.
     raw = _arrays.at_address(tensor.data_ptr(), tensor.nbytes, tensor)
+    if is_kept and tensor.nbytes:
+        # Resizing would free the memory under us. After `numpy()` torch refuses that for good,
+        # which is too much to ask of a tensor that is only being saved.
+        tensor.as_strided((1,), (1,)).view(torch.uint8).numpy()
     return _native.Tensor(name, dtype, shape, raw)
 
 
-def _borrowed_sparse(name: str, tensor: torch.Tensor) -> _native.Tensor:
+def _borrowed_sparse(name: str, tensor: torch.Tensor, is_kept: bool) -> _native.Tensor:
     if tensor.dense_dim() > 0:
         raise fault("python.type", "no format has sparse tensors with dense axes", name)
     coo = tensor.to_sparse(layout=torch.sparse_coo).coalesce()
-    values, where = borrowed(name, coo.values()), coo.indices().numpy()
+    values, where = borrowed(name, coo.values(), is_kept), coo.indices().numpy()
     if tensor.layout not in (torch.sparse_csr, torch.sparse_csc) or tensor.ndim != 2:
         return _arrays.sparse(tensor.shape, values, where)
     starts = np.searchsorted(where[0], np.arange(tensor.shape[0] + 1))

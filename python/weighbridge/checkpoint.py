@@ -14,6 +14,7 @@ import numpy as np
 from . import _arrays, _native
 from ._errors import fault
 from ._model import Model
+from ._relay import relayed
 from ._tensor import Tensor, borrowed
 from ._types import Path
 
@@ -98,17 +99,23 @@ class Checkpoint:
         aliases: Mapping[str, str] | None = None,
     ) -> Unmatched:
         """Copies the weights of an opened checkpoint into `targets`, as `load_state_dict` does."""
-        return _load(_natives(self.weights), targets, strict, aliases)
+        stored = _natives(self.weights)
+        if not isinstance(self.weights, _Stored):
+            # The caller's arrays may be among the targets.
+            copies = zip(stored, _native.load(stored, None, None), strict=True)
+            stored = [_native.Tensor(t.name, t.dtype, t.shape, copy) for t, copy in copies]
+        return _load(stored, targets, strict, aliases)
 
 
 def save_state_dict(stream: IO[bytes], tensors: Mapping[str, Any]) -> None:
     """Writes one frame of `f32`, `f16`, `bf16` and `i64` tensors. Frames may share a stream."""
-    _native.save_state_dict(stream, _natives(tensors))
+    natives = _natives(tensors)
+    relayed(stream, lambda relay: _native.save_state_dict(relay, natives))
 
 
 def read_state_dict(stream: IO[bytes]) -> Model | None:
     """Reads exactly one frame into memory. Gives `None` if the stream has ended."""
-    tensors = _native.read_state_dict(stream)
+    tensors = relayed(stream, _native.read_state_dict)
     return None if tensors is None else _model_of(tensors)
 
 
@@ -124,7 +131,7 @@ def load_state_dict(
     Types and shapes must be equal. `aliases` maps a stored name to a target's. On any error, no
     target has changed.
     """
-    stored = _native.read_state_dict(stream)
+    stored = relayed(stream, _native.read_state_dict)
     if stored is None:
         raise fault("io.truncated", "the stream has ended")
     return _load(stored, targets, strict, aliases)
@@ -134,8 +141,12 @@ def _natives(tensors: Mapping[str, Any]) -> list[_native.Tensor]:
     return [borrowed(name, tensor) for name, tensor in tensors.items()]
 
 
+class _Stored(Model):
+    """A model that came from a file or a stream, and so shares no memory with a target."""
+
+
 def _model_of(tensors: Sequence[_native.Tensor]) -> Model:
-    return Model._of(_native.Model(tensors, []))
+    return _Stored._of(_native.Model(tensors, []))
 
 
 def _load(
@@ -146,7 +157,13 @@ def _load(
 ) -> Unmatched:
     memories = [_memory(name, target) for name, target in targets.items()]
     pairs = list(zip(_natives(targets), memories, strict=True))
-    return Unmatched(*_native.load_weights(stored, pairs, strict, list((aliases or {}).items())))
+    left = Unmatched(*_native.load_weights(stored, pairs, strict, list((aliases or {}).items())))
+    if torch := sys.modules.get("torch"):
+        # Unless it is told, autograd would use the new values in a pass begun with the old.
+        for name in targets.keys() - left.targets:
+            if isinstance(targets[name], torch.Tensor) and not targets[name].is_inference():
+                torch.autograd.graph.increment_version(targets[name])
+    return left
 
 
 def _memory(name: str, target: Any) -> _arrays.Array:

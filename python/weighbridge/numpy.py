@@ -42,7 +42,7 @@ def save_file(
     **options: Any,
 ) -> None:
     """Writes or replaces a file, whose extension names the format. `options` are `convert`'s."""
-    _commands.save_file(_model.Model(tensor_dict, metadata), filename, options)
+    _commands.save_file(_model.for_one_call(tensor_dict, metadata), filename, options)
 
 
 def save(
@@ -52,4 +52,4 @@ def save(
     format: str = "safetensors",
 ) -> bytes:
     """The bytes that `save_file` would write."""
-    return _commands.save(_model.Model(tensor_dict, metadata), format)
+    return _commands.save(_model.for_one_call(tensor_dict, metadata), format)

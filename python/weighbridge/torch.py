@@ -60,7 +60,7 @@ def save_file(
 ) -> None:
     """Writes or replaces a file, whose extension names the format. `options` are `convert`'s."""
     _check(tensors, _commands.format_for(filename, options))
-    _commands.save_file(_model.Model(tensors, metadata), filename, options)
+    _commands.save_file(_model.for_one_call(tensors, metadata), filename, options)
 
 
 def save(
@@ -68,7 +68,7 @@ def save(
 ) -> bytes:
     """The bytes that `save_file` would write."""
     _check(tensors, format.lower())
-    return _commands.save(_model.Model(tensors, metadata), format)
+    return _commands.save(_model.for_one_call(tensors, metadata), format)
 
 
 def save_model(
