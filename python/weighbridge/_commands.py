@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from . import _native
 from ._errors import fault, warn
-from ._model import Model
+from ._model import Model, for_one_call
 from ._progress import listening
 from ._types import Path, Progress, type_name
 
@@ -174,8 +174,11 @@ def _flags(command: str, option: str, value: Any, models: list[_native.Model]) -
 def _word(value: Any, models: list[_native.Model]) -> str:
     """`value` on a command line. A model stands there as a NUL and its place in `models`."""
     if isinstance(value, Mapping):
-        models.append((value if isinstance(value, Model) else Model(value))._native)
+        models.append((value if isinstance(value, Model) else for_one_call(value))._native)
         return f"\0{len(models) - 1}"
+    if isinstance(value, bytes | bytearray | memoryview | None):
+        message = f"expected a path or a model, not {type(value).__name__}"
+        raise fault("python.type", f"{message}; weighbridge.open takes a file's bytes")
     word = os.fsdecode(value) if isinstance(value, os.PathLike) else str(value)
     if "\0" in word:
         raise fault("python.option", f"{word[:80]!r} has a NUL in it")

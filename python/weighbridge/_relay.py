@@ -53,8 +53,13 @@ def relayed(stream: IO[bytes], work: Callable[[Any], _Result]) -> _Result:
             outcome.set_exception(error)
         relay.calls.put(None)
 
-    # A daemon, so that an interrupt between this line and the next cannot hold up the exit.
-    (worker := threading.Thread(target=run, daemon=True)).start()
+    # A daemon, so that an interrupt just as it starts cannot hold up the exit.
+    worker = threading.Thread(target=run, daemon=True)
+    try:
+        worker.start()
+    except RuntimeError:
+        # Python 3.12 starts no thread from `atexit`, where a last checkpoint may be saved.
+        return work(stream)
     try:
         for method, argument in iter(relay.calls.get, None):
             answer = getattr(stream, method)(argument)

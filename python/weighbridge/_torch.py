@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from . import _arrays, _native, _sharing
-from ._errors import fault, unsupported
+from ._errors import MismatchError, fault, unsupported
 from ._progress import listening
 from ._types import BY_ARRAY_NAME, FLOAT4_PAIR, NARROW, PLAIN, Progress, loadable, no_array_type
 
@@ -118,8 +118,11 @@ def _sparse(tensor: _native.Tensor, values: torch.Tensor, where: torch.Tensor) -
 
 def _check_memory(name: str, tensor: torch.Tensor) -> None:
     """Refuses a tensor whose elements are not where its address and strides say."""
-    if tensor.is_meta or tensor.is_nested or tensor.is_mkldnn:
-        raise fault("python.type", "a meta, nested or MKL-DNN tensor has no array to read", name)
+    if tensor.is_meta:
+        # safetensors' tests expect these words, in a `RuntimeError`.
+        raise fault("python.address", "Cannot copy out of meta tensor", name, MismatchError)
+    if tensor.is_nested or tensor.is_mkldnn:
+        raise fault("python.type", "no format has nested or MKL-DNN tensors", name)
     # Sharded training frees a parameter by resizing its storage, and leaves its shape.
     if tensor.layout == torch.strided and not _sharing.fits_storage(tensor):
         raise fault("python.address", "its storage has been freed or shortened", name)

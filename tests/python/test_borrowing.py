@@ -5,6 +5,8 @@ import io
 import os
 import pickle
 import signal
+import subprocess
+import sys
 import threading
 
 import ml_dtypes
@@ -36,7 +38,7 @@ def test_a_tensor_without_its_storage_is_refused(start, left):
 
 
 def test_a_meta_tensor_is_named():
-    with pytest.raises(wb.InvalidArgumentError, match="'w'.*meta"):
+    with pytest.raises(wb.MismatchError, match="'w'.*meta"):
         wt.save({"w": torch.ones(2, device="meta")})
 
 
@@ -46,6 +48,7 @@ def test_a_kept_tensor_cannot_be_resized_but_a_saved_one_can(tmp_path, dtype):
         tensor = torch.ones(3, 2, dtype=dtype)
         wt.save({"w": tensor})
         wt.save_file({"w": tensor}, tmp_path / "m.zt")
+        wb.id({"w": tensor})
         assert tensor.untyped_storage().resizable()
         kept = keep(tensor)
         with pytest.raises(RuntimeError, match="not resizable"):
@@ -92,6 +95,22 @@ def test_a_stream_that_would_block_loses_nothing_silently():
             checkpoint.read_state_dict(reader)
         with pytest.raises(wb.IoError, match="blocking"):
             checkpoint.save_state_dict(writer, {"w": np.ones(1 << 19, "f4")})
+
+
+def test_a_frame_can_be_saved_at_exit():
+    program = (
+        "import atexit, sys, numpy, weighbridge.checkpoint as c\n"
+        "atexit.register(c.save_state_dict, sys.stdout.buffer, {'w': numpy.ones(2, 'f4')})"
+    )
+    assert wn.load(subprocess.check_output([sys.executable, "-c", program]))["w"].tolist() == [1, 1]
+
+
+def test_bytes_are_not_spelled_out_as_a_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for source, destination in ({}, b"m.zt"), (wn.save({}), "m.zt"), (None, "m.zt"):
+        with pytest.raises(wb.InvalidArgumentError, match="expected a path"):
+            wb.convert(source, destination, format="zt")
+    assert not list(tmp_path.iterdir())
 
 
 def test_big_endian_bytes_are_refused():
