@@ -7,6 +7,7 @@
 mod changes;
 mod checkpoint;
 mod config;
+mod description;
 mod export;
 mod family;
 mod import;
@@ -103,8 +104,6 @@ pub(crate) fn to_gguf(mut model: Model, options: &Options) -> Result<Model> {
     let mut metadata = Metadata::new();
     metadata.set(ARCHITECTURE, config.family.name);
     metadata.set("general.type", "model");
-    // Holds the name's place; it depends on the vocabulary.
-    metadata.set("general.name", "");
 
     let tensors = map_weights(&model, &config, options.dtype, &mut metadata, &mut losses)?;
     let keys = &mut KeyWriter { family: config.family, metadata: &mut metadata };
@@ -114,12 +113,16 @@ pub(crate) fn to_gguf(mut model: Model, options: &Options) -> Result<Model> {
     metadata.set("general.quantization_version", QUANTIZATION_VERSION);
     let pre_tokenizer = options.pre_tokenizer.as_deref();
     tokenizer::write(&model, &config, pre_tokenizer, &mut metadata, &mut losses)?;
-    let label = model.label.as_deref().unwrap_or(config.family.model_type);
-    metadata.set("general.name", tokenizer::loadable_name(label, &metadata));
+    let unnamed = config.family.model_type;
+    let metadata = description::added(&metadata, &model, &tensors, unnamed, &mut losses.notes);
     model.notes.append(losses.settle(&options.allow_loss)?);
 
-    let was_read =
-        |name: &&str| *name == config::FILE || tokenizer::is_file(name) || pooling::is_file(name);
+    let was_read = |name: &&str| {
+        *name == config::FILE
+            || tokenizer::is_file(name)
+            || pooling::is_file(name)
+            || description::is_file(name)
+    };
     let files = model.side_files.iter().map(SideFile::name).filter(|name| !was_read(name));
     let keys = model.metadata.iter().map(|(key, _)| key).filter(|&key| key != "format");
     let dropped = dropped_note("GGUF", &Vec::from_iter(keys), &Vec::from_iter(files));

@@ -211,7 +211,10 @@ fn the_way_back_lists_the_keys_that_it_drops() {
     let mut mapped = to_gguf(checkpoint("llama", json!({})), &Options::default()).unwrap();
     mapped.metadata.set("llama.logit_scale", 2.0_f32);
     let back = from_gguf(mapped, &Options::default()).unwrap();
-    assert_eq!(back.notes(), ["not carried into a checkpoint: general.name, llama.logit_scale"]);
+    assert_eq!(
+        back.notes(),
+        ["not carried into a checkpoint: general.name, general.size_label, llama.logit_scale"]
+    );
 }
 
 #[test]
