@@ -1,6 +1,7 @@
 """Each codec against libggml's, on one core and on data that fits its cache.
 
-Set-up is left out, which flatters libggml: its lattice tables take seconds to build.
+The first table leaves set-up out. The second has the lattice encoders on one matrix, with the time
+that each side takes to build its search tables.
 Name types on the command line (`python -m bench.codecs q4_k q6_k`) to measure only those.
 """
 
@@ -15,8 +16,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from bench import codec_peers as peers
+from bench.common import table
 
 SHAPE = (16, 2048)
+MATRIX = (1024, 2048)
 ROUNDS = 5
 
 
@@ -51,6 +54,20 @@ def compare(
     return f"{math.prod(SHAPE) / our_best / 1e6:,.0f} ({their_best / our_best:.1f}x)"
 
 
+def with_set_up(name: str, rows: peers.Floats, importance: peers.Floats) -> Sequence[str]:
+    """A table row: the first call of each side, which finds no tables built."""
+    encoder = peers.ggml_encoder(name, rows, importance)
+    peers.libggml().ggml_quantize_free()
+    start = time.perf_counter()
+    expected = encoder()
+    theirs = time.perf_counter() - start
+    done = peers.transcode("encode", name, rows, importance, repeat=1)
+    if done.stdout != expected.tobytes():
+        raise AssertionError(f"encode {name}: the output differs from libggml's")
+    ours = float(done.stderr)
+    return name, f"{ours:.2f} s", f"{theirs:.2f} s", f"{theirs / ours:.1f}x"
+
+
 def run(only: Sequence[str] = ()) -> None:
     random = np.random.default_rng(0)
     rows = (0.02 * random.standard_t(8, SHAPE)).astype(np.float32)
@@ -69,6 +86,12 @@ def run(only: Sequence[str] = ()) -> None:
         data = encoder()
         cells.append(compare("decode", name, data, None, peers.ggml_decoder(name, data)))
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+    if lattices := [name for name in peers.LATTICE if not only or name in only]:
+        matrix = (0.02 * random.standard_t(8, MATRIX)).astype(np.float32)
+        print(f"\nOne matrix of {MATRIX[0]} by {MATRIX[1]} with importances, set-up included.\n")
+        results = (with_set_up(name, matrix, importance) for name in lattices)
+        table(["Type", "Weighbridge", "libggml", "Ratio"], results)
 
 
 if __name__ == "__main__":

@@ -39,6 +39,9 @@ class Report:
     #: The tensors whose rows could not take the type that their mix wanted.
     fallbacks: Rows = field(repr=False)
     notes: list[str]
+    #: With `{quant}` in the destination, each mix's own report, with its `quant` and its
+    #: `relative_error`. The tensors and fallbacks are then found there.
+    mixes: Rows = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -82,10 +85,11 @@ def convert(
 ) -> Report:
     """Writes `source` to a file, whose extension names the format, or to a folder ending in `/`.
 
-    `options` are the flags of `weigh convert`, such as `quant="q4_k_m"` or `force=True`.
+    `options` are the flags of `weigh convert`, such as `quant="q4_k_m"` or `force=True`. A list
+    of mixes gives a file for each, if `destination` has `{quant}` in it.
     """
     report, notes = _run("convert", [source, os.fspath(destination)], options, progress)
-    return _result(Report, {**report, "notes": notes})
+    return _result(Report, {"tensors": [], "fallbacks": [], "mixes": [], **report, "notes": notes})
 
 
 def verify(source: Source, *, progress: Progress = None, **options: Any) -> Verification:

@@ -38,6 +38,14 @@ def test_convert_equals_the_command(path, tmp_path):
     assert subprocess.run([WEIGH, "diff", path, ours], capture_output=True).returncode == 1
 
 
+def test_several_mixes_at_once(path, tmp_path):
+    report = wb.convert(path, tmp_path / "{quant}.gguf", quant=["q8_0", "q4_k_m"])
+    alone = wb.convert(path, tmp_path / "alone.gguf", quant="q4_k_m")
+    assert (tmp_path / "q4_k_m.gguf").read_bytes() == (tmp_path / "alone.gguf").read_bytes()
+    fine, coarse = (mix["relative_error"] for mix in report.mixes)
+    assert 0 < fine < coarse and len(report.files) == 2 and alone.mixes == []
+
+
 def test_options_are_checked(path, tmp_path):
     for options, text in [
         ({"quantt": "q8_0"}, "try quant"),

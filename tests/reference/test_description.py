@@ -40,8 +40,8 @@ datasets: []
 ---
 """
 SAMPLING = {"temperature": 1, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.05, "min_p": None}
-WORDS = """llama Qwen olmo2x wiki_text 3 2.5 v2 V0.1 iter3 q4_k_m bf16 7B 7b1 1_5b 8x7b A3B 135m 4k 90K
-    128k 200k 1M mini XL chat Instruct lora 2x it L6 é""".split()
+WORDS = """llama Qwen olmo2x wiki_text 3 2.5 v2 V0.1 iter3 q4_k_m bf16 7B 7b1 1_5b 8x7b A3B 135m
+    4k 90K 128k 200k 1M mini XL chat Instruct lora 2x it L6 é""".split()
 
 
 @pytest.fixture(scope="module")

@@ -11,6 +11,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
+from tiny_models import read_gguf
 
 PLAIN = """F32 F16 BF16 COPY Q8_0 Q6_K Q5_K_M Q5_K_S Q5_1 Q5_0 Q4_K_M Q4_K_S Q4_1 Q4_0 IQ4_NL IQ4_XS
     MXFP4_MOE Q3_K_L Q3_K_M Q3_K_S IQ3_M IQ3_S Q2_K TQ2_0 TQ1_0 Q1_0""".split()
@@ -182,10 +183,7 @@ class Parameters(ctypes.Structure):
     ]
 
 
-@pytest.mark.parametrize("model", ["dense", "ragged", "experts"])
-@pytest.mark.parametrize("mix", SLOW_TO_START)
-def test_the_smallest_mixes_give_the_same_tensors(weigh, models, model, mix, tmp_path):
-    source, matrix = models[model] / "model.gguf", models[model] / "imatrix.gguf"
+def quantize_in_process(source, matrix, mix, output):
     stored = {tensor.name: tensor.data for tensor in gguf.GGUFReader(matrix).tensors}
     means = {}
     for name in [name.removesuffix(".counts") for name in stored if name.endswith(".counts")]:
@@ -199,12 +197,23 @@ def test_the_smallest_mixes_give_the_same_tensors(weigh, models, model, mix, tmp
     parameters = llama.llama_model_quantize_default_params()
     parameters.threads, parameters.file_type = 1, gguf.LlamaFileType[f"MOSTLY_{mix}"]
     parameters.imatrix = (Importances * (len(entries) + 1))(*entries)
-    ours, theirs = tmp_path / "ours.gguf", tmp_path / "theirs.gguf"
-    assert llama.llama_model_quantize(bytes(source), bytes(theirs), ctypes.byref(parameters)) == 0
+    assert llama.llama_model_quantize(bytes(source), bytes(output), ctypes.byref(parameters)) == 0
 
-    weigh("convert", source, ours, "--quant", mix, "--imatrix", matrix)
-    # The program, not the library, adds the keys about the matrix.
-    assert contents(ours, skip=("GGUF.", "quantize.")) == contents(theirs, skip="GGUF.")
+
+def assert_set_has_the_same_tensors(weigh, source, matrix, mixes, folder):
+    weigh("convert", source, folder / "{QUANT}", "--format", "gguf", "--imatrix", matrix,
+          "--quant", ",".join(mixes))  # fmt: skip
+    for mix in mixes:
+        quantize_in_process(source, matrix, mix, theirs := folder / "theirs.gguf")
+        # The program, not the library, adds the keys about the matrix.
+        ours = contents(folder / mix, skip=("GGUF.", "quantize."))
+        assert ours == contents(theirs, skip="GGUF."), mix
+
+
+@pytest.mark.parametrize("model", ["dense", "ragged", "experts"])
+def test_the_smallest_mixes_give_the_same_tensors(weigh, models, model, tmp_path):
+    source, matrix = models[model] / "model.gguf", models[model] / "imatrix.gguf"
+    assert_set_has_the_same_tensors(weigh, source, matrix, SLOW_TO_START, tmp_path)
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -271,12 +280,38 @@ def test_a_named_type_is_never_ignored(weigh, models, mix, tmp_path):
     assert (types["blk.3.attn_k.weight"], types["blk.3.attn_q.weight"]) == ("nvfp4", mix[0])
 
 
-def test_smollm2_with_a_measured_matrix(compare, weigh, smollm2, tmp_path):
-    source, text, matrix = tmp_path / "smol.gguf", tmp_path / "text.txt", tmp_path / "matrix.gguf"
+@pytest.fixture(scope="module")
+def measured(weigh, smollm2, tmp_path_factory):
+    """SmolLM2 as a GGUF, and an importance matrix of it."""
+    folder = tmp_path_factory.mktemp("smollm2")
+    source, text, matrix = folder / "smol.gguf", folder / "text.txt", folder / "matrix.gguf"
     weigh("convert", smollm2, source)
     text.write_text(Path(__file__).read_text())
     command = ["llama-imatrix", "-m", source, "-f", text, "-o", matrix, "-c", "64", "-t", "1"]
     subprocess.run([*command, "--chunks", "1", "--no-ppl"], check=True, capture_output=True)
+    yield source, matrix
+    shutil.rmtree(folder)
+
+
+def test_smollm2_in_the_smallest_mixes(weigh, measured, tmp_path):
+    """Every tensor, but only its first rows: libggml takes minutes over them all."""
+    source, matrix = measured
+    keys, tensors = read_gguf(source)
+    writer = gguf.GGUFWriter(cut := tmp_path / "cut.gguf", "llama")
+    for name, (wire_type, value) in keys.items():
+        if name.startswith("llama."):
+            writer.add_key_value(name, value, gguf.GGUFValueType[wire_type])
+    for name, (dtype, dimensions, data) in tensors.items():
+        rows = np.frombuffer(data, np.uint8).reshape(*dimensions[1:], -1)
+        first = rows[:2] if rows.ndim == 2 else rows
+        writer.add_tensor(name, first, raw_dtype=gguf.GGMLQuantizationType[dtype])
+    save(writer)
+    mixes = ["IQ3_M", "IQ3_S", "IQ3_XS", *SLOW_TO_START]
+    assert_set_has_the_same_tensors(weigh, cut, matrix, mixes, tmp_path)
+
+
+def test_smollm2_with_a_measured_matrix(compare, weigh, smollm2, measured, tmp_path):
+    source, matrix = measured
     expected = compare(source, "Q4_K_M", "--imatrix", matrix).read_bytes()
     direct = tmp_path / "direct.gguf"
     weigh("convert", smollm2, direct, "--quant", "q4_k_m", "--imatrix", matrix)
@@ -320,6 +355,13 @@ def test_a_matrix_of_another_model_is_refused(weigh, models, tmp_path):
     for matrix, rule in [(models["ragged"] / "imatrix.gguf", "fit"), (source, "format")]:
         run = weigh("convert", source, output, "--quant", "q4_0", "--imatrix", matrix, code=2)
         assert f"imatrix.{rule}" in run.stderr.decode() and not output.exists()
+
+
+@pytest.mark.parametrize("mix", NEED_IMATRIX)
+def test_a_set_is_refused_for_one_mix_without_its_matrix(weigh, models, mix, tmp_path):
+    source, output = models["dense"] / "model.gguf", tmp_path / "out/{quant}.gguf"
+    run = weigh("convert", source, output, "--quant", f"q8_0,{mix}", code=2)
+    assert b"mix.needs_imatrix" in run.stderr and not output.parent.exists()
 
 
 def test_the_matrix_is_never_replaced_by_the_output(weigh, models):

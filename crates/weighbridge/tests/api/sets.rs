@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use weighbridge::{
-    ByteSource, ConvertOptions, ErrorKind, Format, Mix, Model, OpenOptions, Quantization, Report,
-    Result, SetPlan, Type, Workers,
+    ByteSource, ConvertOptions, ErrorKind, Format, Lora, Mix, Model, OpenOptions, Quantization,
+    Report, Result, SetPlan, Type, Workers,
 };
 
 use crate::support::{bytes_of, files_in, floats, model_of, noise, random, rule};
@@ -41,8 +41,14 @@ fn run(
 
 #[test]
 fn each_file_is_the_one_made_alone() {
+    let mut adapter = model_of([
+        random("output.weight.lora_a", Type::F32, &[1, 256]),
+        random("output.weight.lora_b", Type::F32, &[2, 1]),
+    ]);
+    adapter.metadata_mut().set("general.type", "adapter");
+    adapter.metadata_mut().set("adapter.type", "lora");
     let cases = [
-        ConvertOptions::new().workers(Workers::new().threads(3)),
+        ConvertOptions::new().lora(Lora::new(&adapter)).workers(Workers::new().threads(3)),
         ConvertOptions::new().max_shard_size(1500).verify(true),
         ConvertOptions::new().dtype(Type::F16).align(256).workers(Workers::new().memory(1)),
     ];
