@@ -23,6 +23,8 @@ pub struct Model {
     pub(crate) format: Option<Format>,
     /// The weight files that it was read from, the root or first part first.
     pub(crate) sources: Vec<Source>,
+    /// The index that named them.
+    pub(crate) index: Option<Source>,
     /// The name of its folder or repository, if it came from one.
     pub(crate) label: Option<String>,
     /// Whether the order of tensors and keys was stored on purpose, and so must be kept.

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::fs;
+use std::io;
 use std::path::{Path, PathBuf};
 
 use crate::error::{Error, ErrorKind, Result};
@@ -119,9 +120,7 @@ impl Destination {
                 || name.strip_suffix(index::SUFFIX) == Some(weights)
                 || Numbered::parse(name).is_some_and(|set| set.single() == weights)
         };
-        let entries = is_set.then(|| fs::read_dir(&self.folder)).into_iter().flatten().flatten();
-        let present: Vec<_> =
-            entries.flatten().map(|e| e.file_name().to_string_lossy().into_owned()).collect();
+        let present = if is_set { self.present()? } else { Vec::new() };
         let mut replaced = indexmap::IndexSet::new();
         let same_names =
             names.iter().rev().filter(|name| self.path_of(name).symlink_metadata().is_ok());
@@ -149,6 +148,16 @@ impl Destination {
         }
     }
 
+    /// A folder that cannot be listed is an error: old weights in it could outrank the new ones.
+    fn present(&self) -> Result<Vec<String>> {
+        let name =
+            |entry: io::Result<fs::DirEntry>| Ok(entry?.file_name().to_string_lossy().into());
+        match fs::read_dir(&self.folder).and_then(|entries| entries.map(name).collect()) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+            listed => listed.map_err(|error| Error::from(error).in_file(self.folder.display())),
+        }
+    }
+
     /// The side files in a folder that writing `names` leaves there, perhaps from another model.
     pub(crate) fn other_side_files(&self, names: &[&str]) -> Vec<String> {
         let entries =
@@ -167,7 +176,8 @@ impl Destination {
             Data::Extent { source, .. } => Some(source),
             _ => None,
         });
-        let inputs = model.sources.iter().chain(side_files).filter_map(|source| source.path());
+        let inputs = model.sources.iter().chain(&model.index).chain(side_files);
+        let inputs = inputs.filter_map(|source| source.path());
         let inputs: std::collections::HashSet<_> = inputs.filter_map(file_identity).collect();
         let is_input =
             |path: &PathBuf| file_identity(path).is_some_and(|file| inputs.contains(&file));
