@@ -2,7 +2,10 @@
 
 mod command;
 mod converting;
+mod faults;
 mod inspecting;
 mod jobs;
+mod real_files;
 mod sets;
+mod side_files;
 mod trit;

@@ -106,10 +106,7 @@ impl QuantArgs {
     fn tensor_types(&self) -> Outcome<Vec<String>> {
         let mut entries = self.tensor_type.clone();
         for path in &self.tensor_type_file {
-            let text = std::fs::read_to_string(path)
-                .map_err(|error| Failure::usage(format!("{}: {error}", path.display())))?;
-            entries
-                .extend(text.trim_start_matches('\u{feff}').split_whitespace().map(str::to_owned));
+            entries.extend(crate::args::read_text(path)?.split_whitespace().map(str::to_owned));
         }
         Ok(entries)
     }
