@@ -1,6 +1,8 @@
 //! Converting: transform a model lazily, fit it to its target, and write it in one pass.
 
 mod adapters;
+#[cfg(test)]
+mod crash_tests;
 mod digests;
 mod earlier;
 mod fingerprint;
@@ -240,6 +242,7 @@ impl Plan {
         }
         let names = Vec::from_iter(outputs.iter().map(|output| output.name.as_str()));
         destination.replaced(&names, options.force)?;
+        exec::check_space(destination, outputs)?;
         digests::check(unchecked, &options.workers)?;
         ternarize::measure(&report.model, &options.workers)?;
         let publishing = Publishing { replace: options.force, sync: !options.skip_sync };

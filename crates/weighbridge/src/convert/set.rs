@@ -82,6 +82,7 @@ impl SetPlan {
         for Plan { destination, outputs, report, .. } in &plans {
             let names = Vec::from_iter(outputs.iter().map(|output| output.name.as_str()));
             destination.replaced(&names, options.force)?;
+            exec::check_space(destination, outputs)?;
             members.push(Member { destination, outputs, tensors: report.tensors() });
         }
         digests::check(unchecked, &options.workers)?;

@@ -83,7 +83,7 @@ fn can_swap(folder: &Path) -> bool {
     use rustix::fs::{Access, AtFlags, CWD, StatxAttributes, StatxFlags, access, statx};
     let is_mount = statx(CWD, folder, AtFlags::empty(), StatxFlags::empty())
         .map_or(true, |stats| stats.stx_attributes.contains(StatxAttributes::MOUNT_ROOT));
-    !is_mount
+    !(is_mount || fault::is_portable())
         && folder.parent().is_some_and(|parent| access(parent, Access::WRITE_OK).is_ok())
         && !std::env::current_dir().is_ok_and(|current| current.starts_with(folder))
 }

@@ -51,6 +51,15 @@ pub(crate) struct Staged<'a> {
     pub(crate) sizes: Vec<u64>,
 }
 
+/// Refuses outputs that cannot fit, ahead of any long pass. What dead runs hold is freed first.
+pub(crate) fn check_space(destination: &Destination, outputs: &[Output]) -> Result<()> {
+    let home = folder::staging_home(destination);
+    journal::sweep(&destination.folder);
+    journal::sweep(&home);
+    let total = outputs.iter().map(|output| output.script.least_len()).fold(0, u64::saturating_add);
+    staging::check_space(&home, total).map_err(|error| error.in_file(destination))
+}
+
 /// Writes `outputs` out of sight. `resumable` is the plan's identity and its shards' places among
 /// them, for a run that is to be continued if it is killed.
 pub(crate) fn stage<'a>(

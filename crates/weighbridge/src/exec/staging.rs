@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use super::Publishing;
 use crate::error::{Error, ErrorKind, Result};
-use crate::io::journal::{self, FRESH, LOCK, PREFIX, Replacement};
+use crate::io::journal::{self, FRESH, LOCK, LOCKING, PREFIX, Replacement};
 
 pub(super) struct Staging {
     lock: Option<File>,
@@ -25,7 +25,7 @@ impl Staging {
         let mut staging = Self { lock: None, root, publishing };
         // Locked before it has its name, so that no sweep finds it free. Where the file system has
         // no locks, sweeps cannot take it either.
-        let unnamed = staging.root.join("locking");
+        let unnamed = staging.root.join(LOCKING);
         let _ = staging.lock.insert(File::create(&unnamed)?).try_lock();
         fs::rename(unnamed, staging.root.join(LOCK))?;
         fs::create_dir(staging.fresh())?;
@@ -71,13 +71,7 @@ impl Staging {
 
     /// Fails at once where the work would fail at its end.
     pub(super) fn check_space(&self, needed: u64) -> Result<()> {
-        match free_space(&self.root) {
-            Some(free) if free < needed => {
-                let message = format!("the output needs {needed} bytes, and {free} are free there");
-                Err(Error::new(ErrorKind::Io, message).with_rule("output.space"))
-            }
-            _ => Ok(()),
-        }
+        check_space(&self.root, needed)
     }
 
     /// Moves `names` into `folder` in order, in place of `replaced`.
@@ -114,6 +108,18 @@ impl Drop for Staging {
         // Some systems cannot remove an open file.
         self.lock = None;
         journal::discard(&self.root, self.publishing.sync);
+    }
+}
+
+/// `place` need not exist yet.
+pub(super) fn check_space(place: &Path, needed: u64) -> Result<()> {
+    let existing = place.ancestors().find(|folder| folder.exists()).unwrap_or(Path::new("."));
+    match free_space(existing) {
+        Some(free) if free < needed => {
+            let message = format!("the output needs {needed} bytes, and {free} are free there");
+            Err(Error::new(ErrorKind::Io, message).with_rule("output.space"))
+        }
+        _ => Ok(()),
     }
 }
 

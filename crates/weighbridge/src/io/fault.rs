@@ -1,8 +1,9 @@
-//! The one seam at which tests make publishing fail. Outside tests it is nothing.
+//! The one seam at which tests make reading and publishing fail. Outside tests it is nothing.
 
-/// An operation that changes what is on the disk.
+/// An operation on the disk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Operation {
+    Read,
     Write,
     Sync,
     Rename,
@@ -17,8 +18,19 @@ pub(crate) fn before(_operation: Operation) -> std::io::Result<()> {
     Ok(())
 }
 
+/// Whether to go the way that systems other than Linux go.
+#[cfg(all(not(test), target_os = "linux"))]
+pub(crate) fn is_portable() -> bool {
+    false
+}
+
 #[cfg(test)]
 pub(crate) use injection::{Fault, before};
+#[cfg(all(test, target_os = "linux"))]
+pub(crate) use scenario::is_portable;
+
+#[cfg(test)]
+pub(crate) mod scenario;
 
 #[cfg(test)]
 mod injection {

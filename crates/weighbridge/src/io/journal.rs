@@ -8,16 +8,20 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
 
 use super::fault::{self, Operation};
 
 pub(crate) const PREFIX: &str = ".weigh-tmp-";
 pub(crate) const LOCK: &str = "lock";
+/// The lock, until it is held.
+pub(crate) const LOCKING: &str = "locking";
 pub(crate) const FRESH: &str = "new";
 const REPLACED: &str = "old";
 const GO_BACK: &str = "bring-old";
 const GO_ON: &str = "bring-new";
 const DRAFT: &str = "journal";
+const LONGEST_START: Duration = Duration::from_secs(3600);
 const LARGEST_JOURNAL: u64 = 16 << 20;
 
 pub(crate) fn rename(from: &Path, to: &Path) -> io::Result<()> {
@@ -162,18 +166,23 @@ pub(crate) fn discard(root: &Path, sync: bool) {
     }
 }
 
-/// The hidden folders of dead runs in `home`, each with its lock held.
-pub(crate) fn dead_runs(home: &Path) -> impl Iterator<Item = (PathBuf, File)> {
+/// The hidden folders in `home`.
+fn runs(home: &Path) -> impl Iterator<Item = PathBuf> {
     let entries = fs::read_dir(home).into_iter().flatten().flatten();
     let ours = entries.filter(|entry| {
         entry.file_name().to_string_lossy().starts_with(PREFIX)
             && entry.file_type().is_ok_and(|kind| kind.is_dir())
     });
-    ours.filter_map(|entry| {
-        let lock = entry.path().join(LOCK);
+    ours.map(|entry| entry.path())
+}
+
+/// Those of dead runs, each with its lock held.
+pub(crate) fn dead_runs(home: &Path) -> impl Iterator<Item = (PathBuf, File)> {
+    runs(home).filter_map(|root| {
+        let lock = root.join(LOCK);
         lock.symlink_metadata().ok().filter(fs::Metadata::is_file)?;
         let lock = File::options().write(true).open(lock).ok()?;
-        lock.try_lock().is_ok().then(|| (entry.path(), lock))
+        lock.try_lock().is_ok().then_some((root, lock))
     })
 }
 
@@ -193,6 +202,14 @@ pub(crate) fn sweep(home: &Path) {
         // Some systems cannot remove an open file.
         drop(lock);
         discard(&root, true);
+    }
+    // A run that was killed before it had its lock left a folder with nothing of worth.
+    let is_old = |time: SystemTime| time.elapsed().is_ok_and(|age| age > LONGEST_START);
+    for root in
+        runs(home).filter(|root| root.metadata().and_then(|m| m.modified()).is_ok_and(is_old))
+    {
+        let _ = fs::remove_file(root.join(LOCKING));
+        let _ = fs::remove_dir(root);
     }
 }
 
@@ -223,6 +240,20 @@ mod tests {
         sweep(home.path());
         assert_eq!(fs::read(&file).unwrap(), b"new");
         assert_eq!(fs::read_dir(home.path()).unwrap().count(), 1);
+    }
+
+    #[test]
+    #[cfg(unix)]
+    fn a_run_that_died_before_it_had_its_lock_is_swept_in_time() {
+        let home = tempfile::tempdir().unwrap();
+        let root = home.path().join(format!("{PREFIX}early"));
+        fs::create_dir(&root).unwrap();
+        fs::write(root.join(LOCKING), "").unwrap();
+        sweep(home.path());
+        assert!(root.join(LOCKING).exists());
+        File::open(&root).unwrap().set_modified(SystemTime::now() - 2 * LONGEST_START).unwrap();
+        sweep(home.path());
+        assert!(!root.exists());
     }
 
     #[test]

@@ -8,6 +8,7 @@ use std::sync::{Arc, OnceLock};
 
 use memmap2::Mmap;
 
+use super::fault::{self, Operation};
 use super::view::{SharedBytes, View};
 use crate::error::{Error, ErrorKind, Result};
 
@@ -41,7 +42,7 @@ impl Source {
     pub(crate) fn open(path: &Path) -> Result<Self> {
         let open = || {
             // Asked first, because opening a named pipe would wait for a writer.
-            if !path.metadata()?.is_file() {
+            if !metadata(path)?.is_file() {
                 return Err(Error::invalid("this is not a regular file"));
             }
             Self::from_file(File::open(path)?, path)
@@ -117,7 +118,9 @@ impl Source {
     pub(crate) fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         self.check_range(offset, buffer.len() as u64)?;
         let outcome = match &self.0.store {
-            Store::File { file, .. } => read_file_at(file, buffer, offset),
+            Store::File { file, .. } => {
+                fault::before(Operation::Read).and_then(|()| read_file_at(file, buffer, offset))
+            }
             Store::Custom(source) => source.read_exact_at(buffer, offset),
             Store::Memory(bytes) => {
                 buffer.copy_from_slice(&(**bytes).as_ref()[offset as usize..][..buffer.len()]);
@@ -180,6 +183,17 @@ impl Source {
         let message = format!("cut short: {end} bytes expected, {} present", self.len());
         Err(Error::malformed("io.truncated", message).in_file(self))
     }
+}
+
+/// Follows links, and says so where one leads nowhere, as in a cache copied without its blobs.
+pub(crate) fn metadata(path: &Path) -> Result<std::fs::Metadata> {
+    path.metadata().map_err(|error| match (error.kind(), path.read_link()) {
+        (io::ErrorKind::NotFound, Ok(target)) => {
+            let message = format!("this is a link to {}, which is missing", target.display());
+            Error::from(io::Error::new(error.kind(), message))
+        }
+        _ => error.into(),
+    })
 }
 
 impl fmt::Display for Source {

@@ -125,3 +125,21 @@ fn a_wrapped_description_is_checked_against_its_bytes() {
     assert_eq!(with("parts", json!([["data", "q4_k", 576]])), "envelope.wrapped");
     assert_eq!(with("type", json!("f32")), "tensor.type");
 }
+
+#[test]
+fn damage_in_a_wrapped_tensor_of_several_parts_is_found() {
+    // Bit planes and their scale, which `--wrap` stores as one vector.
+    let ternary = model_of([random("a.q_proj.weight", Type::F32, &[4, 64])]);
+    let ternary = open_bytes(bytes_of(&ternary, Format::TRIT)).unwrap();
+    let wrap = ConvertOptions::new().wrap(true);
+    let mut bytes = bytes_with(&ternary, Format::ZT, &wrap).unwrap();
+    let restored = open_bytes(bytes.clone()).unwrap();
+    let planes = restored.tensors()[0].parts().iter().max_by_key(|part| part.byte_len()).unwrap();
+    assert!(restored.tensors()[0].parts().len() == 2 && planes.digest().is_none());
+    assert!(weighbridge::verify(&restored, &Default::default()).unwrap().content_checked);
+
+    let planes = planes.to_vec().unwrap();
+    let at = bytes.windows(planes.len()).position(|window| window == planes).unwrap();
+    bytes[at..at + planes.len()].fill(0);
+    assert_eq!(rule(bytes_with(&open_bytes(bytes).unwrap(), Format::GGUF, &wrap)), "zt.digest");
+}
