@@ -3,14 +3,12 @@
 
 use super::adapter::{Adapter, Saved, Update, floats, half_pair, matrix_of, not_implemented};
 use crate::error::{Error, Result};
-use crate::model::{Model, Tensor, Type};
+use crate::model::{Model, Tensor, Type, limits};
 use crate::ops;
 
 pub(super) const ALPHA: &str = "adapter.lora.alpha";
 pub(super) const EMBEDDINGS: &str = "token_embd.weight";
 const INVOCATION: &str = "adapter.alora.invocation_tokens";
-/// Real stacks have a few hundred.
-const MOST_EXPERTS: u64 = 1 << 12;
 
 const FUCINA_TARGETS: [(&str, &str); 7] = [
     ("q", "attn_q"),
@@ -36,7 +34,8 @@ pub(super) fn read_gguf(model: &Model, scale: f32) -> Result<Adapter> {
     for (target, a, b) in pairs(model)? {
         let (a, b) = (floats(a)?, floats(b)?);
         match (&a.shape[..], &b.shape[..]) {
-            (&[experts @ ..=MOST_EXPERTS, _, _], &[same, _, _]) if experts == same => {
+            (&[experts, _, _], &[same, _, _]) if experts == same => {
+                limits::EXPERTS.check(experts).map_err(|error| error.in_tensor(target))?;
                 stacks.push((target.to_owned(), experts));
                 for expert in 0..experts {
                     let factors = (matrix_of(&b, expert)?, matrix_of(&a, expert)?);

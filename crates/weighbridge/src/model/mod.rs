@@ -9,6 +9,7 @@ mod dtype;
 mod format;
 mod held;
 mod layout;
+pub(crate) mod limits;
 mod metadata;
 #[allow(clippy::module_inception)]
 mod model;

@@ -4,12 +4,9 @@ use std::borrow::Cow;
 
 use serde::de::DeserializeOwned;
 
-use super::{Part, Type};
+use super::{Part, Type, limits};
 use crate::error::{Error, ErrorKind, Result};
 use crate::io::Source;
-
-/// The largest real tokenizer files are some 40 MB.
-const LARGEST_SIDE_FILE: u64 = 256 << 20;
 
 const EXTENSIONS: [&str; 11] =
     ["json", "txt", "model", "tiktoken", "bpe", "spm", "jinja", "md", "py", "yaml", "yml"];
@@ -30,10 +27,7 @@ impl SideFile {
 
     /// Its bytes, unchanged.
     pub fn read(&self) -> Result<Vec<u8>> {
-        if self.data.len > LARGEST_SIDE_FILE {
-            let message = format!("a side file may have at most {LARGEST_SIDE_FILE} bytes");
-            return Err(Error::over_limit("side_file.size", message).in_file(&self.name));
-        }
+        limits::SIDE_FILE.check(self.data.len).map_err(|error| error.in_file(&self.name))?;
         self.data.to_vec()
     }
 

@@ -20,7 +20,7 @@ use self::listing::LocalFolder;
 use crate::error::{Error, Result};
 use crate::format::{self, safetensors};
 use crate::io::{ByteSource, Source, journal};
-use crate::model::{Format, Model};
+use crate::model::{Format, Model, limits};
 
 /// Opens a file, any part of a split model, an index or a folder. Only headers are read.
 ///
@@ -161,6 +161,7 @@ impl OpenOptions {
         model.is_ordered =
             model.format.is_some_and(|f| format::container(f).tensor_order().is_none());
         crate::envelope::restore(&mut model).map_err(|error| error.in_file(&model.sources[0]))?;
+        limits::check_tensors_of_files(&model).map_err(|error| error.in_file(&model.sources[0]))?;
         Ok(model)
     }
 }

@@ -7,7 +7,7 @@ use super::listing::Listing;
 use crate::error::{Error, Result};
 use crate::format::gguf::split;
 use crate::format::safetensors::index::Index;
-use crate::model::{Format, Model, SideFile};
+use crate::model::{Format, Model, SideFile, limits};
 
 /// The model that an index describes, and the names of its shards.
 pub(super) fn read_indexed(listing: &dyn Listing, name: &str) -> Result<(Model, Vec<String>)> {
@@ -54,6 +54,7 @@ pub(super) fn read_indexed(listing: &dyn Listing, name: &str) -> Result<(Model, 
 
 /// Reads every file, and reports all that fail together.
 pub(super) fn read_each(listing: &dyn Listing, names: &[String]) -> Result<Vec<Model>> {
+    limits::SHARDS.check(names.len() as u64).map_err(|error| error.in_file(listing))?;
     let (mut shards, mut faults) = (Vec::new(), Vec::new());
     for name in names {
         match detect::read_in(listing, name) {

@@ -5,11 +5,9 @@ use std::borrow::Cow;
 use super::definition::{Added, Kind};
 use super::{ADDED_SCORE, SCORES, SPACE, TOKENS, TYPES};
 use crate::arch::losses::Losses;
-use crate::error::{Error, Result};
-use crate::model::{Array, Metadata};
+use crate::error::Result;
+use crate::model::{Array, Metadata, limits};
 
-/// The largest real vocabularies have some 260 thousand tokens.
-const MOST_TOKENS: u64 = 1 << 22;
 const UNUSED_SCORE: f32 = -10_000.0;
 
 /// GGUF's numbers, which are SentencePiece's.
@@ -47,10 +45,7 @@ pub(super) struct Vocabulary<'a> {
 
 impl<'a> Vocabulary<'a> {
     pub(super) fn new(rows: u64) -> Result<Self> {
-        if rows > MOST_TOKENS {
-            let message = format!("a vocabulary may have at most {MOST_TOKENS} tokens, not {rows}");
-            return Err(Error::over_limit("tokenizer.size", message));
-        }
+        limits::TOKENS.check(rows)?;
         Ok(Self { rows: vec![None; rows as usize], excess: 0, excess_added: Vec::new() })
     }
 

@@ -3,10 +3,7 @@
 use super::{MAX_NESTING, wire};
 use crate::error::{Error, Result};
 use crate::io::{Reader, Source};
-use crate::model::{Array, Value, ValueType};
-
-/// Real headers are up to some 15 MB, nearly all of it vocabulary.
-const LARGEST_HEADER: u64 = 256 << 20;
+use crate::model::{Array, Value, ValueType, limits};
 
 pub(super) struct Fields<'a> {
     reader: Reader<'a>,
@@ -66,8 +63,7 @@ impl<'a> Fields<'a> {
 
     fn array(&mut self, levels: usize) -> Result<Array> {
         if levels == 0 {
-            let message = format!("arrays may nest at most {MAX_NESTING} deep");
-            return Err(Error::over_limit("gguf.nesting", message));
+            return Err(limits::GGUF_NESTING.refusal());
         }
         let element = self.value_type()?;
         let len = self.count("array elements", element.width().unwrap_or(8) as u64)?;
@@ -110,11 +106,7 @@ impl<'a> Fields<'a> {
     }
 
     fn check_limit(&self, more: u64) -> Result<()> {
-        if self.position() + more > LARGEST_HEADER {
-            let message = format!("the header may have at most {LARGEST_HEADER} bytes");
-            return Err(Error::over_limit("gguf.header_size", message));
-        }
-        Ok(())
+        limits::GGUF_HEADER.check(self.position() + more)
     }
 }
 

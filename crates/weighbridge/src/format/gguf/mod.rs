@@ -12,11 +12,11 @@ mod write;
 use super::{Container, Script, WriteOptions};
 use crate::error::{Error, Result};
 use crate::io::Source;
-use crate::model::{Format, Model, Name, Tensor, Value};
+use crate::model::{Format, Model, Name, Tensor, Value, limits};
 
 const MAGIC: &[u8] = b"GGUF";
 const MAX_RANK: usize = 4;
-const MAX_NESTING: usize = 16;
+const MAX_NESTING: usize = limits::GGUF_NESTING.most as usize;
 const ALIGNMENT_KEY: &str = "general.alignment";
 const DEFAULT_ALIGNMENT: u64 = 32;
 /// ggml keeps a name and its terminator in 64 bytes.

@@ -1,12 +1,10 @@
 //! The header of an `.npy` array: a magic number, a version, a length and a Python literal.
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::model::{Part, Type};
+use crate::model::{Part, Type, limits};
 
 pub(super) const MAGIC: &[u8] = b"\x93NUMPY";
 pub(super) const MOST_AXES: usize = 64;
-/// NumPy itself stops at 10,000 bytes.
-const LARGEST_HEADER: u64 = 1 << 20;
 const ALIGNMENT: usize = 64;
 /// NumPy leaves room for the first axis to grow to this many digits.
 const GROWTH_DIGITS: usize = 21;
@@ -56,9 +54,7 @@ impl Header {
             }
             _ => return Err(Error::malformed("npy.magic", "it does not start as an array does")),
         };
-        if u64::from(len) > LARGEST_HEADER {
-            return Err(Error::over_limit("npy.header", format!("its header has {len} bytes")));
-        }
+        limits::NPY_HEADER.check(len.into())?;
         let bytes = first(text_start + u64::from(len))?;
         let text = String::from_utf8_lossy(&bytes[text_start as usize..]).into_owned();
         let (descr, is_fortran, shape) = Literal(&text).fields().ok_or_else(|| {

@@ -9,11 +9,9 @@ use super::pickle::{Item, Kind, Object, Pickle};
 use super::tensor::{Rebuilder, Rebuilt, is_rebuilder};
 use crate::error::{Error, Result};
 use crate::format::{LONE_TENSOR, abridged};
-use crate::model::Model;
+use crate::model::{Model, limits};
 
-const MOST_DEPTH: usize = 64;
-/// In bytes of memory, roughly: some 200,000 tensors.
-const BUDGET: u64 = 128 << 20;
+/// In bytes of memory, roughly.
 const COST_OF_ENTRY: u64 = 64;
 const COST_OF_TENSOR: u64 = 512;
 
@@ -128,10 +126,7 @@ impl Walk<'_> {
         item: Item,
         entries: Vec<(String, Item)>,
     ) -> Result<()> {
-        if self.path.len() >= MOST_DEPTH {
-            let message = format!("containers are nested more than {MOST_DEPTH} deep");
-            return Err(Error::over_limit("pickle.depth", message));
-        }
+        limits::PICKLE_NESTING.check(self.path.len() as u64 + 1)?;
         let (tensors, skipped) = (self.model.tensors().len(), self.plain.len());
         self.path.push(item);
         for (key, value) in entries {
@@ -192,10 +187,6 @@ impl Walk<'_> {
 
     fn spend(&mut self, cost: u64) -> Result<()> {
         self.spent = self.spent.saturating_add(cost);
-        if self.spent > BUDGET {
-            let message = "the pickle's containers unfold into too many entries";
-            return Err(Error::over_limit("pickle.expansion", message));
-        }
-        Ok(())
+        limits::PICKLE_ENTRIES.for_file(&self.model.sources[0]).check(self.spent)
     }
 }

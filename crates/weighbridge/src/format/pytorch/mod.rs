@@ -18,12 +18,11 @@ use self::tensor::Rebuilder;
 use super::{Container, Script, WriteOptions, zip};
 use crate::error::{Error, ErrorKind, Result};
 use crate::io::{Reader, Source};
-use crate::model::{DigestAlgorithm, Format, Model, Name, Part, Tensor, Type, Value};
+use crate::model::{DigestAlgorithm, Format, Model, Name, Part, Tensor, Type, Value, limits};
 
 /// The ten-byte integer that the first pickle of an older file holds, with its opcode and length.
 const STREAM_MAGIC: &[u8] = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
 const STREAM_VERSION: i64 = 1001;
-const LARGEST_PICKLE: u64 = 128 << 20;
 const TRUNCATED: &str = "pytorch.truncated";
 
 pub(crate) struct PyTorch;
@@ -89,11 +88,9 @@ fn read_archive(source: &Source) -> Result<(Pickle, Storages, bool)> {
             .with_rule("pytorch.archive")
             .with_hint("unpack it, and open what it holds")
     })?;
-    let read = |name: &str| {
+    let read = |name: &str| -> Result<_> {
         let Some(part) = entries.get(format!("{folder}/{name}").as_str()) else { return Ok(None) };
-        if part.len > LARGEST_PICKLE {
-            return Err(Error::over_limit("pickle.size", format!("{name} has {} bytes", part.len)));
-        }
+        limits::PICKLE.check(part.len)?;
         let bytes = part.to_vec()?;
         if let Some(stated) = part.digest() {
             stated.check(&DigestAlgorithm::CRC32.of(&bytes))?;
@@ -106,7 +103,7 @@ fn read_archive(source: &Source) -> Result<(Pickle, Storages, bool)> {
         Some(_) => return Err(Error::malformed("pytorch.byte_order", "its byte order is unknown")),
     };
     let text = Source::memory("data.pkl", read("data.pkl")?.unwrap_or_default());
-    let pickle = Pickle::read(&mut Reader::new(&text, 0, "pickle.truncated"))?;
+    let pickle = Pickle::read(&mut Reader::new(&text, 0, "pickle.truncated"), source)?;
     let prefix = format!("{folder}/data/");
     let storages = entries
         .iter()
@@ -118,13 +115,13 @@ fn read_archive(source: &Source) -> Result<(Pickle, Storages, bool)> {
 /// storages. Each of those follows, as a count and little-endian elements.
 fn read_stream(source: &Source) -> Result<(Pickle, Storages, bool)> {
     let mut reader = Reader::new(source, 0, TRUNCATED);
-    Pickle::read(&mut reader)?;
-    if Pickle::read(&mut reader)?.root != Item::Int(STREAM_VERSION) {
+    Pickle::read(&mut reader, source)?;
+    if Pickle::read(&mut reader, source)?.root != Item::Int(STREAM_VERSION) {
         let error = Error::new(ErrorKind::UnknownVersion, "this version of torch.save is unknown");
         return Err(error.with_rule("pytorch.version"));
     }
-    Pickle::read(&mut reader)?;
-    let (pickle, keys) = (Pickle::read(&mut reader)?, Pickle::read(&mut reader)?);
+    Pickle::read(&mut reader, source)?;
+    let (pickle, keys) = (Pickle::read(&mut reader, source)?, Pickle::read(&mut reader, source)?);
 
     let references = pickle.objects.iter().filter_map(|o| Reference::of(&pickle, &o.kind));
     let widths: HashMap<_, _> = references.rev().map(|r| (r.key, element_len(r.dtype))).collect();
@@ -153,7 +150,7 @@ fn read_stream(source: &Source) -> Result<(Pickle, Storages, bool)> {
 
 /// Says what a file is that only its name gives to PyTorch.
 fn stranger(source: &Source, head: &[u8]) -> Error {
-    let pickle = Pickle::read(&mut Reader::new(source, 0, TRUNCATED));
+    let pickle = Pickle::read(&mut Reader::new(source, 0, TRUNCATED), source);
     let message = match pickle.map(|pickle| foreign_callables(&pickle)) {
         Ok(callables) if !callables.is_empty() => return refusal(&callables),
         _ if head.starts_with(b"././@PaxHeader") || head.starts_with(b"sys_info\0") => {

@@ -8,10 +8,9 @@
 use std::collections::HashMap;
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::io::Reader;
+use crate::io::{Reader, Source};
+use crate::model::limits::{self, Limit};
 
-/// What one pickle may take in memory, as counted by [`Machine::charge`]: over 100,000 tensors.
-const MOST_MEMORY: u64 = 192 << 20;
 const LONGEST_LINE: usize = 4096;
 const NEWEST_PROTOCOL: u8 = 5;
 
@@ -57,9 +56,17 @@ pub(super) struct Pickle {
 }
 
 impl Pickle {
-    /// Reads one pickle, and leaves `reader` just after it.
-    pub(super) fn read(reader: &mut Reader) -> Result<Self> {
-        let mut machine = Machine::default();
+    /// Reads one pickle, and leaves `reader` just after it. `file` is what holds the pickle,
+    /// perhaps compressed.
+    pub(super) fn read(reader: &mut Reader, file: &Source) -> Result<Self> {
+        let mut machine = Machine {
+            objects: Vec::new(),
+            stack: Vec::new(),
+            marks: Vec::new(),
+            memo: HashMap::new(),
+            memory: 0,
+            limit: limits::PICKLE_MEMORY.for_file(file),
+        };
         loop {
             match reader.array()? {
                 [b'.'] => return Ok(Self { root: machine.pop()?, objects: machine.objects }),
@@ -103,7 +110,6 @@ fn fault(message: impl Into<String>) -> Error {
     Error::malformed("pickle.syntax", message)
 }
 
-#[derive(Default)]
 struct Machine {
     objects: Vec<Object>,
     stack: Vec<Item>,
@@ -111,6 +117,7 @@ struct Machine {
     marks: Vec<usize>,
     memo: HashMap<u64, Item>,
     memory: u64,
+    limit: Limit,
 }
 
 impl Machine {
@@ -255,11 +262,7 @@ impl Machine {
 
     fn charge(&mut self, bytes: u64) -> Result<()> {
         self.memory = self.memory.saturating_add(bytes);
-        if self.memory > MOST_MEMORY {
-            let message = format!("the pickle needs more than {} MiB", MOST_MEMORY >> 20);
-            return Err(Error::over_limit("pickle.size", message));
-        }
-        Ok(())
+        self.limit.check(self.memory)
     }
 
     fn make(&mut self, kind: Kind, items: Vec<Item>) -> Result<Item> {

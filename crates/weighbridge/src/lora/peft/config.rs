@@ -1,13 +1,13 @@
 //! The settings of `adapter_config.json`, as of peft 0.22. Each is implemented, known not to matter
 //! to a merge, or refused.
 
-use regex_lite::Regex;
+use regex_lite::{Regex, RegexBuilder};
 use serde_json::{Map, Value as Json};
 
 use super::CONFIG;
 use crate::error::{Error, Result};
 use crate::lora::adapter::not_implemented;
-use crate::model::{Model, Notes};
+use crate::model::{Model, Notes, limits};
 
 #[rustfmt::skip]
 const IMPLEMENTED: [&str; 11] = [
@@ -135,6 +135,21 @@ fn check(name: &str, value: &Json, notes: &mut Notes) -> Result<()> {
     Ok(())
 }
 
+fn compile(pattern: &str) -> Result<Regex> {
+    let whole = format!(r"^(.*\.)?({pattern})$");
+    let mut builder = RegexBuilder::new(&whole);
+    builder.size_limit(whole.len() * limits::PATTERN.most as usize).build().map_err(|_| {
+        // The error has no kind, so only a second try tells a bad pattern from a large one.
+        match builder.size_limit(16 << 20).build() {
+            Ok(_) => limits::PATTERN.refusal(),
+            Err(error) => Error::malformed(
+                "lora.config",
+                format!("cannot use the pattern '{pattern}': {error}"),
+            ),
+        }
+    })
+}
+
 impl ByModule {
     fn new(settings: &Map<String, Json>, usual: &str, patterns: &str) -> Result<Self> {
         let fault = |name, message: String| Error::malformed("lora.config", message).at_key(name);
@@ -147,9 +162,7 @@ impl ByModule {
             other => return Err(fault(patterns, format!("{other} is no table of patterns"))),
         };
         let entries = entries.into_iter().flatten().map(|(pattern, value)| {
-            let regex = Regex::new(&format!(r"^(.*\.)?({pattern})$")).map_err(|error| {
-                fault(patterns, format!("cannot use the pattern '{pattern}': {error}"))
-            })?;
+            let regex = compile(pattern).map_err(|error| error.at_key(patterns))?;
             Ok((regex, number(patterns, value)?))
         });
         Ok(Self {

@@ -17,7 +17,7 @@ pub(super) use sparse::Listing;
 use super::values::PIECE;
 use crate::error::{Error, Result};
 use crate::io::Scratch;
-use crate::model::{Fill, Layout, Part, Tensor, Type};
+use crate::model::{Fill, Layout, Part, Tensor, Type, limits};
 
 /// Wanted cells this many bytes apart or less are fetched by one read.
 const LARGEST_GAP: u64 = 2 << 10;
@@ -56,6 +56,16 @@ impl Elements {
     /// The elements of a tensor that has passed [`Tensor::validate`]. Those of a quantized tensor
     /// are its codes.
     pub(crate) fn of(tensor: &Tensor) -> Result<Self> {
+        let elements = Self::of_member(tensor)?;
+        if tensor.layout != Layout::RowMajor {
+            limits::check_dense_form(tensor).map_err(|error| error.in_tensor(&tensor.name))?;
+        }
+        Ok(elements)
+    }
+
+    /// Without the limit on expansion, which a composite meets as a whole: a correction of a few
+    /// elements spans all of its base.
+    fn of_member(tensor: &Tensor) -> Result<Self> {
         let elements = match &tensor.layout {
             Layout::RowMajor => Self::stored(tensor.part(Part::DATA)?, tensor.elements()),
             Layout::Placed { order, offset } => placed::ordered(tensor, order, *offset),
