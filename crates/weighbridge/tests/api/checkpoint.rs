@@ -123,7 +123,7 @@ fn slot(name: &str, buffers: usize, byte: u8) -> Slot {
 }
 
 /// One optimizer of each kind.
-fn optimizers(byte: u8) -> Vec<Optimizer> {
+pub fn optimizers(byte: u8) -> Vec<Optimizer> {
     let muon = Algorithm::Muon { match_rms_adamw: true, nesterov: false, ns_steps: 5 };
     let sgd = |momentum| Algorithm::Sgd { momentum, dampening: 0.0, nesterov: false };
     let apollo = Algorithm::Apollo {
@@ -151,7 +151,7 @@ fn optimizers(byte: u8) -> Vec<Optimizer> {
     }))
 }
 
-fn bytes_of(frame: &Frame) -> Vec<u8> {
+pub fn bytes_of(frame: &Frame) -> Vec<u8> {
     let mut bytes = Vec::new();
     frame.write(&mut bytes).unwrap();
     bytes

@@ -7,6 +7,7 @@ mod folders;
 mod gguf;
 mod hurray;
 mod jobs;
+mod mutation;
 mod publishing;
 mod pytorch_numpy;
 mod safetensors;

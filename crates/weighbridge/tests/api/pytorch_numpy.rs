@@ -44,7 +44,7 @@ fn zip(files: &[(&str, &[u8])], deflates: bool) -> Vec<u8> {
         .concat()
 }
 
-fn text(word: &str) -> Vec<u8> {
+pub fn text(word: &str) -> Vec<u8> {
     [&[0x8c, word.len() as u8], word.as_bytes()].concat()
 }
 
@@ -54,7 +54,7 @@ fn tuple(numbers: &[i64]) -> Vec<u8> {
 }
 
 /// A view of storage `0`, which has twelve floats.
-fn view(offset: u8, shape: &[i64], strides: &[i64]) -> Vec<u8> {
+pub fn view(offset: u8, shape: &[i64], strides: &[i64]) -> Vec<u8> {
     let pieces = [
         &b"ctorch._utils\n_rebuild_tensor_v2\n(("[..],
         &text("storage"),
@@ -70,12 +70,12 @@ fn view(offset: u8, shape: &[i64], strides: &[i64]) -> Vec<u8> {
     pieces.concat()
 }
 
-fn dict(entries: &[(&str, Vec<u8>)]) -> Vec<u8> {
+pub fn dict(entries: &[(&str, Vec<u8>)]) -> Vec<u8> {
     let pairs = entries.iter().flat_map(|(key, value)| [text(key), value.clone()].concat());
     [&b"}("[..], &Vec::from_iter(pairs), b"u"].concat()
 }
 
-fn archive(object: &[u8]) -> Vec<u8> {
+pub fn archive(object: &[u8]) -> Vec<u8> {
     zip(
         &[("m/data.pkl", &[b"\x80\x02", object, b"."].concat()), ("m/data/0", &counting(12))],
         false,
@@ -87,18 +87,18 @@ fn stream(object: &[u8]) -> Vec<u8> {
     [&start[..], object, b".]", &text("0"), b"a.", &12_u64.to_le_bytes(), &counting(12)].concat()
 }
 
-fn views() -> Vec<u8> {
+pub fn views() -> Vec<u8> {
     let inner = dict(&[("turned", view(1, &[2, 3], &[1, 4])), ("epoch", b"K\x03".into())]);
     dict(&[("w", view(0, &[3, 4], &[4, 1])), ("tied", view(0, &[3, 4], &[4, 1])), ("inner", inner)])
 }
 
-fn npy(descr: &str, fortran: &str, shape: &str, data: &[u8]) -> Vec<u8> {
+pub fn npy(descr: &str, fortran: &str, shape: &str, data: &[u8]) -> Vec<u8> {
     let header = format!("{{'descr': {descr}, 'fortran_order': {fortran}, 'shape': {shape}}}\n");
     [&b"\x93NUMPY\x01\x00"[..], &(header.len() as u16).to_le_bytes(), header.as_bytes(), data]
         .concat()
 }
 
-fn npz(deflates: bool) -> Vec<u8> {
+pub fn npz(deflates: bool) -> Vec<u8> {
     let (plain, turned) = (
         npy("'<f4'", "False", "(12,)", &counting(12)),
         npy("'>f4'", "True", "(3, 4)", &counting(12)),

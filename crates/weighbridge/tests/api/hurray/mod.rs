@@ -1,8 +1,8 @@
 //! Hurray, and conversions between any two formats.
 
-mod build;
+pub mod build;
 mod chains;
-mod kinds;
+pub mod kinds;
 mod matrix;
 mod rules;
 mod streams;

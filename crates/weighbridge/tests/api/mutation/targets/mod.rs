@@ -1,0 +1,170 @@
+//! What each fuzz target does with its input. `fuzz/` compiles this folder too, so it uses only the
+//! library's public API.
+//!
+//! A target repairs the lengths and checksums that would stop most inputs at the door. It returns
+//! `Ok` if the input got through its parser, and panics on a finding.
+
+mod exercise;
+pub mod input;
+
+use weighbridge::checkpoint::{Checkpoint, Frame, TrainerState};
+use weighbridge::{
+    ConvertOptions, Format, Lora, Mix, Model, OpenOptions, Quantization, Result, StreamReader, Type,
+};
+
+use self::exercise::{exercise, is_small, options, shown, write};
+use self::input::{Folder, padded, split};
+
+fn open(bytes: Vec<u8>) -> Result<Model> {
+    shown(OpenOptions::new().open_bytes(bytes))
+}
+
+/// A GGUF, which is also quantized and mapped back to a checkpoint.
+pub fn gguf(input: &[u8]) -> Result<()> {
+    let model = open(input.to_vec())?;
+    exercise(&model, input);
+    if is_small(&model) && model.metadata().get("general.architecture").is_some() {
+        let folder = Folder::new(&[]);
+        let _ = shown(weighbridge::Plan::new(&model, folder.path("out/"), &options()));
+        let quant = Quantization::new(mix("q4_k_m")).allow_requantize(true);
+        let _ = write(&model, Format::GGUF, &options().quant(quant));
+    }
+    Ok(())
+}
+
+/// A whole file, or a header and data.
+pub fn safetensors(input: &[u8]) -> Result<()> {
+    let bytes = input::safetensors(input);
+    let _ = shown(OpenOptions::new().read_frame(bytes.as_slice()));
+    open(bytes).map(|model| exercise(&model, input))
+}
+
+/// A folder of shards, with their index or root.
+pub fn shards(input: &[u8]) -> Result<()> {
+    Folder::new(input).open().map(|model| exercise(&model, input))
+}
+
+/// A `.zt`: its CBOR, its manifest and its seekable zstd.
+pub fn zt(input: &[u8]) -> Result<()> {
+    open(input::zt(input)).map(|model| exercise(&model, input))
+}
+
+/// A Hurray file or stream, by its index and forward.
+pub fn hurray(input: &[u8]) -> Result<()> {
+    let mut bytes = padded(input);
+    input::repair_hurray(&mut bytes);
+    StreamReader::new(bytes.as_slice()).map_while(|tensor| shown(tensor).ok()).for_each(drop);
+    open(bytes).map(|model| exercise(&model, input))
+}
+
+/// A `.trit` of either version.
+pub fn trit(input: &[u8]) -> Result<()> {
+    if input.get(4..8) != Some(&[0; 4]) {
+        return open(input.to_vec()).map(|model| exercise(&model, input));
+    }
+    let folder = Folder::new(&[]);
+    let (old, new) = (folder.file("old.trit", input), folder.path("new.trit"));
+    shown(weighbridge::upgrade(old, &new, &options().sync(false)))?;
+    weighbridge::open(new).expect("an upgraded file opens");
+    Ok(())
+}
+
+/// A pickle, in an archive if it starts with a protocol's number, or else in the older stream.
+pub fn pytorch(input: &[u8]) -> Result<()> {
+    let storage = Vec::from_iter((0..12_u8).flat_map(|number| f32::from(number).to_le_bytes()));
+    let bytes = if input.starts_with(b"\x80") {
+        input::zip(&[("m/data.pkl", input), ("m/data/0", &storage)])
+    } else {
+        let start = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19.\x80\x02M\xe9\x03.";
+        [start, input, &12_u64.to_le_bytes(), &storage].concat()
+    };
+    open(bytes).map(|model| exercise(&model, input))
+}
+
+/// A whole `.npy` or zip archive, or an array's header and data.
+pub fn numpy(input: &[u8]) -> Result<()> {
+    let bytes = match split(input)[..] {
+        [header, data] => {
+            [b"\x93NUMPY\x02\0", &(header.len() as u32).to_le_bytes()[..], header, data].concat()
+        }
+        _ => input.to_vec(),
+    };
+    open(bytes).map(|model| exercise(&model, input))
+}
+
+/// An optimizer's frame, or a checkpoint with this trainer state.
+pub fn fucina(input: &[u8]) -> Result<()> {
+    if input.starts_with(b"{") {
+        let folder = Folder::new(b"tensors\nw F32 2");
+        folder.file("trainer_state.json", input);
+        let _ = folder.open().and_then(Model::with_training_state);
+        let state = shown(Checkpoint::open(folder.path("")))?.state;
+        let again = TrainerState::from_json(&state.to_json()?).expect("a written state is read");
+        assert_eq!(again, state);
+        return Ok(());
+    }
+    if let Ok(frame) = shown(Frame::read(input)) {
+        let mut bytes = Vec::new();
+        if frame.write(&mut bytes).is_ok() {
+            Frame::read(bytes.as_slice()).expect("a written frame is read");
+        }
+        let _ = frame.clone().load(&frame);
+    }
+    open(input.to_vec()).map(|model| exercise(&model, input))
+}
+
+/// An envelope and the bytes of the one tensor `w`. The word `FINGERPRINT` stands for theirs.
+pub fn envelope(input: &[u8]) -> Result<()> {
+    use sha2::Digest as _;
+    let pieces = split(input);
+    let data = pieces.get(1).copied().unwrap_or_default();
+    let hash = sha2::Sha256::digest(format!("[\"w\",\"u8\",[{}]]\n", data.len()));
+    let hex = String::from_iter(hash.iter().map(|byte| format!("{byte:02x}")));
+    let text = String::from_utf8_lossy(pieces[0]).replace("FINGERPRINT", &format!("sha256:{hex}"));
+    let header = serde_json::json!({
+        "__metadata__": {"weighbridge.envelope": text},
+        "w": {"dtype": "U8", "shape": [data.len()], "data_offsets": [0, data.len()]},
+    });
+    let model = open(input::framed(header.to_string().as_bytes(), data))?;
+    exercise(&model, input);
+    Ok(())
+}
+
+/// An importance matrix in either format, for a model with one matrix of 32 columns.
+pub fn imatrix(input: &[u8]) -> Result<()> {
+    let folder = Folder::new(b"tensors\nblk.0.ffn_up.weight F32 2 32");
+    let mut model = folder.open()?;
+    model.metadata_mut().set("general.architecture", "llama");
+    model.metadata_mut().set("llama.block_count", 1_u32);
+    let quant = Quantization::new(mix("iq4_nl")).imatrix(folder.file("imatrix", input));
+    write(&model, Format::GGUF, &options().quant(quant)).map(drop)
+}
+
+/// A checkpoint's folder, with its config and tokenizer, mapped to GGUF and back.
+pub fn mapping(input: &[u8]) -> Result<()> {
+    let folder = Folder::new(input);
+    let model = folder.open()?;
+    let Ok(mapped) = write(&model, Format::GGUF, &options()) else {
+        // A quantized checkpoint need not be of a known family.
+        return write(&model, Format::SAFETENSORS, &options().dtype(Type::F32)).map(drop);
+    };
+    let _ = shown(weighbridge::Plan::new(&mapped, folder.path("out/"), &options()));
+    Ok(())
+}
+
+/// Two folders, an adapter and its base. The adapter is merged, and converted.
+pub fn adapter(input: &[u8]) -> Result<()> {
+    let (adapter, base) = input::split_once(input, input::NEXT_FOLDER);
+    let (adapter, base) = (Folder::new(adapter), Folder::new(base));
+    let (adapter, base) = (adapter.open()?, base.open()?);
+    if !(is_small(&adapter) && is_small(&base)) {
+        return Ok(());
+    }
+    let _ = write(&adapter, Format::GGUF, &options().base(&base));
+    let merging: ConvertOptions = options().lora(Lora::new(&adapter));
+    write(&base, base.format().unwrap_or(Format::SAFETENSORS), &merging).map(drop)
+}
+
+fn mix(name: &str) -> Mix {
+    name.parse().expect("the mix exists")
+}
