@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
+use super::elements::Elements;
 use super::{Values, cast, densified, slice};
 use crate::error::{Error, Result};
 use crate::model::{Layout, Notes, Tensor, Type, element_count};
@@ -10,7 +11,11 @@ use crate::model::{Layout, Notes, Tensor, Type, element_count};
 impl Tensor {
     /// Fills `out` with the values from row-major index `start` on, decoded.
     pub fn read_f32(&self, start: u64, out: &mut [f32]) -> Result<()> {
-        Values::of(self)?.read(start, out).map_err(|error| error.in_tensor(&self.name))
+        let values = match self.layout.is_sparse() && self.quantization.is_none() {
+            true => Elements::unbounded(self).and_then(Elements::into_values),
+            false => Values::of(self),
+        };
+        values.and_then(|values| values.read(start, out)).map_err(|e| e.in_tensor(&self.name))
     }
 
     /// All values in row-major order, decoded.

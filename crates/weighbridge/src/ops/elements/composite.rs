@@ -47,7 +47,7 @@ fn member_elements(member: &Tensor, dtype: Type, combine: Option<Combine>) -> Re
         return unsupported(format!("cannot add corrections of type {dtype}"));
     }
     match member.quantization {
-        None => Elements::of_member(member),
+        None => Elements::unbounded(member),
         Some(_) if !rounds => unsupported(format!("cannot dequantize a member to type {dtype}")),
         Some(_) if member.layout.is_sparse() && combine == Some(Combine::Replace) => {
             unsupported("cannot replace elements by a quantized sparse correction".into())

@@ -56,16 +56,16 @@ impl Elements {
     /// The elements of a tensor that has passed [`Tensor::validate`]. Those of a quantized tensor
     /// are its codes.
     pub(crate) fn of(tensor: &Tensor) -> Result<Self> {
-        let elements = Self::of_member(tensor)?;
+        let elements = Self::unbounded(tensor)?;
         if tensor.layout != Layout::RowMajor {
             limits::check_dense_form(tensor).map_err(|error| error.in_tensor(&tensor.name))?;
         }
         Ok(elements)
     }
 
-    /// Without the limit on expansion, which a composite meets as a whole: a correction of a few
-    /// elements spans all of its base.
-    fn of_member(tensor: &Tensor) -> Result<Self> {
+    /// Without the limit on expansion: for a range that the caller has sized, and for a member of a
+    /// composite, which meets the limit as a whole.
+    pub(super) fn unbounded(tensor: &Tensor) -> Result<Self> {
         let elements = match &tensor.layout {
             Layout::RowMajor => Self::stored(tensor.part(Part::DATA)?, tensor.elements()),
             Layout::Placed { order, offset } => placed::ordered(tensor, order, *offset),
