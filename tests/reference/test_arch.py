@@ -5,8 +5,16 @@ import pytest
 import tiny_models as tiny
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
-from tiny_models import FAMILIES, build, edit_json, read_gguf, relative_error
+from tiny_models import (
+    FAMILIES,
+    YARN,
+    all_weights,
+    build,
+    edit_json,
+    edit_weights,
+    read_gguf,
+    relative_error,
+)
 
 # Keys that the reference converter leaves to llama.cpp's defaults, or drops.
 OUR_OWN_KEYS = {
@@ -15,6 +23,7 @@ OUR_OWN_KEYS = {
     "tokenizer.ggml.add_space_prefix",
     "tokenizer.ggml.unknown_token_id",
     "gemma2.rope.freq_base",
+    "deepseek2.attention.q_lora_rank",
 }
 DESCRIPTIVE = ("general.name", "general.size_label", "general.basename", "general.finetune")
 LLAMA3_ROPE = {
@@ -25,7 +34,6 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 
 
 def longrope(count):
@@ -45,6 +53,13 @@ VARIANTS = {
     "llama-shards": ("llama", {"tokenizer": "spm", "save": {"max_shard_size": "40KB"}}),
     "qwen2-yarn": ("qwen2", {"rope_parameters": YARN}),
     "qwen3moe-fused": ("qwen3moe", {"save": {"save_original_format": False}}),
+    # As the large published models: experts, and keys that serve as values.
+    "gemma4-experts": (
+        "gemma4",
+        {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0, "use_double_wide_mlp": False}
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "enable_moe_block": True}
+        | {"num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 32},
+    ),
     "phi3-longrope": (
         "phi3",
         {
@@ -62,6 +77,9 @@ BEYOND_THE_REFERENCE = {
     "gemma2-theta": ("gemma2", {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}),
     "gemma3-period": ("gemma3", {"sliding_window_pattern": 3}),
     "gemma3-no-window": ("gemma3", {"sliding_window_pattern": 1}),
+    "deepseek-v3-fused": ("deepseek-v3", {"save": {"save_original_format": False}}),
+    "glm4moe-saved-without-its-draft": ("glm4moe", {"num_mtp_layers": 1}),
+    "gemma4-uncapped": ("gemma4", {"final_logit_softcapping": None}),
     "gpt2-narrow": ("gpt2", {"n_inner": 96}),
     "gpt-oss-tied": (
         "gpt-oss",
@@ -83,11 +101,6 @@ def checkpoint(tmp_path_factory):
         return built[case]
 
     return get
-
-
-def edit_weights(folder, change):
-    path = folder / "model.safetensors"
-    save_file(change(load_file(path)), path, metadata={"format": "pt"})
 
 
 def reference_output(family, folder, output, outtype):
@@ -218,10 +231,6 @@ def test_llama_cpp_computes_what_transformers_does(weigh, runnable, tmp_path, ca
         assert case in COMPARED
         theirs = reference_output(CASES[case][0], folder, tmp_path / "ref.gguf", "f32")
         assert error <= min(llama_error(theirs, folder) * 1.001, 0.1)
-
-
-def all_weights(folder):
-    return {k: v for path in folder.glob("*.safetensors") for k, v in load_file(path).items()}
 
 
 def assert_same_weights(folder, original):

@@ -43,13 +43,21 @@ def rebuilt(weigh, path):
     return transformers.AutoTokenizer.from_pretrained(path.parent / "back")
 
 
-@pytest.mark.parametrize("style", tiny.PATTERNS)
+@pytest.mark.parametrize("style", tiny.SPLITTERS)
 def test_a_new_vocabulary_with_a_known_splitter(weigh, tmp_path, style):
     folder = build("llama", tmp_path / "model", tokenizer=style)
     output, expected = converted(weigh, folder), ids_by_definition(folder, TEXT)
     assert read_gguf(output)[0]["tokenizer.ggml.pre"] == ("STRING", style)
     assert llama_tokens(output, TEXT) == expected
     assert rebuilt(weigh, output).encode(TEXT) == expected
+
+
+@pytest.mark.parametrize("family", ["granite", "glm4moe", "gemma4"])
+def test_a_tokenizer_that_its_family_names(weigh, tmp_path, family):
+    folder, text = build(family, tmp_path / "model"), f"{TEXT}<|channel>a<|user|>"
+    output, expected = converted(weigh, folder), ids_by_definition(folder, text)
+    assert llama_tokens(output, text) == expected
+    assert rebuilt(weigh, output).encode(text) == expected
 
 
 @pytest.mark.parametrize(

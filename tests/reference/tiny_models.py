@@ -6,10 +6,13 @@
 Shapes and settings not named come from `SIZES` and the family's row in `FAMILIES`.
 """
 
+import contextlib
+import copy
 import functools
 import importlib
 import io
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -23,6 +26,7 @@ import torch
 import transformers
 from conftest import required_path
 from huggingface_hub import snapshot_download
+from safetensors.torch import load_file, save_file
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, processors, trainers
 from tokenizers import pre_tokenizers as splitters
 
@@ -55,6 +59,35 @@ GROUPED = {"num_key_value_heads": 2}
 GEMMA = GROUPED | {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 8}
 # More than ten, so that numeric order differs from that of the names.
 EXPERTS = GROUPED | {"num_local_experts": 12, "num_experts_per_tok": 3}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+ROUTED = {
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "first_k_dense_replace": 1,
+    "routed_scaling_factor": 2.5,
+    "n_group": 3,
+    "topk_group": 2,
+}
+LATENT = ROUTED | {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 48,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 24,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 16,
+    "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
+}
+LINEAR = GROUPED | {
+    "num_hidden_layers": 4,
+    "head_dim": 32,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e3, "mrope_section": [2, 1, 1]},
+}
+SLIDING, FULL = "sliding_attention", "full_attention"
 
 # The class, the tokenizer and the settings.
 FAMILIES = {
@@ -83,6 +116,60 @@ FAMILIES = {
         "spm",
         GROUPED | {"hidden_act": "silu", "tie_word_embeddings": True},
     ),
+    "granite": (
+        "GraniteForCausalLM",
+        "refact",
+        GROUPED
+        | {"attention_multiplier": 0.125, "embedding_multiplier": 12.0}
+        | {"residual_multiplier": 0.22, "logits_scaling": 8.0},
+    ),
+    "smollm3": ("SmolLM3ForCausalLM", "dbrx", GROUPED | {"num_hidden_layers": 5}),
+    "ministral3": (
+        "Ministral3ForCausalLM",
+        "tekken",
+        GROUPED
+        | {
+            "head_dim": 32,
+            "rope_parameters": YARN
+            | {"factor": 32.0, "original_max_position_embeddings": 8, "rope_theta": 1e4}
+            | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1},
+        },
+    ),
+    "deepseek-v2": (
+        "DeepseekV2ForCausalLM",
+        "deepseek-llm",
+        LATENT
+        | {"q_lora_rank": None, "n_group": 1, "topk_group": 1, "scoring_func": "softmax"}
+        | {"rope_parameters": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}},
+    ),
+    "deepseek-v3": ("DeepseekV3ForCausalLM", "deepseek-v3", LATENT | {"scoring_func": "sigmoid"}),
+    "glm4moe": (
+        "Glm4MoeForCausalLM",
+        "glm4",
+        GROUPED
+        | ROUTED
+        | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True}
+        | {"num_mtp_layers": 0},
+    ),
+    "qwen35": ("Qwen3_5ForCausalLM", "qwen35", LINEAR),
+    "qwen35moe": (
+        "Qwen3_5MoeForCausalLM",
+        "qwen35",
+        LINEAR
+        | {"num_experts": 12, "num_experts_per_tok": 3}
+        | {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 48},
+    ),
+    # As the small published models: inputs for each layer, and shared caches.
+    "gemma4": (
+        "Gemma4ForCausalLM",
+        "gemma4",
+        GROUPED
+        | {"head_dim": 16, "global_head_dim": 32, "sliding_window": 8, "num_hidden_layers": 4}
+        | {"layer_types": [SLIDING, FULL] * 2, "final_logit_softcapping": 30.0}
+        | {"vocab_size": TOKENS, "vocab_size_per_layer_input": TOKENS}
+        | {"hidden_size_per_layer_input": 8, "num_kv_shared_layers": 2}
+        | {"use_double_wide_mlp": True},
+    ),
 }
 
 CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -99,6 +186,13 @@ def cased_pattern(tail, digits):
     return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{SPACES}"
 
 
+def patterns_of_llama_cpp(kind):
+    """The patterns that llama.cpp splits with, from its source."""
+    source = (required_path("LLAMA_CPP_SOURCE") / "src/llama-vocab.cpp").read_text()
+    block = source.split(f"case LLAMA_VOCAB_PRE_TYPE_{kind}:")[1].split("};")[0]
+    return [json.loads(text) for text in re.findall(r'^ *(".*"),$', block, re.MULTILINE)]
+
+
 PATTERNS = {
     "gpt-2": None,
     "qwen2": plain_pattern(r"\p{N}"),
@@ -106,15 +200,31 @@ PATTERNS = {
     "llama-bpe": plain_pattern(r"\p{N}{1,3}"),
     "tekken": cased_pattern("", r"\p{N}"),
     "gpt-4o": cased_pattern(f"{CONTRACTIONS}?", r"\p{N}{1,3}"),
+    "qwen35": plain_pattern(r"\p{N}")
+    .replace(r"\p{L}+", r"[\p{L}\p{M}]+")
+    .replace(r"\s\p{L}", r"\s\p{L}\p{M}"),
 }
+# The styles that a structure alone identifies, and those that a family names.
+SPLITTERS = [*PATTERNS, "deepseek-llm", "deepseek-v3"]
+BYTE_LEVEL = [*SPLITTERS, "glm4", "refact"]
+
+
+def splitting_steps(style):
+    digits = [splitters.Digits(individual_digits=True)] * (style in ("refact", "deepseek-llm"))
+    if style == "deepseek-llm":
+        patterns = patterns_of_llama_cpp("DEEPSEEK_LLM")[:-1]
+    elif style == "deepseek-v3":
+        patterns = patterns_of_llama_cpp("DEEPSEEK3_LLM")
+    else:
+        patterns = [PATTERNS.get("llama-bpe" if style == "glm4" else style)]
+    steps = [splitters.Split(Regex(pattern), "isolated") for pattern in patterns if pattern]
+    return [*steps, *digits, splitters.ByteLevel(add_prefix_space=False, use_regex=not steps)]
 
 
 def byte_level_files(style):
-    tokenizer = Tokenizer(models.BPE(ignore_merges=style in ("llama-bpe", "tekken", "gpt-4o")))
-    pattern = PATTERNS[style]
-    steps = [splitters.Split(Regex(pattern), "isolated")] if pattern else []
-    steps.append(splitters.ByteLevel(add_prefix_space=False, use_regex=not pattern))
-    tokenizer.pre_tokenizer = splitters.Sequence(steps)
+    ignore_merges = style in ("llama-bpe", "tekken", "gpt-4o", "glm4")
+    tokenizer = Tokenizer(models.BPE(ignore_merges=ignore_merges))
+    tokenizer.pre_tokenizer = splitters.Sequence(splitting_steps(style))
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=TOKENS,
@@ -124,6 +234,8 @@ def byte_level_files(style):
     )
     tokenizer.train_from_iterator(CORPUS + ["12345 678 2024"] * 300, trainer)
     tokenizer.add_tokens(["<think>", "<|tool|>"])
+    if style == "glm4":
+        tokenizer.add_special_tokens(["[gMASK]", "<|user|>", "<|observation|>"])
     frame = [processors.ByteLevel(trim_offsets=False)]
     if style in ("llama-bpe", "tekken"):
         frame.append(
@@ -173,6 +285,28 @@ def sentencepiece_files(style):
     return {"tokenizer.model": model.getvalue(), "tokenizer_config.json": json.dumps(settings)}
 
 
+def gemma4_files():
+    """BPE over whole lines, with byte fallback."""
+    roles = {"pad": "<pad>", "eos": "<eos>", "bos": "<bos>", "unk": "<unk>", "mask": "<mask>"}
+    others = ["<|turn>", "<|channel>", '<|"|>']
+    special, single_bytes = [*roles.values(), *others], [f"<0x{n:02X}>" for n in range(256)]
+    tokenizer = Tokenizer(models.BPE(unk_token="<unk>", fuse_unk=True, byte_fallback=True))
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    tokenizer.pre_tokenizer = splitters.Split(" ", "merged_with_previous")
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence(steps)
+    trainer = trainers.BpeTrainer(
+        vocab_size=TOKENS, special_tokens=special + single_bytes, show_progress=False
+    )
+    tokenizer.train_from_iterator(CORPUS, trainer)
+    tokenizer.post_processor = processors.TemplateProcessing("<bos> $A", None, [("<bos>", 2)])
+    definition = json.loads(tokenizer.to_str())
+    del definition["added_tokens"][len(special) :]
+    settings = {f"{role}_token": token for role, token in roles.items()}
+    settings |= {"tokenizer_class": "GemmaTokenizer", "extra_special_tokens": others}
+    return {"tokenizer.json": json.dumps(definition), "tokenizer_config.json": json.dumps(settings)}
+
+
 def wordpiece_files():
     tokenizer = Tokenizer(models.WordPiece(unk_token="[UNK]"))
     tokenizer.normalizer = normalizers.BertNormalizer()
@@ -193,8 +327,10 @@ def wordpiece_files():
 
 @functools.cache
 def tokenizer_files(style):
-    if style in PATTERNS:
+    if style in BYTE_LEVEL:
         return byte_level_files(style)
+    if style == "gemma4":
+        return gemma4_files()
     return wordpiece_files() if style == "wordpiece" else sentencepiece_files(style)
 
 
@@ -210,18 +346,23 @@ def write_tokenizer(style, folder):
 def randomize(model, seed=0):
     """Gives every parameter values that matter: no zero biases, no norms of exactly one."""
     generator = torch.Generator().manual_seed(seed)
-    for name, parameter in model.named_parameters():
+    # These multiply by one plus a norm's weight.
+    adds_one = re.match("gemma[23]|qwen3_5", model.config.model_type)
+    buffers = [pair for pair in model.named_buffers() if pair[0].endswith(("_bias", "_scalar"))]
+    for name, parameter in [*model.named_parameters(), *buffers]:
         values = torch.randn(parameter.shape, generator=generator)
-        is_norm = parameter.ndim == 1 and name.endswith("weight")
+        is_norm = parameter.ndim == 1 and name.endswith(("weight", "scale", "scalar"))
         scale = 0.2 if parameter.ndim == 1 else 1 / np.sqrt(parameter.shape[-1])
-        parameter.data.copy_(values * scale + (is_norm and "gemma" not in model.config.model_type))
+        parameter.data.copy_(values * scale + (is_norm and not adds_one))
     return model.eval()
 
 
 def new_model(family, seed=0, **settings):
     name, _, own = FAMILIES[family]
     model_class = getattr(transformers, name)
-    return randomize(model_class(model_class.config_class(**SIZES | own | settings)), seed)
+    return randomize(
+        model_class(model_class.config_class(**copy.deepcopy(SIZES | own | settings))), seed
+    )
 
 
 def build(family, folder, dtype=torch.bfloat16, tokenizer=None, save=None, **settings):
@@ -238,6 +379,15 @@ def download(repository):
     """A published model's folder, from the Hub's cache."""
     wanted = ["*.json", "*.txt", "model.safetensors"]
     return Path(snapshot_download(repository, allow_patterns=wanted, ignore_patterns=["o*/*"]))
+
+
+def all_weights(folder):
+    return {k: v for path in folder.glob("*.safetensors") for k, v in load_file(path).items()}
+
+
+def edit_weights(folder, change):
+    path = folder / "model.safetensors"
+    save_file(change(load_file(path)), path, metadata={"format": "pt"})
 
 
 def edit_json(path, drop=(), **changes):
@@ -260,15 +410,19 @@ def reference_converter():
         import conversion.base
 
         # They import `gguf` too, so they must load while it is theirs.
-        for module in "llama qwen gemma phi gpt_oss gpt2 bert bitnet".split():
+        modules = "llama qwen gemma phi gpt_oss gpt2 bert bitnet granite mistral3 deepseek glm"
+        for module in modules.split():
             importlib.import_module(f"conversion.{module}")
     pop_gguf()
     sys.modules.update(installed)
     return conversion
 
 
-def reference_convert(folder, output, outtype, pre=None):
-    """Runs the reference converter. It knows vocabularies by hash, so `pre` names a new one's."""
+def reference_convert(folder, output, outtype, pre=None, joins=False):
+    """Runs the reference converter. It knows vocabularies by hash, so `pre` names a new one's.
+
+    With `joins`, it joins some of Qwen 3.5's projections, which build 9222 then cannot load.
+    """
     conversion = reference_converter()
     base = conversion.base
     file_type = base.gguf.LlamaFileType[
@@ -278,11 +432,19 @@ def reference_convert(folder, output, outtype, pre=None):
     model_class = conversion.get_model_class(
         base.get_model_architecture(settings, base.ModelType.TEXT)
     )
-    with torch.inference_mode():
-        model = model_class(folder, file_type, output)
+    with torch.inference_mode(), contextlib.ExitStack() as patches:
+
+        def patch(owner, name, value):
+            patches.enter_context(mock.patch.object(owner, name, value))
+
         if pre is not None:
-            model.get_vocab_base_pre = lambda _: pre
-        model.write()
+            patch(base.TextModel, "get_vocab_base_pre", lambda *_: pre)
+        if "Qwen3_5" in model_class.__name__:
+            # Its --no-mtp, without which it needs a drafting layer.
+            patch(model_class, "no_mtp", "mtp.fc.weight" not in all_weights(folder))
+            if not joins:
+                patch(model_class, "_SHARED_INPUT_MERGES", ())
+        model_class(folder, file_type, output).write()
     return output
 
 
@@ -345,7 +507,9 @@ def transformers_output(folder, ids):
         folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
     )
     assert not [name for name in loading["missing_keys"] if not name.startswith("pooler.")]
-    assert not loading["unexpected_keys"]
+    # It runs no drafting layer, and knows GLM's only by the published models' depths.
+    drafting = f"model.layers.{config.get('num_hidden_layers')}."
+    assert not [name for name in loading["unexpected_keys"] if not name.startswith(drafting)]
     with torch.inference_mode():
         return model(torch.tensor([ids]))[0][0].numpy()
 

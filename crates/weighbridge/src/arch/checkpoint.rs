@@ -7,6 +7,8 @@ use indexmap::IndexMap;
 
 use super::changes::is_plain_float;
 use super::config::Config;
+use super::drafts;
+use super::family::Drafts;
 use super::slots::{check_shape, missing, unmapped};
 use crate::error::{Error, Result};
 use crate::model::{Data, Model, Notes, Tensor, Type};
@@ -15,6 +17,8 @@ use crate::ops;
 /// Where wrappers keep their text model.
 const TEXT_PREFIXES: [&str; 4] =
     ["model.language_model.", "language_model.", "model.text_model.", "text_model."];
+/// What wrappers keep beside their text model, although it belongs to it.
+const OUTSIDE_THE_TEXT_MODEL: [&str; 3] = ["lm_head.", "mtp.", "model.mtp."];
 
 struct Entry {
     tensor: Tensor,
@@ -36,14 +40,15 @@ impl<'a> Checkpoint<'a> {
             && model.tensors().iter().any(|tensor| text_name(&tensor.name).is_some());
         let (mut entries, mut other_towers, mut unused) = (IndexMap::new(), Vec::new(), Vec::new());
         for tensor in in_reference_order(model) {
-            let is_own = !is_wrapped || tensor.name.starts_with("lm_head.");
-            let Some(name) = text_name(&tensor.name).or(is_own.then_some(tensor.name())) else {
+            let is_own = !is_wrapped
+                || OUTSIDE_THE_TEXT_MODEL.iter().any(|prefix| tensor.name.starts_with(prefix));
+            if !is_own && text_name(&tensor.name).is_none() {
                 other_towers.push(tensor.name());
                 continue;
-            };
-            let name = name.strip_prefix(family.base).unwrap_or(name).to_owned();
-            let name = family.renames.iter().fold(name, |name, (from, to)| name.replace(from, to));
+            }
+            let name = table_name(config, &tensor.name);
             if family.unused.iter().chain(&["rotary_emb.inv_freq"]).any(|part| name.contains(part))
+                || (family.drafts == Drafts::LeftOut && drafts::holds(config, &name))
             {
                 unused.push(tensor.name());
             } else if let Some(twin) =
@@ -84,8 +89,7 @@ impl<'a> Checkpoint<'a> {
     /// Likewise, but in whatever layout it has.
     pub(super) fn take_stored(&mut self, name: &str, shape: &[u64]) -> Result<Tensor> {
         let Some((position, _, entry)) = self.entries.get_full_mut(name) else {
-            let base = if name.starts_with("lm_head.") { "" } else { self.config.family.base };
-            return Err(missing(&format!("{base}{name}")));
+            return Err(missing(&drafts::published_name(self.config, name)));
         };
         entry.is_used = true;
         self.position = self.position.max(position);
@@ -118,6 +122,13 @@ impl<'a> Checkpoint<'a> {
 fn scheme(config: &Config) -> String {
     let quantization = config.settings.object("quantization_config").unwrap_or_default();
     quantization.text("quant_method").map_or(String::new(), |name| format!(" in the {name} scheme"))
+}
+
+/// What the table calls the tensor `name` of a text model.
+pub(super) fn table_name(config: &Config, name: &str) -> String {
+    let name = text_name(name).unwrap_or(name);
+    let name = drafts::as_layer(config, name.strip_prefix(config.family.base).unwrap_or(name));
+    config.family.renames.iter().fold(name, |name, (from, to)| name.replace(from, to))
 }
 
 fn text_name(name: &str) -> Option<&str> {

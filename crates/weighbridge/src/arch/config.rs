@@ -3,12 +3,23 @@
 
 use serde_json::{Map, Value as Json};
 
-use super::family::{Family, Rope};
+use super::dim::Dim;
+use super::drafts;
+use super::family::Family;
 use super::table::FAMILIES;
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::Model;
 
 pub(super) const FILE: &str = "config.json";
+pub(super) const FULL: &str = "full_attention";
+/// Wrappers, and the text model that each has if its config names none.
+const TEXT_MODELS: [(&str, &str); 5] = [
+    ("gemma3", "gemma3_text"),
+    ("gemma4", "gemma4_text"),
+    ("mistral3", "mistral"),
+    ("qwen3_5", "qwen3_5_text"),
+    ("qwen3_5_moe", "qwen3_5_moe_text"),
+];
 
 /// A JSON object with typed access. A null counts as absent.
 #[derive(Clone, Default, serde::Deserialize)]
@@ -61,7 +72,12 @@ impl Settings {
         size.map(u64::from).ok_or_else(|| bad_setting(name, "this must be a number above zero"))
     }
 
-    fn size_or(&self, name: &str, otherwise: u64) -> Result<u64> {
+    /// Whether a flag is true, or a number above zero.
+    pub(super) fn is_on(&self, name: &str) -> bool {
+        self.get(name).is_some_and(|value| value == true || value.as_f64().is_some_and(|n| n > 0.0))
+    }
+
+    pub(super) fn size_or(&self, name: &str, otherwise: u64) -> Result<u64> {
         if self.get(name).is_some() { self.size(name) } else { Ok(otherwise) }
     }
 }
@@ -70,31 +86,13 @@ pub(super) fn bad_setting(name: &str, problem: impl Into<String>) -> Error {
     Error::malformed("arch.config", problem).at_key(name).in_file(FILE)
 }
 
-/// The length of an axis, in the config's terms.
-#[derive(Clone, Copy)]
-pub(super) enum Dim {
-    Vocabulary,
-    Positions,
-    TokenTypes,
-    Hidden,
-    Heads,
-    HeadSize,
-    /// The part of a head that the rope turns.
-    Rotary,
-    Query,
-    KeyValue,
-    QueryKeyValue,
-    FeedForward,
-    GateAndUp,
-    Experts,
-    ExpertFeedForward,
-}
-
 pub(super) struct Config {
     pub family: &'static Family,
     pub settings: Settings,
     /// The class of the multimodal model whose text model this is.
     pub wrapper: Option<String>,
+    /// How many layers for multi-token prediction the tensors hold.
+    pub drafts: u64,
 }
 
 impl Config {
@@ -104,19 +102,27 @@ impl Config {
                 .with_rule("arch.config")
                 .with_hint("convert the whole folder, or keep the tensors' names with --raw"));
         };
-        let outer: Settings = file.json()?;
+        let mut config = Self::of_settings(file.json()?)?;
+        config.drafts = drafts::count(model, &config)?;
+        Ok(config)
+    }
+
+    fn of_settings(outer: Settings) -> Result<Self> {
         let class = outer.get("architectures").and_then(|list| list.get(0)?.as_str());
         let named = class.or(outer.text("model_type")).unwrap_or("(unnamed)").to_owned();
         let text = ["text_config", "llm_config"].iter().find_map(|name| outer.object(name));
         let by_class = FAMILIES.iter().find(|family| family.classes.contains(&&*named));
         let by_type = |model_type: Option<&str>| {
-            FAMILIES.iter().find(|family| Some(family.model_type) == model_type)
+            let mut alike = FAMILIES.iter().filter(|family| Some(family.model_type) == model_type);
+            let is_wrapped = |family: &&&Family| family.wrapper == outer.text("model_type");
+            alike.clone().find(is_wrapped).or_else(|| alike.next())
         };
         let Some(mut text) = text else {
             let family = if class.is_some() { by_class } else { by_type(outer.text("model_type")) };
             return Self::new(family.ok_or_else(|| unknown(&named).in_file(FILE))?, outer, None);
         };
-        let implied = (outer.text("model_type") == Some("gemma3")).then_some("gemma3_text");
+        let implied = TEXT_MODELS.iter().find(|pair| outer.text("model_type") == Some(pair.0));
+        let implied = implied.map(|pair| pair.1);
         let family = by_type(text.text("model_type").or(implied)).or(by_class);
         let family = family.ok_or_else(|| unknown(&named).in_file(FILE))?;
         for (name, value) in outer.0 {
@@ -138,14 +144,37 @@ impl Config {
                 settings.set(usual, value);
             }
         }
-        let mut config = Self { family, settings, wrapper };
-        config.settings.set("intermediate_size", config.dim(Dim::FeedForward)?);
+        let mut config = Self { family, settings, wrapper, drafts: 0 };
+        (family.complete)(&mut config)?;
         config.settings.set("num_key_value_heads", config.key_value_heads()?);
         Ok(config)
     }
 
     pub(super) fn layers(&self) -> Result<u64> {
         self.settings.size("num_hidden_layers")
+    }
+
+    /// The layers of the GGUF, those for drafting included.
+    pub(super) fn blocks(&self) -> Result<u64> {
+        Ok(self.layers()? + drafts::kept(self))
+    }
+
+    /// Whether `layer` has full attention and not the `other` kind. Without `layer_types`, every
+    /// `period`-th has.
+    pub(super) fn attends_fully(&self, layer: u64, other: &str, period: u64) -> Result<bool> {
+        let Some(list) = self.settings.get("layer_types") else {
+            return Ok((layer + 1).is_multiple_of(period));
+        };
+        let layers = self.layers()?;
+        let list = list.as_array().filter(|list| list.len() as u64 == layers);
+        match list.and_then(|list| list.get(layer as usize)?.as_str()) {
+            Some(kind) if kind == FULL || kind == other => Ok(kind == FULL),
+            _ => {
+                let problem =
+                    format!("this must name {FULL} or {other} for each of {layers} layers");
+                Err(bad_setting("layer_types", problem))
+            }
+        }
     }
 
     pub(super) fn key_value_heads(&self) -> Result<u64> {
@@ -156,39 +185,6 @@ impl Config {
     pub(super) fn is_headless(&self) -> bool {
         let class = self.settings.get("architectures").and_then(|list| list.get(0)?.as_str());
         class.is_some_and(|class| class.ends_with("Model") && !class.contains("LMHead"))
-    }
-
-    pub(super) fn dim(&self, dim: Dim) -> Result<u64> {
-        let settings = &self.settings;
-        // Each size is below 2^32, so a product of two fits.
-        Ok(match dim {
-            Dim::Vocabulary => settings.size("vocab_size")?,
-            Dim::Positions => settings.size("max_position_embeddings")?,
-            Dim::TokenTypes => settings.size("type_vocab_size")?,
-            Dim::Hidden => settings.size("hidden_size")?,
-            Dim::Heads => settings.size("num_attention_heads")?,
-            Dim::HeadSize => {
-                let share = self.dim(Dim::Hidden)? / self.dim(Dim::Heads)?;
-                settings.size_or("head_dim", share.max(1))?
-            }
-            Dim::Rotary if self.family.rope == Rope::Phi3 => {
-                (self.dim(Dim::HeadSize)? as f64 * self.rotary_share()?.clamp(0.0, 1.0)) as u64
-            }
-            Dim::Rotary => self.dim(Dim::HeadSize)?,
-            Dim::Query => self.dim(Dim::Heads)? * self.dim(Dim::HeadSize)?,
-            Dim::KeyValue => self.key_value_heads()? * self.dim(Dim::HeadSize)?,
-            Dim::QueryKeyValue => {
-                self.dim(Dim::Query)?.saturating_add(self.dim(Dim::KeyValue)?.saturating_mul(2))
-            }
-            Dim::FeedForward => {
-                settings.size_or("intermediate_size", 4 * self.dim(Dim::Hidden)?)?
-            }
-            Dim::GateAndUp => 2 * self.dim(Dim::FeedForward)?,
-            Dim::Experts => settings.size("num_local_experts")?,
-            Dim::ExpertFeedForward => {
-                settings.size_or("moe_intermediate_size", self.dim(Dim::FeedForward)?)?
-            }
-        })
     }
 
     /// The rope's settings in either layout, for the layers with full attention.
@@ -219,7 +215,8 @@ impl Config {
 
 /// The error for an architecture that no family describes.
 pub(super) fn unknown(name: &str) -> Error {
-    let supported: Vec<_> = FAMILIES.iter().map(|family| family.model_type).collect();
+    let plain = FAMILIES.iter().filter(|family| family.wrapper.is_none());
+    let supported: Vec<_> = plain.map(|family| family.model_type).collect();
     let message =
         format!("architecture '{name}' is not supported; these are: {}", supported.join(", "));
     Error::unsupported("arch.unknown", message)

@@ -4,9 +4,12 @@ use std::collections::HashMap;
 
 use super::changes::{self, is_plain_float};
 use super::checkpoint::Checkpoint;
-use super::config::{Config, Dim};
-use super::family::{Change, Head};
+use super::config::Config;
+use super::dim::Dim;
+use super::family::Head;
+use super::heads;
 use super::losses::Losses;
+use super::row::{Change, Need, Tiling};
 use super::slots::{self, EMBEDDINGS, Slot};
 use crate::error::{Error, Result};
 use crate::model::{Layout, Metadata, Model, Notes, Tensor, Type};
@@ -33,7 +36,8 @@ pub(super) fn tensors(
     let mut slots = slots::of_body(config, model.tensors().len())?;
     let mut checkpoint = Checkpoint::new(model, config, &mut losses.notes)?;
     slots.retain(|slot| {
-        slot.condition.is_none_or(|setting| config.settings.flag(setting) == Some(true))
+        slot.need == Need::Always
+            || slot.condition().is_some_and(|setting| config.settings.is_on(setting))
             || checkpoint.get(&slot.hugging_face).is_some()
     });
     let head = head(config, &slots, &mut checkpoint, losses)?;
@@ -148,6 +152,15 @@ fn changed(
         }
         Change::Stacked { fused, half } => stacked(slot, fused, half, checkpoint, notes)?,
         Change::Experts { parity } => experts(slot, parity, checkpoint)?,
+        Change::LatentKeys | Change::LatentValues => {
+            let expansion = checkpoint.take(name, &heads::latent_shape(config)?)?;
+            heads::split_latent(&expansion, config, slot.change == Change::LatentKeys)?
+        }
+        Change::Tiled(Tiling::Filters) => {
+            let filters = checkpoint.take(name, &[shape[0], 1, shape[1]])?;
+            heads::tile(&changes::flatten(&filters), config, Tiling::Filters)?
+        }
+        Change::Tiled(tiling) => heads::tile(&checkpoint.take(name, shape)?, config, tiling)?,
     };
     let stored = tensor.dtype;
     Ok((tensor, stored))

@@ -1,6 +1,12 @@
 //! The terms in which an architecture is described. One description serves both directions.
 
-use super::config::{Dim, Settings};
+use super::config::{Config, Settings};
+use super::dim::Dim;
+use super::keys::{KeyReader, KeyWriter};
+use super::losses::Losses;
+use super::row::Row;
+use crate::error::Result;
+use crate::model::Model;
 
 /// One kind of Hugging Face model, and its form in GGUF.
 pub(super) struct Family {
@@ -30,7 +36,22 @@ pub(super) struct Family {
     /// Set where the config has a `query_pre_attn_scalar`. llama.cpp takes the head size for it,
     /// but at this many layers the hidden size per head.
     pub query_scale_exception: Option<u64>,
+    pub drafts: Drafts,
     pub dialect: Dialect,
+    /// The name to write for a pre-tokenizer that splits as this one does.
+    pub pre_tokenizer: Option<&'static str>,
+    /// Set if it is a family only as the text model of this `model_type`.
+    pub wrapper: Option<&'static str>,
+    /// Whether a GGUF's keys tell it from the first family of its name.
+    pub has_mark: fn(KeyReader) -> Result<bool>,
+    /// What llama.cpp assumes for a key that a GGUF leaves out, as a JSON object of settings.
+    pub assumed: &'static str,
+    /// Fills in the settings that transformers derives from others.
+    pub complete: fn(&mut Config) -> Result<()>,
+    /// Writes the keys that need more than a [`Key`]. The weights have confirmed the sizes.
+    pub write: fn(&Config, &mut KeyWriter, &mut Losses) -> Result<()>,
+    /// The inverse of `write`. No size has been confirmed yet.
+    pub read: fn(&Model, KeyReader, &mut Config) -> Result<()>,
 }
 
 impl Family {
@@ -66,6 +87,34 @@ pub(super) enum Rope {
     Phi3,
     /// Those of `Scaled`, with a plain rope of its own for the sliding layers.
     Gemma3,
+    /// Those of `Scaled`, on part of each head.
+    Partial,
+    /// Likewise, in sections for the positions of images.
+    Sections,
+    /// Plain, and the YaRN of latent attention, which raises all of a head's attention alike.
+    Latent,
+    /// Those of `Scaled`, with queries that grow with their position.
+    Ministral,
+    /// Plain, with the slower waves stopped in the layers with full attention.
+    Proportional,
+}
+
+impl Rope {
+    pub(super) fn may_be_partial(self) -> bool {
+        matches!(self, Self::Phi3 | Self::Partial | Self::Sections)
+    }
+}
+
+/// What becomes of the layers for multi-token prediction, which draft tokens past the next one.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Drafts {
+    None,
+    /// They follow the model's layers, and llama.cpp has no place for them.
+    LeftOut,
+    /// They follow the model's layers, on both sides.
+    Appended,
+    /// A checkpoint has one under `mtp.`, and GGUF after the model's layers.
+    Apart,
 }
 
 /// What a family's `sliding_window` means, and what llama.cpp makes of it.
@@ -86,7 +135,7 @@ pub(super) enum Window {
     },
 }
 
-/// Where the reference converter treats a family's SentencePiece vocabulary in its own way.
+/// Where the reference converter treats a family's vocabulary in its own way.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Dialect {
     Plain,
@@ -94,6 +143,10 @@ pub(super) enum Dialect {
     Gemma,
     /// Added tokens are taken as they are, from `tokenizer.json` too.
     Phi3,
+    /// BPE with byte fallback keeps its merges, and every text gets the start token.
+    Gemma4,
+    /// Some tokens have roles that no file states.
+    Glm,
 }
 
 /// A key under the architecture's name.
@@ -110,84 +163,4 @@ pub(super) enum Key {
     Constant(&'static str, f32),
     /// Constant text.
     Text(&'static str, &'static str),
-}
-
-/// One module: its weight and perhaps its bias. In names, `#` is a layer and `@` an expert.
-#[derive(Clone, Copy)]
-pub(super) struct Row {
-    pub hugging_face: &'static str,
-    pub gguf: &'static str,
-    /// The weight's shape in GGUF, outermost axis first.
-    pub shape: &'static [Dim],
-    pub change: Change,
-    pub bias: Bias,
-    /// The Hugging Face weight has no `.weight`, and its bias ends in `_bias`.
-    pub bare: bool,
-    /// llama.cpp needs it in `f32` although it is a matrix.
-    pub always_f32: bool,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Bias {
-    Never,
-    Always,
-    /// Needed when this setting is on, and carried over whenever it is there.
-    If(&'static str),
-}
-
-/// What happens to a tensor on its way to GGUF.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Change {
-    None,
-    /// The two halves of each head's rows are interleaved, as llama.cpp's rope pairs neighbours.
-    Rotary,
-    /// The model multiplies by `1 + weight`, llama.cpp by the weight.
-    PlusOne,
-    Transposed,
-    /// Rows past the vocabulary are cut.
-    Trimmed,
-    /// Training weights become the three values that the model computes with.
-    Ternary,
-    /// A matrix for each expert becomes one stack. Checkpoints may instead hold the stack `fused`,
-    /// of which this tensor may be one `half` of each expert's rows.
-    Stacked {
-        fused: &'static str,
-        half: Option<u64>,
-    },
-    /// A stack of transposed matrices, or of MXFP4 ones that are not. Of two projections that
-    /// alternate in it, this is the one with this `parity`.
-    Experts {
-        parity: Option<u64>,
-    },
-}
-
-pub(super) const fn row(
-    hugging_face: &'static str,
-    gguf: &'static str,
-    shape: &'static [Dim],
-) -> Row {
-    let (change, bias) = (Change::None, Bias::Never);
-    Row { hugging_face, gguf, shape, change, bias, bare: false, always_f32: false }
-}
-
-impl Row {
-    pub(super) const fn change(self, change: Change) -> Self {
-        Self { change, ..self }
-    }
-
-    pub(super) const fn biased(self) -> Self {
-        Self { bias: Bias::Always, ..self }
-    }
-
-    pub(super) const fn bias_if(self, setting: &'static str) -> Self {
-        Self { bias: Bias::If(setting), ..self }
-    }
-
-    pub(super) const fn bare(self) -> Self {
-        Self { bare: true, ..self }
-    }
-
-    pub(super) const fn f32(self) -> Self {
-        Self { always_f32: true, ..self }
-    }
 }

@@ -2,10 +2,12 @@
 
 use std::collections::HashSet;
 
-use super::changes;
-use super::config::{Config, Dim};
-use super::family::{Change, Head};
+use super::config::Config;
+use super::dim::Dim;
+use super::family::Head;
+use super::row::{Change, Need};
 use super::slots::{self, Slot, check_shape, missing, unmapped};
+use super::{changes, drafts, heads};
 use crate::error::{Error, Result};
 use crate::model::{Model, Notes, Tensor, Type};
 use crate::ops;
@@ -20,12 +22,17 @@ pub(super) fn tensors(
     let family = config.family;
     let mut slots = slots::of_body(config, model.tensors().len())?;
     let present = slots.iter().filter(|slot| model.get(&slot.gguf).is_some());
-    let switched_on: HashSet<_> = present.filter_map(|slot| slot.condition).collect();
-    slots.retain(|slot| slot.condition.is_none_or(|setting| switched_on.contains(setting)));
-    slots.iter().filter_map(|slot| slot.condition).for_each(|name| config.settings.set(name, true));
+    let switched_on: HashSet<_> = present.filter_map(Slot::condition).collect();
+    slots.retain(|slot| match slot.need {
+        Need::If(setting) => switched_on.contains(setting),
+        need => need == Need::Always || model.get(&slot.gguf).is_some(),
+    });
+    slots.iter().filter_map(Slot::condition).for_each(|name| config.settings.set(name, true));
     if family.head != Head::None {
         // An encoder's class is its bare body, whose tensors have no prefix.
-        slots.iter_mut().for_each(|slot| slot.hugging_face.insert_str(0, family.base));
+        for slot in &mut slots {
+            slot.hugging_face = drafts::published_name(config, &slot.hugging_face);
+        }
         let head = Some(slots::of_head(config)?).filter(|head| model.get(&head.gguf).is_some());
         config.settings.set("tie_word_embeddings", head.is_none());
         slots.extend(head);
@@ -34,12 +41,28 @@ pub(super) fn tensors(
     let mut importer = Importer { model, config, dtype, notes, tensors: Vec::new() };
     let mut faults: Vec<_> =
         slots.iter().filter_map(|slot| importer.add(slot, &slots).err()).collect();
-    let known: HashSet<_> = slots.iter().map(|s| &*s.gguf).chain(super::rope::TENSORS).collect();
+    let known: HashSet<_> = slots
+        .iter()
+        .map(|slot| joined(model, slot).map_or(&*slot.gguf, Tensor::name))
+        .chain(super::rope::TENSORS)
+        .collect();
     let unknown = model.tensors().iter().filter(|tensor| !known.contains(tensor.name()));
     faults.extend(unknown.map(|tensor| unmapped(config, &tensor.name)));
     Error::all(faults, "tensors do not fit the architecture")?;
     importer.tensors.sort_by(|a, b| a.name().cmp(b.name()));
     Ok(importer.tensors)
+}
+
+fn joined<'a>(model: &'a Model, slot: &Slot) -> Option<&'a Tensor> {
+    model.get(slot.joined.as_ref()?)
+}
+
+fn part_of_joined(whole: &Tensor, slot: &Slot, all: &[Slot]) -> Result<Tensor> {
+    let parts = all.iter().filter(|other| other.joined == slot.joined);
+    let add_rows = |rows: u64, part: &Slot| rows.saturating_add(part.shape[0]);
+    check_shape(whole, &[parts.clone().fold(0, add_rows), slot.shape[1]])?;
+    let first = parts.take_while(|part| part.gguf != slot.gguf).fold(0, add_rows);
+    ops::slice(whole, &[first..add_rows(first, slot), 0..slot.shape[1]])
 }
 
 struct Importer<'a> {
@@ -52,7 +75,10 @@ struct Importer<'a> {
 
 impl Importer<'_> {
     fn add(&mut self, slot: &Slot, all: &[Slot]) -> Result<()> {
-        let stored = self.stored(slot)?;
+        let stored = self.stored(slot, all)?;
+        // The other of two slots that come from one tensor.
+        let twin =
+            || all.iter().find(|s| s.hugging_face == slot.hugging_face && s.gguf != slot.gguf);
         let tensor = match slot.change {
             Change::None | Change::Trimmed | Change::Ternary => stored,
             Change::Rotary => changes::unpair_rotary(&stored, self.config.dim(Dim::HeadSize)?)?,
@@ -66,13 +92,22 @@ impl Importer<'_> {
                     self.push(&name, &ops::slice(&flat, &ranges)?)
                 });
             }
-            Change::Experts { parity: Some(1) } => return Ok(()),
+            Change::Tiled(tiling) => heads::untile(&stored, self.config, tiling)?,
+            Change::LatentKeys => {
+                let values = self.stored(twin().expect("the table has both or neither"), all)?;
+                // The two may differ in type, and f32 holds either.
+                let dtype = match self.dtype {
+                    None if values.dtype == stored.dtype => stored.dtype,
+                    asked => asked.unwrap_or(Type::F32),
+                };
+                let keys = ops::cast(&stored, dtype, self.notes)?;
+                heads::join_latent(&keys, &ops::cast(&values, dtype, self.notes)?)?
+            }
+            Change::LatentValues | Change::Experts { parity: Some(1) } => return Ok(()),
             Change::Experts { parity } => {
                 let mut stack = self.cast(&stored)?;
-                let is_twin =
-                    |s: &&Slot| s.hugging_face == slot.hugging_face && s.gguf != slot.gguf;
-                if let Some(odd) = parity.and_then(|_| all.iter().find(is_twin)) {
-                    stack = changes::interleave(&stack, &self.cast(&self.stored(odd)?)?)?;
+                if let Some(odd) = parity.and_then(|_| twin()) {
+                    stack = changes::interleave(&stack, &self.cast(&self.stored(odd, all)?)?)?;
                 }
                 if slot.is_bias { stack } else { ops::transpose(&stack)? }
             }
@@ -80,16 +115,19 @@ impl Importer<'_> {
         self.push(&slot.hugging_face, &tensor)
     }
 
-    fn stored(&self, slot: &Slot) -> Result<Tensor> {
-        let tensor = self.model.get(&slot.gguf).ok_or_else(|| missing(&slot.gguf))?;
-        check_shape(tensor, &slot.shape)?;
+    fn stored(&self, slot: &Slot, all: &[Slot]) -> Result<Tensor> {
+        let tensor = match joined(self.model, slot) {
+            Some(whole) => part_of_joined(whole, slot, all)?,
+            None => self.model.get(&slot.gguf).ok_or_else(|| missing(&slot.gguf))?.clone(),
+        };
+        check_shape(&tensor, &slot.shape)?;
         if self.dtype.is_none() && !tensor.dtype.is_float() {
             let message = format!("transformers cannot load {}", tensor.dtype);
             return Err(Error::refused("arch.type", message)
                 .with_hint("--dtype bf16 decodes the weights; --raw --wrap keeps their bytes")
                 .in_tensor(&tensor.name));
         }
-        Ok(tensor.clone())
+        Ok(tensor)
     }
 
     fn cast(&mut self, tensor: &Tensor) -> Result<Tensor> {

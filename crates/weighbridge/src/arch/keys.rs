@@ -2,11 +2,13 @@
 
 use serde_json::Value as Json;
 
-use super::config::{Config, Dim, Settings, bad_setting};
+use super::config::{Config, Settings, bad_setting};
+use super::dim::Dim;
+use super::drafts;
 use super::family::{Family, Head, Key};
 use super::losses::Losses;
 use crate::error::{Error, Result};
-use crate::model::{Metadata, Value};
+use crate::model::{Metadata, Model, Value};
 
 /// Writes keys under the architecture's name.
 pub(super) struct KeyWriter<'a> {
@@ -17,6 +19,11 @@ pub(super) struct KeyWriter<'a> {
 impl KeyWriter<'_> {
     pub(super) fn set(&mut self, key: &str, value: impl Into<Value>) {
         self.metadata.set(&format!("{}.{key}", self.family.name), value);
+    }
+
+    pub(super) fn set_size(&mut self, key: &str, size: u64) -> Result<()> {
+        self.set(key, u32::try_from(size).map_err(|_| bad_setting(key, "this is too large"))?);
+        Ok(())
     }
 }
 
@@ -33,11 +40,34 @@ impl<'a> KeyReader<'a> {
         key: &str,
         read: impl FnOnce(&'a Value) -> Option<T>,
     ) -> Result<Option<T>> {
-        let key = format!("{}.{key}", self.architecture);
-        let Some(value) = self.metadata.get(&key) else { return Ok(None) };
+        let Some(value) = self.metadata.get(&format!("{}.{key}", self.architecture)) else {
+            return Ok(None);
+        };
         read(value).map(Some).ok_or_else(|| {
-            let message = format!("a config has no place for this {} value", value.type_name());
-            Error::unsupported("arch.key", message).at_key(&key)
+            self.refusal(key, format!("a config has no place for this {} value", value.type_name()))
+        })
+    }
+
+    /// The error for a key that says what no config can.
+    pub(super) fn refusal(self, key: &str, message: impl Into<String>) -> Error {
+        Error::unsupported("arch.key", message).at_key(&format!("{}.{key}", self.architecture))
+    }
+
+    pub(super) fn missing(self, key: &str) -> Error {
+        let error = Error::malformed("arch.key", "the model needs it, but it is not there");
+        error.at_key(&format!("{}.{key}", self.architecture))
+    }
+
+    /// An array that has `len` elements.
+    pub(super) fn list<T>(
+        self,
+        key: &str,
+        len: u64,
+        read: fn(&Value) -> Option<T>,
+    ) -> Result<Option<Vec<T>>> {
+        self.get(key, |list| {
+            let list = list.as_array().filter(|list| list.len() as u64 == len)?;
+            list.iter().map(|element| read(&element)).collect()
         })
     }
 
@@ -45,13 +75,15 @@ impl<'a> KeyReader<'a> {
         self.get(key, Value::as_u64)
     }
 
-    /// The shortest decimal that gives the stored `f32`: 1e-5, not 9.99999974e-6.
     pub(super) fn real(self, key: &str) -> Result<Option<f64>> {
-        self.get(key, |value| {
-            let real = value.as_f64()? as f32;
-            real.is_finite().then(|| real.to_string().parse().ok())?
-        })
+        self.get(key, |value| shortest(value.as_f64()?))
     }
+}
+
+/// The shortest decimal that gives the same `f32`, if that is finite: 1e-5, not 9.99999974e-6.
+pub(super) fn shortest(real: f64) -> Option<f64> {
+    let real = real as f32;
+    real.is_finite().then(|| real.to_string().parse().ok())?
 }
 
 /// Writes the family's keys, and checks the settings that llama.cpp fixes.
@@ -73,14 +105,13 @@ pub(super) fn write(config: &Config, keys: &mut KeyWriter, losses: &mut Losses) 
                 Some(real) => keys.set(key, real as f32),
                 None => losses.lose(setting, "it is off, and llama.cpp always applies it"),
             },
-            Key::Derived(key, dim) => {
-                let size = u32::try_from(config.dim(dim)?);
-                keys.set(key, size.map_err(|_| bad_setting(key, "this is too large"))?);
-            }
+            Key::Derived(key, dim) => keys.set_size(key, config.dim(dim)?)?,
             Key::Constant(key, real) => keys.set(key, real),
             Key::Text(key, text) => keys.set(key, text),
         }
     }
+    drafts::write(config, keys)?;
+    (family.write)(config, keys, losses)?;
     if family.head == Head::None || settings.flag("is_causal") == Some(false) {
         keys.set("attention.causal", false);
     }
@@ -103,11 +134,14 @@ pub(super) fn write(config: &Config, keys: &mut KeyWriter, losses: &mut Losses) 
 const TOKEN_TYPES: &str = "tokenizer.ggml.token_type_count";
 
 /// The config that the keys describe, with what llama.cpp assumes spelt out.
-pub(super) fn read(family: &'static Family, keys: KeyReader, vocabulary: u64) -> Result<Config> {
+pub(super) fn read(family: &'static Family, model: &Model, keys: KeyReader) -> Result<Config> {
+    let vocabulary = model.tensor(super::slots::EMBEDDINGS)?.shape.first().copied().unwrap_or(0);
     let mut settings = Settings::default();
     settings.set("architectures", [family.classes[0]].as_slice());
     settings.set("model_type", family.model_type);
     settings.set("vocab_size", vocabulary);
+    let assumed: Settings = serde_json::from_str(family.assumed).expect("the table's are JSON");
+    settings.0.extend(assumed.0);
     for key in family.keys.iter().copied().flatten() {
         let (setting, value) = match *key {
             Key::Count(key, setting) => (setting, keys.count(key)?.map(Json::from)),
@@ -121,8 +155,7 @@ pub(super) fn read(family: &'static Family, keys: KeyReader, vocabulary: u64) ->
         } else if let Key::Count(key @ ("block_count" | "context_length" | "embedding_length"), _) =
             key
         {
-            let error = Error::malformed("arch.key", "the model needs it, but it is not there");
-            return Err(error.at_key(&format!("{}.{key}", family.name)));
+            return Err(keys.missing(key));
         }
     }
     if family.head == Head::None {
@@ -131,7 +164,9 @@ pub(super) fn read(family: &'static Family, keys: KeyReader, vocabulary: u64) ->
         settings.set("is_causal", false);
     }
 
-    let mut config = Config { family, settings, wrapper: None };
+    let mut config = Config { family, settings, wrapper: None, drafts: 0 };
+    drafts::read(keys, &mut config)?;
+    (family.read)(model, keys, &mut config)?;
     // A class's own defaults for these two need not be llama.cpp's.
     if family.has_default("head_dim") {
         config.settings.set("head_dim", config.dim(Dim::HeadSize)?);

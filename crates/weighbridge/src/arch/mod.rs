@@ -8,14 +8,18 @@ mod changes;
 mod checkpoint;
 mod config;
 mod description;
+mod dim;
+mod drafts;
 mod export;
 mod family;
+mod heads;
 mod import;
 mod keys;
 mod losses;
 mod places;
 mod pooling;
 mod rope;
+mod row;
 mod slots;
 mod table;
 #[cfg(test)]
@@ -189,14 +193,13 @@ pub(crate) fn from_gguf(mut model: Model, options: &Options) -> Result<Model> {
 fn config_of_gguf(model: &Model) -> Result<Config> {
     let architecture = model.metadata.string(ARCHITECTURE).unwrap_or("(unnamed)");
     let keys = KeyReader { architecture, metadata: &model.metadata };
-    let has_experts = keys.count("expert_count")?.is_some_and(|count| count > 0);
-    let family = table::FAMILIES.iter().find(|family| {
-        family.name == architecture && family.has_default("num_local_experts") == has_experts
-    });
-    let family = family.ok_or_else(|| config::unknown(architecture))?;
-
-    let embeddings = model.tensor(slots::EMBEDDINGS)?;
-    keys::read(family, keys, embeddings.shape.first().copied().unwrap_or(0))
+    let mut found = None;
+    for &family in table::FAMILIES.iter().filter(|family| family.name == architecture) {
+        if found.is_none() || (family.has_mark)(keys)? {
+            found = Some(family);
+        }
+    }
+    keys::read(found.ok_or_else(|| config::unknown(architecture))?, model, keys)
 }
 
 /// The keys of `metadata` that converting `config` again would not bring back.

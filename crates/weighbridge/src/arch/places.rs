@@ -2,9 +2,11 @@
 
 use std::collections::HashMap;
 
-use super::config::{Config, Dim};
-use super::family::{Change, Head};
+use super::config::Config;
+use super::dim::Dim;
+use super::family::Head;
 use super::losses::Losses;
+use super::row::Change;
 use super::{Options, changes, slots, tokenizer};
 use crate::error::{Error, Result};
 use crate::model::{Metadata, Model, Tensor};
@@ -116,7 +118,11 @@ impl Place {
             Change::Rotary if rows.shape.is_empty() => Ok(rows.clone()),
             Change::Rotary if to_gguf => changes::pair_rotary(rows, self.head_size),
             Change::Rotary => changes::unpair_rotary(rows, self.head_size),
-            Change::Ternary | Change::Experts { .. } => {
+            Change::Ternary
+            | Change::Experts { .. }
+            | Change::LatentKeys
+            | Change::LatentValues
+            | Change::Tiled(_) => {
                 let message = format!("a checkpoint and a GGUF differ too much in '{}'", self.gguf);
                 let hint = "merge into the base that the adapter was made for";
                 Err(Error::unsupported("lora.target", message).with_hint(hint))

@@ -2,7 +2,8 @@
 
 use serde_json::json;
 
-use super::config::{Config, Dim, Settings};
+use super::config::{Config, Settings};
+use super::dim::Dim;
 use super::keys::{KeyReader, KeyWriter};
 use super::losses::Losses;
 use crate::error::{Error, ErrorKind, Result};

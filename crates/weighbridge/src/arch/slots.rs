@@ -1,7 +1,8 @@
 //! A family's rows spelt out for one model: every tensor that its GGUF can have.
 
-use super::config::{Config, Dim};
-use super::family::{Bias, Change, Row};
+use super::config::Config;
+use super::dim::Dim;
+use super::row::{Change, Need, Row};
 use crate::error::{Error, Result};
 use crate::model::Tensor;
 
@@ -16,38 +17,53 @@ pub(super) struct Slot {
     pub change: Change,
     pub is_bias: bool,
     pub always_f32: bool,
+    pub need: Need,
+    /// The matrix that a GGUF may hold it in.
+    pub joined: Option<String>,
+}
+
+impl Slot {
     /// The setting that says whether the tensor exists, if one does.
-    pub condition: Option<&'static str>,
+    pub(super) fn condition(&self) -> Option<&'static str> {
+        match self.need {
+            Need::If(setting) => Some(setting),
+            _ => None,
+        }
+    }
 }
 
 /// The slots of all but the head. A model of `tensors` tensors has no more layers than that, which
 /// bounds the work that a config can ask for.
 pub(super) fn of_body(config: &Config, tensors: usize) -> Result<Vec<Slot>> {
-    let layers = config.layers()?;
+    let layers = config.blocks()?;
     if layers > tensors as u64 {
         let message = format!("{tensors} tensors cannot make up {layers} layers");
         return Err(Error::malformed("arch.missing", message));
     }
     let mut slots = Vec::new();
     for row in config.family.tensors.iter().copied().flatten() {
-        let shape = shape(config, row)?;
         for layer in 0..if row.gguf.contains('#') { layers } else { 1 } {
-            slots.push(weight(row, layer, shape.clone()));
-            slots.extend((row.bias != Bias::Never).then(|| bias(row, layer, &shape)));
+            let need = (row.need)(config, layer)?;
+            if need == Need::Never {
+                continue;
+            }
+            let shape = shape(config, row, layer)?;
+            slots.push(Slot { need, ..weight(row, layer, shape.clone()) });
+            slots.extend((row.bias != Need::Never).then(|| bias(row, layer, &shape)));
         }
     }
     Ok(slots)
 }
 
 pub(super) fn of_head(config: &Config) -> Result<Slot> {
-    Ok(weight(&super::table::OUTPUT, 0, shape(config, &super::table::OUTPUT)?))
+    Ok(weight(&super::table::OUTPUT, 0, shape(config, &super::table::OUTPUT, 0)?))
 }
 
-fn shape(config: &Config, row: &Row) -> Result<Vec<u64>> {
+fn shape(config: &Config, row: &Row, layer: u64) -> Result<Vec<u64>> {
     if row.change == Change::Rotary && !config.dim(Dim::HeadSize)?.is_multiple_of(2) {
         return Err(super::config::bad_setting("head_dim", "a rope needs an even head size"));
     }
-    row.shape.iter().map(|&dim| config.dim(dim)).collect()
+    row.shape.iter().map(|&dim| config.dim_in_layer(dim, layer)).collect()
 }
 
 fn name(pattern: &str, layer: u64, suffix: &str) -> String {
@@ -55,14 +71,16 @@ fn name(pattern: &str, layer: u64, suffix: &str) -> String {
 }
 
 fn weight(row: &Row, layer: u64, shape: Vec<u64>) -> Slot {
+    let suffix = if row.whole { "" } else { ".weight" };
     Slot {
-        hugging_face: name(row.hugging_face, layer, if row.bare { "" } else { ".weight" }),
-        gguf: name(row.gguf, layer, ".weight"),
+        hugging_face: name(row.hugging_face, layer, if row.bare { "" } else { suffix }),
+        gguf: name(row.gguf, layer, suffix),
         always_f32: row.always_f32 || shape.len() == 1,
         shape,
         change: row.change,
         is_bias: false,
-        condition: None,
+        need: Need::Always,
+        joined: row.joined.map(|joined| name(joined, layer, suffix)),
     }
 }
 
@@ -77,10 +95,8 @@ fn bias(row: &Row, layer: u64, weight_shape: &[u64]) -> Slot {
         },
         is_bias: true,
         always_f32: true,
-        condition: match row.bias {
-            Bias::If(setting) => Some(setting),
-            _ => None,
-        },
+        need: row.bias,
+        joined: None,
     }
 }
 

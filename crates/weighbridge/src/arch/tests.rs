@@ -32,8 +32,10 @@ fn edit_tensors(model: &mut Model, edit: impl Fn(Tensor) -> Option<Tensor>) {
 
 /// Small whole numbers, which every change keeps exactly; ternary where the family wants that.
 fn filled(slot: &slots::Slot, seed: usize) -> Tensor {
-    let spread = if slot.change == family::Change::Ternary { 3 } else { 251 };
+    let spread = if slot.change == row::Change::Ternary { 3 } else { 251 };
     let count = slot.shape.iter().product::<u64>() as usize;
+    // The one rate of decay whose logarithm is whole.
+    let spread = if slot.change == row::Change::Tiled(row::Tiling::Decay) { 1 } else { spread };
     let values = (seed..seed + count).map(|index| (index % spread) as f32 - 1.0);
     Tensor::new(
         &slot.gguf,
@@ -42,6 +44,30 @@ fn filled(slot: &slots::Slot, seed: usize) -> Tensor {
         Vec::from_iter(values.flat_map(f32::to_le_bytes)),
     )
     .unwrap()
+}
+
+/// The sizes that only some families have.
+fn own_settings(model_type: &str) -> Json {
+    match model_type {
+        "deepseek_v2" | "deepseek_v3" | "glm4_moe" => json!({
+            "num_local_experts": 12, "num_experts_per_tok": 2, "moe_intermediate_size": 6,
+            "first_k_dense_replace": 1, "n_group": 3, "topk_group": 2, "kv_lora_rank": 5,
+            "q_lora_rank": 7, "qk_nope_head_dim": 3, "qk_rope_head_dim": 2, "v_head_dim": 4,
+            "norm_topk_prob": model_type != "deepseek_v2",
+        }),
+        "qwen3_5_text" | "qwen3_5_moe_text" => json!({
+            "full_attention_interval": 2, "linear_key_head_dim": 3, "linear_value_head_dim": 3,
+            "linear_num_key_heads": 2, "linear_num_value_heads": 6, "partial_rotary_factor": 1,
+            "moe_intermediate_size": 6, "shared_expert_intermediate_size": 5,
+        }),
+        "gemma4_text" => json!({
+            "num_hidden_layers": 3, "num_kv_shared_layers": 1,
+            "layer_types": ["sliding_attention", "full_attention", "full_attention"],
+            "global_head_dim": 8, "hidden_size_per_layer_input": 3, "enable_moe_block": true,
+            "attention_k_eq_v": true, "num_global_key_value_heads": 2,
+        }),
+        _ => json!({}),
+    }
 }
 
 /// A checkpoint of `model_type` that converts, with `changes` to its config after that.
@@ -57,8 +83,10 @@ fn checkpoint(model_type: &str, changes: Json) -> Model {
         "tie_word_embeddings": model_type != "gpt_oss",
     });
     model.side_files = vec![json_file(config::FILE, &settings), tokenizer_file()];
+    edit_file(&mut model, config::FILE, own_settings(model_type));
     let mut config = Config::read(&model).unwrap();
-    let mut slots = slots::of_body(&config, 2).unwrap();
+    config.drafts = u64::from(["glm4_moe", "qwen3_5_moe_text"].contains(&model_type));
+    let mut slots = slots::of_body(&config, 4).unwrap();
     slots.extend((model_type == "gpt_oss").then(|| slots::of_head(&config).unwrap()));
     let mut mapped = Model::new();
     mapped.extend(slots.iter().enumerate().map(|(seed, slot)| Ok(filled(slot, seed)))).unwrap();
@@ -116,6 +144,22 @@ fn a_lost_setting_is_refused_by_name_until_allowed() {
         ("llama", "partial_rotary_factor", json!({"partial_rotary_factor": 0.5})),
         ("llama", "rope_scaling", json!({"rope_scaling": {"type": "dynamic", "factor": 2}})),
         ("qwen3", "rope_scaling", json!({"rope_parameters": {"rope_type": "llama3"}})),
+        ("smollm3", "no_rope_layers", json!({"no_rope_layers": [1, 0]})),
+        ("smollm3", "no_rope_layers", json!({"no_rope_layer_interval": 2})),
+        ("deepseek_v2", "topk_method", json!({"topk_method": "group_limited_greedy"})),
+        ("deepseek_v2", "norm_topk_prob", json!({"norm_topk_prob": true})),
+        ("deepseek_v3", "scoring_func", json!({"scoring_func": "softmax"})),
+        ("deepseek_v3", "rope_interleave", json!({"rope_interleave": false})),
+        ("deepseek_v3", "rope_scaling", json!({"rope_scaling": {"type": "yarn", "factor": 2}})),
+        ("deepseek_v3", "rope_scaling", json!({"rope_scaling": {"type": "linear", "factor": 2}})),
+        ("qwen3_5_text", "mrope_section", json!({"rope_parameters": {"mrope_section": [2, 0, 0]}})),
+        (
+            "gemma4_text",
+            "use_bidirectional_attention",
+            json!({"use_bidirectional_attention": "all"}),
+        ),
+        ("gemma4_text", "num_kv_shared_layers", json!({"num_kv_shared_layers": 2})),
+        ("gemma4_text", "rope_scaling", json!({"rope_parameters": {"rope_type": "linear"}})),
         ("gpt2", "scale_attn_weights", json!({"scale_attn_weights": false})),
         ("bert", "position_embedding_type", json!({"position_embedding_type": "relative_key"})),
         ("bitnet", "hidden_act", json!({"hidden_act": "relu2"})),

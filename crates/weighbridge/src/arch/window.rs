@@ -2,7 +2,8 @@
 
 use serde_json::Value as Json;
 
-use super::config::{Config, Dim, bad_setting};
+use super::config::{Config, FULL};
+use super::dim::Dim;
 use super::family::Window;
 use super::keys::{KeyReader, KeyWriter};
 use super::losses::Losses;
@@ -10,8 +11,7 @@ use crate::error::Result;
 
 const SIZE: &str = "attention.sliding_window";
 const PERIOD: &str = "attention.sliding_window_pattern";
-const SLIDING: &str = "sliding_attention";
-const FULL: &str = "full_attention";
+pub(super) const SLIDING: &str = "sliding_attention";
 
 pub(super) fn write(config: &Config, keys: &mut KeyWriter, losses: &mut Losses) -> Result<()> {
     let (kind, settings) = (config.family.window, &config.settings);
@@ -80,13 +80,9 @@ fn pattern(period: u64, layers: u64) -> Vec<bool> {
 }
 
 fn listed_layers(config: &Config) -> Result<Option<Vec<bool>>> {
-    let Some(list) = config.settings.get("layer_types") else { return Ok(None) };
+    let slides = |layer| Ok(!config.attends_fully(layer, SLIDING, 1)?);
     let layers = config.layers()?;
-    let slides = |kind: &Json| [FULL, SLIDING].iter().position(|name| kind == name).map(|i| i == 1);
-    let list = list.as_array().filter(|list| list.len() as u64 == layers);
-    let sliding: Option<Vec<bool>> = list.and_then(|list| list.iter().map(slides).collect());
-    let problem = format!("this must name {FULL} or {SLIDING} for each of {layers} layers");
-    sliding.map(Some).ok_or_else(|| bad_setting("layer_types", problem))
+    config.settings.get("layer_types").map(|_| (0..layers).map(slides).collect()).transpose()
 }
 
 pub(super) fn read(keys: KeyReader, config: &mut Config) -> Result<()> {

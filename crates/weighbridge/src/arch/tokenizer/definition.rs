@@ -19,6 +19,8 @@ pub(super) enum Kind {
     ByteLevel,
     /// SentencePiece's BPE.
     Pieces,
+    /// The same, run from its merges and not from scores.
+    MergedPieces,
     WordPiece,
     Other,
 }
@@ -28,6 +30,7 @@ impl Kind {
         match self {
             Self::ByteLevel => "gpt2",
             Self::Pieces => "llama",
+            Self::MergedPieces => "gemma4",
             Self::WordPiece => "bert",
             Self::Other => "none",
         }

@@ -1,7 +1,8 @@
 //! A folder's tokenizer files as GGUF's `tokenizer.*` keys, and back.
 //!
-//! llama.cpp has three tokenizers that matter here: byte-level BPE (`gpt2`), SentencePiece's BPE
-//! (`llama`) and WordPiece (`bert`). The list of tokens always has one entry per embedding row.
+//! llama.cpp has four tokenizers that matter here: byte-level BPE (`gpt2`), SentencePiece's BPE by
+//! scores (`llama`) or by merges (`gemma4`), and WordPiece (`bert`). The list of tokens always has
+//! one entry per embedding row.
 
 mod definition;
 mod rebuild;
@@ -18,7 +19,8 @@ use serde_json::Value as Json;
 use self::definition::{Added, Definition, Kind, Merges};
 pub(super) use self::rebuild::read;
 use self::vocabulary::{TokenType, Vocabulary};
-use super::config::{Config, Dim, Settings};
+use super::config::{Config, Settings};
+use super::dim::Dim;
 use super::family::Dialect;
 use super::losses::Losses;
 use crate::error::{Error, ErrorKind, Result};
@@ -45,6 +47,17 @@ const STRIP_ACCENTS: &str = "tokenizer.ggml.normalizer.strip_accents";
 const SPACE: &str = "\u{2581}";
 /// The score that the reference converter gives added tokens.
 const ADDED_SCORE: f32 = -1000.0;
+/// Gemma 4's special tokens that llama.cpp's chat parser must see, so that none may be hidden as a
+/// control token.
+const SHOWN_TOKENS: [&str; 7] = [
+    "<|channel>",
+    "<channel|>",
+    "<|tool_call>",
+    "<tool_call|>",
+    "<|tool_response>",
+    "<tool_response|>",
+    "<|\"|>",
+];
 
 /// Whether a side file is part of a tokenizer.
 pub(crate) fn is_file(name: &str) -> bool {
@@ -80,11 +93,19 @@ pub(super) fn write(
             definition.fill(&mut vocabulary);
             files.added()?.for_each(|added| vocabulary.add(&added, true));
             let usual_pre = match (kind, pre) {
-                (Kind::ByteLevel, None) => splitter::choose(definition, &mut losses.notes)?,
+                (Kind::ByteLevel, None) => {
+                    splitter::choose(definition, config.family.pre_tokenizer, &mut losses.notes)?
+                }
                 // Unused for WordPiece; this is the reference converter's name for BERT's.
                 _ => "jina-v2-en",
             };
             (kind, usual_pre, None)
+        }
+        (Some(definition), Kind::Pieces, _)
+            if config.family.dialect == Dialect::Gemma4 && !definition.has_space_prefix() =>
+        {
+            files.fill_for_merging(definition, &mut vocabulary)?;
+            (Kind::MergedPieces, "", Some(false))
         }
         (_, _, Some(file)) => {
             let space_prefix = files.fill_from_pieces(file, config, &mut vocabulary, losses)?;
@@ -102,14 +123,17 @@ pub(super) fn write(
     vocabulary.report_excess(losses);
 
     metadata.set(MODEL, kind.gguf_name());
-    metadata.set(PRE, pre.unwrap_or(usual_pre));
+    if kind != Kind::MergedPieces {
+        metadata.set(PRE, pre.unwrap_or(usual_pre));
+    }
     vocabulary.write(kind, metadata);
-    if let (Some(definition), Kind::ByteLevel) = (&definition, kind) {
+    if let (Some(definition), Kind::ByteLevel | Kind::MergedPieces) = (&definition, kind) {
         metadata.set(MERGES, definition.model.merges.to_array());
     }
     special::write(&files, config, kind, &vocabulary, metadata, losses)?;
     template::write(model, &settings, metadata)?;
-    let is_gemma = kind == Kind::Pieces && config.family.dialect == Dialect::Gemma;
+    let is_gemma = kind == Kind::MergedPieces
+        || (kind == Kind::Pieces && config.family.dialect == Dialect::Gemma);
     let stated = if is_gemma { Some(false) } else { settings.flag("add_prefix_space") };
     set_flag(metadata, SPACE_PREFIX, stated.or(space_prefix));
     set_flag(metadata, CLEAN_SPACES, settings.flag("clean_up_tokenization_spaces"));
@@ -221,13 +245,33 @@ impl Files<'_> {
         }
         for (text, id) in &definition.model.vocab.0 {
             let rank = ranks.get(&**text).copied().unwrap_or(merges.len());
-            let is_byte = text.len() == 6 && text.starts_with("<0x") && text.ends_with('>');
-            let kind = if is_byte { TokenType::Byte } else { TokenType::Normal };
-            vocabulary.put(*id as usize, (**text).into(), kind, -(rank as f32));
+            vocabulary.put(*id as usize, (**text).into(), piece_type(text), -(rank as f32));
         }
         self.added()?.for_each(|added| vocabulary.add(&added, true));
         Ok(())
     }
+
+    /// Fills `vocabulary` for the tokenizer that takes the merges, and reads no score.
+    fn fill_for_merging<'a>(
+        &self,
+        definition: &'a Definition,
+        vocabulary: &mut Vocabulary<'a>,
+    ) -> Result<()> {
+        for (text, id) in &definition.model.vocab.0 {
+            vocabulary.put(*id as usize, (**text).into(), piece_type(text), ADDED_SCORE);
+        }
+        for added in self.added()? {
+            let is_shown = SHOWN_TOKENS.contains(&added.content.as_str());
+            // Tidying would respell a token that merges lead to.
+            vocabulary.add(&Added { special: added.special.filter(|_| !is_shown), ..added }, false);
+        }
+        Ok(())
+    }
+}
+
+fn piece_type(text: &str) -> TokenType {
+    let is_byte = text.len() == 6 && text.starts_with("<0x") && text.ends_with('>');
+    if is_byte { TokenType::Byte } else { TokenType::Normal }
 }
 
 fn write_normalizer(

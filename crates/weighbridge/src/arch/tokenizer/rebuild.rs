@@ -58,7 +58,7 @@ pub(crate) fn read(
         notes.push("the model has no tokenizer, so the folder gets none");
         return Ok(Vec::new());
     };
-    let kinds = [Kind::ByteLevel, Kind::Pieces, Kind::WordPiece];
+    let kinds = [Kind::ByteLevel, Kind::Pieces, Kind::MergedPieces, Kind::WordPiece];
     let kind = kinds.into_iter().find(|kind| kind.gguf_name() == name).ok_or_else(|| {
         Error::unsupported("tokenizer.kind", format!("cannot rebuild a '{name}' tokenizer"))
             .with_hint("--raw converts the tensors under their own names")
@@ -68,7 +68,8 @@ pub(crate) fn read(
     let keys = Keys { metadata, kind, tokens: &tokens, settings: &settings };
     let (mut pipeline, model) = match kind {
         Kind::ByteLevel => keys.byte_level(pre.or(metadata.string(PRE)).unwrap_or("default"))?,
-        Kind::Pieces => keys.pieces(),
+        Kind::Pieces => keys.pieces(keys.merges_by_score()),
+        Kind::MergedPieces => keys.pieces(keys.merges()?),
         _ => keys.word_piece(),
     };
     pipeline["version"] = "1.0".into();
@@ -179,12 +180,16 @@ impl<'a> Keys<'a> {
         self.metadata.get(key)?.as_bool()
     }
 
+    fn merges(&self) -> Result<Vec<(&'a str, &'a str)>> {
+        let merges = texts(self.metadata, MERGES)?.into_iter().map(|merge| merge.split_once(' '));
+        merges.collect::<Option<_>>().ok_or_else(|| {
+            Error::malformed("tokenizer.key", "a merge is not two tokens").at_key(MERGES)
+        })
+    }
+
     fn byte_level(&self, pre: &str) -> Result<(Json, Algorithm<'a>)> {
         let splitter = splitter::named(pre)?;
-        let merges = texts(self.metadata, MERGES)?.into_iter().map(|merge| merge.split_once(' '));
-        let merges = merges.collect::<Option<_>>().ok_or_else(|| {
-            Error::malformed("tokenizer.key", "a merge is not two tokens").at_key(MERGES)
-        })?;
+        let merges = self.merges()?;
         // Files from before this key do not say that Qwen's tokenizer composes characters.
         let composes = self.flag(NFC).unwrap_or(pre == "qwen2");
         let pipeline = json!({
@@ -199,8 +204,8 @@ impl<'a> Keys<'a> {
         Ok((pipeline, Algorithm { settings, vocab: self.tokens, merges: Some(merges) }))
     }
 
-    fn pieces(&self) -> (Json, Algorithm<'a>) {
-        let has_prefix = self.flag(SPACE_PREFIX).unwrap_or(true);
+    fn pieces(&self, merges: Vec<(&'a str, &'a str)>) -> (Json, Algorithm<'a>) {
+        let has_prefix = self.flag(SPACE_PREFIX).unwrap_or(self.kind == Kind::Pieces);
         let replace =
             |from, to| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
         let mut decoders =
@@ -223,7 +228,7 @@ impl<'a> Keys<'a> {
             "type": "BPE", "unk_token": self.settings.get("unk_token"), "fuse_unk": true,
             "byte_fallback": true,
         });
-        (pipeline, Algorithm { settings, vocab: self.tokens, merges: Some(self.merges_by_score()) })
+        (pipeline, Algorithm { settings, vocab: self.tokens, merges: Some(merges) })
     }
 
     /// SentencePiece joins any two tokens that make up a third, the best score first.

@@ -6,6 +6,7 @@ use super::Files;
 use super::definition::{Kind, steps};
 use super::vocabulary::Vocabulary;
 use crate::arch::config::{Config, Settings};
+use crate::arch::family::Dialect;
 use crate::arch::losses::Losses;
 use crate::error::Result;
 use crate::model::Metadata;
@@ -19,6 +20,14 @@ pub(super) const ROLES: [(&str, &str, &str); 6] = [
     ("sep", "seperator", "[SEP]"),
     ("pad", "padding", "[PAD]"),
     ("mask", "mask", "[MASK]"),
+];
+
+/// The roles of GLM's tokens, as GGUF spells them. A turn ends where the next speaker's starts.
+const GLM_ROLES: [(&str, &str); 4] = [
+    ("bos", "[gMASK]"),
+    ("eot", "<|user|>"),
+    ("unknown", "<|endoftext|>"),
+    ("eom", "<|observation|>"),
 ];
 
 pub(super) fn id_key(role: &str) -> String {
@@ -130,6 +139,11 @@ pub(super) fn write(
             metadata.set(&id_key("eot"), stated);
         }
     }
+    for (role, token) in GLM_ROLES.into_iter().filter(|_| config.family.dialect == Dialect::Glm) {
+        if let (None, Some(id)) = (metadata.get(&id_key(role)), vocabulary.id_of(token)) {
+            metadata.set(&id_key(role), id);
+        }
+    }
 
     // Always written, since llama.cpp's defaults depend on the pre-tokenizer's name.
     let has_definition = files.model.side_file(super::DEFINITION).is_some();
@@ -139,7 +153,8 @@ pub(super) fn write(
     {
         let stated = settings.flag(&format!("add_{role}_token")).filter(|_| !frame.is_whole);
         let adds = token.is_some() || stated.unwrap_or(usually && !has_definition);
-        metadata.set(&add_key(role), adds);
+        // Gemma 4 leaves its start token to the chat template, and llama.cpp adds it regardless.
+        metadata.set(&add_key(role), adds || (role, kind) == ("bos", Kind::MergedPieces));
     }
     if let Some(separator) = frame.between.last() {
         let adds = frame.between.len() > usize::from(frame.last.is_some());

@@ -46,6 +46,42 @@ const TEKKEN: Step = Step::Split(
 const GPT_4O: Step = Step::Split(
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 );
+const DEEPSEEK_V2: &[Step] = &[
+    Step::Split("[\r\n]"),
+    Step::Split(CASED_LETTERS),
+    Step::Split(
+        "\\s?[!-/:-~\u{ff01}-\u{ff0f}\u{ff1a}-\u{ff5e}\u{2018}-\u{201f}\u{3000}-\u{3002}]+",
+    ),
+    Step::Split(r"\s+$"),
+    Step::Split("[\u{4e00}-\u{9fa5}\u{800}-\u{4e00}\u{ac00}-\u{d7ff}]+"),
+    Step::Digits,
+    BYTES,
+];
+/// Escaped, since an editor that normalizes Unicode would change some of these.
+const CASED_LETTERS: &str = "\
+    \\s?[A-Za-z\u{b5}\u{c0}-\u{d6}\u{d8}-\u{f6}\u{f8}-\u{1ba}\u{1bc}-\u{1bf}\u{1c4}-\u{293}\
+    \u{295}-\u{2af}\u{370}-\u{373}\u{376}\u{377}\u{37b}-\u{37d}\u{37f}\u{386}\u{388}-\u{38a}\
+    \u{38c}\u{38e}-\u{3a1}\u{3a3}-\u{3f5}\u{3f7}-\u{481}\u{48a}-\u{52f}\u{531}-\u{556}\u{10a0}-\
+    \u{10c5}\u{13a0}-\u{13f5}\u{13f8}-\u{13fd}\u{1c90}-\u{1cba}\u{1cbd}-\u{1cbf}\u{1d00}-\
+    \u{1d2b}\u{1d6b}-\u{1d77}\u{1d79}-\u{1d9a}\u{1e00}-\u{1f15}\u{1f18}-\u{1f1d}\u{1f20}-\
+    \u{1f45}\u{1f48}-\u{1f4d}\u{1f50}-\u{1f57}\u{1f59}\u{1f5b}\u{1f5d}\u{1f5f}-\u{1f7d}\u{1f80}-\
+    \u{1fb4}\u{1fb6}-\u{1fbc}\u{1fbe}\u{1fc2}-\u{1fc4}\u{1fc6}-\u{1fcc}\u{1fd0}-\u{1fd3}\u{1fd6}\
+    -\u{1fdb}\u{1fe0}-\u{1fec}\u{1ff2}-\u{1ff4}\u{1ff6}-\u{1ffc}\u{2102}\u{2107}\u{210a}-\
+    \u{2113}\u{2115}\u{2119}-\u{211d}\u{2124}\u{2126}\u{2128}\u{212a}-\u{212d}\u{212f}-\u{2134}\
+    \u{2139}\u{213c}-\u{213f}\u{2145}-\u{2149}\u{214e}\u{2183}\u{2184}\u{2c00}-\u{2c7b}\u{2c7e}-\
+    \u{2ce4}\u{2ceb}-\u{2cee}\u{2cf2}\u{2cf3}\u{a640}-\u{a66d}\u{a680}-\u{a69b}\u{a722}-\u{a76f}\
+    \u{a771}-\u{a787}\u{a78b}-\u{a78e}\u{ab70}-\u{abbf}\u{fb00}-\u{fb06}\u{fb13}-\u{fb17}\
+    \u{ff21}-\u{ff3a}\u{ff41}-\u{ff5a}\u{10400}-\u{1044f}\u{104b0}-\u{104d3}\u{104d8}-\u{104fb}\
+    \u{10c80}-\u{10cb2}\u{10cc0}-\u{10cf2}\u{118a0}-\u{118df}\u{1e900}-\u{1e943}]+";
+const DEEPSEEK_V3: &[Step] = &[
+    Step::Split(r"\p{N}{1,3}"),
+    Step::Split("[\u{4e00}-\u{9fa5}\u{3040}-\u{309f}\u{30a0}-\u{30ff}]+"),
+    Step::Split(concat!(
+        r##"[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|"##,
+        "[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
+    )),
+    BYTES,
+];
 
 const SPLITTERS: &[Splitter] = &[
     Splitter { names: &["gpt-2", "phi-2", "mpt", "olmo"], steps: &[WORDS], ignore_merges: false },
@@ -62,22 +98,32 @@ const SPLITTERS: &[Splitter] = &[
     Splitter { names: &["qwen35"], steps: &[QWEN35, BYTES], ignore_merges: false },
     Splitter { names: &["dbrx", "smaug-bpe"], steps: &[LLAMA3, BYTES], ignore_merges: false },
     Splitter {
-        names: &["llama-bpe", "llama3", "llama-v3"],
+        names: &["llama-bpe", "llama3", "llama-v3", "glm4"],
         steps: &[LLAMA3, BYTES],
         ignore_merges: true,
     },
     Splitter { names: &["tekken"], steps: &[TEKKEN, BYTES], ignore_merges: true },
     Splitter { names: &["gpt-4o", "llama4"], steps: &[GPT_4O, BYTES], ignore_merges: true },
+    Splitter { names: &["deepseek-llm"], steps: DEEPSEEK_V2, ignore_merges: false },
+    Splitter { names: &["deepseek-v3"], steps: DEEPSEEK_V3, ignore_merges: false },
 ];
 
 /// The count and FNV-1a digest of SmolLM's merges, each followed by a newline.
 const SMOLLM_MERGES: (usize, u64) = (48_900, 0x3074_7fed_4c76_106b);
 
-pub(super) fn choose(definition: &Definition, notes: &mut Notes) -> Result<&'static str> {
+/// The name for `definition`'s splitting: `usual`, if that is one of its names.
+pub(super) fn choose(
+    definition: &Definition,
+    usual: Option<&'static str>,
+    notes: &mut Notes,
+) -> Result<&'static str> {
     let found: Option<Vec<_>> = steps(&definition.pre_tokenizer).into_iter().map(step).collect();
     let alike = SPLITTERS.iter().filter(|splitter| Some(splitter.steps) == found.as_deref());
     let best = alike.max_by_key(|known| known.ignore_merges == definition.model.ignore_merges);
-    let name = best.map(|splitter| splitter.names[0]).ok_or_else(|| {
+    let name = |splitter: &Splitter| {
+        usual.filter(|name| splitter.names.contains(name)).unwrap_or(splitter.names[0])
+    };
+    let name = best.map(name).ok_or_else(|| {
         let names: Vec<_> = SPLITTERS.iter().map(|splitter| splitter.names[0]).collect();
         let message = format!("its pre-tokenizer is none of {}", names.join(", "));
         Error::unsupported("tokenizer.pre", message)
@@ -165,7 +211,10 @@ mod tests {
             let mut definition =
                 Definition { pre_tokenizer: splitter.to_json(), ..Default::default() };
             definition.model.ignore_merges = splitter.ignore_merges;
-            assert_eq!(choose(&definition, &mut Notes::default()).unwrap(), splitter.names[0]);
+            assert_eq!(
+                choose(&definition, None, &mut Notes::default()).unwrap(),
+                splitter.names[0]
+            );
         }
     }
 }

@@ -120,7 +120,7 @@ impl<'a> Vocabulary<'a> {
         }
         metadata.set(TOKENS, Array::from_joined_strings(bytes, ends));
         let rows = self.rows.iter().map(Option::as_ref);
-        if kind == Kind::Pieces {
+        if matches!(kind, Kind::Pieces | Kind::MergedPieces) {
             let scores = rows.clone().map(|row| row.map_or(UNUSED_SCORE, |token| token.score));
             metadata.set(SCORES, Array::from_iter(scores));
         }

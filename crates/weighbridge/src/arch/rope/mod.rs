@@ -1,0 +1,210 @@
+//! Rotary position settings, from a config and back. Some kinds are keys, some are tensors.
+
+mod factors;
+mod yarn;
+
+use serde_json::json;
+
+pub(super) use self::factors::TENSORS;
+use super::config::{Config, Settings, bad_setting};
+use super::dim::Dim;
+use super::family::Rope;
+use super::keys::{KeyReader, KeyWriter};
+use super::losses::Losses;
+use crate::error::Result;
+use crate::model::{Array, Model, Tensor, Value};
+
+const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
+const ORIGINAL_CONTEXT_KEY: &str = "rope.scaling.original_context_length";
+const ATTENTION_FACTOR_KEY: &str = "rope.scaling.attn_factor";
+const USUAL_BASE: f64 = 10_000.0;
+const SLIDING_BASE_KEY: &str = "rope.freq_base_swa";
+pub(super) const TEMPERATURE_KEY: &str = "attention.temperature_scale";
+const TEMPERATURE: &str = "llama_4_scaling_beta";
+const SECTIONS_KEY: &str = "rope.dimension_sections";
+const SECTIONS: &str = "mrope_section";
+
+/// Writes the rope's keys and returns its tensors. The head size must have been checked against
+/// the weights, since it sizes them.
+pub(super) fn write(
+    config: &Config,
+    keys: &mut KeyWriter,
+    losses: &mut Losses,
+) -> Result<Vec<Tensor>> {
+    let runtime = config.family.rope;
+    if runtime == Rope::None {
+        return Ok(Vec::new());
+    }
+    let rope = config.rope();
+    let base = rope.real("rope_theta")?.unwrap_or(USUAL_BASE);
+    keys.set("rope.freq_base", base as f32);
+    match runtime {
+        Rope::Gemma3 | Rope::Proportional => write_sliding(config, keys, losses)?,
+        Rope::Sections => write_sections(config, &rope, keys, losses)?,
+        Rope::Ministral => {
+            // The temperature rises with each such stretch of positions.
+            keys.set(ORIGINAL_CONTEXT_KEY, original_context(config, &rope)?);
+            keys.set(TEMPERATURE_KEY, rope.real(TEMPERATURE)?.unwrap_or(0.0) as f32);
+        }
+        _ => {}
+    }
+    let kind = kind(&rope);
+    if runtime == Rope::Proportional {
+        let is_proportional = kind == "proportional";
+        if !(is_proportional || kind == "default") || rope.real("factor")?.is_some_and(|f| f != 1.0)
+        {
+            losses.lose("rope_scaling", "llama.cpp runs this model's rope unscaled");
+        }
+        let share = if is_proportional { config.rotary_share()? } else { 1.0 };
+        return factors::write_proportional(config, share);
+    }
+    if !runtime.may_be_partial() && config.rotary_share()? != 1.0 {
+        losses.lose("partial_rotary_factor", "llama.cpp turns the whole of each head");
+    }
+
+    let has_factors = rope.get("long_factor").is_some();
+    match (kind.as_str(), runtime) {
+        ("default", _) => {}
+        // Early Phi-3 configs call LongRoPE by the other two names.
+        ("longrope" | "su" | "yarn", Rope::Llama | Rope::Phi3) if has_factors => {
+            return factors::write_longrope(config, &rope, keys);
+        }
+        ("linear", _) if runtime != Rope::Latent => {
+            keys.set("rope.scaling.type", "linear");
+            keys.set("rope.scaling.factor", positive(&rope, "factor", None)? as f32);
+        }
+        ("yarn", _) => yarn::write(config, &rope, keys, losses)?,
+        ("llama3", Rope::Llama) => return factors::write_llama3(config, &rope, base),
+        _ => losses.lose("rope_scaling", format!("llama.cpp runs a plain rope, not '{kind}'")),
+    }
+    Ok(Vec::new())
+}
+
+fn kind(rope: &Settings) -> String {
+    rope.text("rope_type").or(rope.text("type")).unwrap_or("default").to_lowercase()
+}
+
+fn positive(rope: &Settings, name: &str, default: Option<f64>) -> Result<f64> {
+    let real = rope.real(name)?.or(default).filter(|&real| real > 0.0);
+    real.ok_or_else(|| bad_setting(name, "the rope needs a number above zero here"))
+}
+
+/// The context before scaling. As in transformers, one at the top of the config wins.
+fn original_context(config: &Config, rope: &Settings) -> Result<u32> {
+    let holder = [&config.settings, rope].into_iter().find(|s| s.get(ORIGINAL_CONTEXT).is_some());
+    let context = holder.map_or(config.dim(Dim::Positions), |holder| holder.size(ORIGINAL_CONTEXT));
+    Ok(context? as u32)
+}
+
+fn write_sliding(config: &Config, keys: &mut KeyWriter, losses: &mut Losses) -> Result<()> {
+    let all = config.settings.object("rope_parameters").unwrap_or_default();
+    let sliding = all.object("sliding_attention").unwrap_or_default();
+    let base = sliding.real("rope_theta")?.or(config.settings.real("rope_local_base_freq")?);
+    keys.set(SLIDING_BASE_KEY, base.unwrap_or(USUAL_BASE) as f32);
+    if kind(&sliding) != "default" {
+        losses.lose("rope_scaling", "llama.cpp scales only the layers with full attention");
+    }
+    Ok(())
+}
+
+/// Waves take a token's time, height and width in turn, for as many turns as each section says.
+fn write_sections(
+    config: &Config,
+    rope: &Settings,
+    keys: &mut KeyWriter,
+    losses: &mut Losses,
+) -> Result<()> {
+    let stated = rope.get(SECTIONS).cloned().unwrap_or(json!([11, 11, 10]));
+    let Ok([time, height, width]) = serde_json::from_value::<[u16; 3]>(stated) else {
+        return Err(bad_setting(SECTIONS, "this must list three small counts"));
+    };
+    keys.set(SECTIONS_KEY, Array::from_iter([time, height, width, 0].map(i32::from)));
+    let sections = [time, height, width].map(u64::from);
+    let waves = (config.dim(Dim::Rotary)? / 2).min(sections.iter().sum::<u64>().max(1));
+    if (0..waves).any(|wave| wave / 3 >= sections[(wave % 3) as usize]) {
+        losses.lose(SECTIONS, "llama.cpp stops the waves that fall in no section");
+    }
+    Ok(())
+}
+
+/// Sets the rope in the older layout, which every version of transformers reads, if the family
+/// has that.
+pub(super) fn read(model: &Model, keys: KeyReader, config: &mut Config) -> Result<()> {
+    let runtime = config.family.rope;
+    if runtime == Rope::None {
+        return Ok(());
+    }
+    let base = keys.real("rope.freq_base")?.unwrap_or(USUAL_BASE);
+    if runtime == Rope::Proportional {
+        return read_proportional(model, keys, config, base);
+    }
+    config.settings.set("rope_theta", base);
+    if runtime == Rope::Gemma3 {
+        let sliding_base = keys.real(SLIDING_BASE_KEY)?.unwrap_or(USUAL_BASE);
+        config.settings.set("rope_local_base_freq", sliding_base);
+    }
+    let head_size = config.dim(Dim::HeadSize)?;
+    let fits = |&size: &u64| size == head_size || (runtime.may_be_partial() && size < head_size);
+    let rotary = keys.get("rope.dimension_count", |size| size.as_u64().filter(fits))?;
+    let rotary = rotary.unwrap_or(head_size);
+    if rotary != head_size || config.family.has_default("partial_rotary_factor") {
+        config.settings.set("partial_rotary_factor", rotary as f64 / head_size as f64);
+    }
+
+    let mut scaling = match factors::read(model, keys, config, base, rotary / 2)? {
+        Some(scaling) => scaling,
+        None => read_scaling(keys, runtime)?.unwrap_or_default(),
+    };
+    if runtime == Rope::Ministral {
+        let context = keys.count(ORIGINAL_CONTEXT_KEY)?.or(keys.count("context_length")?);
+        scaling.set(ORIGINAL_CONTEXT, context);
+        scaling.set(TEMPERATURE, keys.real(TEMPERATURE_KEY)?.unwrap_or(0.0));
+    }
+    if runtime == Rope::Sections {
+        let sections = keys.list(SECTIONS_KEY, 4, Value::as_u64)?;
+        scaling.set(SECTIONS, &sections.ok_or_else(|| keys.missing(SECTIONS_KEY))?[..3]);
+        scaling.set("mrope_interleaved", true);
+    }
+    if !scaling.0.is_empty() || config.family.has_default("rope_scaling") {
+        scaling.0.entry("rope_type").or_insert("default".into());
+        config.settings.set("rope_scaling", scaling.0);
+    }
+    Ok(())
+}
+
+fn read_proportional(model: &Model, keys: KeyReader, config: &mut Config, base: f64) -> Result<()> {
+    if read_scaling(keys, Rope::Proportional)?.is_some() {
+        return Err(keys.refusal("rope.scaling.factor", "this model's config has no scaled rope"));
+    }
+    let ropes = json!({
+        "full_attention": {
+            "rope_type": "proportional", "rope_theta": base,
+            "partial_rotary_factor": factors::read_proportional(model, config)?,
+        },
+        "sliding_attention": {
+            "rope_type": "default", "rope_theta": keys.real(SLIDING_BASE_KEY)?.unwrap_or(USUAL_BASE),
+        },
+    });
+    config.settings.set("rope_parameters", ropes);
+    Ok(())
+}
+
+fn read_scaling(keys: KeyReader, runtime: Rope) -> Result<Option<Settings>> {
+    let is_known = |&kind: &&str| {
+        ["none", "yarn"].contains(&kind) || (kind == "linear" && runtime != Rope::Latent)
+    };
+    let kind = keys.get("rope.scaling.type", |kind| kind.as_str().filter(is_known))?;
+    let kind = kind.unwrap_or("linear");
+    let factor = keys.real("rope.scaling.factor")?.or(keys.real("rope.scale_linear")?);
+    let Some(factor) = factor.filter(|&factor| kind != "none" && factor != 0.0 && factor != 1.0)
+    else {
+        return Ok(None);
+    };
+    let mut scaling = Settings::default();
+    scaling.set("rope_type", kind);
+    scaling.set("factor", factor);
+    if kind == "yarn" {
+        yarn::read(keys, runtime, factor, &mut scaling)?;
+    }
+    Ok(Some(scaling))
+}
