@@ -51,7 +51,7 @@ class Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def do_GET(self):
-        hub, path = self.server.hub, unquote(self.path)
+        hub, path = self.server.hub, unquote(self.path.partition("?")[0])
         token = self.headers["Authorization"]
         if self.server is hub.store:
             hub.store_tokens.append(token)
@@ -200,19 +200,19 @@ def test_a_revision_a_file_and_a_folder(hub, fetch, weigh):
     fetch("hf://o/n@refs/pr/1/consolidated.safetensors")
     assert hub.names_fetched() == {"consolidated.safetensors"}
     assert (hub.blobs.parent / "refs/refs/pr/1").read_text() == COMMIT
-    listed = json.loads(weigh("ls", "hf://o/n/small/deep", "--json").stdout)
+    listed = json.loads(weigh("stats", "hf://o/n/small/deep", "--json").stdout)
     assert [tensor["name"] for tensor in listed["tensors"]] == ["c"]
     for absent in ["hf://o/other", "hf://o/n@v2", "hf://o/n/none.gguf"]:
-        assert "hub.missing" in weigh("ls", absent, code=2).stderr.decode()
+        assert "remote.missing" in weigh("ls", absent, code=2).stderr.decode()
 
 
 def test_the_token_goes_to_the_endpoint_only(hub, fetch, weigh, monkeypatch):
     hub.gated = True
-    assert "HF_TOKEN" in weigh("ls", "hf://o/n", code=2).stderr.decode()
+    assert "HF_TOKEN" in weigh("id", "hf://o/n", code=2).stderr.decode()
     hub.cache.parent.mkdir()
     (hub.cache.parent / "token").write_text(TOKEN + "\n")
     monkeypatch.setenv("HF_TOKEN", "hf_stale")
-    refused = weigh("ls", "hf://o/n", code=2).stderr.decode()
+    refused = weigh("id", "hf://o/n", code=2).stderr.decode()
     assert "may not" in refused and "hf_stale" not in refused
     monkeypatch.delenv("HF_TOKEN")
     run = fetch()
@@ -224,7 +224,7 @@ def test_the_token_goes_to_the_endpoint_only(hub, fetch, weigh, monkeypatch):
 @pytest.mark.parametrize("damage", [lambda c: c[:-1] + b"?", lambda c: c + b" "])
 def test_a_damaged_download_gets_no_name(hub, fetch, weigh, victim, damage):
     hub.damage = lambda name, content: damage(content) if name == victim else content
-    assert "hub.digest" in weigh("ls", "hf://o/n", code=2).stderr.decode()
+    assert "hub.digest" in weigh("id", "hf://o/n", code=2).stderr.decode()
     assert not list(hub.blobs.glob(tag(victim, NEEDED[victim]) + "*"))
     assert not (hub.blobs.parent / "refs").exists()
     hub.damage = lambda name, content: content
@@ -269,9 +269,9 @@ def test_a_blob_that_another_process_holds_is_waited_for(hub, fetch):
 
 def test_nothing_from_the_server_leaves_the_cache(hub, fetch, weigh, tmp_path):
     hub.commit = "../../../../escaped"
-    assert "hub.answer" in weigh("ls", "hf://o/n", code=2).stderr.decode()
+    assert "hub.answer" in weigh("id", "hf://o/n", code=2).stderr.decode()
     hub.commit, hub.tag = COMMIT, lambda *_: "../../../../escaped"
-    assert "hub.answer" in weigh("ls", "hf://o/n", code=2).stderr.decode()
+    assert "hub.answer" in weigh("id", "hf://o/n", code=2).stderr.decode()
     hub.tag = tag
     strays = ["1_x/../../../../../../escaped.json", "..\\escaped.json", f"{tmp_path}/escaped.json"]
     hub.files |= dict.fromkeys(strays, b"{}")
@@ -299,9 +299,9 @@ def test_ssl_cert_file_decides_whom_to_trust(hub, fetch, weigh, monkeypatch, tmp
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(certificate, key)
     monkeypatch.setenv("HF_ENDPOINT", hub.serve(tls).url)
-    assert "hub.tls" in weigh("ls", "hf://o/n", code=2).stderr.decode()
+    assert "remote.tls" in weigh("id", "hf://o/n", code=2).stderr.decode()
     monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
-    assert "not secure" in weigh("ls", "hf://o/n", code=2).stderr.decode()
+    assert "not secure" in weigh("id", "hf://o/n", code=2).stderr.decode()
     hub.store = hub.serve(tls)
     fetch()
 

@@ -10,7 +10,7 @@ use crate::console::Console;
 use crate::failure::{Failure, Outcome};
 use crate::units;
 
-pub(crate) const SOURCE_HELP: &str = "A file, any part of a split model, an index, a folder, hf://OWNER/NAME[@REV][/FILE], or - for standard input";
+pub(crate) const SOURCE_HELP: &str = "A file, any part of a split model, an index, a folder, hf://OWNER/NAME[@REV][/FILE], an https:// or s3:// address, or - for standard input";
 pub(crate) const PATTERN_HELP: &str =
     "Only tensors whose name contains this, or matches it if it has * or ?";
 

@@ -149,6 +149,7 @@ impl Error {
         let mut copy = Self::new(self.kind(), self.0.message.clone());
         copy.0.rule = self.0.rule;
         (copy.0.file, copy.0.tensor) = (self.0.file.clone(), self.0.tensor.clone());
+        copy.0.hint = self.0.hint.clone();
         copy
     }
 

@@ -42,7 +42,12 @@ pub(crate) struct Cli {
 
 impl Cli {
     pub(crate) fn opening(&self) -> OpenOptions {
-        self.store.iter().fold(OpenOptions::new(), OpenOptions::store)
+        let streams = match &self.command {
+            Command::Info(_) | Command::Ls(_) | Command::Meta(_) | Command::Cat(_) => true,
+            Command::Convert(convert) => convert.streams(),
+            _ => false,
+        };
+        self.store.iter().fold(OpenOptions::new().stream(streams), OpenOptions::store)
     }
 }
 

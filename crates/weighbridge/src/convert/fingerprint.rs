@@ -2,7 +2,7 @@
 //!
 //! It holds no path, device number or address, so machines that share a file system agree on it.
 //! Reading a source whole would cost as much as the work, so a file is known by its length, its
-//! time of change and samples of its bytes.
+//! time of change and samples of its bytes, or on a server by its ETag or commit.
 
 use std::collections::HashMap;
 use std::fmt::{self, Write};
@@ -47,7 +47,7 @@ impl Inputs {
 
     /// Whether they were opened from somewhere that a later run can find them again.
     pub(super) fn outlive_the_process(&self) -> bool {
-        let lasts = |source: &Source| source.file().is_some();
+        let lasts = |source: &Source| source.file().is_some() || source.version().is_some();
         self.models.iter().all(|model| model.sources.first().is_some_and(lasts))
     }
 }
@@ -152,7 +152,10 @@ impl Fingerprint {
         if number != next {
             return Ok(());
         }
-        if let Some(file) = source.file() {
+        if let Some(version) = source.version() {
+            self.describe(version);
+            return Ok(());
+        } else if let Some(file) = source.file() {
             match source.path().and_then(cached_blob) {
                 Some(digest) => self.describe(digest),
                 None => self.describe(file.metadata()?.modified()?),

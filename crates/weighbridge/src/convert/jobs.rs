@@ -7,7 +7,7 @@ use std::cmp::Reverse;
 
 use super::{Plan, Report, digests, fingerprint, ternarize};
 use crate::error::{Error, Result};
-use crate::exec::{Identity, Publishing, Shelf};
+use crate::exec::{Identity, Publishing, Shards, Shelf};
 use crate::format::FileHash;
 use crate::model::{DigestAlgorithm, Format};
 
@@ -49,7 +49,11 @@ impl Plan {
                 "worker {worker} has nothing to do: the plan's shards number {count}"
             ));
         }
-        let sizes = self.complete(&self.shelf(identity)?, &share, &mut report)?;
+        let sizes = match self.destination.in_bucket() {
+            #[cfg(feature = "remote")]
+            Some(_) => self.complete(&self.bucket_shelf(identity)?, &share, &mut report),
+            _ => self.complete(&self.shelf(identity)?, &share, &mut report),
+        }?;
         let paths = share.iter().map(|&shard| self.destination.path_of(&self.outputs[shard].name));
         report.set_files(paths.zip(sizes), true);
         report.add_findings();
@@ -62,6 +66,10 @@ impl Plan {
     pub fn finish(mut self) -> Result<Report> {
         let identity = self.prepare_shards()?;
         let (shards, mut report) = (self.shards(), self.report.clone());
+        #[cfg(feature = "remote")]
+        if self.destination.in_bucket().is_some() {
+            return self.finish_upload(identity, &shards);
+        }
         let shelf = self.shelf(identity)?;
         if self.options.resume {
             self.complete(&shelf, &shards, &mut report)?;
@@ -117,7 +125,12 @@ impl Plan {
     }
 
     /// Sees to it that the shelf has all of `wanted`, and returns their lengths.
-    fn complete(&self, shelf: &Shelf, wanted: &[usize], report: &mut Report) -> Result<Vec<u64>> {
+    pub(super) fn complete(
+        &self,
+        shelf: &dyn Shards,
+        wanted: &[usize],
+        report: &mut Report,
+    ) -> Result<Vec<u64>> {
         let kept =
             if self.options.resume { shelf.finished(wanted)? } else { vec![None; wanted.len()] };
         let due = wanted.iter().zip(&kept).filter(|(_, len)| len.is_none());
@@ -135,7 +148,7 @@ impl Plan {
             digests::check(&Vec::from_iter(parts.cloned()), workers)?;
             if shards.len() == 1 { ternarize::measure(&self.report.model, workers) } else { Ok(()) }
         };
-        let mut written = shelf.write(&due, before)?.into_iter();
+        let mut written = shelf.write(&due, &before)?.into_iter();
         Ok(kept.into_iter().filter_map(|len| len.or_else(|| written.next())).collect())
     }
 }

@@ -15,6 +15,8 @@ mod set;
 mod stream_writer;
 mod ternarize;
 mod transform;
+#[cfg(feature = "remote")]
+mod upload;
 
 use std::io::Write;
 use std::path::Path;
@@ -37,6 +39,8 @@ use crate::plan::{self, Destination, FitOptions, Output};
 
 /// Writes `model` to `destination`: a file, whose extension names the format, or a Hugging Face
 /// folder, if the path ends in a separator.
+///
+/// With the `remote` feature, either may be at an `s3://` address.
 ///
 /// The destination appears whole or not at all, and a failure leaves what was there.
 pub fn convert(
@@ -150,6 +154,11 @@ impl Plan {
         options: &ConvertOptions,
     ) -> Result<Self> {
         let destination = Destination::new(destination.as_ref())?;
+        for (flag, is_set) in [("--verify", options.verify), ("--append", options.append)] {
+            if is_set {
+                destination.check_local(flag)?;
+            }
+        }
         let format = destination.format(options.format)?;
         let mut left = options.clone();
         let report = prepare(model, format, Some(&destination), &mut left)?;
@@ -227,6 +236,10 @@ impl Plan {
     pub fn run(mut self) -> Result<Report> {
         if self.options.resume {
             return self.finish();
+        }
+        #[cfg(feature = "remote")]
+        if self.destination.in_bucket().is_some() {
+            return self.upload();
         }
         let resumable = self.identity_for_resuming();
         let Self { destination, outputs, unchecked, options, .. } = &self;

@@ -141,6 +141,7 @@ fn destinations(
         let name = mix.to_string();
         let path = text.replace("{quant}", &name).replace("{QUANT}", &name.to_uppercase());
         let destination = Destination::new(Path::new(&path))?;
+        destination.check_local("a set of mixes")?;
         if destination.format(options.format)? != Format::GGUF || destination.is_device() {
             return Err(refusal("a set of mixes is written as GGUF files")
                 .in_file(path)

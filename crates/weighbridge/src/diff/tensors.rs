@@ -81,8 +81,8 @@ fn same_bytes(pairs: &[Pair], workers: &Workers) -> Result<Vec<bool>> {
     let indexed = parts.iter().enumerate();
     let parts =
         indexed.flat_map(|(index, parts)| parts.iter().flatten().map(move |&(a, b)| (index, a, b)));
-    let mut meter =
-        workers.meter(parts.clone().map(|(_, a, _)| a.len).fold(0, u64::saturating_add));
+    let total = parts.clone().map(|(_, a, _)| a.len).fold(0, u64::saturating_add);
+    let mut meter = workers.meter(total).reading(parts.clone().map(|(_, a, b)| (a.len, [a, b])));
     let jobs = parts.flat_map(|(index, a, b)| {
         let starts = (0..a.len).step_by(BYTES_PER_JOB as usize);
         starts

@@ -11,7 +11,10 @@ use crate::error::Result;
 use crate::format::zt::seekable;
 use crate::format::{Blob, Home, Script, Step};
 use crate::io::Scratch;
-use crate::model::Part;
+use crate::model::{Fill, Part};
+
+/// Blobs that differ at all nearly always do so by here.
+const HEAD_LEN: usize = 256;
 
 /// The blobs of one file. None is compared with another shard's, which may be written elsewhere.
 #[derive(Default)]
@@ -30,6 +33,23 @@ struct Current {
     offset: Option<u64>,
     frames: Vec<[u32; 2]>,
     is_spooled: bool,
+    head: Vec<u8>,
+}
+
+/// A blob of which only the start is kept. The rest is produced again, should a twin come.
+struct Again {
+    head: Vec<u8>,
+    whole: Part,
+}
+
+impl Fill for Again {
+    fn fill(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+        match self.head.get(offset as usize..offset as usize + out.len()) {
+            Some(kept) => out.copy_from_slice(kept),
+            None => self.whole.read_at(offset, out)?,
+        }
+        Ok(())
+    }
 }
 
 impl Blobs {
@@ -55,6 +75,9 @@ impl Blobs {
             Some(current) => current,
             None => self.begin(&blob.part, sink)?,
         };
+        if start == 0 && !sink.may_spool {
+            current.head = bytes[..bytes.len().min(HEAD_LEN)].to_vec();
+        }
         let before = current.search;
         current.search = self.sharing.advance(before, start, bytes)?;
         if let Search::New(_) = current.search {
@@ -77,12 +100,13 @@ impl Blobs {
     fn begin(&mut self, part: &Part, sink: &Sink) -> Result<Current> {
         let coming = self.coming.entry(part.len).or_default();
         *coming = coming.saturating_sub(1);
-        let is_spooled = *coming > 0 && !part.is_local_extent() && !sink.can_read_back();
+        let is_spooled =
+            *coming > 0 && !part.is_local_extent() && !sink.can_read_back() && sink.may_spool;
         if is_spooled && self.spool.is_none() {
             self.spool = Some(Spool::new()?);
         }
         let search = self.sharing.begin(part.len)?;
-        Ok(Current { search, offset: None, frames: Vec::new(), is_spooled })
+        Ok(Current { search, offset: None, frames: Vec::new(), is_spooled, head: Vec::new() })
     }
 
     /// Writes the first `len` bytes, which are those of the blob `earlier`.
@@ -130,6 +154,10 @@ impl Blobs {
         let home = Home::Written { file, offset, len, compressed: blob.compress };
         let again = match &self.spool {
             _ if blob.part.is_local_extent() => Some(blob.part.clone()),
+            _ if !sink.may_spool => {
+                let again = Again { head: current.head, whole: blob.part.clone() };
+                Some(Part::computed(blob.part.dtype, blob.part.len, again))
+            }
             Some(spool) if current.is_spooled => Some(spool.last(blob.part.len)),
             _ => sink.read_back(offset)?.map(|stored| match blob.compress {
                 true => seekable::decoded(stored, blob.part.len),

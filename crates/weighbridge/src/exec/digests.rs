@@ -33,10 +33,13 @@ impl Workers {
         let total =
             distinct.iter().map(|&index| requests[index].0.len).fold(0, u64::saturating_add);
         let mut meter = self.meter(total);
-        let (local, other) = distinct.into_iter().partition(|&i| requests[i].0.is_local_extent());
+        let (local, other): (_, Vec<_>) =
+            distinct.into_iter().partition(|&i| requests[i].0.is_local_extent());
 
         let mut outcomes = Vec::from_iter(requests.iter().map(|_| Ok(None)));
         self.by_part(requests, local, &mut outcomes, &mut meter)?;
+        let parts = other.iter().map(|&index| requests[index].0);
+        let mut meter = meter.reading(parts.map(|part| (part.len, [part])));
         self.by_chunk(requests, other, &mut outcomes, &mut meter)?;
         for (index, &first) in firsts.iter().enumerate().filter(|(index, first)| index != *first) {
             outcomes[index] = match &outcomes[first] {

@@ -4,8 +4,11 @@
 //! files, pipes, hashes and sums, and makes every result independent of the thread count.
 
 mod blobs;
+#[cfg(feature = "remote")]
+mod bucket_shelf;
 mod digests;
 mod folder;
+mod forecast;
 mod pipeline;
 mod receipt;
 mod set;
@@ -14,6 +17,8 @@ mod shelf;
 mod sink;
 mod spans;
 mod staging;
+#[cfg(feature = "remote")]
+mod upload;
 mod workers;
 mod write;
 
@@ -21,9 +26,13 @@ use std::fs::File;
 use std::io::Write;
 use std::path::Path;
 
+#[cfg(feature = "remote")]
+pub(crate) use bucket_shelf::BucketShelf;
 pub(crate) use receipt::Identity;
 pub(crate) use set::{Member, stage_set};
-pub(crate) use shelf::Shelf;
+pub(crate) use shelf::{Shards, Shelf};
+#[cfg(feature = "remote")]
+pub(crate) use upload::Prefix;
 pub(crate) use workers::Meter;
 pub use workers::{Progress, Workers};
 
@@ -77,8 +86,12 @@ pub(crate) fn stage<'a>(
     for (number, output) in outputs.iter().enumerate() {
         let file = write_output(destination, output, &staging, &mut writer)?;
         if let Some((plan, _)) = resumable.filter(|(_, shards)| shards.contains(&number)) {
-            shelf::leave_receipt(destination, &staging, &writer.receipt(plan, output, &file)?)
-                .map_err(|error| error.in_file(destination))?;
+            shelf::leave_receipt(
+                destination,
+                &staging,
+                &writer.receipt(plan, output, Some(&file))?,
+            )
+            .map_err(|error| error.in_file(destination))?;
         }
     }
     Ok(Staged::new(destination, outputs, staging, &writer))

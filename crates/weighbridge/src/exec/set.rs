@@ -57,7 +57,12 @@ pub(crate) fn stage_set<'a>(
     let affordable = workers.budget() / (SCRATCH_PER_THREAD + CHUNKS_PER_THREAD as u64 * largest);
     let threads = workers.thread_count().min(affordable.clamp(1, 1024) as usize);
     let tensors = members.iter().flat_map(|member| member.tensors);
-    let mut meter = workers.meter(tensors.map(Tensor::byte_len).fold(0, u64::saturating_add));
+    let stages = groups.iter().map(|group| {
+        let lens = group.form_of_member.iter().map(|&form| group.forms[form].len);
+        (lens.fold(0, u64::saturating_add), group.original.tensor.parts())
+    });
+    let meter = workers.meter(tensors.map(Tensor::byte_len).fold(0, u64::saturating_add));
+    let mut meter = meter.reading(stages);
     let mut tallies = Vec::new();
     workers.clone().threads(threads).in_order(
         groups.iter().flat_map(|group| group.spans().map(move |span| (group, span))),

@@ -17,11 +17,20 @@ use crate::model::Part;
 use crate::plan::{Destination, Output};
 
 /// Unlike [`journal::PREFIX`], nothing sweeps it.
-const PREFIX: &str = ".weigh-shards-";
+pub(super) const PREFIX: &str = ".weigh-shards-";
 const DATA: &str = "data";
 const RECEIPT: &str = "receipt";
 /// Within the hidden folder of an ordinary run.
 const RECEIPTS: &str = "receipts";
+
+/// What a worker needs of a shelf, on a disk or in a bucket. Shards are given in order.
+pub(crate) trait Shards {
+    /// For each of `shards`, its length if it is finished and whole. This may read all of them.
+    fn finished(&self, shards: &[usize]) -> Result<Vec<Option<u64>>>;
+
+    /// Writes `shards`, and returns their lengths. `before` may veto each.
+    fn write(&self, shards: &[usize], before: &dyn Fn(usize) -> Result<()>) -> Result<Vec<u64>>;
+}
 
 pub(crate) struct Shelf<'a> {
     root: PathBuf,
@@ -74,47 +83,6 @@ impl<'a> Shelf<'a> {
             }
         }
         Ok(())
-    }
-
-    /// For each of `shards`, its length if it is finished and whole. This reads all of them.
-    pub(crate) fn finished(&self, shards: &[usize]) -> Result<Vec<Option<u64>>> {
-        let checked = self.check(shards, |shard| Ok(self.place(shard).join(DATA)))?;
-        Ok(checked.into_iter().map(|receipt| Some(receipt.ok()?.len)).collect())
-    }
-
-    /// Writes `shards`, which are in order, and returns their lengths. `before` may veto each.
-    pub(crate) fn write(
-        &self,
-        shards: &[usize],
-        before: impl Fn(usize) -> Result<()>,
-    ) -> Result<Vec<u64>> {
-        let scripts = shards.iter().map(|&shard| &self.outputs[shard].script);
-        let mut left = scripts.clone().map(|s| s.least_len()).fold(0, u64::saturating_add);
-        let (mut writer, mut sizes) = (Writer::new(scripts, self.workers), Vec::new());
-        for (shard, output) in self.outputs.iter().enumerate() {
-            if shards.binary_search(&shard).is_err() {
-                writer.pass_over(&output.script, None);
-                continue;
-            }
-            before(shard)?;
-            let mut write = || {
-                let place = self.place(shard);
-                let mut staging = Staging::create(&place, self.publishing)?;
-                staging.check_space(left)?;
-                let data = staging.create_file(DATA)?;
-                writer.write_file(&output.script, &data)?;
-                staging.sync(&data)?;
-                let receipt = writer.receipt(&self.plan, output, &data)?;
-                let file = staging.create_file(RECEIPT)?;
-                receipt.write(&file)?;
-                staging.sync(&file)?;
-                staging.move_in(&place, &[DATA], &[])?;
-                staging.move_in(&place, &[RECEIPT], &[]).map(|()| receipt.len)
-            };
-            sizes.push(write().map_err(|error| error.in_file(self.path_of(shard).display()))?);
-            left = left.saturating_sub(output.script.least_len());
-        }
-        Ok(sizes)
     }
 
     /// Stages all outputs: `shards` from the shelf, which keeps them, and the others afresh. It
@@ -175,12 +143,7 @@ impl<'a> Shelf<'a> {
         receipt.iter().try_for_each(|receipt| receipt.check_plan(&self.plan, &self.root))?;
         let receipt =
             receipt.filter(|it| it.name == *name && it.blobs.len() == script.blob_count());
-        receipt.ok_or_else(|| {
-            Error::new(ErrorKind::NotFound, "no worker has finished this shard")
-                .with_rule("shard.unfinished")
-                .in_file(self.path_of(shard).display())
-                .with_hint("wait for the workers, or pass --resume to write it here")
-        })
+        receipt.ok_or_else(|| unfinished().in_file(self.path_of(shard).display()))
     }
 
     /// The receipt of each of `shards`, if the file that `locate` gives agrees with it.
@@ -191,11 +154,7 @@ impl<'a> Shelf<'a> {
     ) -> Result<Vec<Result<Receipt>>> {
         /// Keeps the open files below the usual limit.
         const AT_ONCE: usize = 128;
-        let damaged = |shard: usize| {
-            Error::malformed("shard.damaged", "this shard is no longer as its worker wrote it")
-                .in_file(self.path_of(shard).display())
-                .with_hint("pass --resume to write it again")
-        };
+        let damaged = |shard: usize| damaged().in_file(self.path_of(shard).display());
         let open = |&shard: &usize| {
             let receipt = self.receipt(shard)?;
             match Source::open(&locate(shard)?) {
@@ -219,6 +178,54 @@ impl<'a> Shelf<'a> {
         }
         Ok(checked)
     }
+}
+
+impl Shards for Shelf<'_> {
+    fn finished(&self, shards: &[usize]) -> Result<Vec<Option<u64>>> {
+        let checked = self.check(shards, |shard| Ok(self.place(shard).join(DATA)))?;
+        Ok(checked.into_iter().map(|receipt| Some(receipt.ok()?.len)).collect())
+    }
+
+    fn write(&self, shards: &[usize], before: &dyn Fn(usize) -> Result<()>) -> Result<Vec<u64>> {
+        let scripts = shards.iter().map(|&shard| &self.outputs[shard].script);
+        let mut left = scripts.clone().map(|s| s.least_len()).fold(0, u64::saturating_add);
+        let (mut writer, mut sizes) = (Writer::new(scripts, self.workers), Vec::new());
+        for (shard, output) in self.outputs.iter().enumerate() {
+            if shards.binary_search(&shard).is_err() {
+                writer.pass_over(&output.script, None);
+                continue;
+            }
+            before(shard)?;
+            let mut write = || {
+                let place = self.place(shard);
+                let mut staging = Staging::create(&place, self.publishing)?;
+                staging.check_space(left)?;
+                let data = staging.create_file(DATA)?;
+                writer.write_file(&output.script, &data)?;
+                staging.sync(&data)?;
+                let receipt = writer.receipt(&self.plan, output, Some(&data))?;
+                let file = staging.create_file(RECEIPT)?;
+                receipt.write(&file)?;
+                staging.sync(&file)?;
+                staging.move_in(&place, &[DATA], &[])?;
+                staging.move_in(&place, &[RECEIPT], &[]).map(|()| receipt.len)
+            };
+            sizes.push(write().map_err(|error| error.in_file(self.path_of(shard).display()))?);
+            left = left.saturating_sub(output.script.least_len());
+        }
+        Ok(sizes)
+    }
+}
+
+pub(super) fn unfinished() -> Error {
+    Error::new(ErrorKind::NotFound, "no worker has finished this shard")
+        .with_rule("shard.unfinished")
+        .with_hint("wait for the workers, or pass --resume to write it here")
+}
+
+pub(super) fn damaged() -> Error {
+    Error::malformed("shard.damaged", "this shard is no longer as its worker wrote it")
+        .with_hint("pass --resume to write it again")
 }
 
 /// Records a shard of an ordinary run, so that [`Shelf::adopt`] finds it if the run is killed.

@@ -22,6 +22,8 @@ pub(super) struct Sink<'a> {
     /// What `out` writes to, unless that is a pipe.
     file: Option<&'a File>,
     written: Option<Source>,
+    /// Whether what cannot be read back may be copied to a temporary file.
+    pub(super) may_spool: bool,
 }
 
 impl<'a> Sink<'a> {
@@ -38,7 +40,7 @@ impl<'a> Sink<'a> {
             Some(FileHash::Field { from, start, .. }) => (None, Some((from, start()))),
             None => (None, None),
         };
-        Self { out, position, whole, field, file, written: None }
+        Self { out, position, whole, field, file, written: None, may_spool: true }
     }
 
     pub(super) fn position(&self) -> u64 {

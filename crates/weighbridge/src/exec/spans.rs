@@ -18,8 +18,9 @@ impl Workers {
         work: impl Fn(usize, Range<u64>) -> Result<R> + Sync,
         mut commit: impl FnMut(usize, Range<u64>, R) + Send,
     ) -> Result<()> {
+        let total = tensors.iter().map(|t| t.byte_len()).fold(0, u64::saturating_add);
         let mut meter =
-            self.meter(tensors.iter().map(|t| t.byte_len()).fold(0, u64::saturating_add));
+            self.meter(total).reading(tensors.iter().map(|t| (t.byte_len(), t.parts())));
         let spans = tensors.iter().enumerate().flat_map(|(index, tensor)| {
             let len = tensor.elements();
             (0..len)

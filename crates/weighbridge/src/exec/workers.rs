@@ -4,8 +4,10 @@ use std::fmt;
 use std::num::NonZero;
 use std::ops::ControlFlow;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::error::{Error, ErrorKind, Result};
+use crate::io::remote::{ReadAhead, Watch};
 
 const DEFAULT_MEMORY: u64 = 160 << 20;
 /// What the operations behind one chunk hold while they run.
@@ -59,7 +61,7 @@ impl Workers {
         self
     }
 
-    /// Calls `listener` after each chunk, from any of the threads. If it breaks, the job ends with
+    /// Calls `listener` after each chunk and while a server is slow, from any of the threads. If it breaks, the job ends with
     /// [`ErrorKind::Cancelled`] and leaves nothing behind.
     #[must_use]
     pub fn progress(
@@ -94,7 +96,12 @@ impl Workers {
 
     /// Starts counting a pass over `total` bytes.
     pub(crate) fn meter(&self, total: u64) -> Meter {
-        Meter { progress: Progress { done: 0, total }, listener: self.listener.clone() }
+        let (listener, budget) = (self.listener.clone(), self.budget());
+        Meter {
+            tally: Arc::new(Tally { done: AtomicU64::new(0), total, listener }),
+            budget,
+            ahead: None,
+        }
     }
 
     pub(super) fn budget(&self) -> u64 {
@@ -109,17 +116,43 @@ impl fmt::Debug for Workers {
     }
 }
 
-/// Reports one pass to the listener.
+/// Reports one pass to the listener, and to what reads ahead of it.
 pub(crate) struct Meter {
-    progress: Progress,
+    tally: Arc<Tally>,
+    pub(super) budget: u64,
+    pub(super) ahead: Option<ReadAhead>,
+}
+
+struct Tally {
+    done: AtomicU64,
+    total: u64,
     listener: Option<Arc<Listener>>,
 }
 
 impl Meter {
     /// Fails if the listener wants the job stopped.
     pub(crate) fn advance(&mut self, bytes: u64) -> Result<()> {
-        self.progress.done = self.progress.done.saturating_add(bytes).min(self.progress.total);
-        match self.listener.as_ref().map(|listener| listener(self.progress)) {
+        let done = self.done().saturating_add(bytes).min(self.tally.total);
+        self.tally.done.store(done, Ordering::Relaxed);
+        self.ahead.iter_mut().for_each(|ahead| ahead.advance(done));
+        self.tally.report()
+    }
+
+    pub(super) fn done(&self) -> u64 {
+        self.tally.done.load(Ordering::Relaxed)
+    }
+
+    /// Lets a thread that waits for a server find out whether to stop.
+    pub(super) fn watch(&self) -> Watch {
+        let tally = self.tally.clone();
+        Arc::new(move || tally.report())
+    }
+}
+
+impl Tally {
+    fn report(&self) -> Result<()> {
+        let progress = Progress { done: self.done.load(Ordering::Relaxed), total: self.total };
+        match self.listener.as_ref().map(|listener| listener(progress)) {
             Some(ControlFlow::Break(())) => Err(Error::new(ErrorKind::Cancelled, "interrupted")),
             _ => Ok(()),
         }

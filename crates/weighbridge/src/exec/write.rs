@@ -58,12 +58,13 @@ enum Job<'a> {
 
 impl<'a> Writer<'a> {
     pub(super) fn new<'s>(scripts: impl Iterator<Item = &'s Script>, workers: &'a Workers) -> Self {
-        let total = scripts.flat_map(Script::steps).map(work_len).fold(0, u64::saturating_add);
+        let steps = Vec::from_iter(scripts.flat_map(Script::steps));
+        let total = steps.iter().map(|step| work_len(step)).fold(0, u64::saturating_add);
         let committer = Committer {
             committed: Committed::default(),
             blobs: Blobs::default(),
             hashers: Vec::new(),
-            meter: workers.meter(total),
+            meter: workers.meter(total).reading(steps.iter().map(|s| (work_len(s), s.part()))),
         };
         Self { workers, ties: Ties::default(), committer }
     }
@@ -105,6 +106,27 @@ impl<'a> Writer<'a> {
         Ok(out.flush()?)
     }
 
+    /// Writes to a sink that cannot go back, with no temporary file. Returns the offset and the
+    /// bytes of the file's hash field, if it has one, for the caller to put in place.
+    #[cfg(feature = "remote")]
+    pub(super) fn write_forward(
+        &mut self,
+        script: &Script,
+        out: &mut (dyn Write + Send),
+    ) -> Result<Option<(u64, Vec<u8>)>> {
+        let mut sink = Sink::new(out, None, 0, script.hash);
+        sink.may_spool = false;
+        Ok(match (self.run(script, script.steps(), sink)?, script.hash) {
+            (Some(field), Some(FileHash::Field { at, .. })) => Some((at, field)),
+            _ => None,
+        })
+    }
+
+    #[cfg(feature = "remote")]
+    pub(super) fn watch(&self) -> crate::io::remote::Watch {
+        self.committer.meter.watch()
+    }
+
     /// Goes on as if `script` had been written. Without its `receipt`, no deferred step may follow
     /// that depends on it.
     pub(super) fn pass_over(&mut self, script: &Script, receipt: Option<&Receipt>) {
@@ -120,12 +142,19 @@ impl<'a> Writer<'a> {
         files.push(receipt.map_or((0, None), |whole| (whole.len, Some(whole.digest.clone()))));
     }
 
-    /// The receipt for `output`, which has just been written to `file`.
-    pub(super) fn receipt(&self, plan: &Identity, output: &Output, file: &File) -> Result<Receipt> {
+    /// The receipt for `output`, which has just been written: to `file`, unless to a store that
+    /// checks it by its own means.
+    pub(super) fn receipt(
+        &self,
+        plan: &Identity,
+        output: &Output,
+        file: Option<&File>,
+    ) -> Result<Receipt> {
         let Committed { blobs, files, .. } = &self.committer.committed;
         let (len, digest) = files.last().cloned().unwrap_or_default();
         let read_back = || -> Result<Digest> {
             let mut hasher = DigestAlgorithm::XXH3.hasher();
+            let Some(file) = file else { return Ok(hasher.finish()) };
             let written = Source::from_file(file.try_clone()?, output.name.as_ref())?;
             Part::whole(&written).scan(|piece| {
                 hasher.update(piece);

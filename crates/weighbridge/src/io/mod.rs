@@ -1,11 +1,14 @@
-//! Synchronous positional reads over files, memory and whatever a caller supplies.
+//! Synchronous positional reads over files, memory, servers and whatever a caller supplies.
 //!
 //! Bulk work reads into its own buffers and never through a map: mapped pages count as resident
 //! memory, fault slowly on network file systems, and turn a shrinking file into a signal.
 
 pub(crate) mod fault;
 pub(crate) mod journal;
+#[cfg(feature = "remote")]
+pub(crate) mod net;
 mod reader;
+pub(crate) mod remote;
 mod scratch;
 mod source;
 mod view;

@@ -3,12 +3,14 @@
 use std::fmt;
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use memmap2::Mmap;
 
 use super::fault::{self, Operation};
+use super::remote::Remote;
 use super::view::{SharedBytes, View};
 use crate::error::{Error, ErrorKind, Result};
 
@@ -35,6 +37,7 @@ enum Store {
     File { file: File, path: PathBuf, map: OnceLock<Arc<Mmap>> },
     Memory(SharedBytes),
     Custom(Box<dyn ByteSource>),
+    Remote(Arc<Remote>),
 }
 
 impl Source {
@@ -85,6 +88,24 @@ impl Source {
         Self(Arc::new(Named { name: name.to_owned(), len, store: Store::Custom(Box::new(source)) }))
     }
 
+    #[cfg(feature = "remote")]
+    pub(super) fn remote(name: &str, remote: Arc<Remote>) -> Self {
+        let len = remote.len;
+        Self(Arc::new(Named { name: name.to_owned(), len, store: Store::Remote(remote) }))
+    }
+
+    pub(crate) fn as_remote(&self) -> Option<&Arc<Remote>> {
+        match &self.0.store {
+            Store::Remote(remote) => Some(remote),
+            _ => None,
+        }
+    }
+
+    /// The ETag, date or commit that a file on a server is pinned to.
+    pub(crate) fn version(&self) -> Option<&str> {
+        self.as_remote()?.version.as_deref()
+    }
+
     pub(crate) fn len(&self) -> u64 {
         self.0.len
     }
@@ -107,7 +128,7 @@ impl Source {
 
     /// Whether the bytes lie in a file or in the memory of this machine.
     pub(crate) fn is_local(&self) -> bool {
-        !matches!(self.0.store, Store::Custom(_))
+        !matches!(self.0.store, Store::Custom(_) | Store::Remote(_))
     }
 
     /// Equal for handles to one source, and for no others while it lives.
@@ -116,12 +137,26 @@ impl Source {
     }
 
     pub(crate) fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        self.read_within(offset..offset.saturating_add(buffer.len() as u64), offset, buffer)
+    }
+
+    /// Reads a range of `extent`, whose other bytes are likely to be read next.
+    pub(crate) fn read_within(
+        &self,
+        extent: Range<u64>,
+        offset: u64,
+        buffer: &mut [u8],
+    ) -> Result<()> {
         self.check_range(offset, buffer.len() as u64)?;
         let outcome = match &self.0.store {
             Store::File { file, .. } => {
                 fault::before(Operation::Read).and_then(|()| read_file_at(file, buffer, offset))
             }
             Store::Custom(source) => source.read_exact_at(buffer, offset),
+            Store::Remote(remote) => {
+                let extent = extent.start..extent.end.min(self.len());
+                return remote.read(offset, buffer, &extent).map_err(|error| error.in_file(self));
+            }
             Store::Memory(bytes) => {
                 buffer.copy_from_slice(&(**bytes).as_ref()[offset as usize..][..buffer.len()]);
                 Ok(())
@@ -150,7 +185,7 @@ impl Source {
         self.check_range(offset, len)?;
         let range = offset as usize..(offset + len) as usize;
         Ok(match &self.0.store {
-            Store::Custom(_) => None,
+            Store::Custom(_) | Store::Remote(_) => None,
             Store::Memory(bytes) => Some(View::of_memory(bytes.clone(), range)),
             Store::File { file, map, .. } => {
                 let map = match map.get() {

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Digest, Name, Type};
+use super::{Digest, Inputs, Name, Stretch, Type};
 use crate::error::{Error, Result};
 use crate::io::{Scratch, Source, View, zeroed};
 
@@ -21,6 +21,9 @@ pub(crate) trait Fill: Send + Sync {
 
     /// Writes all of `out`, which is not empty, lies within the part, and may be unaligned.
     fn fill(&self, offset: u64, out: &mut [u8]) -> Result<()>;
+
+    /// Tells which stored bytes filling `stretch` will read, so that they can be fetched ahead.
+    fn inputs(&self, _stretch: Stretch, _inputs: Inputs) {}
 }
 
 #[derive(Clone)]
@@ -107,7 +110,9 @@ impl Part {
         let outcome = match &self.data {
             Data::Encoded(encoded) => encoded.decoder().and_then(|d| d.fill(offset, buffer)),
             _ if buffer.is_empty() => Ok(()),
-            Data::Extent { source, offset: start } => source.read_at(start + offset, buffer),
+            Data::Extent { source, offset: start } => {
+                source.read_within(*start..start + self.len, start + offset, buffer)
+            }
             Data::Computed(fill) => self.fill_any_range(&**fill, offset, buffer),
         };
         outcome.map_err(|error| self.blame(error))
@@ -311,6 +316,10 @@ struct Window {
 impl Fill for Window {
     fn fill(&self, offset: u64, out: &mut [u8]) -> Result<()> {
         self.whole.read_at(self.start + offset, out)
+    }
+
+    fn inputs(&self, stretch: Stretch, inputs: Inputs) {
+        self.whole.inputs(self.start + stretch.start..self.start + stretch.end, inputs);
     }
 }
 

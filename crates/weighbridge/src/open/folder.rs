@@ -1,6 +1,7 @@
 //! Choosing a model's files among those of a folder.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use super::listing::Listing;
 use super::{checkpoint, detect, shards, zt_shards};
@@ -41,7 +42,7 @@ pub(super) fn read(listing: &dyn Listing) -> Result<Model> {
     };
     let is_read = |name: &String| {
         used.contains(name)
-            || model.sources.iter().any(|s| s.path().is_some_and(|p| p.ends_with(name)))
+            || model.sources.iter().any(|s| Path::new(&s.to_string()).ends_with(name))
     };
     let left_out = names.iter().filter(|name| is_weights(name) && !is_read(name));
     let left_out = Vec::from_iter(left_out.map(String::as_str));
@@ -148,7 +149,9 @@ fn choose_weights(names: &[String]) -> Result<String> {
 }
 
 fn add_side_files(model: &mut Model, listing: &dyn Listing, names: &[String]) -> Result<()> {
-    for name in names.iter().filter(|name| SideFile::is_side_file(name)) {
+    let names = Vec::from_iter(names.iter().filter(|name| SideFile::is_side_file(name)).cloned());
+    listing.prepare(&names);
+    for name in &names {
         let source = listing.open(name)?;
         if let Some(pointer) = lfs_pointer(&source)? {
             model.notes.push(pointer.to_string().replace("\nhint:", ";"));

@@ -14,6 +14,9 @@ pub(super) trait Listing: fmt::Display {
 
     fn open(&self, name: &str) -> Result<Source>;
 
+    /// Hears that these files are about to be opened, so that a server is asked for all at once.
+    fn prepare(&self, _names: &[String]) {}
+
     /// What the model is called, by its place.
     fn label(&self) -> Option<String>;
 

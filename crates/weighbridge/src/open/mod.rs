@@ -8,6 +8,8 @@ mod hub;
 mod impostor;
 mod listing;
 mod one;
+#[cfg(feature = "remote")]
+mod remote;
 mod shards;
 mod zt_shards;
 
@@ -29,7 +31,8 @@ use crate::model::{Format, Model, limits};
 ///
 /// With the `hub` feature, `hf://OWNER/NAME[@REVISION][/PATH]` opens a repository on the Hugging
 /// Face Hub, or a file or folder in it. The files that it needs are first fetched into the Hub's
-/// shared cache.
+/// shared cache, unless [`OpenOptions::stream`] is set. With the `remote` feature, `http://`,
+/// `https://` and `s3://` addresses are read in place.
 pub fn open(source: impl AsRef<Path>) -> Result<Model> {
     OpenOptions::new().open(source)
 }
@@ -51,6 +54,7 @@ type DownloadListener = dyn Fn(&str, u64, u64) -> ControlFlow<()> + Send + Sync;
 pub struct OpenOptions {
     on_download: Option<Arc<DownloadListener>>,
     stores: Vec<PathBuf>,
+    stream: bool,
 }
 
 impl std::fmt::Debug for OpenOptions {
@@ -85,15 +89,18 @@ impl OpenOptions {
         self
     }
 
+    /// Reads the files of an `hf://` source in place, by ranges, unless the cache has them already.
+    #[must_use]
+    pub fn stream(mut self, stream: bool) -> Self {
+        self.stream = stream;
+        self
+    }
+
     /// Like [`open`], with these options.
     pub fn open(&self, source: impl AsRef<Path>) -> Result<Model> {
         let path = source.as_ref();
-        if let Some(address) = path.to_str().and_then(|text| text.strip_prefix("hf://")) {
-            #[cfg(feature = "hub")]
-            return self.finish(hub::read(address, self)?);
-            #[cfg(not(feature = "hub"))]
-            return Err(Error::unsupported("hub.feature", "this build lacks the `hub` feature")
-                .in_file(format!("hf://{address}")));
+        if let Some(model) = path.to_str().and_then(|text| self.read_remote(text)) {
+            return self.finish(model?);
         }
         recover(path);
         let kind = path.metadata().map_err(|error| Error::from(error).in_file(path.display()))?;
@@ -149,6 +156,21 @@ impl OpenOptions {
         let model =
             format::container(Format::SAFETENSORS).read(&Source::memory("stream", frame))?;
         self.finish(model).map(Some)
+    }
+
+    /// `None` if `text` is no address.
+    fn read_remote(&self, text: &str) -> Option<Result<Model>> {
+        #[cfg_attr(not(feature = "remote"), allow(unused_variables))]
+        let (scheme, rest) = crate::io::remote::split_address(text)?;
+        Some(match scheme {
+            #[cfg(feature = "hub")]
+            "hf" => hub::read(rest, self),
+            #[cfg(feature = "remote")]
+            "s3" => remote::read_bucket(rest, self),
+            #[cfg(feature = "remote")]
+            "http" | "https" => remote::read_web(&format!("{scheme}://{rest}"), self),
+            _ => Err(crate::io::remote::lacking_feature(scheme)),
+        })
     }
 
     fn read_lone(&self, source: &Source) -> Result<Model> {

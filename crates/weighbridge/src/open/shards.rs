@@ -9,6 +9,9 @@ use crate::format::gguf::split;
 use crate::format::safetensors::index::Index;
 use crate::model::{Format, Model, SideFile, limits};
 
+/// Few enough that their first bytes are still in memory when they are read.
+const PREPARED_AT_ONCE: usize = 32;
+
 /// The model that an index describes, and the names of its shards.
 pub(super) fn read_indexed(listing: &dyn Listing, name: &str) -> Result<(Model, Vec<String>)> {
     let source = listing.open(name)?;
@@ -56,7 +59,10 @@ pub(super) fn read_indexed(listing: &dyn Listing, name: &str) -> Result<(Model, 
 pub(super) fn read_each(listing: &dyn Listing, names: &[String]) -> Result<Vec<Model>> {
     limits::SHARDS.check(names.len() as u64).map_err(|error| error.in_file(listing))?;
     let (mut shards, mut faults) = (Vec::new(), Vec::new());
-    for name in names {
+    for (position, name) in names.iter().enumerate() {
+        if position % PREPARED_AT_ONCE == 0 {
+            listing.prepare(&names[position..names.len().min(position + PREPARED_AT_ONCE)]);
+        }
         match detect::read_in(listing, name) {
             Ok(shard) => shards.push(shard),
             Err(fault) if fault.kind() == crate::error::ErrorKind::Cancelled => return Err(fault),

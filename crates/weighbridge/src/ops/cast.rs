@@ -7,7 +7,7 @@ use super::values::{PIECE, Values};
 use crate::codec;
 use crate::error::{Error, Result};
 use crate::io::Scratch;
-use crate::model::{Block, Fill, Name, Notes, Part, Tensor, Type};
+use crate::model::{Block, Fill, Inputs, Name, Notes, Part, Stretch, Tensor, Type};
 
 /// A weighted row is encoded in one piece, which must stay small.
 const LONGEST_WEIGHTED_ROW: u64 = 1 << 20;
@@ -141,6 +141,10 @@ impl Encoder {
 }
 
 impl Fill for Encoder {
+    fn inputs(&self, stretch: Stretch, inputs: Inputs) {
+        self.values.inputs(stretch, inputs);
+    }
+
     fn granule(&self) -> usize {
         self.block.bytes
     }
@@ -179,6 +183,10 @@ impl WeightedEncoder {
 }
 
 impl Fill for WeightedEncoder {
+    fn inputs(&self, stretch: Stretch, inputs: Inputs) {
+        self.values.inputs(stretch, inputs);
+    }
+
     fn granule(&self) -> usize {
         self.row.bytes
     }

@@ -100,6 +100,7 @@ impl LowRank {
             base.read(start, out)?;
             product.add_range(path, start, out)
         });
+        let sum = sum.reading(matrix.parts());
         Ok(matrix.with_data(sum.into_part()?))
     }
 

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::error::{Error, Result};
 use crate::io::Scratch;
-use crate::model::{Fill, Part, Tensor, Type};
+use crate::model::{Fill, Inputs, Part, Stretch, Tensor, Type};
 
 /// A group of rows up to this size is read in one piece, however its rows are ordered.
 const LARGEST_SPAN: u64 = 1 << 20;
@@ -118,12 +118,17 @@ impl<F: Fn(u64) -> u64> Runs<F> {
         })
     }
 
+    /// The least range of the source that holds all of `range` of the output.
+    fn span(&self, range: Range<u64>) -> Range<u64> {
+        let (low, high) = self.stretches(range).fold((u64::MAX, 0), |(low, high), (at, len)| {
+            (low.min(at), high.max(at.saturating_add(len as u64)))
+        });
+        low..high
+    }
+
     fn fill_piece(&self, offset: u64, mut out: &mut [u8]) -> Result<()> {
         let range = offset..offset + out.len() as u64;
-        let (low, high) =
-            self.stretches(range.clone()).fold((u64::MAX, 0), |(low, high), (at, len)| {
-                (low.min(at), high.max(at.saturating_add(len as u64)))
-            });
+        let Range { start: low, end: high } = self.span(range.clone());
         if range.start / self.run == (range.end - 1) / self.run {
             return self.source.read_at(low, out);
         }
@@ -144,6 +149,10 @@ impl<F: Fn(u64) -> u64> Runs<F> {
 }
 
 impl<F: Fn(u64) -> u64 + Send + Sync> Fill for Runs<F> {
+    fn inputs(&self, stretch: Stretch, inputs: Inputs) {
+        self.source.inputs(self.span(stretch.start..stretch.end), inputs);
+    }
+
     fn fill(&self, offset: u64, out: &mut [u8]) -> Result<()> {
         let piece_len = LARGEST_SPAN as usize / 2;
         let offsets = (offset..).step_by(piece_len);
@@ -159,6 +168,15 @@ struct Joined {
 }
 
 impl Fill for Joined {
+    fn inputs(&self, stretch: Stretch, inputs: Inputs) {
+        let first = self.ends.partition_point(|&end| end <= stretch.start);
+        let starts =
+            self.parts.iter().zip(&self.ends).skip(first).map(|(part, end)| (part, end - part.len));
+        for (part, start) in starts.take_while(|(_, start)| *start < stretch.end) {
+            part.inputs(stretch.start.saturating_sub(start)..stretch.end - start, inputs);
+        }
+    }
+
     fn fill(&self, mut offset: u64, mut out: &mut [u8]) -> Result<()> {
         while !out.is_empty() {
             let index = self.ends.partition_point(|&end| end <= offset);

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::error::{Error, Result};
 use crate::io::Scratch;
-use crate::model::{Block, Fill, Part, Tensor};
+use crate::model::{Block, Fill, Inputs, Part, Stretch, Tensor};
 
 const TILE_BYTES: u64 = 1 << 20;
 /// Enough for the codes, scales and zeros of one weight.
@@ -117,6 +117,12 @@ fn turn<const WIDTH: usize>(strip: &[u8], columns: usize, out: &mut [u8], stride
 }
 
 impl Fill for Transposed {
+    fn inputs(&self, stretch: Stretch, inputs: Inputs) {
+        let matrix = self.rows * self.columns * self.width as u64;
+        self.source
+            .inputs(stretch.start / matrix * matrix..stretch.end.next_multiple_of(matrix), inputs);
+    }
+
     fn fill(&self, mut offset: u64, mut out: &mut [u8]) -> Result<()> {
         let width = self.width as u64;
         while !out.is_empty() {

@@ -7,7 +7,7 @@ use super::elements::Elements;
 use crate::codec;
 use crate::error::{Error, Result};
 use crate::io::Scratch;
-use crate::model::{Block, Fill, Layout, Part, Tensor, Type};
+use crate::model::{Block, Fill, Inputs, Layout, Part, Stretch, Tensor, Type};
 
 /// Values are produced in pieces of about this many, so that each step finds the last one's output
 /// in cache.
@@ -20,6 +20,8 @@ type Produce = dyn Fn(u64, &mut [f32]) -> Result<()> + Send + Sync;
 pub(crate) struct Values {
     len: u64,
     produce: Arc<Produce>,
+    /// The parts that are known to be read in step with the values.
+    parts: Vec<Part>,
 }
 
 impl Values {
@@ -29,7 +31,12 @@ impl Values {
         len: u64,
         produce: impl Fn(u64, &mut [f32]) -> Result<()> + Send + Sync + 'static,
     ) -> Self {
-        Self { len, produce: Arc::new(produce) }
+        Self { len, produce: Arc::new(produce), parts: Vec::new() }
+    }
+
+    /// Says that the values come from `parts`, each read from front to back.
+    pub(crate) fn reading(self, parts: &[Part]) -> Self {
+        Self { parts: parts.to_vec(), ..self }
     }
 
     /// The values of `tensor`, or an error if nothing here can decode them.
@@ -43,7 +50,7 @@ impl Values {
             (Layout::BitPlanes, _) => super::ternary::values(tensor),
             _ => Elements::of(tensor).and_then(Elements::into_values),
         };
-        values.map_err(|error| error.in_tensor(&tensor.name))
+        values.map(|values| values.reading(tensor.parts())).map_err(|e| e.in_tensor(&tensor.name))
     }
 
     /// The first `len` values of `part`, in storage order.
@@ -86,11 +93,13 @@ impl Values {
 
     /// Applies `change(start, values)` to each range as it is read.
     pub(crate) fn map(self, change: impl Fn(u64, &mut [f32]) + Send + Sync + 'static) -> Self {
-        Self::from_fn(self.len, move |start, out| {
+        let parts = self.parts.clone();
+        let changed = Self::from_fn(self.len, move |start, out| {
             self.read(start, out)?;
             change(start, out);
             Ok(())
-        })
+        });
+        changed.reading(&parts)
     }
 
     /// The values as an `f32` part, to make a tensor of.
@@ -101,6 +110,10 @@ impl Values {
 }
 
 impl Fill for Values {
+    fn inputs(&self, stretch: Stretch, inputs: Inputs) {
+        self.parts.iter().for_each(|part| part.inputs(stretch.of(part), inputs));
+    }
+
     fn granule(&self) -> usize {
         4
     }

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::safetensors::index;
 use crate::format::{self, Numbered};
+use crate::io::remote::{lacking_feature, split_address};
 use crate::model::{Data, Format, Model, SideFile};
 
 /// A file, or a Hugging Face folder.
@@ -24,6 +25,9 @@ pub(crate) struct Destination {
 impl Destination {
     /// A path that ends in a separator is a folder.
     pub(crate) fn new(path: &Path) -> Result<Self> {
+        if let Some((scheme, rest)) = path.to_str().and_then(split_address) {
+            return Self::remote(scheme, rest);
+        }
         if path.to_string_lossy().ends_with(std::path::is_separator) {
             return Ok(Self { folder: path.components().collect(), file: None, checkpoint: None });
         }
@@ -43,11 +47,53 @@ impl Destination {
         })
     }
 
+    fn remote(scheme: &str, rest: &str) -> Result<Self> {
+        if scheme != "s3" {
+            return Err(Error::invalid(format!("nothing can be written to {scheme}://"))
+                .with_rule("output.remote")
+                .with_hint("write to a file or to s3://"));
+        }
+        if !cfg!(feature = "remote") {
+            return Err(lacking_feature(scheme));
+        }
+        // An address that is not valid is not quoted, since it may have a password in it.
+        let (folder, file) = rest
+            .rsplit_once('/')
+            .filter(|_| !rest.split('/').take(1).any(|bucket| bucket.contains([':', '@'])))
+            .ok_or_else(|| {
+                Error::invalid("this is no destination on S3")
+                    .with_rule("s3.address")
+                    .with_hint("write s3://BUCKET/FILE or s3://BUCKET/FOLDER/")
+            })?;
+        let file = (!file.is_empty()).then(|| file.to_owned());
+        Ok(Self { folder: format!("s3://{folder}").into(), file, checkpoint: None })
+    }
+
+    /// The folder as `BUCKET/PREFIX`, if it is on S3.
+    pub(crate) fn in_bucket(&self) -> Option<&str> {
+        self.folder.to_str()?.strip_prefix("s3://")
+    }
+
+    /// Refuses a destination on S3 for `what`, which needs a file system.
+    pub(crate) fn check_local(&self, what: &str) -> Result<()> {
+        self.in_bucket().map_or(Ok(()), |_| {
+            Err(Error::invalid(format!("{what} cannot be used with a destination on S3"))
+                .with_rule("output.remote")
+                .in_file(self))
+        })
+    }
+
     pub(crate) fn checkpoint(
         folder: &Path,
         weights: &'static str,
         stale: &'static str,
     ) -> Result<Self> {
+        let is_address = folder.to_str().and_then(split_address).is_some();
+        if is_address {
+            return Err(
+                Error::invalid("a checkpoint needs a local folder").with_rule("output.remote")
+            );
+        }
         if folder.is_file() || folder.as_os_str().is_empty() {
             return Err(Error::invalid("a checkpoint needs a folder").in_file(folder.display()));
         }
@@ -108,24 +154,26 @@ impl Destination {
         }
     }
 
+    /// Whether `name` is these weights, whole or as a shard or an index.
+    pub(crate) fn is_other_form(&self, name: &str) -> bool {
+        let weights = self.weights_name();
+        name == weights
+            || self.checkpoint.is_some_and(|(_, stale)| name == stale)
+            || name.strip_suffix(index::SUFFIX) == Some(weights)
+            || Numbered::parse(name).is_some_and(|set| set.single() == weights)
+    }
+
     /// The files there now that writing `names` supersedes: those of the same names, and every
     /// other form of the same weights, which a loader might otherwise prefer. The ones that a
     /// loader starts from come first. Unless `may_replace`, anything in the way is an error.
     pub(crate) fn replaced(&self, names: &[&str], may_replace: bool) -> Result<Vec<String>> {
-        let weights = self.weights_name();
         let is_set = self.is_folder() || names.len() > 1;
-        let is_other_form = |name: &str| {
-            name == weights
-                || self.checkpoint.is_some_and(|(_, stale)| name == stale)
-                || name.strip_suffix(index::SUFFIX) == Some(weights)
-                || Numbered::parse(name).is_some_and(|set| set.single() == weights)
-        };
         let present = if is_set { self.present()? } else { Vec::new() };
         let mut replaced = indexmap::IndexSet::new();
         let same_names =
             names.iter().rev().filter(|name| self.path_of(name).symlink_metadata().is_ok());
         replaced.extend(same_names.map(|&name| name.to_owned()));
-        replaced.extend(present.iter().filter(|name| is_other_form(name)).cloned());
+        replaced.extend(present.iter().filter(|name| self.is_other_form(name)).cloned());
 
         if let Some(name) = replaced.iter().find(|name| self.path_of(name).is_dir()) {
             return Err(
@@ -176,12 +224,22 @@ impl Destination {
             Data::Extent { source, .. } => Some(source),
             _ => None,
         });
-        let inputs = model.sources.iter().chain(&model.index).chain(side_files);
-        let inputs = inputs.filter_map(|source| source.path());
+        let sources = model.sources.iter().chain(&model.index).chain(side_files);
+        let folder = self.folder.join("").display().to_string();
+        let remote = sources.clone().filter(|source| source.as_remote().is_some());
+        let remote = remote.map(ToString::to_string).find(|address| {
+            address.strip_prefix(&folder).is_some_and(|name| self.is_other_form(name))
+        });
+        let inputs = sources.filter_map(|source| source.path());
         let inputs: std::collections::HashSet<_> = inputs.filter_map(file_identity).collect();
         let is_input =
             |path: &PathBuf| file_identity(path).is_some_and(|file| inputs.contains(&file));
-        match replaced.iter().map(|name| self.path_of(name)).find(is_input) {
+        match replaced
+            .iter()
+            .map(|name| self.path_of(name))
+            .find(is_input)
+            .or(remote.map(PathBuf::from))
+        {
             None => Ok(()),
             Some(path) => Err(Error::refused("output.is_input", "this output is also an input")
                 .in_file(path.display())

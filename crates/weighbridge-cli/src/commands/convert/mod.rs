@@ -23,7 +23,7 @@ pub(crate) struct Convert {
     #[arg(value_name = "SRC", help = SOURCE_HELP)]
     source: PathBuf,
 
-    /// A file, whose extension names the format; a folder, ending in /; or - with --format
+    /// A file, whose extension names the format; a folder, ending in /; either at s3://; or - with --format
     #[arg(value_name = "DST")]
     destination: PathBuf,
 
@@ -88,6 +88,10 @@ pub(crate) struct Convert {
     #[arg(long, conflicts_with = "max_shard_size")]
     append: bool,
 
+    /// Read an hf:// source in place, without filling the cache
+    #[arg(long)]
+    stream: bool,
+
     /// Print the plan and its size, and write nothing
     #[arg(long)]
     dry_run: bool,
@@ -119,6 +123,10 @@ pub(crate) struct Convert {
 }
 
 impl Convert {
+    pub(crate) fn streams(&self) -> bool {
+        self.stream || self.dry_run
+    }
+
     pub(crate) fn run(self, console: &Console) -> Outcome {
         let started = Instant::now();
         let options =

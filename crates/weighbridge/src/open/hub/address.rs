@@ -1,8 +1,9 @@
 //! `hf://OWNER/NAME[@REVISION][/PATH]`. Every piece of a parsed address is safe in a file path.
 
-use std::fmt::{self, Write as _};
+use std::fmt;
 
 use crate::error::{Error, Result};
+use crate::io::net::encoded;
 use crate::model::SideFile;
 
 const DEFAULT_REVISION: &str = "main";
@@ -73,17 +74,6 @@ impl fmt::Display for Address {
 
 pub(super) fn is_commit(text: &str) -> bool {
     text.len() == 40 && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
-}
-
-fn encoded(segment: &str) -> String {
-    segment.bytes().fold(String::new(), |mut text, byte| {
-        if byte.is_ascii_alphanumeric() || b"-_.~".contains(&byte) {
-            text.push(byte.into());
-        } else {
-            let _ = write!(text, "%{byte:02X}");
-        }
-        text
-    })
 }
 
 #[cfg(test)]

@@ -5,28 +5,14 @@
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, Write};
 use std::path::Path;
-use std::time::Duration;
 
 use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 
-use super::client::{self, Blob, Client};
+use super::client::{Blob, Client};
 use crate::error::{Error, ErrorKind, Result};
+use crate::io::net::{Attempt, Failure, persistently};
 
-/// The pauses between tries that get nowhere.
-const PAUSES: [Duration; 3] =
-    [Duration::from_millis(200), Duration::from_millis(800), Duration::from_secs(3)];
 const BUFFER_LEN: usize = 256 << 10;
-
-/// Calls `attempt` until it succeeds, fails for good, or has failed a few times.
-pub(super) fn persistently<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
-    for pause in PAUSES {
-        match attempt() {
-            Err(error) if error.rule() == Some(client::PASSING) => std::thread::sleep(pause),
-            outcome => return outcome,
-        }
-    }
-    attempt()
-}
 
 /// Fetches `route` to `path`. `report` is told how many bytes are there, and may stop the work.
 pub(super) fn fetch(
@@ -103,7 +89,7 @@ impl<'a> Draft<'a> {
             let before = self.len;
             persistently(|| match self.receive(client, route, report) {
                 // A connection that brought something earns a fresh set of tries.
-                Err(error) if error.rule() == Some(client::PASSING) && self.len > before => Ok(()),
+                Err(Failure::Passing(..)) if self.len > before => Ok(()),
                 outcome => outcome,
             })?;
         }
@@ -116,24 +102,24 @@ impl<'a> Draft<'a> {
         client: &Client,
         route: &str,
         report: &dyn Fn(u64) -> Result<()>,
-    ) -> Result<()> {
+    ) -> Attempt<()> {
         report(self.len)?;
         let (start, mut content) = client.content(route, self.len)?;
         // A server that cannot skip sends again what is here already.
         io::copy(&mut content.by_ref().take(self.len - start), &mut io::sink())
-            .map_err(client::passing)?;
+            .map_err(Failure::passing)?;
         let mut buffer = vec![0; BUFFER_LEN];
         while self.len <= self.blob.len {
-            match content.read(&mut buffer).map_err(client::passing)? {
+            match content.read(&mut buffer).map_err(Failure::passing)? {
                 0 if self.len == self.blob.len => break,
                 0 => {
-                    return Err(client::passing(format!(
+                    return Err(Failure::passing(format!(
                         "only {} of {} bytes came",
                         self.len, self.blob.len
                     )));
                 }
                 len => {
-                    self.file.write_all(&buffer[..len])?;
+                    self.file.write_all(&buffer[..len]).map_err(Error::from)?;
                     self.count(&buffer[..len]);
                     report(self.len.min(self.blob.len))?;
                 }

@@ -2,27 +2,22 @@
 
 use std::env;
 use std::path::PathBuf;
-use std::time::Duration;
 
 use crate::error::{Error, Result};
+use crate::io::net::{is_on, variable};
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
-const DEFAULT_PATIENCE: Duration = Duration::from_secs(30);
 
 pub(super) fn endpoint() -> String {
-    text(&["HF_ENDPOINT"]).as_deref().unwrap_or(DEFAULT_ENDPOINT).trim_end_matches('/').to_owned()
+    variable(&["HF_ENDPOINT"])
+        .as_deref()
+        .unwrap_or(DEFAULT_ENDPOINT)
+        .trim_end_matches('/')
+        .to_owned()
 }
 
 pub(super) fn is_offline() -> bool {
     is_on(&["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"])
-}
-
-/// How long the server may stay silent.
-pub(super) fn patience() -> Duration {
-    let seconds = text(&["HF_HUB_DOWNLOAD_TIMEOUT"]).and_then(|text| text.parse::<u16>().ok());
-    seconds
-        .filter(|&seconds| seconds > 0)
-        .map_or(DEFAULT_PATIENCE, |s| Duration::from_secs(s.into()))
 }
 
 pub(super) fn cache() -> Result<PathBuf> {
@@ -41,18 +36,14 @@ pub(super) fn token() -> Option<String> {
         let file = path(&["HF_TOKEN_PATH"]).or_else(|| Some(home()?.join("token")))?;
         Some(std::fs::read_to_string(file).ok()?.trim().to_owned())
     };
-    text(&["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"]).or_else(saved).filter(|token| !token.is_empty())
+    variable(&["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"])
+        .or_else(saved)
+        .filter(|token| !token.is_empty())
 }
 
 fn home() -> Option<PathBuf> {
     let caches = || path(&["XDG_CACHE_HOME"]).or_else(|| Some(env::home_dir()?.join(".cache")));
     path(&["HF_HOME"]).or_else(|| Some(caches()?.join("huggingface")))
-}
-
-/// The first of `names` that is set and not blank.
-fn text(names: &[&str]) -> Option<String> {
-    let values = names.iter().filter_map(|name| env::var(name).ok());
-    values.map(|value| value.trim().to_owned()).find(|value| !value.is_empty())
 }
 
 fn path(names: &[&str]) -> Option<PathBuf> {
@@ -61,8 +52,4 @@ fn path(names: &[&str]) -> Option<PathBuf> {
         Ok(rest) => Some(env::home_dir()?.join(rest)),
         Err(_) => Some(path),
     }
-}
-
-fn is_on(names: &[&str]) -> bool {
-    text(names).is_some_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()))
 }

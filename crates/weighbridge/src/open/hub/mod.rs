@@ -1,7 +1,8 @@
 //! Repositories on the Hugging Face Hub, read through the cache that its own tools keep.
 //!
 //! A repository is a [`Listing`] whose files are fetched as they are opened. So the folder reader
-//! chooses them, and nothing that it passes over is fetched.
+//! chooses them, and nothing that it passes over is fetched. When streaming, a file that the cache
+//! lacks is read in place instead, at the same commit, and the cache is left as it is.
 
 mod address;
 mod cache;
@@ -9,16 +10,17 @@ mod client;
 mod download;
 mod environment;
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::fmt;
 
 use self::address::Address;
 use self::cache::Cache;
 use self::client::Client;
 use super::listing::Listing;
-use super::{OpenOptions, folder};
+use super::{OpenOptions, folder, remote};
 use crate::error::{Error, ErrorKind, Result};
 use crate::io::Source;
+use crate::io::net::{Failure, Known, Listener, Session, persistently};
 use crate::model::{Model, SideFile};
 
 /// The model at `hf://` followed by `address`.
@@ -27,22 +29,26 @@ pub(super) fn read(address: &str, options: &OpenOptions) -> Result<Model> {
     let cache = Cache::new(&environment::cache()?, &address);
     let (snapshot, note) =
         Snapshot::find(&address, &cache).map_err(|error| error.in_file(&address))?;
-    let is_file = snapshot.files.contains(&address.path);
+    let is_file = snapshot.files.contains_key(&address.path);
     let (prefix, file) = match is_file {
         true => address.path.split_at(address.path.rfind('/').map_or(0, |slash| slash + 1)),
         false => (address.path.as_str(), ""),
     };
     let prefix =
         if is_file || prefix.is_empty() { prefix.to_owned() } else { format!("{prefix}/") };
-    let listing = Folder { address: &address, cache: &cache, snapshot: &snapshot, prefix, options };
+    let listener = remote::listener(options);
+    let session = options.stream.then(|| Session::new(listener.clone()));
+    let listing =
+        Folder { address: &address, cache: &cache, snapshot: &snapshot, prefix, listener, session };
     let mut model = match is_file {
         true => folder::read_named(&listing, file)?,
         false if listing.names()?.is_empty() => return Err(snapshot.lacks().in_file(&listing)),
         false => folder::read(&listing)?,
     };
+    if let Some(session) = &listing.session {
+        session.take_notes().into_iter().for_each(|note| model.notes.push(note));
     // Only now, so that a later run without a network never meets a snapshot half fetched.
-    let recorded = cache.set_commit(&address.revision, &snapshot.commit);
-    if let Err(error) = recorded {
+    } else if let Err(error) = cache.set_commit(&address.revision, &snapshot.commit) {
         model.notes.push(format!("the cache cannot record which commit {address} is: {error}"));
     }
     note.into_iter().for_each(|note| model.notes.push(note));
@@ -52,8 +58,8 @@ pub(super) fn read(address: &str, options: &OpenOptions) -> Result<Model> {
 /// The files of one commit.
 struct Snapshot {
     commit: String,
-    /// All stay inside the folder that they are joined to.
-    files: BTreeSet<String>,
+    /// All stay inside the folder that they are joined to. With their lengths, if known.
+    files: BTreeMap<String, Option<u64>>,
     /// `None` if only the cache can be asked, and `files` are those that it has.
     client: Option<Client>,
 }
@@ -63,7 +69,8 @@ impl Snapshot {
     fn find(address: &Address, cache: &Cache) -> Result<(Self, Option<String>)> {
         let cached = cache.commit(&address.revision);
         let from_cache = |commit: String| -> Result<Self> {
-            Ok(Self { files: cache.files(&commit)?.into_iter().collect(), commit, client: None })
+            let files = cache.files(&commit)?.into_iter().map(|path| (path, None)).collect();
+            Ok(Self { files, commit, client: None })
         };
         if environment::is_offline() {
             let absent = || {
@@ -75,13 +82,13 @@ impl Snapshot {
         }
         let client = Client::from_environment()?;
         let revision = match cached {
-            Some(_) => client.revision(address),
-            None => download::persistently(|| client.revision(address)),
+            Some(_) => client.revision(address).map_err(Failure::into_error),
+            None => persistently(|| client.revision(address)),
         };
         match (revision, cached) {
             (Ok(revision), _) => {
-                let files = revision.files.into_iter().map(|entry| entry.path);
-                let files = files.filter(|path| SideFile::is_contained(path)).collect();
+                let files = revision.files.into_iter().map(|entry| (entry.path, entry.size));
+                let files = files.filter(|(path, _)| SideFile::is_contained(path)).collect();
                 Ok((Self { commit: revision.commit, files, client: Some(client) }, None))
             }
             (Err(error), Some(commit)) if error.kind() == ErrorKind::Io => {
@@ -96,7 +103,7 @@ impl Snapshot {
 
     fn lacks(&self) -> Error {
         let (rule, message) = match self.client {
-            Some(_) => ("hub.missing", "the repository has no such file or folder"),
+            Some(_) => ("remote.missing", "the repository has no such file or folder"),
             None => ("hub.offline", "it is not in the cache, and the Hub cannot be asked"),
         };
         Error::new(ErrorKind::NotFound, message).with_rule(rule)
@@ -110,21 +117,28 @@ struct Folder<'a> {
     snapshot: &'a Snapshot,
     /// Empty, or ends in `/`.
     prefix: String,
-    options: &'a OpenOptions,
+    listener: Listener,
+    /// For streaming.
+    session: Option<Session>,
 }
 
 impl Folder<'_> {
+    fn stream(&self, session: &Session, path: &str, len: Option<u64>) -> Result<Source> {
+        let Snapshot { commit, client, .. } = self.snapshot;
+        let client = client.as_ref().ok_or_else(|| self.snapshot.lacks())?;
+        let file = client.file(&self.address.file_route(commit, path))?;
+        // Weights are asked for at once, so that a server without ranges is noted now.
+        let len = len.filter(|_| crate::format::by_extension(path).is_none());
+        let known = Known::Commit { commit: commit.clone(), len };
+        session.open(&format!("{}/{path}", self.address), file, known)
+    }
+
     fn fetch(&self, path: &str) -> Result<()> {
         let Snapshot { commit, client, .. } = self.snapshot;
         let client = client.as_ref().ok_or_else(|| self.snapshot.lacks())?;
         let route = self.address.file_route(commit, path);
-        let blob = download::persistently(|| client.blob(&route))?;
-        let report = |done| match &self.options.on_download {
-            Some(listener) if listener(path, done, blob.len).is_break() => {
-                Err(Error::new(ErrorKind::Cancelled, "the download was stopped"))
-            }
-            _ => Ok(()),
-        };
+        let blob = persistently(|| client.blob(&route))?;
+        let report = |done| (self.listener)(path, done, blob.len);
         let _lock = self.cache.lock(&blob.tag, || report(0))?;
         if self.cache.snapshot(commit).join(path).is_file() {
             return Ok(());
@@ -139,7 +153,7 @@ impl Folder<'_> {
 
 impl Listing for Folder<'_> {
     fn names(&self) -> Result<Vec<String>> {
-        let names = self.snapshot.files.iter().filter_map(|path| path.strip_prefix(&self.prefix));
+        let names = self.snapshot.files.keys().filter_map(|path| path.strip_prefix(&self.prefix));
         let is_listed = |name: &&str| {
             name.split('/').count() <= 2 && !name.split('/').any(|part| part.starts_with('.'))
         };
@@ -149,13 +163,19 @@ impl Listing for Folder<'_> {
     fn open(&self, name: &str) -> Result<Source> {
         let path = format!("{}{name}", self.prefix);
         let local = self.cache.snapshot(&self.snapshot.commit).join(&path);
-        let present = match self.snapshot.files.contains(&path) {
-            false => Err(self.snapshot.lacks()),
-            true if local.is_file() => Ok(()),
-            true => self.fetch(&path),
+        let source = match (self.snapshot.files.get(&path), &self.session) {
+            (None, _) => Err(self.snapshot.lacks()),
+            _ if local.is_file() => Source::open(&local),
+            (Some(&len), Some(session)) => self.stream(session, &path, len),
+            (Some(_), None) => self.fetch(&path).and_then(|()| Source::open(&local)),
         };
-        present.map_err(|error| error.in_file(format!("{}/{path}", self.address)))?;
-        Source::open(&local)
+        source.map_err(|error| error.in_file(format!("{}/{path}", self.address)))
+    }
+
+    fn prepare(&self, names: &[String]) {
+        if self.session.is_some() {
+            Session::each(names, |name| _ = self.open(name));
+        }
     }
 
     fn label(&self) -> Option<String> {

@@ -8,7 +8,7 @@ use super::{Joined, Stored, from_rows, misfit, missing};
 use crate::codec;
 use crate::error::Result;
 use crate::io::Scratch;
-use crate::model::{Fill, Part, Tensor, Type};
+use crate::model::{Fill, Inputs, Part, Stretch, Tensor, Type};
 use crate::ops::{Values, transpose};
 
 const BLOCK: u64 = 32;
@@ -103,6 +103,12 @@ struct Repacked {
 }
 
 impl Fill for Repacked {
+    fn inputs(&self, stretch: Stretch, inputs: Inputs) {
+        for part in [&self.scales, &self.blocks] {
+            part.inputs(stretch.of(part), inputs);
+        }
+    }
+
     fn granule(&self) -> usize {
         GGML_BYTES
     }

@@ -1,0 +1,328 @@
+//! Ranges of one version of a file, whatever befalls the connections.
+//!
+//! The first reply, or a listing, fixes the length and a validator. Every later reply must repeat
+//! both before a byte of it is used, which holds even on a server that ignores `If-Match`.
+
+use std::collections::HashMap;
+use std::io::{self, Read, Seek, Write};
+use std::ops::Range;
+use std::path::Path;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use ureq::BodyReader;
+
+use super::http::{Headers, unexpected};
+use super::retry::Tries;
+use super::{Attempt, Failure, Reply, header, persistently};
+use crate::error::{Error, ErrorKind, Result};
+use crate::io::Source;
+use crate::io::remote::{Ranged, Recent, Remote, locked};
+
+/// Most headers fit.
+const HEAD_LEN: u64 = 64 << 10;
+const OPENED_AT_ONCE: usize = 16;
+
+/// Hears of a download's file, bytes done and bytes in all. An error ends it.
+pub(crate) type Listener = Arc<dyn Fn(&str, u64, u64) -> Result<()> + Send + Sync>;
+
+/// Whoever serves one file.
+pub(crate) trait Origin: Send + Sync + 'static {
+    /// One `GET`. The reply is a success, or says that the range cannot be served.
+    fn get(&self, headers: Headers) -> Attempt<Reply>;
+}
+
+/// What is known of a file before it is asked for.
+pub(crate) enum Known {
+    Nothing,
+    /// Its address names this commit, so its content cannot change.
+    Commit {
+        commit: String,
+        len: Option<u64>,
+    },
+    Listed {
+        etag: String,
+        len: u64,
+    },
+}
+
+/// The files of one model, each opened once.
+pub(crate) struct Session {
+    recent: Arc<Recent>,
+    listener: Listener,
+    opened: Mutex<HashMap<String, Result<Source>>>,
+    notes: Arc<Mutex<Vec<String>>>,
+}
+
+impl Session {
+    pub(crate) fn new(listener: Listener) -> Self {
+        Self { recent: Arc::default(), listener, opened: Mutex::default(), notes: Arc::default() }
+    }
+
+    /// The file that is shown as `name`. If its length is known, nothing is asked yet.
+    pub(crate) fn open(&self, name: &str, origin: impl Origin, known: Known) -> Result<Source> {
+        if !locked(&self.opened).contains_key(name) {
+            let source = self.pin(name, Box::new(origin), known).map_err(|e| e.in_file(name));
+            locked(&self.opened).entry(name.to_owned()).or_insert(source);
+        }
+        locked(&self.opened)[name].as_ref().cloned().map_err(Error::restated)
+    }
+
+    /// Calls `work` on all `items`, several at a time, so that their waits overlap.
+    pub(crate) fn each<T: Sync>(items: &[T], work: impl Fn(&T) + Sync) {
+        let left = Mutex::new(items.iter());
+        let serve = || std::iter::from_fn(|| locked(&left).next()).for_each(&work);
+        std::thread::scope(|scope| {
+            for _ in 1..items.len().min(OPENED_AT_ONCE) {
+                // If the system has no thread to spare, the others do its share.
+                let _ = std::thread::Builder::new().spawn_scoped(scope, serve);
+            }
+            serve();
+        });
+    }
+
+    pub(crate) fn take_notes(&self) -> Vec<String> {
+        let mut notes = std::mem::take(&mut *locked(&self.notes));
+        notes.sort();
+        notes
+    }
+
+    fn pin(&self, name: &str, origin: Box<dyn Origin>, known: Known) -> Result<Source> {
+        let (listener, notes) = (self.listener.clone(), self.notes.clone());
+        let (name, copy) = (name.to_owned(), OnceLock::new());
+        let mut file = Pinned { name, origin, len: None, validator: None, copy, listener, notes };
+        let commit = match known {
+            Known::Nothing => None,
+            Known::Commit { commit, len } => {
+                file.len = len;
+                Some(commit)
+            }
+            Known::Listed { etag, len } => {
+                (file.len, file.validator) = (Some(len), Some(("etag", bare(&etag).to_owned())));
+                None
+            }
+        };
+        let head = if file.len.is_none() { file.meet(commit.is_none())? } else { Vec::new() };
+        let version = commit.or_else(|| Some(file.validator.as_ref()?.1.clone()));
+        let (name, len) = (file.name.clone(), file.len.unwrap_or_default());
+        Ok(Source::remote(&name, Remote::new(file, (len, version), head, &self.recent)))
+    }
+}
+
+struct Pinned {
+    name: String,
+    origin: Box<dyn Origin>,
+    len: Option<u64>,
+    /// A header's name and value.
+    validator: Option<(&'static str, String)>,
+    /// The whole file, from a server that ignores ranges.
+    copy: OnceLock<Result<Source>>,
+    listener: Listener,
+    notes: Arc<Mutex<Vec<String>>>,
+}
+
+/// What a reply holds.
+enum Content {
+    Range(Range<u64>, BodyReader<'static>),
+    Whole(BodyReader<'static>),
+}
+
+impl Pinned {
+    /// Learns the length and the validator. Returns the file's start, unless it has all of it.
+    fn meet(&mut self, may_change: bool) -> Result<Vec<u8>> {
+        let head = persistently(|| {
+            let reply = self.ask(0..HEAD_LEN)?;
+            self.len = stated_len(&reply);
+            self.validator = ["etag", "last-modified"]
+                .into_iter()
+                .find_map(|name| Some((name, bare(header(&reply, name)?).to_owned())))
+                .filter(|_| may_change);
+            if reply.status() == 416 {
+                self.len = Some(0);
+                return Ok(Vec::new());
+            }
+            match self.content(reply, 0..HEAD_LEN)? {
+                Content::Range(range, body) => read_small(body, range.end),
+                Content::Whole(body) => match self.len {
+                    Some(len @ ..=HEAD_LEN) => read_small(body, len),
+                    _ => {
+                        self.len = Some(self.copy_from(body)?.len());
+                        Ok(Vec::new())
+                    }
+                },
+            }
+        })?;
+        let has_all = self.copy.get().is_some() || self.len == Some(head.len() as u64);
+        if may_change && self.validator.is_none() && !has_all {
+            self.note("has no ETag or date, so a change that keeps its size would go unnoticed");
+        }
+        Ok(head)
+    }
+
+    fn ask(&self, range: Range<u64>) -> Attempt<Reply> {
+        self.origin.get(&[("range", &format!("bytes={}-{}", range.start, range.end - 1))])
+    }
+
+    /// Holds a reply to the version that was pinned, and to the range that was asked for.
+    fn content(&self, reply: Reply, asked: Range<u64>) -> Result<Content> {
+        let is_other =
+            |(name, value): &(&str, String)| header(&reply, name).map(bare) != Some(value.as_str());
+        let is_resized = stated_len(&reply).zip(self.len).is_some_and(|(now, then)| now != then);
+        if reply.status() == 416 || is_resized || self.validator.as_ref().is_some_and(is_other) {
+            return Err(changed());
+        }
+        if header(&reply, "content-encoding").is_some_and(|encoding| encoding != "identity") {
+            return Err(unexpected("it is compressed for transport, which was not asked for"));
+        }
+        if reply.status() == 200 {
+            return Ok(Content::Whole(reply.into_body().into_reader()));
+        }
+        let range = || {
+            let (first, rest) =
+                header(&reply, "content-range")?.strip_prefix("bytes ")?.split_once('-')?;
+            let last: u64 = rest.split_once('/')?.0.parse().ok()?;
+            let fits = (asked.start..asked.end.min(stated_len(&reply)?)).contains(&last);
+            (first.parse() == Ok(asked.start) && fits).then(|| asked.start..last + 1)
+        };
+        let range = range().ok_or_else(|| unexpected("it is not the range that was asked for"))?;
+        Ok(Content::Range(range, reply.into_body().into_reader()))
+    }
+
+    /// Downloads the whole file once, however many threads were sent all of it.
+    fn copy_from(&self, body: BodyReader<'static>) -> Result<&Source> {
+        self.copy.get_or_init(|| self.download(body)).as_ref().map_err(Error::restated)
+    }
+
+    fn download(&self, body: BodyReader<'static>) -> Result<Source> {
+        let (mut file, mut first, mut buffer) =
+            (tempfile::tempfile()?, Some(body), vec![0; 1 << 18]);
+        Tries::midway().run(&|| Ok(()), || {
+            let mut body = match first.take() {
+                Some(body) => body,
+                None => match self.content(self.origin.get(&[])?, 0..0)? {
+                    Content::Whole(body) | Content::Range(_, body) => body,
+                },
+            };
+            file.set_len(0).and_then(|()| file.rewind()).map_err(Error::from)?;
+            let mut done = 0;
+            while let len @ 1.. = body.read(&mut buffer).map_err(cut)? {
+                done += len as u64;
+                if self.len.is_some_and(|len| done > len) {
+                    return Err(changed().into());
+                }
+                file.write_all(&buffer[..len]).map_err(Error::from)?;
+                (self.listener)(&self.name, done, self.len.unwrap_or(done))?;
+            }
+            if self.len.is_some_and(|len| done < len) { Err(cut("it ended early")) } else { Ok(()) }
+        })?;
+        let copy = Source::from_file(file, Path::new(&self.name))?;
+        if copy.len() > HEAD_LEN {
+            self.note(
+                "is on a server that ignores ranges, so it was downloaded to a temporary file",
+            );
+        }
+        Ok(copy)
+    }
+
+    fn note(&self, text: &str) {
+        locked(&self.notes).push(format!("{} {text}", self.name));
+    }
+}
+
+impl Ranged for Pinned {
+    fn read_range(&self, left: Range<u64>) -> Result<Box<dyn Read + '_>> {
+        let mut reader = Resuming { file: self, left, body: None, tries: Tries::midway() };
+        reader.connect()?;
+        Ok(Box::new(reader))
+    }
+}
+
+/// Reads a range, and asks for the rest of it whenever a reply stops short.
+struct Resuming<'a> {
+    file: &'a Pinned,
+    left: Range<u64>,
+    /// With the offset that it ends at.
+    body: Option<(BodyReader<'static>, u64)>,
+    tries: Tries,
+}
+
+impl Resuming<'_> {
+    /// Afterwards there is a body, or else a copy of the whole file.
+    fn connect(&mut self) -> Result<()> {
+        let Self { file, left, body, tries } = self;
+        if body.is_some() || file.copy.get().is_some() {
+            return Ok(());
+        }
+        match file.content(tries.run(&|| Ok(()), || file.ask(left.clone()))?, left.clone())? {
+            Content::Range(range, reader) => *body = Some((reader, range.end)),
+            Content::Whole(reader) => _ = file.copy_from(reader)?,
+        }
+        Ok(())
+    }
+
+    fn read_some(&mut self, buffer: &mut [u8]) -> Result<usize> {
+        loop {
+            self.connect()?;
+            let Some((body, end)) = &mut self.body else {
+                let copy = self.file.copy.wait().as_ref().map_err(Error::restated)?;
+                copy.read_at(self.left.start, buffer)?;
+                self.left.start += buffer.len() as u64;
+                return Ok(buffer.len());
+            };
+            let most = (*end - self.left.start).min(buffer.len() as u64) as usize;
+            let failure = match body.read(&mut buffer[..most]) {
+                Ok(0) => cut("it ended early"),
+                Err(error) => cut(error),
+                Ok(len) => {
+                    // A connection that brings something earns a fresh set of tries.
+                    (self.left.start, self.tries) = (self.left.start + len as u64, Tries::midway());
+                    if self.left.start == *end {
+                        // Seeing the end is what leaves the connection to the pool.
+                        let _ = body.read(&mut [0]);
+                        self.body = None;
+                    }
+                    return Ok(len);
+                }
+            };
+            self.body = None;
+            self.tries.after(failure, &|| Ok(()))?;
+        }
+    }
+}
+
+impl Read for Resuming<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        match (self.left.end - self.left.start).min(buffer.len() as u64) as usize {
+            0 => Ok(0),
+            len => self.read_some(&mut buffer[..len]).map_err(io::Error::other),
+        }
+    }
+}
+
+/// The length of the whole file.
+fn stated_len(reply: &Reply) -> Option<u64> {
+    match reply.status().as_u16() {
+        200 => header(reply, "content-length")?.parse().ok(),
+        _ => header(reply, "content-range")?.rsplit_once('/')?.1.parse().ok(),
+    }
+}
+
+fn read_small(mut body: BodyReader<'static>, len: u64) -> Attempt<Vec<u8>> {
+    let mut bytes = vec![0; len as usize];
+    body.read_exact(&mut bytes).map_err(cut)?;
+    let _ = body.read(&mut [0]);
+    Ok(bytes)
+}
+
+fn bare(tag: &str) -> &str {
+    tag.trim_start_matches("W/").trim_matches('"')
+}
+
+fn cut(cause: impl std::fmt::Display) -> Failure {
+    Failure::passing(format!("the reply was cut: {cause}"))
+}
+
+fn changed() -> Error {
+    Error::new(ErrorKind::Io, "it changed on the server while it was being read")
+        .with_rule("remote.changed")
+        .with_hint("run again once nothing writes to it")
+}
