@@ -162,14 +162,16 @@ def open(
     source: Path | bytes | bytearray | memoryview,
     *,
     store: Path | Iterable[Path] = (),
+    stream: bool = False,
     progress: Progress = None,
 ) -> Model:
     """Opens a file, a shard, an index, a folder, an address or a file's bytes. Reads headers only.
 
     `store` is where else to look for the shards of a `.zt`. `progress` hears of downloads.
+    `stream` reads an `hf://` source in place, as `https://` and `s3://` ones always are.
     """
     if not isinstance(source, str | os.PathLike):
         return Model._of(_native.Model.from_bytes(as_bytes(source)))
     stores = [store] if isinstance(store, str | os.PathLike) else list(store)
     with listening(progress) as listener:
-        return Model._of(_native.Model.open(source, stores, listener))
+        return Model._of(_native.Model.open(source, stores, stream, listener))

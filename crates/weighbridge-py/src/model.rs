@@ -31,10 +31,12 @@ impl Model {
         py: Python<'_>,
         source: PathBuf,
         stores: Vec<PathBuf>,
+        stream: bool,
         progress: Option<Py<PyAny>>,
     ) -> Result<Self> {
         job::run_or_abandon(py, progress.as_ref(), move |listener| {
-            let options = stores.into_iter().fold(OpenOptions::new(), OpenOptions::store);
+            let options =
+                stores.into_iter().fold(OpenOptions::new().stream(stream), OpenOptions::store);
             Ok(Self(options.on_download(move |_, done, total| listener(done, total)).open(source)?))
         })
     }

@@ -6,6 +6,8 @@ use crate::model::{Part, Stretch};
 
 /// Of the pass's own progress. It is small, since one byte of output may take twenty of input.
 const STEP: u64 = 256 << 10;
+/// Whole blocks would be several times what a smaller pass needs.
+const LEAST_PASS: u64 = 1 << 20;
 
 impl Meter {
     /// Reads ahead for a pass that does `stages` in order, where their parts are on a server. Each
@@ -14,7 +16,7 @@ impl Meter {
         mut self,
         stages: impl IntoIterator<Item = (u64, Parts)>,
     ) -> Self {
-        if !Remote::any_is_open() {
+        if !Remote::any_is_open() || self.total() < LEAST_PASS {
             return self;
         }
         let mut end = self.done();

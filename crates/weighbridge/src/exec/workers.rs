@@ -138,6 +138,10 @@ impl Meter {
         self.tally.report()
     }
 
+    pub(super) fn total(&self) -> u64 {
+        self.tally.total
+    }
+
     pub(super) fn done(&self) -> u64 {
         self.tally.done.load(Ordering::Relaxed)
     }

@@ -118,6 +118,8 @@ pub(super) fn spread<'a, T: Send>(
     thread: impl Fn(&Queue<'a, T>) -> Result<()> + Sync,
 ) -> Result<()> {
     let meter = workers.meter(jobs.iter().map(|(chunk, _)| chunk.len as u64).sum());
+    let parts = jobs.iter().filter(|(chunk, _)| chunk.offset == 0).map(|(chunk, _)| chunk.part);
+    let meter = meter.reading(parts.map(|part| (part.len, [part])));
     let turns = 0..threads.min(jobs.len());
     let queue = Queue { jobs: Mutex::new(jobs.into_iter()), meter: Mutex::new(meter) };
     let turn = |_, _: &mut Vec<u8>| {
