@@ -257,6 +257,19 @@ def test_an_interrupt_ends_the_wait_for_a_silent_server(weigh, server, tmp_path)
     assert not list(tmp_path.iterdir())
 
 
+def test_workers_tell_two_files_of_one_commit_apart(weigh, tmp_path):
+    (tmp_path / "in").mkdir()
+    for value in [1, 2]:
+        save_file({n: np.float32([value] * 99) for n in "ab"}, tmp_path / f"in/{value}.safetensors")
+    rest = [f"{tmp_path}/out/", "--stream", "--max-shard-size", "500", "--worker"]
+    with RangeServer(tmp_path / "in") as server:
+        environment = server.hub_environment(tmp_path)
+        for worker in ["1/2", "2/2"]:
+            weigh("convert", "hf://o/n/1.safetensors", *rest, worker, env=environment)
+        other = weigh("convert", "hf://o/n/2.safetensors", *rest, "2/2", env=environment, code=2)
+    assert b"shard.other_plan" in other.stderr
+
+
 def test_the_web_is_no_destination(weigh, files, server, tmp_path):
     source, address = files / "lone.safetensors", f"{server.url}/a.gguf?{SECRET}"
     message = weigh("convert", source, address, cwd=tmp_path, code=2).stderr.decode()

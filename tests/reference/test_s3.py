@@ -11,6 +11,7 @@ import subprocess
 import threading
 import time
 from contextlib import ExitStack
+from urllib.parse import parse_qsl, urlsplit
 
 import boto3
 import botocore.config
@@ -46,7 +47,9 @@ def store(tmp_path_factory):
         aws_access_key_id=KEY,
         aws_secret_access_key=SECRET,
         region_name="us-east-1",
-        config=botocore.config.Config(proxies={}, retries={"max_attempts": 0}),
+        config=botocore.config.Config(
+            signature_version="s3v4", proxies={}, retries={"max_attempts": 0}
+        ),
     )
     with (
         open(home / "log", "w") as log,
@@ -167,15 +170,25 @@ def test_a_hash_at_the_start_of_a_file_is_filled_in(weigh, fixtures, prefix, tmp
     assert prefix.contents() == contents(tmp_path / "out")
 
 
-def test_a_prefix_is_a_folder_however_many_pages_list_it(weigh, model, prefix, tmp_path):
+def test_a_prefix_is_a_folder_however_many_pages_list_it(weigh, model, prefix, relay, tmp_path):
+    def in_small_pages(request, forward):
+        query = dict(parse_qsl(urlsplit(request.path).query))
+        if "list-type" in query and forward(request).status == 200:
+            names = {"prefix": "Prefix", "continuation-token": "ContinuationToken"}
+            asked = {name: query[key] for key, name in names.items() if key in query}
+            asked |= {"Bucket": "models", "Delimiter": "/", "MaxKeys": 2}
+            signed = urlsplit(prefix.client.generate_presigned_url("list_objects_v2", asked))
+            request.path = f"{signed.path}?{signed.query}"
+            request.headers.replace_header("Host", signed.netloc)
+
+    relay.meddle = in_small_pages
     weigh("convert", model, f"{tmp_path}/in/", "--max-shard-size", "9MB")
     for name in contents(tmp_path / "in"):
         prefix.put(name, (tmp_path / "in" / name).read_bytes())
-    for number in range(1000):
-        prefix.put(f"log-{number}", b"")
     for source, output in [(model, "local"), (f"{prefix.address}/", "streamed")]:
         weigh("convert", source, f"{tmp_path}/{output}/")
     assert contents(tmp_path / "streamed") == contents(tmp_path / "local")
+    assert sum("continuation-token" in p for p in relay.requests) > 1
     weigh("diff", model, f"{prefix.address}/model-00002-of-00003.safetensors")
 
 
@@ -194,15 +207,18 @@ def test_what_exists_is_kept_unless_forced(weigh, model, prefix, tmp_path):
     assert b"output.remote" in weigh("convert", model, address, "--verify", code=2).stderr
 
 
-def test_an_object_that_appears_meanwhile_is_kept(weigh, model, prefix, relay):
+@pytest.mark.parametrize("has_conditions", [True, False])
+def test_an_object_that_appears_meanwhile_is_kept(weigh, model, prefix, relay, has_conditions):
     def overtake(request, forward):
         if request.command == "PUT":
             prefix.put("a.zt", b"theirs")
+        return Answer(501) if request.headers["If-None-Match"] and not has_conditions else None
 
     relay.meddle = overtake
     assert b"output.exists" in weigh("convert", model, f"{prefix.address}/a.zt", code=2).stderr
     assert prefix.contents() == {"a.zt": hashlib.md5(b"theirs").hexdigest()}
     assert not prefix.open_uploads()
+    weigh("convert", model, f"{prefix.address}/b.zt")
 
 
 def test_an_upload_outlasts_faults(weigh, model, prefix, relay, tmp_path):

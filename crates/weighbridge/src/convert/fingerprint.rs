@@ -1,8 +1,8 @@
 //! A plan's identity: equal for two plans only if each may take the other's shards.
 //!
-//! It holds no path, device number or address, so machines that share a file system agree on it.
+//! It holds no path or device number, so machines that share a file system agree on it.
 //! Reading a source whole would cost as much as the work, so a file is known by its length, its
-//! time of change and samples of its bytes, or on a server by its ETag or commit.
+//! time of change and samples of its bytes, or on a server by its address and its ETag or commit.
 
 use std::collections::HashMap;
 use std::fmt::{self, Write};
@@ -153,7 +153,8 @@ impl Fingerprint {
             return Ok(());
         }
         if let Some(version) = source.version() {
-            self.describe(version);
+            // One commit, or one date, is that of many files.
+            self.describe((source.to_string(), version));
             return Ok(());
         } else if let Some(file) = source.file() {
             match source.path().and_then(cached_blob) {

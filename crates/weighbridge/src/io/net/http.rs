@@ -137,6 +137,7 @@ pub(crate) fn denial(reply: &Reply, reason: Option<&str>) -> Failure {
             let error = Failure::passing(said("it is not served just now")).into_error();
             return Failure::Passing(error, asked_pause(reply));
         }
+        501 => (ErrorKind::Io, "remote.unimplemented", "the server cannot do this"),
         _ => (ErrorKind::Io, "remote.answer", "the request was refused"),
     };
     Error::new(kind, said(meaning)).with_rule(rule).into()

@@ -78,8 +78,16 @@ impl Parked {
                 ))),
             }
         });
-        // An earlier try may have succeeded, and only its answer have been lost.
-        outcome.or_else(|e| if tries > 1 && self.is_there(bucket, key) { Ok(()) } else { Err(e) })
+        outcome.or_else(|error| match error.rule() {
+            // A store that knows no conditions is asked first instead.
+            Some("remote.unimplemented") if !replace => match bucket.etag(key)? {
+                Some(_) => Err(super::exists()),
+                None => self.complete(bucket, key, true),
+            },
+            // An earlier try may have succeeded, and only its answer have been lost.
+            _ if tries > 1 && self.is_there(bucket, key) => Ok(()),
+            _ => Err(error),
+        })
     }
 
     fn is_there(&self, bucket: &Bucket, key: &str) -> bool {
