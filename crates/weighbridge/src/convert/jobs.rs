@@ -44,9 +44,9 @@ impl Plan {
         let lengths = Vec::from_iter(shards.iter().map(|&shard| self.outputs[shard].script.len()));
         let share = Vec::from_iter(share(&lengths, worker - 1, workers).map(|index| shards[index]));
         if share.is_empty() {
-            let count = shards.len();
+            let last = shards.len();
             report.notes.push(format!(
-                "worker {worker} has nothing to do: the plan's shards number {count}"
+                "worker {worker} has nothing to do: the last shard is number {last}"
             ));
         }
         let sizes = match self.destination.in_bucket() {

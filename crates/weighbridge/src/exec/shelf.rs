@@ -97,7 +97,10 @@ impl<'a> Shelf<'a> {
                 (self.place(shard).join(DATA), staging.fresh().join(&self.outputs[shard].name));
             if fs::hard_link(&from, &to).is_err() && from.is_file() {
                 fs::copy(&from, &to)?;
-                staging.sync(&File::options().write(true).open(&to)?)?;
+            }
+            // Its worker may not have waited for the disk. Only Windows needs write access for this.
+            if to.is_file() {
+                staging.sync(&File::options().read(true).write(cfg!(windows)).open(&to)?)?;
             }
             Ok(to)
         };
