@@ -225,3 +225,20 @@ fn a_link_whose_target_is_gone() {
         assert_says(&shell.run(2, &format!("ls {source}")).errors, &["link to ../blobs/gone"]);
     }
 }
+
+#[test]
+fn an_adapter_for_a_packed_bitnet_base_going_to_trit() {
+    let shell = Shell::new();
+    let mut base = model(&[("a.q_proj.weight_scale", &[1], 2.0)]);
+    base.push(Tensor::new("a.q_proj.weight", Type::U8, &[1, 64], [0b0110_0100; 64]).unwrap())
+        .unwrap();
+    shell.save(&base, "m/");
+    shell.write("m/config.json", r#"{"quantization_config": {"quant_method": "bitnet"}}"#);
+    let [a, b] = ["A", "B"].map(|half| format!("base_model.model.a.q_proj.lora_{half}.weight"));
+    shell.save(&model(&[(&a, &[1, 64], 0.0), (&b, &[4, 1], 0.0)]), "l/adapter_model.safetensors");
+    shell.write("l/adapter_config.json", r#"{"peft_type": "LORA", "r": 1, "lora_alpha": 1}"#);
+    let errors = shell.run(2, "convert m m.trit --lora l").errors;
+    assert_says(&errors, &["merge into a folder with --dtype f32"]);
+    shell.run(0, "convert m merged/ --lora l --dtype f32");
+    shell.run(0, "convert merged m.trit");
+}

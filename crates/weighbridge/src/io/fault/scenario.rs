@@ -78,8 +78,9 @@ impl Scenario<'_> {
                 }
                 self.survives(Fault { dies: Some(number), ..sound }, &old, &new);
                 let failing = Fault { fails: Some(number), ..sound };
-                // The run may also die while it undoes its work.
-                for later in number + 1..self.survives(failing, &old, &new) {
+                let count = self.survives(failing, &old, &new);
+                // The run may also die while it undoes its work, which every system does alike.
+                for later in (number + 1..count).filter(|_| !is_portable) {
                     self.survives(Fault { dies: Some(later), ..failing }, &old, &new);
                 }
             }
