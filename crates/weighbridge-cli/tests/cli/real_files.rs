@@ -196,6 +196,7 @@ fn an_output_that_is_a_shard_or_a_side_file_of_the_input() {
         ("cat FIRST a -o OUT --force", &second),
         ("cat m a -o OUT --force", "m/config.json"),
         ("convert m OUT --format zt --force", "m/config.json"),
+        ("convert m OUT --format zt --force", "m/model.safetensors.index.json"),
     ] {
         let before = shell.read(victim);
         shell.run(2, &line.replace("FIRST", &first).replace("OUT", victim));
@@ -221,7 +222,7 @@ fn a_link_whose_target_is_gone() {
     let shell = Shell::new();
     fs::create_dir(shell.path("m")).unwrap();
     std::os::unix::fs::symlink("../blobs/gone", shell.path("m/model.safetensors")).unwrap();
-    for source in ["m", "m/"] {
+    for source in ["m", "m/model.safetensors"] {
         assert_says(&shell.run(2, &format!("ls {source}")).errors, &["link to ../blobs/gone"]);
     }
 }

@@ -16,5 +16,5 @@ mod view;
 pub(crate) use reader::Reader;
 pub(crate) use scratch::{Scratch, zeroed};
 pub use source::ByteSource;
-pub(crate) use source::Source;
+pub(crate) use source::{Source, metadata};
 pub use view::View;

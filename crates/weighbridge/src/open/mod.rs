@@ -103,7 +103,7 @@ impl OpenOptions {
             return self.finish(model?);
         }
         recover(path);
-        let kind = path.metadata().map_err(|error| Error::from(error).in_file(path.display()))?;
+        let kind = crate::io::metadata(path).map_err(|error| error.in_file(path.display()))?;
         if kind.is_dir() {
             return self.finish(folder::read(&LocalFolder::new(path, &self.stores))?);
         }

@@ -51,7 +51,8 @@ pub(super) fn read_indexed(listing: &dyn Listing, name: &str) -> Result<(Model, 
             .retain(|tensor| is_listed(tensor.name()) || !weight_map.contains_key(tensor.name()));
         shard.extend(tensors.into_iter().map(Ok))?;
     }
-    let model = join(shards)?;
+    let mut model = join(shards)?;
+    model.index = Some(source);
     Ok((model, files))
 }
 
