@@ -129,7 +129,7 @@ fn stats_are_reported_for_the_tensors_asked_for() {
 
 #[test]
 fn meta_changes_keys_and_keeps_types_order_and_tensors() {
-    let (shell, template) = (Shell::new(), "{{ 'é' }}\r\nend\n");
+    let (shell, template) = (Shell::new(), "{{ 'é' }}\n");
     let original = shell.read("a.gguf");
     shell.write("t.jinja", template);
     shell.run(

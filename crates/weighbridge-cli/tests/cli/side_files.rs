@@ -150,6 +150,12 @@ fn with_crlf() {
 }
 
 #[test]
+fn with_cr_or_mixed_line_ends() {
+    gives_the_same("", |text| text.replace('\n', "\r").into());
+    gives_the_same("", |text| text.replacen('\n', "\r\n", 1).into());
+}
+
+#[test]
 fn as_utf16_as_powershell_saves_it() {
     gives_the_same("", |text| utf16(&text.replace('\n', "\r\n"), u16::to_le_bytes));
 }

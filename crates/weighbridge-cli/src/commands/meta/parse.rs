@@ -46,16 +46,14 @@ pub(super) fn assignment<'a>(text: &'a str, metadata: &Metadata) -> Outcome<(&'a
     Ok((key, value))
 }
 
-/// `KEY=PATH`. CRLF on every line is an editor's doing, and becomes LF. A mixture is kept.
+/// `KEY=PATH`. Line ends become LF, as they do when a template is read from a folder.
 pub(super) fn file_assignment<'a>(text: &'a str, console: &Console) -> Outcome<(&'a str, String)> {
     let (key, path) = split(text, "KEY=PATH")?;
     let text = args::read_text(path.as_ref())?;
-    let count = text.matches("\r\n").count();
-    if count == 0 || count != text.matches('\n').count() {
-        return Ok((key, text));
+    if text.contains('\r') {
+        console.notes(&[format!("the line ends of {path} are stored as LF")]);
     }
-    console.notes(&[format!("the CRLF line ends of {path} are stored as LF")]);
-    Ok((key, text.replace("\r\n", "\n")))
+    Ok((key, text.replace("\r\n", "\n").replace('\r', "\n")))
 }
 
 fn split<'a>(text: &'a str, form: &str) -> Outcome<(&'a str, &'a str)> {
