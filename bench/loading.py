@@ -1,13 +1,17 @@
 """Loading the 1B model in Python, against safetensors. It needs a release build of the package.
 
 Each load runs in a fresh process, and is timed until every page of every array has been touched.
+A virtual machine may hand memory back to its host soon after it is freed, and is then slow to get
+it again. So each loader's runs follow one another, and the warm load is also timed after pauses.
 """
 
 import mmap
 import os
 import shutil
+import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +20,9 @@ from typing import Any
 
 from bench.common import DISK, Timing, llama_1b, scratch, table
 
-RUNS = 3
+RUNS = 5
+SLOW_RUNS = 3
+PAUSE_SECONDS = 3
 PAGE = 4096
 DIRECT_THREADS, DIRECT_LEN = 16, 4 << 20
 
@@ -54,17 +60,16 @@ def evict(path: Path) -> None:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def compare(names: list[str], path: Path, is_cold: bool) -> list[Timing]:
-    """The best time and the worst peak of each loader. They take turns, and must read the same."""
+def compare(names: list[str], path: Path, runs: int, before: Callable[[], None]) -> list[Timing]:
+    """The best time and the worst peak of each loader. They must read the same."""
     results: dict[str, list[list[float]]] = {name: [] for name in names}
-    for name in names * RUNS:
-        if is_cold:
-            evict(path)
+    for name in sorted(names * runs):
+        before()
         command = [sys.executable, "-m", "bench.loading", name, str(path)]
         results[name].append([*map(float, subprocess.check_output(command).split())])
-    if len({run[2] for runs in results.values() for run in runs}) != 1:
+    if len({run[2] for own in results.values() for run in own}) != 1:
         sys.exit("the loaders read different bytes")
-    return [Timing(min(r[0] for r in runs), max(r[1] for r in runs)) for runs in results.values()]
+    return [Timing(min(r[0] for r in own), max(r[1] for r in own)) for own in results.values()]
 
 
 def direct_read_seconds(path: Path) -> float:
@@ -84,8 +89,48 @@ def direct_read_seconds(path: Path) -> float:
     return time.perf_counter() - started
 
 
-def report(title: str, names: list[str], path: Path, is_cold: bool = False) -> list[Timing]:
-    size, timings = path.stat().st_size, compare(names, path, is_cold)
+def seconds_to_stop(job: Callable[[], object]) -> float:
+    """From a Ctrl-C early in `job` until it has raised."""
+    sent = []
+
+    def interrupt() -> None:
+        sent.append(time.perf_counter())
+        os.kill(os.getpid(), signal.SIGINT)
+
+    threading.Timer(0.15, interrupt).start()
+    try:
+        job()
+    except KeyboardInterrupt:
+        return time.perf_counter() - sent[0]
+    sys.exit("a job ended before it could be interrupted")
+
+
+def report_interrupts(path: Path) -> None:
+    import weighbridge as wb
+    import weighbridge.numpy
+
+    with scratch() as folder:
+        jobs: dict[str, Callable[[], object]] = {
+            "load_file to f32": lambda: weighbridge.numpy.load_file(path, dtype="f32"),
+            "convert to iq3_m": lambda: wb.convert(path.parent, folder / "a.gguf", quant="iq3_m"),
+            "convert to .trit": lambda: wb.convert(path.parent, folder / "a.trit"),
+            "stats": lambda: wb.stats(path),
+            "id": lambda: wb.id(path, parts="sha256"),
+        }
+        rows = ((name, f"{seconds_to_stop(job):.3f}") for name, job in jobs.items())
+        table(["Ctrl-C during", "seconds to stop"], rows)
+        if any(folder.iterdir()):
+            sys.exit("an interrupted job left a file")
+
+
+def report(
+    title: str,
+    names: list[str],
+    path: Path,
+    runs: int = RUNS,
+    before: Callable[[], None] = lambda: None,
+) -> list[Timing]:
+    size, timings = path.stat().st_size, compare(names, path, runs, before)
     rows = (
         (
             name,
@@ -103,15 +148,17 @@ def report(title: str, names: list[str], path: Path, is_cold: bool = False) -> l
 def run() -> None:
     path, copies = llama_1b() / "model.safetensors", ["safetensors.numpy", "weighbridge.numpy"]
     report("copies, warm", copies, path)
+    report("the same, after pauses", copies, path, SLOW_RUNS, lambda: time.sleep(PAUSE_SECONDS))
     # safetensors' torch tensors are views of a map, so they belong here.
     report("views, warm", ["safetensors.torch", "weighbridge.views"], path)
     with scratch(DISK) as folder:
         on_disk = Path(shutil.copy(path, folder))
-        ours = report("copies, cold", copies, on_disk, is_cold=True)[1]
+        ours = report("copies, cold", copies, on_disk, SLOW_RUNS, lambda: evict(on_disk))[1]
         evict(on_disk)
-        direct = min(direct_read_seconds(on_disk) for _ in range(RUNS))
+        direct = min(direct_read_seconds(on_disk) for _ in range(SLOW_RUNS))
     rate, share = path.stat().st_size / direct / 1e9, direct / ours.seconds
-    print(f"The disk reads {rate:.1f} GB/s directly; the cold load has {share:.0%} of that.")
+    print(f"The disk reads {rate:.1f} GB/s directly; the cold load has {share:.0%} of that.\n")
+    report_interrupts(path)
 
 
 if __name__ == "__main__":
