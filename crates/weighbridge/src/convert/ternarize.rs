@@ -156,15 +156,18 @@ fn dense(tensor: &Tensor, embed: EmbedType, notes: &mut Notes) -> Result<Tensor>
 /// Finds the ternary scales that are still to be computed, a tensor to a thread. Writing would find
 /// them too, but only after it had begun.
 pub(super) fn measure(model: &Model, workers: &Workers) -> Result<()> {
-    let is_due = |tensor: &&Tensor| {
-        let is_computed = |part: &Part| matches!(part.data, Data::Computed(_));
-        tensor.layout == Layout::BitPlanes && tensor.part(Part::SCALES).is_ok_and(is_computed)
-    };
-    let due = Vec::from_iter(model.tensors().iter().filter(is_due));
-    let mut meter = workers.meter(due.iter().map(|tensor| tensor.byte_len()).sum());
+    let ternary = model.tensors().iter().filter(|tensor| tensor.layout == Layout::BitPlanes);
+    let due = Vec::from_iter(ternary.filter_map(|tensor| {
+        let Data::Computed(scale) = &tensor.part(Part::SCALES).ok()?.data else { return None };
+        Some((tensor, scale))
+    }));
+    // Progress is in bytes of planes, which have four weights each.
+    let meter = Mutex::new(workers.meter(due.iter().map(|due| due.0.elements() / 4).sum()));
+    let advance =
+        |weights: u64| meter.lock().unwrap_or_else(PoisonError::into_inner).advance(weights / 4);
     workers.in_order(
         due.into_iter(),
-        |tensor, _| planes::scale(tensor).map(|_| tensor.byte_len()),
-        |len, _| meter.advance(len),
+        |(tensor, scale), _| scale.measure(&advance).and_then(|()| planes::scale(tensor)),
+        |_, _| Ok(()),
     )
 }

@@ -22,6 +22,12 @@ pub(crate) trait Fill: Send + Sync {
     /// Writes all of `out`, which is not empty, lies within the part, and may be unaligned.
     fn fill(&self, offset: u64, out: &mut [u8]) -> Result<()>;
 
+    /// Does now whatever long reading the first fill would need. `advance` hears of each run of
+    /// elements read, and may stop it.
+    fn measure(&self, _advance: &dyn Fn(u64) -> Result<()>) -> Result<()> {
+        Ok(())
+    }
+
     /// Tells which stored bytes filling `stretch` will read, so that they can be fetched ahead.
     fn inputs(&self, _stretch: Stretch, _inputs: Inputs) {}
 }

@@ -241,3 +241,15 @@ fn the_kernel_refuses_bad_planes_and_lengths() {
     assert!(matrix.multiply(&Activations::quantize(&[1.0; 4]).unwrap(), &mut [0.0]).is_err());
     assert!(TernaryMatrix::new(&floats("w", &[1, 1], &[1.0])).is_err());
 }
+
+#[test]
+fn finding_the_scale_of_one_large_matrix_can_be_stopped() {
+    let model = model_of([floats(NAME, &[512, 512], &vec![1.0; 512 * 512])]);
+    let workers = Workers::new().threads(1).progress(|at| {
+        assert!(at.done < at.total, "the listener heard nothing until the sum was done");
+        std::ops::ControlFlow::Break(())
+    });
+    let options = ConvertOptions::new().workers(workers);
+    let error = crate::support::bytes_with(&model, Format::TRIT, &options).unwrap_err();
+    assert_eq!(error.kind(), weighbridge::ErrorKind::Cancelled);
+}

@@ -91,14 +91,20 @@ struct Scale {
 
 impl Scale {
     fn get(&self) -> Result<f32> {
+        self.get_watched(&|_| Ok(()))
+    }
+
+    fn get_watched(&self, advance: &dyn Fn(u64) -> Result<()>) -> Result<f32> {
         let mut found = self.found.lock().unwrap_or_else(PoisonError::into_inner);
         match *found {
             Some(scale) => Ok(scale),
-            None => Ok(*found.insert(self.find().map_err(|error| error.in_tensor(&self.name))?)),
+            None => {
+                Ok(*found.insert(self.find(advance).map_err(|error| error.in_tensor(&self.name))?))
+            }
         }
     }
 
-    fn find(&self) -> Result<f32> {
+    fn find(&self, advance: &dyn Fn(u64) -> Result<()>) -> Result<f32> {
         let len = self.values.len();
         if len == 0 {
             return Ok(1.0);
@@ -114,6 +120,7 @@ impl Scale {
                 let message = format!("its weight {index} is {value}, so it has no ternary scale");
                 return Err(Error::refused("ternary.non_finite", message));
             }
+            advance(values.len() as u64)?;
         }
         Ok((sum / len as f64) as f32 + EPSILON)
     }
@@ -127,6 +134,10 @@ impl Fill for Scale {
     fn fill(&self, _: u64, out: &mut [u8]) -> Result<()> {
         out.copy_from_slice(&self.get()?.to_le_bytes());
         Ok(())
+    }
+
+    fn measure(&self, advance: &dyn Fn(u64) -> Result<()>) -> Result<()> {
+        self.get_watched(advance).map(drop)
     }
 }
 
