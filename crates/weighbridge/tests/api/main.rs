@@ -5,6 +5,7 @@ mod compare;
 mod envelope;
 mod folders;
 mod gguf;
+mod golden;
 mod hurray;
 mod jobs;
 mod mutation;

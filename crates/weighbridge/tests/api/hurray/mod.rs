@@ -10,14 +10,10 @@ mod values;
 
 use weighbridge::{ConvertOptions, Format, Model, OpenOptions, Result, Tensor};
 
+use crate::support::model_of;
+
 fn open(bytes: Vec<u8>) -> Result<Model> {
     OpenOptions::new().open_bytes(bytes)
-}
-
-fn model_of(tensors: impl IntoIterator<Item = Tensor>) -> Model {
-    let mut model = Model::new();
-    tensors.into_iter().for_each(|tensor| model.push(tensor).unwrap());
-    model
 }
 
 /// The model's file. A refusal must come before the first byte.
