@@ -5,12 +5,14 @@ import http.client
 import itertools
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import threading
 import time
 from contextlib import ExitStack
+from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
 import boto3
@@ -38,7 +40,7 @@ def store(tmp_path_factory):
         ports = {name: taken.getsockname()[1] for name, taken in zip(PORTS, free, strict=True)}
     command = "weed server -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false -dir=. -s3"
     command += " -s3.config=s3.json -s3.port.iceberg=0 -master.peers=none -volume.max=100"
-    command += " -master.volumeSizeLimitMB=256 -volume.minFreeSpace=0"
+    command += " -volume.minFreeSpace=0"
     command += " -filer.localSocket=filer.sock -s3.localSocket=s3.sock"
     arguments = [*command.split(), *(f"-{name}={port}" for name, port in ports.items())]
     client = boto3.client(
@@ -51,15 +53,20 @@ def store(tmp_path_factory):
             signature_version="s3v4", proxies={}, retries={"max_attempts": 0}
         ),
     )
+    # It would make seven volumes, and wait 15 seconds before the second.
+    environment = {"PATH": os.environ["PATH"], "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
     with (
         open(home / "log", "w") as log,
-        subprocess.Popen(arguments, cwd=home, stderr=log, env={"PATH": os.environ["PATH"]}) as weed,
+        subprocess.Popen(arguments, cwd=home, stderr=log, env=environment) as weed,
     ):
         try:
             wait_for_a_bucket(client, weed, home / "log")
             yield client
         finally:
             weed.kill()
+    for name, port in ports.items():
+        Path(f"/tmp/seaweedfs-{name.partition('.')[0]}-grpc-{port}.sock").unlink(missing_ok=True)
+    shutil.rmtree(home)
 
 
 def wait_for_a_bucket(client, weed, log):

@@ -43,9 +43,9 @@ pub(super) fn read_web(address: &str, options: &OpenOptions) -> Result<Model> {
     let uri = uri.filter(|uri| net::origin(uri).is_some()).ok_or_else(invalid)?;
     let (path, file) = uri.path().rsplit_once('/').ok_or_else(invalid)?;
     let (scheme, authority) = uri.scheme().zip(uri.authority()).ok_or_else(invalid)?;
-    let base: Uri = format!("{scheme}://{authority}{path}/").parse().map_err(|_| invalid())?;
+    let base = format!("{scheme}://{authority}{path}/");
     let name = percent_encoding::percent_decode_str(file).decode_utf8_lossy().into_owned();
-    let shown = net::shown(&base);
+    let shown = net::shown(&base.parse().map_err(|_| invalid())?);
     let http = Http::new(net::patience(None))?;
     let store = Store::Web { http, base, name: name.clone(), uri };
     Folder::new(store, shown, options).read(&name)
@@ -88,7 +88,7 @@ enum Store {
     /// `uri` is the address as it was given, of the file `name` in `base`.
     Web {
         http: Http,
-        base: Uri,
+        base: String,
         name: String,
         uri: Uri,
     },

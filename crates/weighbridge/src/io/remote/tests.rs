@@ -130,7 +130,7 @@ proptest! {
         budget in 0..64 * MIB,
     ) {
         let (remote, _) = remote(u64::MAX);
-        let range = |start: u64, len| start.min(remote.len - 1)..(start + len).min(remote.len);
+        let range = |start: u64, len: u64| start.min(remote.len - 1)..(start + len).min(remote.len);
         let foreseen = Vec::from_iter(starts.iter().map(|&(start, _, len, _)| range(start, len)));
         let mut ahead = ahead(&remote, &foreseen, budget);
         for (&(start, other, len, is_right), progress) in starts.iter().zip(1..) {
