@@ -79,3 +79,11 @@ pub use open::{OpenOptions, open};
 pub use stats::{Stats, stats};
 pub use upgrade::upgrade;
 pub use verify::{Verification, verify};
+
+/// The manual's Rust examples, as doctests.
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/checkpoints.md")]
+#[doc = include_str!("../../../docs/codecs.md")]
+#[doc = include_str!("../../../docs/formats/trit.md")]
+#[doc = include_str!("../../../docs/guide.md")]
+struct Manual;
