@@ -25,7 +25,6 @@ OUR_OWN_KEYS = {
     "gemma2.rope.freq_base",
     "deepseek2.attention.q_lora_rank",
 }
-DESCRIPTIVE = ("general.name", "general.size_label", "general.basename", "general.finetune")
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "rope_theta": 500000.0,
@@ -114,7 +113,7 @@ def assert_same_file(ours, theirs):
     assert list(our_tensors) == list(their_tensors)
     assert [name for name in our_tensors if our_tensors[name] != their_tensors[name]] == []
     assert our_keys.keys() - their_keys.keys() <= OUR_OWN_KEYS
-    for name in their_keys.keys() - DESCRIPTIVE:
+    for name in their_keys:
         assert our_keys.get(name) == their_keys[name], name
 
 

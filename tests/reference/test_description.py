@@ -113,6 +113,7 @@ def test_seeded_names(compare, llama, tmp_path):
     ("name", "text", "note"),
     [
         ("README.md", "---\ntags: [open\n---\n", "the model card is not used"),
+        pytest.param("README.md", f"---\ndatasets: {['a'] * 10_001}\n---\n", "too long", id="long"),
         ("generation_config.json", "{", "no sampling defaults"),
         ("generation_config.json", '{"top_k": 0.5}', "top_k is left out"),
     ],

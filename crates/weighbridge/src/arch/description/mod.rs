@@ -70,6 +70,8 @@ const SOURCES: [(&str, [&str; 3]); 2] = [
     ("base_model", ["base_model", "base_models", "base_model_sources"]),
     ("dataset", ["datasets", "dataset", "dataset_sources"]),
 ];
+/// Each takes several keys.
+const MOST_SOURCES: usize = 10_000;
 const SOURCE_KEYS: [&str; 9] =
     ["name", "author", "version", "organization", "description", "url", "doi", "uuid", "repo_url"];
 
@@ -119,6 +121,10 @@ pub(super) fn added(
     }
     for (key, fields) in SOURCES {
         let Some(sources) = fields.iter().find_map(|field| card.get(field)) else { continue };
+        if sources.items().len() > MOST_SOURCES {
+            notes.push(format!("the model card's {} is left out, as it is too long", fields[0]));
+            continue;
+        }
         set(&format!("{key}.count"), Value::U32(sources.items().len() as u32));
         for (number, source) in sources.items().iter().enumerate() {
             let known =
