@@ -53,8 +53,7 @@ def store(tmp_path_factory):
             signature_version="s3v4", proxies={}, retries={"max_attempts": 0}
         ),
     )
-    # It would make seven volumes, and wait 15 seconds before the second.
-    environment = {"PATH": os.environ["PATH"], "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
+    environment = {"PATH": os.environ["PATH"]}
     with (
         open(home / "log", "w") as log,
         subprocess.Popen(arguments, cwd=home, stderr=log, env=environment) as weed,

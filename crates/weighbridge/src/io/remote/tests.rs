@@ -70,7 +70,8 @@ fn a_foreseen_pass_fetches_each_byte_once_in_merged_requests() {
         check(&remote, range, range);
         ahead.advance(progress);
     }
-    assert_eq!((locked(&log).len(), fetched(&log)), (3, remote.len));
+    assert_eq!(fetched(&log), remote.len);
+    assert_eq!(locked(&log).len(), 3);
 }
 
 #[test]
@@ -90,11 +91,11 @@ fn a_failure_reaches_the_reader_and_is_not_remembered() {
     let (remote, log) = remote(MIB);
     let range = 2 * MIB..2 * MIB + 8;
     let read = || remote.read(range.start, &mut [0; 8], &range).unwrap_err().to_string();
-    let pass = ahead(&remote, std::slice::from_ref(&range), 8 * MIB);
-    assert_eq!(read(), "gone");
-    drop(pass);
     assert_eq!([read(), read()], ["gone"; 2]);
-    assert!(locked(&log).len() >= 2);
+    assert_eq!(locked(&log).len(), 2);
+    let _pass = ahead(&remote, std::slice::from_ref(&range), 8 * MIB);
+    assert_eq!(read(), "gone");
+    assert_eq!(fetched(&log), 2 * (64 << 10) + BLOCK_LEN);
 }
 
 #[test]
