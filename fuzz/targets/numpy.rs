@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| drop(weighbridge_fuzz::numpy(input)));
+weighbridge_fuzz::target!(numpy);

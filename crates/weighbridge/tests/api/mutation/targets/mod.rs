@@ -6,6 +6,7 @@
 
 mod exercise;
 pub mod input;
+pub mod mutate;
 
 use weighbridge::checkpoint::{Checkpoint, Frame, TrainerState};
 use weighbridge::{
