@@ -123,6 +123,14 @@ def sparse_in_envelope() -> bytes:
     return wire.framed(header, bytes(12))
 
 
+def broadcast(files: Mapping[str, bytes], tokens: int = 4, head: int = 2) -> dict[str, bytes]:
+    """A checkpoint whose weights have the shapes that its config claims, from one number."""
+    shapes = wire.llama_shapes(1, tokens, head).items()
+    views = (wire.pickled(name) + wire.view(shape, [0] * len(shape)) for name, shape in shapes)
+    others = {name: files[name] for name in ("config.json", "tokenizer.json")}
+    return others | {"pytorch_model.bin": wire.pytorch(b"}(" + b"".join(views) + b"u")}
+
+
 def claims() -> Iterator[Claim]:
     for kind, what, rule, content in lone_files():
         yield Claim(kind, what, rule, {"claim": content})
@@ -137,7 +145,12 @@ def claims() -> Iterator[Claim]:
     yield Claim("Config", "layers", "arch.missing", wire.llama(num_hidden_layers=MOST), mapped)
     yield Claim("Config", "tokens", "arch.shape", wire.llama(vocab_size=MOST), mapped)
     experts = wire.llama(model_type="mixtral", num_local_experts=MOST)
-    yield Claim("Config", "experts", "arch.shape", experts, mapped)
+    yield Claim("Config", "experts", "tensor.expert_count", experts, mapped)
+    rope = {"rope_type": "llama3"}
+    heads = broadcast(wire.llama(head_dim=1 << 24, rope_scaling=rope), head=1 << 24)
+    yield Claim("Config", "a broadcast head", "arch.head_size", heads, mapped)
+    tokens = broadcast(wire.llama(vocab_size=1 << 22), tokens=1 << 22)
+    yield Claim("Config", "broadcast tokens", "tokenizer.size", tokens, mapped)
     far = text({"pre_tokenizer": {"type": "ByteLevel"}, "model": {"vocab": {"a": MOST}}})
     yield Claim("Tokenizer", "an id", "arch.loss", wire.llama() | {"tokenizer.json": far}, mapped)
     pieces = {"tokenizer.json": b"{}", "tokenizer.model": b"\x0a" + b"\xff" * 5 + b"\x01"}

@@ -9,8 +9,6 @@ from collections.abc import Mapping, Sequence
 import xxhash
 
 Shape = Sequence[int]
-MLP = ["gate", "up", "down"]
-NORMS = ["input", "post_attention"]
 
 
 def words(*numbers: int) -> bytes:
@@ -125,13 +123,19 @@ def pytorch(pickle: bytes, storage: bytes = bytes(4), method: int = zipfile.ZIP_
     return archive({"m/data.pkl": b"\x80\x02" + pickle + b".", "m/data/0": storage}, method)
 
 
+def llama_shapes(layers: int, tokens: int, head: int = 2) -> dict[str, list[int]]:
+    shapes = {"model.embed_tokens.weight": [tokens, 2], "model.norm.weight": [2]}
+    modules = {f"self_attn.{name}_proj": [head, 2] for name in "qkv"}
+    modules |= {"self_attn.o_proj": [2, head]}
+    modules |= {f"mlp.{name}_proj": [2, 2] for name in ("gate", "up", "down")}
+    modules |= {f"{name}_layernorm": [2] for name in ("input", "post_attention")}
+    for layer in range(layers):
+        shapes |= {f"model.layers.{layer}.{name}.weight": modules[name] for name in modules}
+    return shapes
+
+
 def llama(layers: int = 1, tokens: int = 4, **settings: object) -> dict[str, bytes]:
     """A checkpoint's files, with a byte-level tokenizer. `settings` change only its config."""
-    shapes = {"model.embed_tokens.weight": [tokens, 2], "model.norm.weight": [2]}
-    matrices = [f"self_attn.{m}_proj" for m in "qkvo"] + [f"mlp.{m}_proj" for m in MLP]
-    for layer in range(layers):
-        shapes |= {f"model.layers.{layer}.{name}.weight": [2, 2] for name in matrices}
-        shapes |= {f"model.layers.{layer}.{name}_layernorm.weight": [2] for name in NORMS}
     config = {
         "model_type": "llama",
         "vocab_size": tokens,
@@ -147,7 +151,7 @@ def llama(layers: int = 1, tokens: int = 4, **settings: object) -> dict[str, byt
         "merges": [[word[:-1], word[-1]] for word in vocabulary[10:]],
     }
     return {
-        "model.safetensors": safetensors(shapes),
+        "model.safetensors": safetensors(llama_shapes(layers, tokens)),
         "config.json": text(config | settings),
         "tokenizer.json": text({"pre_tokenizer": {"type": "ByteLevel"}, "model": algorithm}),
     }

@@ -2,6 +2,13 @@
 
 use super::config::Config;
 use crate::error::Result;
+use crate::model::limits::{self, Limit};
+
+/// For sizes that size memory too. The weights are no check on them, since a broadcast or
+/// compressed tensor can have any shape.
+fn within(limit: Limit, size: u64) -> Result<u64> {
+    limit.check(size).map(|()| size).map_err(|error| error.in_file(super::config::FILE))
+}
 
 /// The length of an axis, in the config's terms.
 #[derive(Clone, Copy)]
@@ -50,7 +57,7 @@ impl Config {
             Dim::Heads => settings.size("num_attention_heads")?,
             Dim::HeadSize => {
                 let share = self.dim(Dim::Hidden)? / self.dim(Dim::Heads)?;
-                settings.size_or("head_dim", share.max(1))?
+                within(limits::HEAD, settings.size_or("head_dim", share.max(1))?)?
             }
             Dim::Rotary if self.family.rope.may_be_partial() => {
                 (self.dim(Dim::HeadSize)? as f64 * self.rotary_share()?.clamp(0.0, 1.0)) as u64
@@ -65,7 +72,7 @@ impl Config {
                 settings.size_or("intermediate_size", 4 * self.dim(Dim::Hidden)?)?
             }
             Dim::GateAndUp => 2 * self.dim(Dim::FeedForward)?,
-            Dim::Experts => settings.size("num_local_experts")?,
+            Dim::Experts => within(limits::EXPERTS, settings.size("num_local_experts")?)?,
             Dim::ExpertFeedForward => {
                 settings.size_or("moe_intermediate_size", self.dim(Dim::FeedForward)?)?
             }

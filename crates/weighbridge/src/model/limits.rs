@@ -43,11 +43,13 @@ limits! {
     /// GGUF cannot count more.
     SHARDS = 65_535, "files", "a split model", "open.shard_count";
     /// The largest real vocabularies have some 260 thousand tokens.
-    TOKENS = 1 << 22, "tokens", "a vocabulary", "tokenizer.size";
+    TOKENS = 1 << 21, "tokens", "a vocabulary", "tokenizer.size";
     /// Only counted repeats can come near it: a plain character takes some 32 bytes.
     PATTERN = 256, "bytes a character", "a compiled pattern of an adapter", "lora.pattern_size";
     /// Real stacks have a few hundred.
-    EXPERTS = 1 << 12, "experts", "one tensor of a GGUF adapter", "lora.expert_count";
+    EXPERTS = 1 << 12, "experts", "a stack of experts", "tensor.expert_count";
+    /// Real heads have a few hundred. It sizes the rope's tables.
+    HEAD = 1 << 16, "values", "one attention head", "arch.head_size";
     TENSORS_OF_A_SMALL_FILE = 1 << 30, BYTES, "the tensors of a file this small", "open.expansion";
     DENSE_FORM_OF_FEW_BYTES = 1 << 30, BYTES, "the dense form of so few bytes", "tensor.expansion";
 }

@@ -1,5 +1,7 @@
 //! Checks of the values themselves: the rules that they must keep, and signs of damage.
 
+use std::collections::HashSet;
+
 use super::{Verification, with_members};
 use crate::error::{Error, Result};
 use crate::exec::Workers;
@@ -58,12 +60,15 @@ pub(super) fn look_for_damage(
     workers: &Workers,
     found: &mut Verification,
 ) -> Result<()> {
+    let faulty: HashSet<_> =
+        found.faults.iter().filter_map(Error::tensor).map(str::to_owned).collect();
     let (mut readable, mut values) = (Vec::new(), Vec::new());
     for &tensor in
         tensors.iter().filter(|tensor| tensor.holds_floats() && !tensor.layout.is_sparse())
     {
-        let is_faulty = found.faults.iter().any(|fault| fault.tensor() == Some(tensor.name()));
-        if !is_faulty && let Some(decoded) = found.record(Values::of(tensor))? {
+        if !faulty.contains(tensor.name())
+            && let Some(decoded) = found.record(Values::of(tensor))?
+        {
             readable.push(tensor);
             values.push(decoded);
         }

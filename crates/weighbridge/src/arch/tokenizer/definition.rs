@@ -2,6 +2,7 @@
 //! since an allocation for each would be most of a small conversion's time.
 
 use std::borrow::Cow;
+use std::collections::HashSet;
 use std::fmt;
 
 use serde::Deserialize;
@@ -115,8 +116,8 @@ impl<'a> Definition<'a> {
         }
         // These files do not say which tokens are special; transformers' classes have their own.
         let usual = ["<|endoftext|>", "[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"];
-        let named: Vec<_> = special::named_tokens(settings).chain(usual).collect();
-        let special = definition.model.vocab.0.iter().filter(|(text, _)| named.contains(&&**text));
+        let named: HashSet<_> = special::named_tokens(settings).chain(usual).collect();
+        let special = definition.model.vocab.0.iter().filter(|(text, _)| named.contains(&**text));
         definition.added_tokens = special
             .map(|(text, id)| Added { id: *id, content: text.to_string(), special: Some(true) })
             .collect();

@@ -12,7 +12,7 @@ mod splitter;
 mod template;
 mod vocabulary;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use serde_json::Value as Json;
 
@@ -190,7 +190,7 @@ impl Files<'_> {
     fn added(&self) -> Result<impl Iterator<Item = Added>> {
         let (bare, described): (Vec<_>, Vec<_>) =
             self.added_by_settings()?.into_iter().partition(|added| added.special.is_none());
-        let named: Vec<_> = special::named_tokens(self.settings).map(str::to_owned).collect();
+        let named: HashSet<_> = special::named_tokens(self.settings).map(str::to_owned).collect();
         let all = bare.into_iter().chain(self.added_by_definition()).chain(described);
         Ok(all.map(move |added| {
             let special = added.special == Some(true) || named.contains(&added.content);

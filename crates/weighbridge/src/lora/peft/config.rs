@@ -1,13 +1,13 @@
 //! The settings of `adapter_config.json`, as of peft 0.22. Each is implemented, known not to matter
 //! to a merge, or refused.
 
-use regex_lite::{Regex, RegexBuilder};
 use serde_json::{Map, Value as Json};
 
 use super::CONFIG;
+use super::patterns::Patterns;
 use crate::error::{Error, Result};
 use crate::lora::adapter::not_implemented;
-use crate::model::{Model, Notes, limits};
+use crate::model::{Model, Notes};
 
 #[rustfmt::skip]
 const IMPLEMENTED: [&str; 11] = [
@@ -40,7 +40,7 @@ const HARMLESS_STARTS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
 /// A number, and the first of some patterns that overrides it for a module.
 struct ByModule {
     usual: f64,
-    patterns: Vec<(Regex, f64)>,
+    patterns: Patterns,
 }
 
 pub(super) struct Config {
@@ -135,21 +135,6 @@ fn check(name: &str, value: &Json, notes: &mut Notes) -> Result<()> {
     Ok(())
 }
 
-fn compile(pattern: &str) -> Result<Regex> {
-    let whole = format!(r"^(.*\.)?({pattern})$");
-    let mut builder = RegexBuilder::new(&whole);
-    builder.size_limit(whole.len() * limits::PATTERN.most as usize).build().map_err(|_| {
-        // The error has no kind, so only a second try tells a bad pattern from a large one.
-        match builder.size_limit(16 << 20).build() {
-            Ok(_) => limits::PATTERN.refusal(),
-            Err(error) => Error::malformed(
-                "lora.config",
-                format!("cannot use the pattern '{pattern}': {error}"),
-            ),
-        }
-    })
-}
-
 impl ByModule {
     fn new(settings: &Map<String, Json>, usual: &str, patterns: &str) -> Result<Self> {
         let fault = |name, message: String| Error::malformed("lora.config", message).at_key(name);
@@ -161,18 +146,20 @@ impl ByModule {
             Json::Null => None,
             other => return Err(fault(patterns, format!("{other} is no table of patterns"))),
         };
-        let entries = entries.into_iter().flatten().map(|(pattern, value)| {
-            let regex = compile(pattern).map_err(|error| error.at_key(patterns))?;
-            Ok((regex, number(patterns, value)?))
-        });
+        let mut found = Patterns::default();
+        for (pattern, value) in entries.into_iter().flatten() {
+            found
+                .push(pattern, number(patterns, value)?)
+                .map_err(|error| error.at_key(patterns))?;
+        }
         Ok(Self {
             // Both default to 8 in peft.
             usual: settings.get(usual).map_or(Ok(8.0), |value| number(usual, value))?,
-            patterns: entries.collect::<Result<_>>()?,
+            patterns: found,
         })
     }
 
     fn of(&self, module: &str) -> f64 {
-        self.patterns.iter().find(|row| row.0.is_match(module)).map_or(self.usual, |row| row.1)
+        self.patterns.find(module).unwrap_or(self.usual)
     }
 }

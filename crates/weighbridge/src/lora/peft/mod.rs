@@ -1,6 +1,7 @@
 //! PEFT's adapters: `adapter_config.json`, and tensors named after the modules that they change.
 
 mod config;
+mod patterns;
 
 use indexmap::IndexMap;
 
