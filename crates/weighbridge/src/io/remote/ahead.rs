@@ -4,13 +4,16 @@
 //! their last. Neighbours share a request. Only a window of blocks may take memory, but requests go
 //! out for twice as many: a reply then waits in its socket, and its latency has passed when there
 //! is room. A block that a reader waits for always has room, so no forecast can hang a pass.
+//!
+//! A server that serves few replies at once may give every turn to those that wait. So once a reader
+//! has starved, no reply waits: a request goes out when its first block has room, and is read whole.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::io::Read;
 use std::ops::Range;
 use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError, Weak};
 use std::thread::{self, Thread};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::{Remote, Watch, locked};
 use crate::error::{Error, Result};
@@ -22,6 +25,7 @@ const MOST_CONNECTIONS: usize = 24;
 /// Requests that may still grow: one for each input that a pass reads in step with the others.
 const MOST_GROWING: usize = 4;
 const WATCH_PERIOD: Duration = Duration::from_millis(200);
+const STARVED_AFTER: Duration = Duration::from_secs(2);
 
 /// A range that a pass reads before its progress comes to `until`.
 pub(crate) struct Need {
@@ -52,6 +56,7 @@ struct Shared {
 struct State {
     /// The blocks numbered below this may take memory.
     admitted: u64,
+    has_starved: bool,
     queue: VecDeque<Request>,
     connections: usize,
     /// The threads that wait for room, by the number of their next block.
@@ -180,6 +185,11 @@ impl State {
             first.remove().unpark();
         }
     }
+
+    fn starve(&mut self) {
+        self.has_starved = true;
+        std::mem::take(&mut self.parked).into_values().for_each(|thread| thread.unpark());
+    }
 }
 
 impl Shared {
@@ -205,9 +215,21 @@ impl Shared {
             return Ok(());
         }
         let start_of = |at: usize| (first + at as u64).saturating_mul(BLOCK_LEN).min(remote.len);
-        let mut reply = remote.ranged.read_range(start_of(0)..start_of(blocks.len()))?;
+        let ask = || remote.ranged.read_range(start_of(0)..start_of(blocks.len()));
+        let may_ask_early = !locked(&self.state).has_starved;
+        let early = may_ask_early.then(ask).transpose()?;
+        let mut reply = match early.filter(|_| self.wait_for_room(blocks[0].0, true)) {
+            Some(reply) => reply,
+            None => {
+                self.wait_for_room(blocks[0].0, false);
+                if !is_needed_from(0) {
+                    return Ok(());
+                }
+                ask()?
+            }
+        };
         for (at, (number, block)) in blocks.iter().enumerate() {
-            self.wait_for_room(*number);
+            self.wait_for_room(*number, true);
             if !is_needed_from(at) {
                 break;
             }
@@ -219,11 +241,12 @@ impl Shared {
         Ok(())
     }
 
-    fn wait_for_room(&self, number: u64) {
+    /// Whether block `number` has room. Who `holds_reply` waits only until a reader starves.
+    fn wait_for_room(&self, number: u64, holds_reply: bool) -> bool {
         loop {
             let mut state = locked(&self.state);
-            if number < state.admitted {
-                return;
+            if number < state.admitted || (holds_reply && state.has_starved) {
+                return number < state.admitted;
             }
             state.parked.insert(number, thread::current());
             drop(state);
@@ -242,12 +265,16 @@ impl Shared {
 
 impl Block {
     pub(super) fn wait(&self) -> Result<&[u8]> {
+        let start = Instant::now();
         loop {
             if let Some(bytes) = self.bytes.get() {
                 return bytes.as_deref().map_err(Error::restated);
             }
             let mut state = locked(&self.shared.state);
             state.admit(self.number + 1);
+            if !state.has_starved && start.elapsed() >= STARVED_AFTER {
+                state.starve();
+            }
             let is_empty = |_: &mut State| self.bytes.get().is_none();
             let waited = self.shared.arrived.wait_timeout_while(state, WATCH_PERIOD, is_empty);
             let (state, wait) = waited.unwrap_or_else(PoisonError::into_inner);
