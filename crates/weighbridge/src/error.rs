@@ -161,7 +161,7 @@ impl Error {
 
     /// Names the file, unless a lower layer already has.
     pub(crate) fn in_file(mut self, file: impl fmt::Display) -> Self {
-        self.0.file.get_or_insert_with(|| file.to_string());
+        self.0.file.get_or_insert_with(|| without_secrets(file.to_string()));
         self
     }
 
@@ -269,4 +269,12 @@ pub fn escape(text: &str) -> Cow<'_, str> {
         }
     }
     Cow::Owned(escaped)
+}
+
+/// A web address may be given where only a path is taken. It loses its login and its query.
+fn without_secrets(file: String) -> String {
+    let Some((scheme @ ("http" | "https"), rest)) = file.split_once("://") else { return file };
+    let rest = rest.split('?').next().unwrap_or_default();
+    let (authority, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
+    format!("{scheme}://{}{path}", authority.rsplit('@').next().unwrap_or_default())
 }

@@ -155,7 +155,9 @@ impl Fingerprint {
         if let Some(version) = source.version() {
             // One commit, or one date, is that of many files.
             self.describe((source.to_string(), version));
-            return Ok(());
+            if !source.as_remote().is_some_and(|remote| remote.may_share_name()) {
+                return Ok(());
+            }
         } else if let Some(file) = source.file() {
             match source.path().and_then(cached_blob) {
                 Some(digest) => self.describe(digest),

@@ -7,6 +7,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use base64::Engine as _;
 use ureq::http::{HeaderValue, Method, Request, Response, Uri, header::AUTHORIZATION};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 use ureq::{Agent, Body};
@@ -92,7 +93,8 @@ impl Http {
     ) -> Attempt<(Reply, Uri)> {
         for _ in 0..=MOST_REDIRECTS {
             let token = bearer.filter(|bearer| origin(&bearer.home) == origin(&uri));
-            let token = token.map(|bearer| format!("Bearer {}", bearer.token));
+            let token =
+                token.map(|bearer| format!("Bearer {}", bearer.token)).or_else(|| basic(&uri));
             let token = token.as_deref().map(|token| (AUTHORIZATION.as_str(), token));
             let all = Vec::from_iter(headers.iter().copied().chain(token));
             let reply = self.send(&method, &uri, &all, None)?;
@@ -161,14 +163,28 @@ pub(crate) fn header<'a>(reply: &'a Reply, name: &str) -> Option<&'a str> {
     reply.headers().get(name)?.to_str().ok()
 }
 
-/// Scheme, host and port. `None` unless the scheme is HTTP's.
+/// Scheme, host and port. `None` unless the scheme is HTTP's and any port is a number.
 pub(crate) fn origin(uri: &Uri) -> Option<(&str, String, u16)> {
     let usual_port = match uri.scheme_str()? {
         "http" => 80,
         "https" => 443,
         _ => return None,
     };
-    Some((uri.scheme_str()?, uri.host()?.to_lowercase(), uri.port_u16().unwrap_or(usual_port)))
+    // A password with a `/` in it leaves its start where the port should be.
+    let host = uri.host()?;
+    let port = match uri.authority()?.as_str().rsplit('@').next()?.strip_prefix(host)? {
+        "" | ":" => usual_port,
+        _ => uri.port_u16()?,
+    };
+    Some((uri.scheme_str()?, host.to_lowercase(), port))
+}
+
+/// The authorization for an address's user and password. `ureq` would leave their escapes in.
+fn basic(uri: &Uri) -> Option<String> {
+    let (login, _) = uri.authority()?.as_str().rsplit_once('@')?;
+    let (user, password) = login.split_once(':').unwrap_or((login, ""));
+    let login = Vec::from_iter(percent_encoding::percent_decode_str(&format!("{user}:{password}")));
+    Some(format!("Basic {}", base64::engine::general_purpose::STANDARD.encode(login)))
 }
 
 /// An address without its user, password, query and fragment.

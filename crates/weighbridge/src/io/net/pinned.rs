@@ -29,6 +29,11 @@ pub(crate) type Listener = Arc<dyn Fn(&str, u64, u64) -> Result<()> + Send + Syn
 pub(crate) trait Origin: Send + Sync + 'static {
     /// One `GET`. The reply is a success, or says that the range cannot be served.
     fn get(&self, headers: Headers) -> Attempt<Reply>;
+
+    /// A query is never shown, since it may be a signature. But it may also choose the file.
+    fn has_query(&self) -> bool {
+        false
+    }
 }
 
 /// What is known of a file before it is asked for.
@@ -137,6 +142,9 @@ impl Pinned {
                 .find_map(|name| Some((name, bare(header(&reply, name)?).to_owned())))
                 .filter(|_| may_change);
             if reply.status() == 416 {
+                if self.len.is_some_and(|len| len > 0) {
+                    return Err(unexpected("it refuses a range that the file has").into());
+                }
                 self.len = Some(0);
                 return Ok(Vec::new());
             }
@@ -173,17 +181,18 @@ impl Pinned {
         if header(&reply, "content-encoding").is_some_and(|encoding| encoding != "identity") {
             return Err(unexpected("it is compressed for transport, which was not asked for"));
         }
-        if reply.status() == 200 {
+        let (range, len) = (stated_range(&reply), stated_len(&reply));
+        // Some servers send a range under the status of a whole file.
+        let is_all = |range: &Range<u64>| len == body_len(&reply).or(Some(range.end - range.start));
+        if reply.status() == 200 && range.as_ref().is_none_or(is_all) {
             return Ok(Content::Whole(reply.into_body().into_reader()));
         }
-        let range = || {
-            let (first, rest) =
-                header(&reply, "content-range")?.strip_prefix("bytes ")?.split_once('-')?;
-            let last: u64 = rest.split_once('/')?.0.parse().ok()?;
-            let fits = (asked.start..asked.end.min(stated_len(&reply)?)).contains(&last);
-            (first.parse() == Ok(asked.start) && fits).then(|| asked.start..last + 1)
+        let fits = |range: &Range<u64>| {
+            range.start == asked.start
+                && len.is_some_and(|len| range.end <= asked.end.min(len))
+                && body_len(&reply).is_none_or(|len| len == range.end - range.start)
         };
-        let range = range().ok_or_else(|| unexpected("it is not the range that was asked for"))?;
+        let range = range.filter(fits).ok_or_else(other_range)?;
         Ok(Content::Range(range, reply.into_body().into_reader()))
     }
 
@@ -234,6 +243,10 @@ impl Ranged for Pinned {
         reader.connect()?;
         Ok(Box::new(reader))
     }
+
+    fn may_share_name(&self) -> bool {
+        self.origin.has_query()
+    }
 }
 
 /// Reads a range, and asks for the rest of it whenever a reply stops short.
@@ -276,8 +289,7 @@ impl Resuming<'_> {
                     // A connection that brings something earns a fresh set of tries.
                     (self.left.start, self.tries) = (self.left.start + len as u64, Tries::midway());
                     if self.left.start == *end {
-                        // Seeing the end is what leaves the connection to the pool.
-                        let _ = body.read(&mut [0]);
+                        expect_end(body)?;
                         self.body = None;
                     }
                     return Ok(len);
@@ -300,16 +312,32 @@ impl Read for Resuming<'_> {
 
 /// The length of the whole file.
 fn stated_len(reply: &Reply) -> Option<u64> {
-    match reply.status().as_u16() {
-        200 => header(reply, "content-length")?.parse().ok(),
-        _ => header(reply, "content-range")?.rsplit_once('/')?.1.parse().ok(),
+    match header(reply, "content-range") {
+        Some(range) => range.rsplit_once('/')?.1.parse().ok(),
+        None => body_len(reply).filter(|_| reply.status() == 200),
     }
+}
+
+/// It is never empty.
+fn stated_range(reply: &Reply) -> Option<Range<u64>> {
+    let (first, rest) = header(reply, "content-range")?.strip_prefix("bytes ")?.split_once('-')?;
+    let last: u64 = rest.split_once('/')?.0.parse().ok()?;
+    Some(first.parse().ok()?..last.checked_add(1)?).filter(|range| !range.is_empty())
+}
+
+fn body_len(reply: &Reply) -> Option<u64> {
+    header(reply, "content-length")?.parse().ok()
+}
+
+/// Seeing the end is also what leaves the connection to the pool.
+fn expect_end(body: &mut BodyReader<'static>) -> Result<()> {
+    if matches!(body.read(&mut [0]), Ok(1)) { Err(other_range()) } else { Ok(()) }
 }
 
 fn read_small(mut body: BodyReader<'static>, len: u64) -> Attempt<Vec<u8>> {
     let mut bytes = vec![0; len as usize];
     body.read_exact(&mut bytes).map_err(cut)?;
-    let _ = body.read(&mut [0]);
+    expect_end(&mut body)?;
     Ok(bytes)
 }
 
@@ -319,6 +347,10 @@ fn bare(tag: &str) -> &str {
 
 fn cut(cause: impl std::fmt::Display) -> Failure {
     Failure::passing(format!("the reply was cut: {cause}"))
+}
+
+fn other_range() -> Error {
+    unexpected("it is not the range that was asked for")
 }
 
 fn changed() -> Error {

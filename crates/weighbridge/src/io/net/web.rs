@@ -55,6 +55,10 @@ impl Origin for WebFile {
             }
         })
     }
+
+    fn has_query(&self) -> bool {
+        self.uri.query().is_some()
+    }
 }
 
 /// One segment of a path, with all but the unreserved characters escaped.

@@ -31,6 +31,11 @@ pub(crate) trait Ranged: Send + Sync {
     /// Asks for a range that is not empty, and waits for the reply to begin. The reader yields
     /// exactly that range, or fails.
     fn read_range(&self, range: Range<u64>) -> Result<Box<dyn Read + '_>>;
+
+    /// Whether other files may be shown under the same name.
+    fn may_share_name(&self) -> bool {
+        false
+    }
 }
 
 pub(crate) struct Remote {
@@ -63,6 +68,10 @@ impl Remote {
     /// Whether this process has any open. If not, no pass need work out what it will read.
     pub(crate) fn any_is_open() -> bool {
         OPEN.load(Ordering::Relaxed) > 0
+    }
+
+    pub(crate) fn may_share_name(&self) -> bool {
+        self.ranged.may_share_name()
     }
 
     /// Fills `buffer` from `offset`. The rest of `extent`, which holds that range, may follow.
