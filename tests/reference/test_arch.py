@@ -111,7 +111,11 @@ def reference_output(family, folder, output, outtype):
 def assert_same_file(ours, theirs):
     (our_keys, our_tensors), (their_keys, their_tensors) = read_gguf(ours), read_gguf(theirs)
     assert list(our_tensors) == list(their_tensors)
-    assert [name for name in our_tensors if our_tensors[name] != their_tensors[name]] == []
+    for name in [name for name in our_tensors if our_tensors[name] != their_tensors[name]]:
+        # torch's exp is not always rounded correctly, and depends on the processor.
+        assert name.endswith(".ssm_a")
+        rates = [np.frombuffer(side[name][2], np.float32) for side in (our_tensors, their_tensors)]
+        np.testing.assert_array_max_ulp(*rates)
     assert our_keys.keys() - their_keys.keys() <= OUR_OWN_KEYS
     for name in their_keys:
         assert our_keys.get(name) == their_keys[name], name

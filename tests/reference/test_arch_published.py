@@ -54,9 +54,10 @@ def layer_like(weights, layer, prefix):
 
 def append_draft(folder):
     layers = config_of(folder)["num_hidden_layers"]
-    prefix, vocabulary = f"model.layers.{layers}.", (tiny.SIZES["vocab_size"], HIDDEN)
-    shapes = {"enorm": (HIDDEN,), "hnorm": (HIDDEN,), "shared_head.norm": (HIDDEN,)}
-    shapes["eh_proj"] = (HIDDEN, 2 * HIDDEN)
+    hidden = config_of(folder)["hidden_size"]
+    prefix, vocabulary = f"model.layers.{layers}.", (tiny.SIZES["vocab_size"], hidden)
+    shapes = {"enorm": (hidden,), "hnorm": (hidden,), "shared_head.norm": (hidden,)}
+    shapes["eh_proj"] = (hidden, 2 * hidden)
     shapes |= {"embed_tokens": vocabulary, "shared_head.head": vocabulary}
     own = {f"{prefix}{name}.weight": noise(*shape) + len(name) for name, shape in shapes.items()}
     edit_weights(folder, lambda old: old | layer_like(old, layers - 1, prefix) | own)
@@ -137,6 +138,12 @@ def gemma(folder):
     wrap(folder, "Gemma4", "gemma4", "model.embed_audio.embedding_projection.weight", INNER)
 
 
+def unified_gemma(folder):
+    edit_json(folder / "config.json", model_type="gemma4_unified_text")
+    edit_json(folder / "generation_config.json", suppress_tokens=[5, 7])
+    wrap(folder, "Gemma4Unified", "gemma4_unified", "model.embed_vision.pos_embedding", INNER)
+
+
 # The family, its settings, and what makes its folder like a published one.
 LAYOUTS = {
     "mistral-small": ("mistral", {"tokenizer": "tekken"}, mistral_small),
@@ -146,6 +153,7 @@ LAYOUTS = {
     "qwen35": ("qwen35", {"tie_word_embeddings": True}, qwen),
     "qwen35moe": ("qwen35moe", {"save": FUSED}, qwen),
     "gemma4": ("gemma4", {}, gemma),
+    "gemma4-unified": ("gemma4", {"hidden_size_per_layer_input": 0}, unified_gemma),
 }
 
 
@@ -202,6 +210,8 @@ MIXED = {
 @pytest.mark.parametrize("family", MIXED)
 def test_mixes_equal_llama_quantize(weigh, tmp_path, family):
     folder = build(family, tmp_path / "model", **MIXED[family])
+    if family == "glm4moe":
+        append_draft(folder)
     weigh("convert", folder, plain := tmp_path / "plain.gguf")
     (text := tmp_path / "text.txt").write_text("\n".join(tiny.CORPUS[:60]))
     matrix = tmp_path / "imatrix.gguf"

@@ -13,9 +13,10 @@ use crate::model::Model;
 pub(super) const FILE: &str = "config.json";
 pub(super) const FULL: &str = "full_attention";
 /// Wrappers, and the text model that each has if its config names none.
-const TEXT_MODELS: [(&str, &str); 5] = [
+const TEXT_MODELS: [(&str, &str); 6] = [
     ("gemma3", "gemma3_text"),
     ("gemma4", "gemma4_text"),
+    ("gemma4_unified", "gemma4_unified_text"),
     ("mistral3", "mistral"),
     ("qwen3_5", "qwen3_5_text"),
     ("qwen3_5_moe", "qwen3_5_moe_text"),

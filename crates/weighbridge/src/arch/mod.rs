@@ -214,7 +214,7 @@ fn keys_not_rebuilt<'a>(metadata: &'a Metadata, config: &Config) -> Result<Vec<&
     let is_rebuilt = |key: &str| {
         rebuilt.get(key).is_some()
             || implied.contains(&key)
-            || key.starts_with("tokenizer.")
+            || (key.starts_with("tokenizer.") && key != tokenizer::SUPPRESSED)
             || key.ends_with(pooling::KEY)
     };
     Ok(metadata.iter().map(|(key, _)| key).filter(|key| !is_rebuilt(key)).collect())

@@ -60,7 +60,7 @@ fn own_settings(model_type: &str) -> Json {
             "linear_num_key_heads": 2, "linear_num_value_heads": 6, "partial_rotary_factor": 1,
             "moe_intermediate_size": 6, "shared_expert_intermediate_size": 5,
         }),
-        "gemma4_text" => json!({
+        "gemma4_text" | "gemma4_unified_text" => json!({
             "num_hidden_layers": 3, "num_kv_shared_layers": 1,
             "layer_types": ["sliding_attention", "full_attention", "full_attention"],
             "global_head_dim": 8, "hidden_size_per_layer_input": 3, "enable_moe_block": true,
@@ -259,6 +259,55 @@ fn the_way_back_lists_the_keys_that_it_drops() {
         back.notes(),
         ["not carried into a checkpoint: general.name, general.size_label, llama.logit_scale"]
     );
+}
+
+#[test]
+fn the_way_back_refuses_keys_that_no_config_gives() {
+    use crate::model::{Array, Value};
+    let cases: [(_, _, Value); 7] = [
+        ("granite", "granite.rope.scaling.finetuned", false.into()),
+        ("deepseek_v2", "deepseek2.expert_weights_norm", true.into()),
+        ("deepseek_v3", "deepseek2.nextn_predict_layers", 1_u32.into()),
+        ("glm4_moe", "glm4moe.expert_gating_func", 1_u32.into()),
+        ("gemma4_text", "gemma4.rope.scaling.factor", 2.0_f32.into()),
+        ("gemma4_text", "gemma4.feed_forward_length", Array::from_iter([12, 6, 12_i32]).into()),
+        (
+            "gemma4_text",
+            "gemma4.attention.sliding_window_pattern",
+            Array::from_iter([true; 3]).into(),
+        ),
+    ];
+    for (model_type, key, value) in cases {
+        let mut mapped = to_gguf(checkpoint(model_type, json!({})), &Options::default()).unwrap();
+        mapped.metadata.set(key, value);
+        let error = from_gguf(mapped, &Options::default()).unwrap_err();
+        assert!(error.rule() == Some("arch.key") && error.to_string().contains(key), "{error}");
+    }
+}
+
+#[test]
+fn groups_of_experts_are_written_only_where_they_narrow_the_choice() {
+    let groups = |model_type, changes| {
+        let mapped = to_gguf(checkpoint(model_type, changes), &Options::default()).unwrap();
+        mapped.metadata.unsigned("deepseek2.expert_group_count")
+    };
+    assert_eq!(groups("deepseek_v3", json!({})), Some(3));
+    assert_eq!(groups("deepseek_v3", json!({"topk_group": 3})), None);
+    assert_eq!(groups("deepseek_v2", json!({"topk_method": "greedy"})), None);
+}
+
+#[test]
+fn an_adapter_does_not_cross_regrouped_heads() {
+    let cases = [
+        ("deepseek_v3", "layers.0.self_attn.kv_b_proj.weight"),
+        ("qwen3_5_text", "layers.0.linear_attn.out_proj.weight"),
+    ];
+    for (model_type, name) in cases {
+        let model = checkpoint(model_type, json!({}));
+        let (places, rows) = (Places::of(&model).unwrap(), model.tensor(&format!("model.{name}")));
+        let crossed = places.of_hugging_face(name).unwrap().0.reorder(rows.unwrap(), true);
+        assert_eq!(crossed.unwrap_err().rule(), Some("lora.target"));
+    }
 }
 
 #[test]

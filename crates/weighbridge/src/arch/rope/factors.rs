@@ -28,10 +28,10 @@ fn vector(name: &str, values: &[f32]) -> Result<Tensor> {
 
 pub(super) fn write_llama3(config: &Config, rope: &Settings, base: f64) -> Result<Vec<Tensor>> {
     let bands = Bands {
-        factor: positive(&rope, "factor", Some(8.0))?,
-        low: positive(&rope, "low_freq_factor", Some(1.0))?,
-        high: positive(&rope, "high_freq_factor", Some(4.0))?,
-        context: original_context(config, &rope)?.into(),
+        factor: positive(rope, "factor", Some(8.0))?,
+        low: positive(rope, "low_freq_factor", Some(1.0))?,
+        high: positive(rope, "high_freq_factor", Some(4.0))?,
+        context: original_context(config, rope)?.into(),
     };
     Ok(vec![vector(DIVISORS, &bands.divisors(base, config.dim(Dim::Rotary)?))?])
 }

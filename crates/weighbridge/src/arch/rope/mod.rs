@@ -182,7 +182,8 @@ fn read_proportional(model: &Model, keys: KeyReader, config: &mut Config, base: 
             "partial_rotary_factor": factors::read_proportional(model, config)?,
         },
         "sliding_attention": {
-            "rope_type": "default", "rope_theta": keys.real(SLIDING_BASE_KEY)?.unwrap_or(USUAL_BASE),
+            "rope_type": "default",
+            "rope_theta": keys.real(SLIDING_BASE_KEY)?.unwrap_or(USUAL_BASE),
         },
     });
     config.settings.set("rope_parameters", ropes);

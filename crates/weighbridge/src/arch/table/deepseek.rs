@@ -1,4 +1,4 @@
-//! DeepSeek V2 and V3, with their latent attention, and GLM-4.5, which routes to experts as V3 does.
+//! DeepSeek V2 and V3, with their latent attention, and GLM-4.5, which routes as V3 does.
 
 use super::shared::*;
 use crate::arch::config::{Config, bad_setting};

@@ -153,7 +153,7 @@ pub(super) const GEMMA4: Family = Family {
         ],
         EXPERT_KEYS,
     ],
-    fixed: &[GEMMA_GELU, ("use_bidirectional_attention", r#"[null, "vision"]"#)],
+    fixed: &[GEMMA_GELU, ("use_bidirectional_attention", r#"[null, false, "vision"]"#)],
     rope: Rope::Proportional,
     dialect: Dialect::Gemma4,
     assumed: r#"{"hidden_size_per_layer_input": 0}"#,
@@ -161,6 +161,18 @@ pub(super) const GEMMA4: Family = Family {
     write,
     read,
     ..DECODER
+};
+
+/// The text model of the wrapper that has no vision or audio encoder.
+pub(super) const GEMMA4_UNIFIED: Family = Family {
+    model_type: "gemma4_unified_text",
+    classes: &["Gemma4UnifiedForCausalLM"],
+    defaults: r#"{"vocab_size": 262144, "hidden_size": 2304, "intermediate_size": 9216,
+        "num_hidden_layers": 30, "num_attention_heads": 8, "num_key_value_heads": 4,
+        "head_dim": 256, "global_head_dim": 512, "max_position_embeddings": 262144,
+        "rms_norm_eps": 1e-6, "tie_word_embeddings": true, "sliding_window": 1024,
+        "num_kv_shared_layers": 0}"#,
+    ..GEMMA4
 };
 
 fn complete(config: &mut Config) -> Result<()> {

@@ -1,4 +1,4 @@
-//! The supported architectures. A new one is a [`Family`] in a file here and a line in [`FAMILIES`].
+//! The supported architectures. A new one is a [`Family`] here and a line in [`FAMILIES`].
 //!
 //! Names and keys are llama.cpp's; the defaults are those of transformers' config classes.
 
@@ -32,6 +32,7 @@ pub(super) const FAMILIES: &[&Family] = &[
     &gemma::GEMMA2,
     &gemma::GEMMA3,
     &gemma4::GEMMA4,
+    &gemma4::GEMMA4_UNIFIED,
     &deepseek::DEEPSEEK_V2,
     &deepseek::DEEPSEEK_V3,
     &deepseek::GLM4_MOE,

@@ -39,6 +39,7 @@ const MERGES: &str = "tokenizer.ggml.merges";
 const SPACE_PREFIX: &str = "tokenizer.ggml.add_space_prefix";
 const PREPEND_SCHEME: &str = "tokenizer.ggml.metaspace.prepend_scheme";
 const CLEAN_SPACES: &str = "tokenizer.ggml.clean_spaces";
+pub(super) const SUPPRESSED: &str = "tokenizer.ggml.suppress_tokens";
 const NFC: &str = "tokenizer.ggml.normalizer.nfc";
 const LOWERCASE: &str = "tokenizer.ggml.normalizer.lowercase";
 const STRIP_ACCENTS: &str = "tokenizer.ggml.normalizer.strip_accents";

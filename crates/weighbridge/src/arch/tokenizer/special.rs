@@ -9,7 +9,7 @@ use crate::arch::config::{Config, Settings};
 use crate::arch::family::Dialect;
 use crate::arch::losses::Losses;
 use crate::error::Result;
-use crate::model::Metadata;
+use crate::model::{Array, Metadata, Model};
 
 /// A role as transformers abbreviates it, as GGUF spells it (misspelling included), and BERT's
 /// token for it.
@@ -145,6 +145,10 @@ pub(super) fn write(
         }
     }
 
+    if config.family.dialect == Dialect::Gemma4 {
+        write_suppressed(files.model, metadata);
+    }
+
     // Always written, since llama.cpp's defaults depend on the pre-tokenizer's name.
     let has_definition = files.model.side_file(super::DEFINITION).is_some();
     let usually = [kind != Kind::ByteLevel, kind == Kind::WordPiece];
@@ -168,4 +172,13 @@ pub(super) fn write(
         metadata.set(&add_key("sep"), adds);
     }
     Ok(())
+}
+
+/// The tokens that are never to be sampled. A file that cannot be read is warned of elsewhere.
+fn write_suppressed(model: &Model, metadata: &mut Metadata) {
+    let generation = Settings::read(model, "generation_config.json").unwrap_or_default();
+    let ids = generation.get("suppress_tokens").cloned().map(serde_json::from_value::<Vec<i32>>);
+    if let Some(ids) = ids.and_then(Result::ok).filter(|ids| !ids.is_empty()) {
+        metadata.set(super::SUPPRESSED, Array::from_iter(ids));
+    }
 }
