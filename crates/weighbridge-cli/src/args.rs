@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use clap::Args;
-use weighbridge::{Model, Workers};
+use weighbridge::{ConvertOptions, Model, Workers};
 use wildmatch::WildMatch;
 
 use crate::console::Console;
@@ -34,6 +34,27 @@ pub(crate) fn name_filter(pattern: Option<&str>) -> impl Fn(&str) -> bool {
     let pattern = pattern.unwrap_or("");
     let wildcard = pattern.contains(['*', '?']).then(|| WildMatch::new(pattern));
     move |name| wildcard.as_ref().map_or_else(|| name.contains(pattern), |glob| glob.matches(name))
+}
+
+#[derive(Args)]
+pub(crate) struct OutputArgs {
+    /// Replace an existing output
+    #[arg(long)]
+    force: bool,
+
+    /// Do not wait until the output is on the disk
+    #[arg(long)]
+    no_sync: bool,
+
+    /// Print the summary as JSON
+    #[arg(long)]
+    pub(crate) json: bool,
+}
+
+impl OutputArgs {
+    pub(crate) fn options(&self) -> ConvertOptions {
+        ConvertOptions::new().force(self.force).sync(!self.no_sync)
+    }
 }
 
 #[derive(Args)]

@@ -10,9 +10,9 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use clap::Args;
-use weighbridge::{ConvertOptions, EmbedType, Format, Plan, SetPlan, Type};
+use weighbridge::{ConvertOptions, EmbedType, Format, Plan, Report, SetPlan, Type};
 
-use crate::args::{self, SOURCE_HELP, WorkerArgs};
+use crate::args::{self, OutputArgs, SOURCE_HELP, WorkerArgs};
 use crate::console::{Console, binary_stdout};
 use crate::failure::{Answer, Failure, Outcome};
 use crate::units;
@@ -100,17 +100,8 @@ pub(crate) struct Convert {
     #[arg(long)]
     verify: bool,
 
-    /// Replace an existing DST
-    #[arg(long)]
-    force: bool,
-
-    /// Do not wait until the output is on the disk
-    #[arg(long)]
-    no_sync: bool,
-
-    /// Print the summary as JSON
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    output: OutputArgs,
 
     #[command(flatten)]
     quant: quant::QuantArgs,
@@ -132,7 +123,7 @@ impl Convert {
         let options =
             given(self.options(console), self.quant.quantization()?, ConvertOptions::quant);
         let is_piped = self.destination == Path::new("-");
-        if is_piped && (self.format.is_none() || (self.json && !self.dry_run)) {
+        if is_piped && (self.format.is_none() || (self.output.json && !self.dry_run)) {
             return Err(Failure::usage("writing to standard output needs --format, and no --json"));
         }
         if self.jobs.is_given() && (is_piped || set::is_asked(&self.destination, &self.quant.quant))
@@ -151,7 +142,7 @@ impl Convert {
         let mixes = &self.quant.quant;
         if set::is_asked(&self.destination, mixes) {
             let (dry_run, json, is_weighted) =
-                (self.dry_run, self.json, self.quant.imatrix.is_some());
+                (self.dry_run, self.output.json, self.quant.imatrix.is_some());
             let plan = SetPlan::new(&model, &self.destination, mixes, &options)?;
             return set::Set { mixes, is_weighted, dry_run, json, started }.run(plan, console);
         }
@@ -161,9 +152,12 @@ impl Convert {
                 console.notes(report.notes());
                 report
             }
-            _ => self.plan_and_run(Plan::new(&model, &self.destination, &options)?, console)?,
+            _ => {
+                let plan = Plan::new(&model, &self.destination, &options)?;
+                run_plan(plan, self.dry_run, |plan| self.jobs.run(plan), console)?
+            }
         };
-        match (self.json, self.dry_run) {
+        match (self.output.json, self.dry_run) {
             (true, _) => console.json(&summary::json(&report, self.dry_run)),
             (false, true) => console.print(&summary::plan(&report)),
             (false, false) => {
@@ -175,29 +169,17 @@ impl Convert {
         Ok(Answer::Yes)
     }
 
-    fn plan_and_run(&self, plan: Plan, console: &Console) -> Outcome<weighbridge::Report> {
-        console.notes(plan.report().notes());
-        if self.dry_run {
-            return Ok(plan.report().clone());
-        }
-        let told = plan.report().notes().len();
-        console.stop_cleanly_on_interrupt()?;
-        let report = self.jobs.run(plan)?;
-        console.notes(&report.notes()[told..]);
-        Ok(report)
-    }
-
     fn options(&self, console: &Console) -> ConvertOptions {
-        let mut options = ConvertOptions::new()
+        let mut options = self
+            .output
+            .options()
             .raw(self.raw)
             .compress(self.compress)
             .append(self.append)
             .wrap(self.wrap)
             .envelope(!self.no_envelope)
             .verify(self.verify)
-            .force(self.force)
             .resume(self.jobs.resume)
-            .sync(!self.no_sync)
             .workers(self.workers.workers(console));
         options = self.allow_loss.iter().fold(options, ConvertOptions::allow_loss);
         options = given(options, self.pre_tokenizer.as_ref(), ConvertOptions::pre_tokenizer);
@@ -209,6 +191,24 @@ impl Convert {
         options = given(options, self.align, ConvertOptions::align);
         options
     }
+}
+
+/// Prints the plan's notes and, unless it is a dry run, has `run` carry it out and prints the rest.
+pub(super) fn run_plan(
+    plan: Plan,
+    dry_run: bool,
+    run: impl FnOnce(Plan) -> weighbridge::Result<Report>,
+    console: &Console,
+) -> Outcome<Report> {
+    console.notes(plan.report().notes());
+    if dry_run {
+        return Ok(plan.report().clone());
+    }
+    let told = plan.report().notes().len();
+    console.stop_cleanly_on_interrupt()?;
+    let report = run(plan)?;
+    console.notes(&report.notes()[told..]);
+    Ok(report)
 }
 
 /// Sets an option if its flag was given.

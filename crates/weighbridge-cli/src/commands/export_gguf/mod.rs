@@ -7,10 +7,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use clap::Args;
-use weighbridge::{ConvertOptions, Format, Lora, Model, Plan, Ptqtp, Type};
+use weighbridge::{Format, Lora, Model, Plan, Ptqtp, Type};
 
 use self::memory::MemoryWatch;
-use crate::args::{self, WorkerArgs};
+use super::convert;
+use crate::args::{self, OutputArgs, WorkerArgs};
 use crate::console::Console;
 use crate::failure::{Answer, Failure, Outcome};
 
@@ -71,17 +72,8 @@ pub(crate) struct ExportGguf {
     #[arg(long)]
     dry_run: bool,
 
-    /// Replace an existing output
-    #[arg(long)]
-    force: bool,
-
-    /// Do not wait until the output is on the disk
-    #[arg(long)]
-    no_sync: bool,
-
-    /// Print the report as JSON
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    output: OutputArgs,
 
     #[command(flatten)]
     workers: WorkerArgs,
@@ -111,12 +103,12 @@ impl ExportGguf {
             watch.sample();
             listener(progress)
         });
-        let mut options = ConvertOptions::new()
+        let mut options = self
+            .output
+            .options()
             .format(Format::GGUF)
             .raw(true)
             .transcode(self.dtype.0)
-            .force(self.force)
-            .sync(!self.no_sync)
             .workers(workers);
         if let Some(Mode(dtype)) = self.experts_dtype {
             options = options.transcode_experts(dtype);
@@ -131,18 +123,11 @@ impl ExportGguf {
 
         let out = self.out.as_deref().unwrap_or(Path::new("dry-run.gguf"));
         let plan = Plan::new(&model, out, &options).map_err(reworded)?;
-        let mut written = plan.report().clone();
-        console.notes(written.notes());
-        if !self.dry_run {
-            let told = written.notes().len();
-            console.stop_cleanly_on_interrupt()?;
-            written = plan.run()?;
-            console.notes(&written.notes()[told..]);
-        }
+        let written = convert::run_plan(plan, self.dry_run, Plan::run, console)?;
         let is_merged = |name: &&str| name.ends_with(".lora_a");
         let merged = adapter.iter().flat_map(Model::tensors).map(|t| t.name()).filter(is_merged);
         let report = report::Report::new(&self, &model, &written, merged.count(), &memory);
-        match (self.json, self.dry_run) {
+        match (self.output.json, self.dry_run) {
             (true, _) => console.json(&report),
             (false, true) => console.print(&report.plan()),
             (false, false) => console.summary(&report.closing(), false),
