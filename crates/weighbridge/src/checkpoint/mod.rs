@@ -79,11 +79,11 @@ impl Checkpoint {
 
     /// Writes and syncs the folder, in place of any checkpoint there. Other files in it are kept.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
-        self.save_with(folder.as_ref(), &Workers::new())
+        self.save_with(folder, &Workers::new())
     }
 
     /// Like [`save`](Self::save), with a limit on threads and a listener that can stop it.
-    pub fn save_with(&self, folder: &Path, workers: &Workers) -> Result<()> {
+    pub fn save_with(&self, folder: impl AsRef<Path>, workers: &Workers) -> Result<()> {
         let output = |name: &str, script| Output { name: name.to_owned(), script };
         let weights_file = self.state.weights_file();
         let mut outputs = vec![output(weights_file, state_dict::script(&self.weights)?)];
@@ -94,7 +94,7 @@ impl Checkpoint {
         let mut state = Script::default();
         state.push(Step::Bytes(self.state.to_json()?.into()));
         outputs.push(output(STATE_FILE, state));
-        let destination = Destination::checkpoint(folder, weights_file, OPTIMIZER_FILE)?;
+        let destination = Destination::checkpoint(folder.as_ref(), weights_file, OPTIMIZER_FILE)?;
         let publishing = Publishing { replace: true, sync: true };
         exec::stage(&destination, &outputs, None, publishing, workers)?.publish()
     }

@@ -101,7 +101,7 @@ impl Digest {
     }
 
     /// The value in lower-case hexadecimal.
-    pub fn hex(&self) -> &str {
+    pub(crate) fn hex(&self) -> &str {
         self.halves().1
     }
 

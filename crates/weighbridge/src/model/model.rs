@@ -119,7 +119,7 @@ impl Model {
     }
 
     /// The side file called `name`, such as `config.json`.
-    pub fn side_file(&self, name: &str) -> Option<&SideFile> {
+    pub(crate) fn side_file(&self, name: &str) -> Option<&SideFile> {
         self.side_files.iter().find(|file| file.name == name)
     }
 

@@ -51,10 +51,8 @@ fn a_folder_its_index_and_any_shard_open_the_whole_model() {
         assert_eq!(names(&model), ["a", "b", "c"]);
         assert_eq!(data(&model, "c"), data(&sample(), "c"));
         assert_eq!(model.metadata().get("format").unwrap().as_str(), Some("pt"));
-        assert_eq!(
-            model.side_file("config.json").unwrap().read().unwrap(),
-            "\u{feff}{}\r\n".as_bytes()
-        );
+        let config = model.side_files().iter().find(|file| file.name() == "config.json");
+        assert_eq!(config.unwrap().read().unwrap(), "\u{feff}{}\r\n".as_bytes());
     }
     fs::remove_file(folder.join(INDEX)).unwrap();
     assert_eq!(names(&open(&folder).unwrap()), ["a", "b", "c"]);
