@@ -2,7 +2,7 @@
 
 use crate::error::{Error, Result};
 use crate::exec::Workers;
-use crate::format::{Container, zt};
+use crate::format::{Writable, zt};
 use crate::model::{Digest, DigestAlgorithm, Layout, Model, Part, Tensor};
 use crate::ops::ternary;
 

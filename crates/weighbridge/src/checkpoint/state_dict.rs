@@ -37,7 +37,7 @@ pub(super) fn script(tensors: &[Tensor]) -> Result<Script> {
         tensor.data()?;
         model.push(tensor.clone())?;
     }
-    format::container(Format::SAFETENSORS).script(&model, &WriteOptions::default())
+    format::writable(Format::SAFETENSORS)?.script(&model, &WriteOptions::default())
 }
 
 /// Reads one frame into `targets`, and leaves `stream` just after it.

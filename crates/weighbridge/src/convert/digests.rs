@@ -9,14 +9,14 @@ use std::collections::HashSet;
 use crate::error::{Error, Result};
 use crate::exec::Workers;
 use crate::format::Script;
-use crate::model::{Digest, Model, Part};
+use crate::model::{Model, Part};
 
 /// The local parts of `model` that state a digest, and that `scripts` do not copy.
 pub(super) fn not_copied<'a>(
     model: &Model,
     scripts: impl Iterator<Item = &'a Script>,
 ) -> Vec<Part> {
-    let is_stated = |part: &&Part| part.digest().and_then(Digest::algorithm).is_some();
+    let is_stated = |part: &&Part| part.stated_algorithm().is_some();
     let copied = scripts.flat_map(Script::steps).filter_map(|step| step.part()).filter(is_stated);
     let copied: HashSet<_> = copied.map(Part::identity).collect();
     let is_local =
@@ -27,8 +27,7 @@ pub(super) fn not_copied<'a>(
 }
 
 pub(super) fn check(parts: &[Part], workers: &Workers) -> Result<()> {
-    let requests =
-        Vec::from_iter(parts.iter().map(|p| (p, p.digest().and_then(Digest::algorithm))));
+    let requests = Vec::from_iter(parts.iter().map(|p| (p, p.stated_algorithm())));
     let faults = workers.digests(&requests)?.into_iter().filter_map(Result::err);
     Error::all(faults.collect(), "parts are damaged")
 }

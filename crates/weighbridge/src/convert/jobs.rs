@@ -7,9 +7,10 @@ use std::cmp::Reverse;
 
 use super::{Plan, Report, digests, fingerprint, ternarize};
 use crate::error::{Error, Result};
-use crate::exec::{Identity, Publishing, Shards, Shelf};
+use crate::exec::{Identity, Shards, Shelf};
 use crate::format::FileHash;
 use crate::model::{DigestAlgorithm, Format};
+use crate::plan::Output;
 
 impl Plan {
     /// Writes the share of the shards that falls to `worker`, which counts from 1 to `workers`.
@@ -94,8 +95,7 @@ impl Plan {
             return Err(Error::invalid("only new files can be written by workers or resumed")
                 .in_file(&self.destination));
         }
-        let names = Vec::from_iter(self.outputs.iter().map(|output| output.name.as_str()));
-        self.destination.replaced(&names, self.options.force)?;
+        self.destination.replaced(&Output::names(&self.outputs), self.options.force)?;
         for shard in self.shards() {
             self.outputs[shard].script.hash.get_or_insert(FileHash::Whole(DigestAlgorithm::XXH3));
         }
@@ -116,8 +116,8 @@ impl Plan {
 
     fn shelf(&self, identity: Identity) -> Result<Shelf<'_>> {
         let Self { destination, outputs, options, .. } = self;
-        let publishing = Publishing { replace: options.force, sync: !options.skip_sync };
-        let shelf = Shelf::open(destination, outputs, identity, publishing, &options.workers)?;
+        let shelf =
+            Shelf::open(destination, outputs, identity, options.publishing(), &options.workers)?;
         if options.resume {
             shelf.adopt()?;
         }

@@ -29,7 +29,7 @@ pub use stream_writer::StreamWriter;
 pub use ternarize::EmbedType;
 
 use crate::error::{Error, Result};
-use crate::exec::{self, Publishing, Staged};
+use crate::exec::{self, Staged};
 use crate::format::fucina::{ADAPTERS_FILE, OPTIMIZER_FILE};
 use crate::format::{self, Script};
 use crate::mix::{self, Mixed};
@@ -82,7 +82,7 @@ fn plan_stream(
     if options.max_shard_size.is_some() || report.split.is_some() {
         return Err(Error::invalid("a stream is one file, so it cannot be sharded"));
     }
-    let script = format::container(format).script(&report.model, &options.write)?;
+    let script = format::writable(format)?.script(&report.model, &options.write)?;
     Ok((script, report))
 }
 
@@ -129,7 +129,7 @@ fn fitted(
     let may_shard = options.max_shard_size.is_some() || split.is_some();
     let fit = FitOptions { is_folder, may_shard, ..options.fit };
     let model = earlier::apply(model, destination, options)?;
-    let model = plan::fit(model, format::container(format), fit)?;
+    let model = plan::fit(model, format::writable(format)?, fit)?;
     let mut report = Report::new(format, model);
     (report.fallbacks, report.split) = (fallbacks, split);
     Ok(report)
@@ -174,7 +174,7 @@ impl Plan {
         mut report: Report,
     ) -> Result<Self> {
         let (base, sources) = (asked.base.as_ref(), adapters::with_adapters(model, asked));
-        let container = format::container(report.format());
+        let container = format::writable(report.format())?;
         let outputs = plan::lay_out(
             &report.model,
             container,
@@ -187,7 +187,7 @@ impl Plan {
         let is_exact = outputs.iter().all(|output| output.script.is_exact());
         report.set_files(outputs.iter().map(file), is_exact);
 
-        let names = Vec::from_iter(outputs.iter().map(|output| output.name.as_str()));
+        let names = Output::names(&outputs);
         if destination.is_folder()
             && [OPTIMIZER_FILE, ADAPTERS_FILE].iter().any(|name| destination.path_of(name).exists())
         {
@@ -242,31 +242,39 @@ impl Plan {
             return self.upload();
         }
         let resumable = self.identity_for_resuming();
-        let Self { destination, outputs, unchecked, options, .. } = &self;
+        let Self { destination, outputs, options, .. } = &self;
         let mut report = self.report.clone();
         if let ([only], true) = (&outputs[..], destination.is_device()) {
-            digests::check(unchecked, &options.workers)?;
-            ternarize::measure(&report.model, &options.workers)?;
+            self.first_passes()?;
             let path = destination.path_of(&only.name);
             let len = exec::stream_to_path(&only.script, &path, &options.workers)?;
             report.set_files([(path, len)], true);
             report.add_findings();
             return Ok(report);
         }
-        let names = Vec::from_iter(outputs.iter().map(|output| output.name.as_str()));
-        destination.replaced(&names, options.force)?;
-        exec::check_space(destination, outputs)?;
-        digests::check(unchecked, &options.workers)?;
-        ternarize::measure(&report.model, &options.workers)?;
-        let publishing = Publishing { replace: options.force, sync: !options.skip_sync };
+        self.check_room()?;
+        self.first_passes()?;
+        let publishing = options.publishing();
         let resumable = resumable.as_ref().map(|(identity, shards)| (identity, &shards[..]));
         let staged = exec::stage(destination, outputs, resumable, publishing, &options.workers)?;
         self.publish(staged, report)
     }
 
+    /// Refuses a destination that is taken or too small, ahead of any long pass.
+    fn check_room(&self) -> Result<()> {
+        self.destination.replaced(&Output::names(&self.outputs), self.options.force)?;
+        exec::check_space(&self.destination, &self.outputs)
+    }
+
+    /// The read-only passes that come before the first byte is written.
+    fn first_passes(&self) -> Result<()> {
+        digests::check(&self.unchecked, &self.options.workers)?;
+        ternarize::measure(&self.report.model, &self.options.workers)
+    }
+
     fn publish(&self, staged: Staged, mut report: Report) -> Result<Report> {
         let Self { destination, outputs, options, .. } = self;
-        let names = Vec::from_iter(outputs.iter().map(|output| output.name.as_str()));
+        let names = Output::names(outputs);
         let paths = names.iter().map(|name| destination.path_of(name));
         report.set_files(paths.zip(staged.sizes.iter().copied()), true);
         report.add_findings();

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use super::EmbedType;
 use super::Ptqtp;
-use crate::exec::Workers;
+use crate::exec::{Publishing, Workers};
 use crate::format::WriteOptions;
 use crate::lora::Lora;
 use crate::mix::Quantization;
@@ -210,5 +210,9 @@ impl ConvertOptions {
     pub fn workers(mut self, workers: Workers) -> Self {
         self.workers = workers;
         self
+    }
+
+    pub(super) fn publishing(&self) -> Publishing {
+        Publishing { replace: self.force, sync: !self.skip_sync }
     }
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use super::{ConvertOptions, Plan, Report, digests, read_back};
 use crate::error::{Error, Result};
-use crate::exec::{self, Member, Publishing};
+use crate::exec::{self, Member};
 use crate::mix::{self, Mix};
 use crate::model::{Format, Model};
 use crate::ops::{self, Original};
@@ -79,15 +79,13 @@ impl SetPlan {
         let Self { plans, originals } = self;
         let Plan { options, unchecked, .. } = &plans[0];
         let mut members = Vec::new();
-        for Plan { destination, outputs, report, .. } in &plans {
-            let names = Vec::from_iter(outputs.iter().map(|output| output.name.as_str()));
-            destination.replaced(&names, options.force)?;
-            exec::check_space(destination, outputs)?;
+        for plan @ Plan { destination, outputs, report, .. } in &plans {
+            plan.check_room()?;
             members.push(Member { destination, outputs, tensors: report.tensors() });
         }
         digests::check(unchecked, &options.workers)?;
-        let publishing = Publishing { replace: options.force, sync: !options.skip_sync };
-        let written = exec::stage_set(&originals, &members, publishing, &options.workers)?;
+        let written =
+            exec::stage_set(&originals, &members, options.publishing(), &options.workers)?;
         let (staged, errors): (Vec<_>, Vec<_>) = written.into_iter().unzip();
 
         // Before any reading back, which would count each finding again.

@@ -6,7 +6,7 @@ use std::io::{self, Read, Write};
 use super::{ConvertOptions, plan_stream};
 use crate::error::{Error, Result};
 use crate::format::{Script, Step};
-use crate::model::{Fill, Format, Metadata, Model, Name, Part, Tensor, Type};
+use crate::model::{Fill, Format, Metadata, Model, Name, Part, PartIdentity, Tensor, Type};
 
 /// Writes a file whose tensors are declared first and supplied one by one. The bytes are those of
 /// [`write`](super::write).
@@ -27,7 +27,7 @@ pub struct StreamWriter<W> {
     out: W,
     script: Script,
     /// The tensor that each declared part belongs to.
-    names: HashMap<(usize, u64, u64), Name>,
+    names: HashMap<PartIdentity, Name>,
     next_step: usize,
 }
 

@@ -2,12 +2,13 @@
 
 use std::str::FromStr;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use super::ConvertOptions;
 use crate::error::{Error, Result};
 use crate::exec::Workers;
 use crate::format::trit::{CONFIG, planes};
+use crate::io::locked;
 use crate::model::{Data, Format, Layout, Model, Name, Notes, Part, Tensor, Type};
 use crate::ops::ternary::{self, Loss};
 use crate::ops::{self, Values};
@@ -110,7 +111,7 @@ fn names_bitnet(config: &serde_json::Value) -> bool {
 }
 
 fn describe(losses: &[(Name, Arc<Mutex<Loss>>)]) -> Option<String> {
-    let read = |loss: &Mutex<Loss>| *loss.lock().unwrap_or_else(PoisonError::into_inner);
+    let read = |loss: &Mutex<Loss>| *locked(loss);
     let each = || losses.iter().map(|(name, loss)| (name, read(loss)));
     let (name, worst) = each().max_by(|a, b| a.1.relative().total_cmp(&b.1.relative()))?;
     let all = each().fold(Loss::default(), |all, (_, loss)| all.plus(loss));
@@ -163,8 +164,7 @@ pub(super) fn measure(model: &Model, workers: &Workers) -> Result<()> {
     }));
     // Progress is in bytes of planes, which have four weights each.
     let meter = Mutex::new(workers.meter(due.iter().map(|due| due.0.elements() / 4).sum()));
-    let advance =
-        |weights: u64| meter.lock().unwrap_or_else(PoisonError::into_inner).advance(weights / 4);
+    let advance = |weights: u64| locked(&meter).advance(weights / 4);
     workers.in_order(
         due.into_iter(),
         |(tensor, scale), _| scale.measure(&advance).and_then(|()| planes::scale(tensor)),

@@ -1,14 +1,13 @@
 //! Running a plan whose destination is on S3.
 
-use super::{Plan, Report, digests, ternarize};
+use super::{Plan, Report};
 use crate::error::Result;
 use crate::exec::{BucketShelf, Identity, Prefix};
 
 impl Plan {
     pub(super) fn upload(&self) -> Result<Report> {
         let (prefix, workers) = (self.prefix()?, &self.options.workers);
-        digests::check(&self.unchecked, workers)?;
-        ternarize::measure(&self.report.model, workers)?;
+        self.first_passes()?;
         Ok(self.published(self.report.clone(), prefix.write(workers)?))
     }
 

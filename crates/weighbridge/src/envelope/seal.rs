@@ -4,27 +4,21 @@ use super::tensor::{Annotated, Wrapped};
 use super::value::{self, Blob, Entry};
 use super::{EnclosedFile, Envelope, KEY, VERSION, fingerprint};
 use crate::error::{Error, Result};
-use crate::format::Container;
+use crate::format::{Writable, abridged};
 use crate::model::{Format, Metadata, Model, SideFile, Tensor, Type, Value};
-
-/// A list in a note names this many, and counts the rest.
-const NAMES_SHOWN: usize = 40;
 
 /// Builds the envelope for one output. Tensors go through it first, then the model.
 pub(crate) struct Sealer<'a> {
-    container: &'a dyn Container,
+    container: &'a dyn Writable,
     /// Otherwise what it would hold is listed in the notes.
     is_enabled: bool,
     envelope: Envelope,
 }
 
 impl<'a> Sealer<'a> {
-    pub(crate) fn new(container: &'a dyn Container, is_wanted: bool) -> Self {
-        Self {
-            container,
-            is_enabled: is_wanted && container.carries_envelope(),
-            envelope: Envelope::default(),
-        }
+    pub(crate) fn new(container: &'a dyn Writable, is_wanted: bool) -> Self {
+        let has_place = container.stored_value(&KEY.into(), &"{}".into()).is_some();
+        Self { container, is_enabled: is_wanted && has_place, envelope: Envelope::default() }
     }
 
     pub(crate) fn is_enabled(&self) -> bool {
@@ -166,11 +160,9 @@ fn to_text(envelope: &Envelope) -> String {
     serde_json::to_string(envelope).expect("an envelope has only string keys")
 }
 
-fn note<'a>(model: &mut Model, what: &str, mut names: impl Iterator<Item = &'a str>) {
-    let shown = Vec::from_iter(names.by_ref().take(NAMES_SHOWN)).join(", ");
-    match names.count() {
-        0 if shown.is_empty() => {}
-        0 => model.notes.push(format!("{what}: {shown}")),
-        more => model.notes.push(format!("{what}: {shown} and {more} more")),
+fn note<'a>(model: &mut Model, what: &str, names: impl Iterator<Item = &'a str>) {
+    let list = abridged(&Vec::from_iter(names.map(str::to_owned)));
+    if !list.is_empty() {
+        model.notes.push(format!("{what}: {list}"));
     }
 }

@@ -5,11 +5,12 @@
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Mutex, PoisonError};
 
 use super::{Meter, Workers};
 use crate::error::{Error, ErrorKind, Result};
+use crate::io::locked;
 use crate::model::{Digest, DigestAlgorithm, Hasher, Part};
 
 /// Progress is reported about this often, in bytes.
@@ -65,8 +66,7 @@ impl Workers {
         let (next, meter) = (AtomicUsize::new(0), Mutex::new(meter));
         let take_parts = |_, _: &mut Vec<u8>| {
             let (mut done, mut unreported) = (Vec::new(), 0);
-            let advance =
-                |bytes| meter.lock().unwrap_or_else(PoisonError::into_inner).advance(bytes);
+            let advance = |bytes| locked(&meter).advance(bytes);
             while let Some(&index) = indices.get(next.fetch_add(1, Ordering::Relaxed)) {
                 let outcome = scan(requests[index], |bytes| {
                     unreported += bytes;

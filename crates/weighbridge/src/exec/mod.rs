@@ -127,7 +127,7 @@ impl<'a> Staged<'a> {
         staging: Staging,
         writer: &Writer,
     ) -> Self {
-        let names = outputs.iter().map(|output| output.name.as_str()).collect();
+        let names = Output::names(outputs);
         Self { destination, names, staging, sizes: writer.sizes() }
     }
 

@@ -9,6 +9,7 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
 use super::workers::{CHUNKS_PER_THREAD, Workers};
 use crate::error::Result;
+use crate::io::locked;
 
 impl Workers {
     /// Runs `work` on each job in parallel, and `commit` on the results in the jobs' order.
@@ -63,7 +64,7 @@ struct State<I, R, C> {
 
 impl<I, R, C> Pipeline<I, R, C> {
     fn lock(&self) -> MutexGuard<'_, State<I, R, C>> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        locked(&self.state)
     }
 }
 

@@ -15,7 +15,7 @@ use crate::codec::Squares;
 use crate::error::{Error, Result};
 use crate::format::Step;
 use crate::io::fault::{self, Operation};
-use crate::model::{Digest, Hasher, Part, Tensor, Type};
+use crate::model::{Hasher, Part, Tensor, Type};
 use crate::ops::Original;
 use crate::plan::{Destination, Output};
 
@@ -203,7 +203,7 @@ struct Tally {
 
 impl Tally {
     fn new(form: &Part) -> Self {
-        let algorithm = form.digest().and_then(Digest::algorithm);
+        let algorithm = form.stated_algorithm();
         Self { loss: Squares::default(), hasher: algorithm.map(|algorithm| algorithm.hasher()) }
     }
 }
@@ -279,7 +279,7 @@ impl<'a> Lane<'a> {
     fn finish(mut self) -> Result<(Staged<'a>, Vec<f64>)> {
         self.reach_next_part()?;
         let Self { destination, outputs, staging, errors, .. } = self;
-        let names = outputs.iter().map(|output| output.name.as_str()).collect();
+        let names = Output::names(outputs);
         let sizes = outputs.iter().map(|output| output.script.len()).collect();
         Ok((Staged { destination, names, staging, sizes }, errors))
     }

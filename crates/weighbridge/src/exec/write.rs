@@ -13,9 +13,9 @@ use super::sink::{Sink, clone_into};
 use super::{Meter, Workers};
 use crate::error::Result;
 use crate::format::zt::seekable;
-use crate::format::{Committed, FileHash, Home, Script, Step};
+use crate::format::{Committed, FileHash, Home, Script, Step, TieKey};
 use crate::io::Source;
-use crate::model::{ContentRule, Data, Digest, DigestAlgorithm, Hasher, Part};
+use crate::model::{Data, Digest, DigestAlgorithm, Hasher, Part};
 use crate::plan::Output;
 
 /// Three frames in flight, each also compressed, and the compressor's tables.
@@ -27,13 +27,10 @@ pub(super) struct Writer<'a> {
     committer: Committer,
 }
 
-/// A part's identity, and what it must be checked against.
-type Origin = ((usize, u64, u64), Option<ContentRule>, Option<Digest>);
-
 /// The blobs so far, by where they were read from: a tied one need not be read at all.
 #[derive(Default)]
 struct Ties {
-    first: HashMap<Origin, usize>,
+    first: HashMap<TieKey, usize>,
     count: usize,
 }
 
@@ -153,14 +150,9 @@ impl<'a> Writer<'a> {
         let Committed { blobs, files, .. } = &self.committer.committed;
         let (len, digest) = files.last().cloned().unwrap_or_default();
         let read_back = || -> Result<Digest> {
-            let mut hasher = DigestAlgorithm::XXH3.hasher();
-            let Some(file) = file else { return Ok(hasher.finish()) };
+            let Some(file) = file else { return Ok(DigestAlgorithm::XXH3.of(&[])) };
             let written = Source::from_file(file.try_clone()?, output.name.as_ref())?;
-            Part::whole(&written).scan(|piece| {
-                hasher.update(piece);
-                Ok(())
-            })?;
-            Ok(hasher.finish())
+            Part::whole(&written).hash(DigestAlgorithm::XXH3)
         };
         let own = &blobs[blobs.len() - output.script.blob_count()..];
         Ok(Receipt {
@@ -201,10 +193,9 @@ impl<'a> Writer<'a> {
 impl Ties {
     fn earlier(&mut self, step: &Step) -> Option<usize> {
         let Step::Blob(blob) = step else { return None };
-        let (part, number) = (&blob.part, self.count);
+        let number = self.count;
         self.count += 1;
-        let key = (part.identity(), part.rule, part.digest().cloned());
-        Some(*self.first.entry(key).or_insert(number)).filter(|&first| first != number)
+        Some(*self.first.entry(blob.tie_key()).or_insert(number)).filter(|&first| first != number)
     }
 }
 
@@ -294,7 +285,7 @@ impl Committer {
             _ => None,
         };
         if start == 0 {
-            let stated = part.digest().and_then(Digest::algorithm).filter(|&a| Some(a) != needed);
+            let stated = part.stated_algorithm().filter(|&a| Some(a) != needed);
             self.hashers = needed.into_iter().chain(stated).map(|a| (a, a.hasher())).collect();
         }
         self.hashers.iter_mut().for_each(|(_, hasher)| hasher.update(bytes));

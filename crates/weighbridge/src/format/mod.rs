@@ -2,7 +2,7 @@
 //!
 //! A reader turns a source into a [`Model`] and touches headers only. A writer says what its
 //! format holds and turns a fitted model into a [`Script`]; it does no I/O. A new format is one
-//! folder and one row of [`CONTAINERS`].
+//! folder, a row of [`CONTAINERS`] and, unless it is only read, a row of [`WRITABLE`].
 
 pub(crate) mod fucina;
 pub(crate) mod gguf;
@@ -21,7 +21,7 @@ use std::cmp::Ordering;
 use std::path::Path;
 
 pub(crate) use numbering::Numbered;
-pub(crate) use script::{Blob, Committed, FileHash, Home, Script, SerialHash, Step};
+pub(crate) use script::{Blob, Committed, FileHash, Home, Script, SerialHash, Step, TieKey};
 
 use crate::error::{Error, Result};
 use crate::io::Source;
@@ -41,6 +41,18 @@ pub(crate) const CONTAINERS: &[&dyn Container] = &[
     &safetensors::Safetensors,
 ];
 
+/// The containers that a model can be converted to.
+pub(crate) const WRITABLE: &[&dyn Writable] = &[
+    &gguf::Gguf,
+    &zt::ZTensor,
+    &trit::Trit,
+    &hurray::File,
+    &hurray::Stream,
+    &numpy::Npy,
+    &numpy::Npz,
+    &safetensors::Safetensors,
+];
+
 /// How many bytes [`Container::recognizes`] is shown, if the source has that many.
 pub(crate) const HEAD_LEN: u64 = 512;
 
@@ -55,6 +67,7 @@ pub(crate) struct WriteOptions {
     pub(crate) earlier: Option<zt::Earlier>,
 }
 
+/// A format that can be read.
 pub(crate) trait Container: Sync {
     fn format(&self) -> Format;
 
@@ -71,22 +84,22 @@ pub(crate) trait Container: Sync {
         Ok(None)
     }
 
-    /// Whether a model can be converted to it. If not, only [`script`](Self::script) refuses.
-    fn is_writable(&self) -> bool {
-        true
+    /// The order in which reading gives tensors back, if not the one that they were written in.
+    /// The order within such a format means nothing.
+    fn tensor_order(&self) -> Option<fn(&Tensor, &Tensor) -> Ordering> {
+        None
     }
+}
 
+/// A format that a model can be converted to.
+pub(crate) trait Writable: Container {
     /// Succeeds if the format holds `tensor` as it is. The error says why not.
     fn check_tensor(&self, tensor: &Tensor) -> Result<()>;
 
     /// What reading would give back for this key if it were written: `value` itself, something
     /// wider or looser, or `None` if the format has no place for it. Whatever differs from `value`
-    /// travels in the envelope as well.
-    fn stored_value(&self, key: &Name, value: &Value) -> Option<Value>;
-
-    /// The order in which reading gives tensors back, if not the one that they were written in.
-    /// The order within such a format means nothing.
-    fn tensor_order(&self) -> Option<fn(&Tensor, &Tensor) -> Ordering> {
+    /// travels in the envelope as well. A format without keys has no envelope either.
+    fn stored_value(&self, _key: &Name, _value: &Value) -> Option<Value> {
         None
     }
 
@@ -98,11 +111,6 @@ pub(crate) trait Container: Sync {
     /// Whether tied weights are stored once.
     fn shares_equal_parts(&self) -> bool {
         false
-    }
-
-    /// Whether a key can hold the envelope.
-    fn carries_envelope(&self) -> bool {
-        true
     }
 
     /// Whether the format has a place of its own for the side file called `name`.
@@ -121,6 +129,13 @@ pub(crate) trait Container: Sync {
 
 pub(crate) fn container(format: Format) -> &'static dyn Container {
     *CONTAINERS.iter().find(|row| row.format() == format).expect("every format has a row")
+}
+
+pub(crate) fn writable(format: Format) -> Result<&'static dyn Writable> {
+    WRITABLE.iter().copied().find(|row| row.format() == format).ok_or_else(|| {
+        Error::unsupported("output.read_only", format!("a model cannot be converted to {format}"))
+            .with_hint("write .safetensors, or name another format with --format")
+    })
 }
 
 /// The format that a file's name suggests.
@@ -152,13 +167,8 @@ fn any_order(_: &Tensor, _: &Tensor) -> Ordering {
     Ordering::Equal
 }
 
-pub(crate) fn read_only(format: Format) -> Error {
-    Error::unsupported("output.read_only", format!("a model cannot be converted to {format}"))
-        .with_hint("write .safetensors, or name another format with --format")
-}
-
 /// A list for a note, cut off where it would fill the screen.
-fn abridged(names: &[String]) -> String {
+pub(crate) fn abridged(names: &[String]) -> String {
     const MOST: usize = 40;
     match names.len().saturating_sub(MOST) {
         0 => names.join(", "),

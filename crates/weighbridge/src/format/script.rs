@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::zt::seekable;
 use crate::error::Result;
-use crate::model::{Digest, DigestAlgorithm, Part};
+use crate::model::{ContentRule, Digest, DigestAlgorithm, Part, PartIdentity};
 
 type Make = dyn Fn(&Committed) -> Result<Vec<u8>> + Send + Sync;
 
@@ -72,7 +72,14 @@ pub(crate) struct Blob {
     pub(crate) compress: bool,
 }
 
+/// Where a blob is read from, and what it must be checked against. It is equal for tied blobs.
+pub(crate) type TieKey = (PartIdentity, Option<ContentRule>, Option<Digest>);
+
 impl Blob {
+    pub(crate) fn tie_key(&self) -> TieKey {
+        (self.part.identity(), self.part.rule, self.part.digest().cloned())
+    }
+
     /// The furthest that it can end if the step before it ends at `start`.
     pub(crate) fn end_bound(&self, start: u64) -> u64 {
         let len = if self.compress { seekable::stored_bound(self.part.len) } else { self.part.len };

@@ -13,8 +13,15 @@ mod scratch;
 mod source;
 mod view;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 pub(crate) use reader::Reader;
 pub(crate) use scratch::{Scratch, zeroed};
 pub use source::ByteSource;
 pub(crate) use source::{Source, metadata};
 pub use view::View;
+
+/// Locks `mutex` even if a thread panicked with it: that panic surfaces where the thread is joined.
+pub(crate) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,12 +1,13 @@
 //! Cutting parts into chunks, reading each in the way that suits it, and sharing them out.
 
 use std::collections::HashMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 
 use super::Buffer;
 use super::direct::{self, DirectFile};
 use crate::error::Result;
 use crate::exec::{Meter, Workers};
+use crate::io::locked;
 use crate::model::{Data, Part};
 
 /// Stored bytes are read this many at a time.
@@ -103,9 +104,9 @@ impl<T> Queue<'_, T> {
     /// Does `work` on one chunk after another, until none is left or one fails.
     pub(super) fn serve(&self, mut work: impl FnMut(&Chunk, T) -> Result<()>) -> Result<()> {
         loop {
-            let Some((chunk, place)) = lock(&self.jobs).next() else { return Ok(()) };
+            let Some((chunk, place)) = locked(&self.jobs).next() else { return Ok(()) };
             work(&chunk, place)?;
-            lock(&self.meter).advance(chunk.len as u64)?;
+            locked(&self.meter).advance(chunk.len as u64)?;
         }
     }
 }
@@ -123,11 +124,7 @@ pub(super) fn spread<'a, T: Send>(
     let turns = 0..threads.min(jobs.len());
     let queue = Queue { jobs: Mutex::new(jobs.into_iter()), meter: Mutex::new(meter) };
     let turn = |_, _: &mut Vec<u8>| {
-        thread(&queue).inspect_err(|_| *lock(&queue.jobs) = Default::default())
+        thread(&queue).inspect_err(|_| *locked(&queue.jobs) = Default::default())
     };
     workers.clone().threads(threads).in_order(turns, turn, |(), _| Ok(()))
-}
-
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

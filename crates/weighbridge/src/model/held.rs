@@ -6,12 +6,12 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
-use super::Part;
+use super::{Part, PartIdentity};
 use crate::error::Result;
 use crate::io::Scratch;
 
 struct Held {
-    part: (usize, u64, u64),
+    part: PartIdentity,
     range: Range<u64>,
     bytes: Scratch,
 }

@@ -39,7 +39,7 @@ pub(crate) use name::Name;
 pub(crate) use notes::Notes;
 pub(crate) use order::{Digit, MOST_TILE_LEVELS, Order};
 pub use part::Part;
-pub(crate) use part::{ContentRule, Data, Fill};
+pub(crate) use part::{ContentRule, Data, Fill, PartIdentity};
 pub(crate) use quantization::{Quantization, ScaleForm, ZeroPoint};
 pub use side_file::SideFile;
 pub use tensor::Tensor;

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Digest, Inputs, Name, Stretch, Type};
+use super::{Digest, DigestAlgorithm, Inputs, Name, Stretch, Type};
 use crate::error::{Error, Result};
 use crate::io::{Scratch, Source, View, zeroed};
 
@@ -54,6 +54,15 @@ pub(crate) enum ContentRule {
     ZerosAndOnes,
     /// An odd number of 4-bit values leaves half a byte over.
     LastNibbleZero,
+}
+
+/// Equal for parts that are the same bytes of the same source, as tied weights are. It holds an
+/// address, so it means something only while such a part lives.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct PartIdentity {
+    address: usize,
+    offset: u64,
+    len: u64,
 }
 
 /// A typed run of bytes: a tensor's elements, or its scales or indices.
@@ -229,6 +238,11 @@ impl Part {
         self.check_content(offset, buffer)
     }
 
+    /// The algorithm of the digest that it states, if that can be checked here.
+    pub(crate) fn stated_algorithm(&self) -> Option<DigestAlgorithm> {
+        self.digest()?.algorithm()
+    }
+
     /// Succeeds unless the part states another digest by the algorithm of `found`.
     pub(crate) fn check_digest(&self, found: &Digest) -> Result<()> {
         match self.digest().filter(|stated| stated.algorithm() == found.algorithm()) {
@@ -262,6 +276,16 @@ impl Part {
         Ok(())
     }
 
+    /// Reads all of it on this thread, for its digest.
+    pub(crate) fn hash(&self, algorithm: DigestAlgorithm) -> Result<Digest> {
+        let mut hasher = algorithm.hasher();
+        self.scan(|piece| {
+            hasher.update(piece);
+            Ok(())
+        })?;
+        Ok(hasher.finish())
+    }
+
     /// Whether reading the bytes again costs no computing and no request.
     pub(crate) fn is_local_extent(&self) -> bool {
         matches!(&self.data, Data::Extent { source, .. } if source.is_local())
@@ -280,13 +304,13 @@ impl Part {
         }
     }
 
-    /// Equal for parts that are the same bytes of the same source: tied weights.
-    pub(crate) fn identity(&self) -> (usize, u64, u64) {
-        match &self.data {
-            Data::Extent { source, offset } => (source.identity(), *offset, self.len),
-            Data::Encoded(encoded) => (Arc::as_ptr(encoded) as usize, 0, self.len),
-            Data::Computed(fill) => (Arc::as_ptr(fill).cast::<()>() as usize, 0, self.len),
-        }
+    pub(crate) fn identity(&self) -> PartIdentity {
+        let (address, offset) = match &self.data {
+            Data::Extent { source, offset } => (source.identity(), *offset),
+            Data::Encoded(encoded) => (Arc::as_ptr(encoded) as usize, 0),
+            Data::Computed(fill) => (Arc::as_ptr(fill).cast::<()>() as usize, 0),
+        };
+        PartIdentity { address, offset, len: self.len }
     }
 
     /// Serves ragged ends by computing their whole granule aside.

@@ -1,8 +1,8 @@
 //! The rules that a layout or a scheme sets for what its parts contain.
 
 use super::elements::{Elements, Listing, Pages};
-use super::values::PIECE;
-use crate::error::{Error, Result};
+use super::pieces;
+use crate::error::{Error, Result, require};
 use crate::io::Scratch;
 use crate::model::{Layout, Part, Quantization, Tensor, Type};
 
@@ -55,13 +55,12 @@ fn check_parameters(tensor: &Tensor) -> Result<()> {
 }
 
 pub(super) fn expect(holds: bool, problem: &str) -> Result<()> {
-    if holds { Ok(()) } else { Err(Error::malformed("quantization.values", problem)) }
+    require(holds, "quantization.values", problem)
 }
 
 pub(super) fn for_each_number(part: &Part, mut visit: impl FnMut(f64) -> Result<()>) -> Result<()> {
     let stored = Elements::stored(part, part.count())?;
-    for start in (0..stored.len()).step_by(PIECE) {
-        let count = (stored.len() - start).min(PIECE as u64) as usize;
+    for (start, count) in pieces(0..stored.len()) {
         let mut cells = Scratch::new(count * stored.width());
         stored.read(start, cells.bytes())?;
         stored.numbers(cells.bytes())?.into_iter().try_for_each(&mut visit)?;

@@ -4,12 +4,12 @@
 //! right factor, which is read once and kept on a [`Shelf`] while it is in use.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use super::values::{PIECE, Values};
 use crate::codec::{Product, SimdPath};
 use crate::error::{Error, Result};
-use crate::io::{Scratch, zeroed};
+use crate::io::{Scratch, locked, zeroed};
 use crate::model::Tensor;
 
 const SHELF_VALUES: usize = 4 << 20;
@@ -31,13 +31,13 @@ impl Shelf {
     ) -> impl Fn() -> Result<Arc<Vec<f32>>> + Send + Sync + 'static {
         let (shelf, loaded) = (self.clone(), Mutex::new(Weak::new()));
         move || {
-            let mut loaded = loaded.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut loaded = locked(&loaded);
             if let Some(values) = loaded.upgrade() {
                 return Ok(values);
             }
             let values = Arc::new(load()?);
             *loaded = Arc::downgrade(&values);
-            let mut kept = shelf.0.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut kept = locked(&shelf.0);
             kept.push_back(values.clone());
             let mut total: usize = kept.iter().map(|values| values.len()).sum();
             while kept.len() > SHELF_ITEMS && total > SHELF_VALUES {

@@ -5,13 +5,13 @@
 //! same result.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use super::Values;
 use crate::codec::SimdPath;
 use crate::codec::ptqtp::{GROUP, Loss, Method, PLANE_BYTES, Scales};
 use crate::error::Result;
-use crate::io::Scratch;
+use crate::io::{Scratch, locked};
 use crate::model::{Fill, Name, Notes, Part, Tensor, Type};
 
 /// Enough groups that lanes seldom idle at the end of a piece.
@@ -64,7 +64,7 @@ impl PlaneSolver {
     pub(crate) fn planes(self: &Arc<Self>, tensor: &Tensor) -> Result<Vec<Tensor>> {
         let len = Tensor::dense_byte_len(Type::TQ2_0, &tensor.shape)?;
         let (values, path) = (Values::of(tensor)?, SimdPath::current()?);
-        let mut losses = lock(&self.losses);
+        let mut losses = locked(&self.losses);
         let weight = losses.len();
         losses.push((tensor.name.clone(), BTreeMap::new()));
         let planes = (0..self.method.planes).map(|index| {
@@ -76,7 +76,7 @@ impl PlaneSolver {
     }
 
     fn slot(&self, key: PieceKey) -> Slot {
-        let mut waiting = lock(&self.waiting);
+        let mut waiting = locked(&self.waiting);
         match waiting.len() < self.most_waiting {
             true => waiting.entry(key).or_default().clone(),
             false => waiting.get(&key).cloned().unwrap_or_default(),
@@ -86,7 +86,7 @@ impl PlaneSolver {
     fn losses_by_weight(&self) -> Vec<(Name, Loss)> {
         let total =
             |(name, pieces): &(Name, BTreeMap<u64, Loss>)| (name.clone(), sum(pieces.values()));
-        lock(&self.losses).iter().map(total).collect()
+        locked(&self.losses).iter().map(total).collect()
     }
 
     fn error_note(losses: &[(Name, Loss)]) -> Option<String> {
@@ -116,10 +116,6 @@ fn sum<'a>(losses: impl Iterator<Item = &'a Loss>) -> Loss {
     total
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 struct Plane {
     solver: Arc<PlaneSolver>,
     values: Values,
@@ -136,10 +132,10 @@ impl Plane {
         self.values.read(piece * (PIECE_GROUPS * GROUP) as u64, values)?;
         let scales = waiting.scales.get_or_insert_with(|| method.fit(self.path, values));
         let loss = method.pack(self.path, values, scales, self.index, out);
-        lock(&solver.losses)[self.weight].1.insert(piece, loss);
+        locked(&solver.losses)[self.weight].1.insert(piece, loss);
         waiting.planes_served += 1;
         if waiting.planes_served == method.planes {
-            lock(&solver.waiting).remove(&(self.weight, piece));
+            locked(&solver.waiting).remove(&(self.weight, piece));
         }
         Ok(())
     }
@@ -163,7 +159,7 @@ impl Fill for Plane {
         }
         taken
             .into_iter()
-            .try_for_each(|(piece, slot, out)| self.fill_piece(piece, &mut lock(&slot), out))
+            .try_for_each(|(piece, slot, out)| self.fill_piece(piece, &mut locked(&slot), out))
     }
 }
 
@@ -182,7 +178,7 @@ mod tests {
             let solver = Arc::new(PlaneSolver { method, most_waiting, waiting, losses });
             let planes = solver.planes(&tensor).unwrap();
             let first = planes[0].data().unwrap().to_vec().unwrap();
-            assert_eq!(lock(&solver.waiting).len(), most_waiting.min(3));
+            assert_eq!(locked(&solver.waiting).len(), most_waiting.min(3));
             let second = planes[1].data().unwrap().to_vec().unwrap();
             (first, second, solver.losses_by_weight())
         };

@@ -132,10 +132,7 @@ impl Destination {
             (Some(format), _) => self.writable(format),
             (None, Some(container)) => self.writable(container.format()),
             (None, None) => {
-                let known = format::CONTAINERS
-                    .iter()
-                    .filter(|row| row.is_writable())
-                    .filter_map(|row| row.extensions().first());
+                let known = format::WRITABLE.iter().filter_map(|row| row.extensions().first());
                 let known: Vec<_> = known.map(|extension| format!(".{extension}")).collect();
                 Err(Error::invalid("its name does not say which format to write")
                     .in_file(self)
@@ -148,10 +145,7 @@ impl Destination {
     }
 
     fn writable(&self, format: Format) -> Result<Format> {
-        match format::container(format).is_writable() {
-            true => Ok(format),
-            false => Err(format::read_only(format).in_file(self)),
-        }
+        format::writable(format).map(|_| format).map_err(|error| error.in_file(self))
     }
 
     /// Whether `name` is these weights, whole or as a shard or an index.

@@ -3,7 +3,7 @@
 use super::{repack, ternary};
 use crate::envelope::Sealer;
 use crate::error::Result;
-use crate::format::Container;
+use crate::format::Writable;
 use crate::model::{Model, Notes, Tensor};
 use crate::ops::Values;
 
@@ -21,7 +21,7 @@ pub(crate) struct FitOptions {
 /// a folder.
 pub(crate) fn fit(
     mut model: Model,
-    container: &dyn Container,
+    container: &dyn Writable,
     options: FitOptions,
 ) -> Result<Model> {
     let mut sealer = Sealer::new(container, !options.no_envelope);
@@ -52,7 +52,7 @@ pub(crate) fn fit(
 
 fn fit_tensor(
     tensor: &Tensor,
-    container: &dyn Container,
+    container: &dyn Writable,
     sealer: &mut Sealer,
     options: FitOptions,
     notes: &mut Notes,
@@ -82,7 +82,7 @@ fn fit_tensor(
     Err(if ways.is_empty() { refusal } else { refusal.with_hint(ways.join("; ")) })
 }
 
-fn tied_note(model: &Model, container: &dyn Container) -> Option<String> {
+fn tied_note(model: &Model, container: &dyn Writable) -> Option<String> {
     let aliases = Vec::from_iter(model.aliases().into_iter().map(|(alias, _)| alias.name()));
     (!aliases.is_empty() && !container.shares_equal_parts()).then(|| {
         format!(

@@ -20,3 +20,9 @@ pub(crate) struct Output {
     pub(crate) name: String,
     pub(crate) script: Script,
 }
+
+impl Output {
+    pub(crate) fn names(outputs: &[Self]) -> Vec<&str> {
+        outputs.iter().map(|output| output.name.as_str()).collect()
+    }
+}

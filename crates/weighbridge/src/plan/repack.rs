@@ -1,12 +1,12 @@
 //! Fitting a tensor by storing its values in another way.
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::format::Container;
+use crate::format::Writable;
 use crate::model::{Format, Metadata, Tensor, Type};
 use crate::ops;
 
 /// The nearest exact form of `tensor` that `container` holds, if there is one.
-pub(super) fn repack(tensor: &Tensor, container: &dyn Container) -> Option<Result<Tensor>> {
+pub(super) fn repack(tensor: &Tensor, container: &dyn Writable) -> Option<Result<Tensor>> {
     let is_held = |form: &Tensor| {
         // The envelope takes care of attributes, and of a scalar's rank.
         let mut bare = Tensor { attributes: Metadata::new(), ..form.clone() };
@@ -20,7 +20,7 @@ pub(super) fn repack(tensor: &Tensor, container: &dyn Container) -> Option<Resul
 }
 
 /// Refuses elements that the container has a type for, yet forbids.
-pub(super) fn check_values(tensor: &Tensor, container: &dyn Container) -> Result<()> {
+pub(super) fn check_values(tensor: &Tensor, container: &dyn Writable) -> Result<()> {
     if ![Format::HURRAY, Format::HURRAY_STREAM].contains(&container.format()) {
         return Ok(());
     }

@@ -3,7 +3,7 @@
 use super::{Destination, Output};
 use crate::error::{Error, Result};
 use crate::format::safetensors::index;
-use crate::format::{Container, Numbered, Script, Step, WriteOptions, gguf, zt};
+use crate::format::{Numbered, Script, Step, Writable, WriteOptions, gguf, zt};
 use crate::model::{Format, Metadata, Model, Tensor};
 
 /// The files that hold `model`, in the order to publish them: the one that a loader starts from
@@ -11,7 +11,7 @@ use crate::model::{Format, Metadata, Model, Tensor};
 /// the number of tensors in each file instead, and the last takes any that are left.
 pub(crate) fn lay_out(
     model: &Model,
-    container: &dyn Container,
+    container: &dyn Writable,
     options: &WriteOptions,
     destination: &Destination,
     max_len: Option<u64>,
@@ -70,7 +70,7 @@ fn single_step(step: Step) -> Script {
 
 struct Sharder<'a> {
     model: &'a Model,
-    container: &'a dyn Container,
+    container: &'a dyn Writable,
     options: &'a WriteOptions,
     is_kept_split: bool,
 }

@@ -15,24 +15,25 @@ pub(super) fn check_parts<'a>(
     workers: &Workers,
     found: &mut Verification,
 ) -> Result<Vec<&'a Tensor>> {
-    let algorithm = |part: &Part| part.digest().and_then(Digest::algorithm);
     let parts_of = |tensor| {
         with_members(tensor)
             .into_iter()
             .flat_map(|tensor| tensor.parts.iter().map(move |part| (tensor, part)))
     };
-    let is_checkable =
-        |part: &Part| algorithm(part).is_some() || part.encoded().is_some() || part.rule.is_some();
+    let is_checkable = |part: &Part| {
+        part.stated_algorithm().is_some() || part.encoded().is_some() || part.rule.is_some()
+    };
     let backing = model.backing.iter().filter_map(|(name, part)| Some((model.get(name)?, part)));
     let backed: HashSet<_> = backing.clone().map(|(tensor, _)| tensor.name()).collect();
     let parts = model.tensors().iter().flat_map(parts_of).chain(backing);
     let parts = Vec::from_iter(parts.filter(|(_, part)| is_checkable(part)));
 
-    let requests = Vec::from_iter(parts.iter().map(|&(_, part)| (part, algorithm(part))));
+    let requests = Vec::from_iter(parts.iter().map(|&(_, part)| (part, part.stated_algorithm())));
     for ((tensor, _), outcome) in parts.iter().zip(workers.digests(&requests)?) {
         found.record(outcome.map_err(|error| error.in_tensor(tensor.name())))?;
     }
-    let is_vouched = |part: &Part| algorithm(part).is_some() && part.check_decodable().is_ok();
+    let is_vouched =
+        |part: &Part| part.stated_algorithm().is_some() && part.check_decodable().is_ok();
     match parts.iter().filter(|(_, part)| is_vouched(part)).count() {
         0 => {}
         count => found.checks.push(format!("the stated digests of {count} parts")),

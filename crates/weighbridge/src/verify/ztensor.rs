@@ -6,7 +6,7 @@ use crate::error::{Error, Result};
 use crate::exec::Workers;
 use crate::format::zt::{self, Shard};
 use crate::io::Source;
-use crate::model::{Digest, Model, Part, Tensor};
+use crate::model::{Model, Part, Tensor};
 
 pub(super) fn check(model: &Model, workers: &Workers, found: &mut Verification) -> Result<()> {
     // Numbered files that each have a manifest are several roots, each followed by its shards.
@@ -48,7 +48,7 @@ fn check_shards(
             None => found.warnings.push(format!("{file} has a digest by an unknown algorithm")),
         }
     }
-    let requests = hashed.iter().map(|part| (part, part.digest().and_then(Digest::algorithm)));
+    let requests = hashed.iter().map(|part| (part, part.stated_algorithm()));
     for outcome in workers.digests(&Vec::from_iter(requests))? {
         found.record(outcome.map_err(|error| renamed(error, "zt.digest", "zt.shard_digest")))?;
     }
@@ -75,17 +75,16 @@ fn check_wrapped(
     let file_of =
         |wanted: &Shard| shards.iter().find(|(shard, _)| shard == wanted).map(|pair| pair.1);
     let stored = zt::read(root, |shard, _| file_of(shard).unwrap_or(root).clone())?;
-    let algorithm = |part: &Part| part.digest().and_then(Digest::algorithm);
     let wrapped =
         stored.tensors().iter().filter(|tensor| model.get(tensor.name()).is_none_or(is_divided));
     let requests =
-        Vec::from_iter(wrapped.flat_map(Tensor::parts).map(|part| (part, algorithm(part))));
+        Vec::from_iter(wrapped.flat_map(Tensor::parts).map(|part| (part, part.stated_algorithm())));
     for outcome in workers.digests(&requests)? {
         found.record(outcome)?;
     }
     let mut parts = stored.tensors().iter().flat_map(Tensor::parts);
     found.content_checked |=
-        parts.all(|part| algorithm(part).is_some() && part.check_decodable().is_ok());
+        parts.all(|part| part.stated_algorithm().is_some() && part.check_decodable().is_ok());
     Ok(())
 }
 

@@ -11,10 +11,10 @@ pub use frame::{Algorithm, Frame, Optimizer, Slot};
 pub(crate) use trainer_state::MARKER;
 pub use trainer_state::TrainerState;
 
-use super::{Container, Script, WriteOptions};
+use super::Container;
 use crate::error::Result;
 use crate::io::Source;
-use crate::model::{Format, Model, Name, Tensor, Value};
+use crate::model::{Format, Model};
 
 pub(crate) const MODEL_FILE: &str = "model.safetensors";
 pub(crate) const ADAPTERS_FILE: &str = "adapters.safetensors";
@@ -51,22 +51,6 @@ impl Container for Fucina {
         let mut model = Model::read_from(Format::FUCINA, source);
         describe(source, "", &mut model)?;
         Ok(model)
-    }
-
-    fn is_writable(&self) -> bool {
-        false
-    }
-
-    fn check_tensor(&self, _tensor: &Tensor) -> Result<()> {
-        Ok(())
-    }
-
-    fn stored_value(&self, _key: &Name, _value: &Value) -> Option<Value> {
-        None
-    }
-
-    fn script(&self, _model: &Model, _options: &WriteOptions) -> Result<Script> {
-        Err(super::read_only(Format::FUCINA))
     }
 }
 

@@ -9,7 +9,7 @@ pub(crate) mod split;
 mod wire;
 mod write;
 
-use super::{Container, Script, WriteOptions};
+use super::{Container, Script, Writable, WriteOptions};
 use crate::error::{Error, Result};
 use crate::io::Source;
 use crate::model::{Format, Model, Name, Tensor, Value, limits};
@@ -40,7 +40,9 @@ impl Container for Gguf {
     fn read(&self, source: &Source) -> Result<Model> {
         read::read(source)
     }
+}
 
+impl Writable for Gguf {
     fn check_tensor(&self, tensor: &Tensor) -> Result<()> {
         if tensor.name.is_empty() {
             return Err(Error::refused("gguf.name", "GGUF needs a name for every tensor"));

@@ -20,7 +20,7 @@ mod write;
 pub use forward::StreamReader;
 pub(crate) use read::check_padding;
 
-use super::{Container, Script, WriteOptions};
+use super::{Container, Script, Writable, WriteOptions};
 use crate::error::{Error, Result};
 use crate::io::Source;
 use crate::model::{Format, Model, Name, Tensor, Value};
@@ -47,7 +47,9 @@ impl Container for File {
     fn read_one(&self, source: &Source, name: &str) -> Result<Option<Model>> {
         read::one(source, name)
     }
+}
 
+impl Writable for File {
     fn check_tensor(&self, tensor: &Tensor) -> Result<()> {
         if !wire::holds_name(&tensor.name) {
             return Err(Error::refused("hurray.name", "a name must be 1 to 65535 bytes of UTF-8"));
@@ -87,17 +89,11 @@ impl Container for Stream {
     fn read(&self, source: &Source) -> Result<Model> {
         read::stream(source)
     }
+}
 
+impl Writable for Stream {
     fn check_tensor(&self, tensor: &Tensor) -> Result<()> {
         encode::entries(tensor).map(drop)
-    }
-
-    fn stored_value(&self, _key: &Name, _value: &Value) -> Option<Value> {
-        None
-    }
-
-    fn carries_envelope(&self) -> bool {
-        false
     }
 
     fn warnings(&self, model: &Model) -> Vec<String> {

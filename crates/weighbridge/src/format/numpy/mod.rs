@@ -7,10 +7,10 @@ mod header;
 use std::cmp::Ordering;
 
 use self::header::Header;
-use super::{Container, LONE_TENSOR, Script, Step, WriteOptions, raw, zip};
+use super::{Container, LONE_TENSOR, Script, Step, Writable, WriteOptions, raw, zip};
 use crate::error::{Error, Result};
 use crate::io::Source;
-use crate::model::{Format, Layout, Model, Name, Order, Part, Tensor, Value};
+use crate::model::{Format, Layout, Model, Name, Order, Part, Tensor};
 
 const SUFFIX: &str = ".npy";
 
@@ -35,20 +35,14 @@ impl Container for Npy {
         Ok(model)
     }
 
-    fn check_tensor(&self, tensor: &Tensor) -> Result<()> {
-        check_array(tensor, Format::NPY)
-    }
-
-    fn stored_value(&self, _key: &Name, _value: &Value) -> Option<Value> {
-        None
-    }
-
     fn tensor_order(&self) -> Option<fn(&Tensor, &Tensor) -> Ordering> {
         Some(super::any_order)
     }
+}
 
-    fn carries_envelope(&self) -> bool {
-        false
+impl Writable for Npy {
+    fn check_tensor(&self, tensor: &Tensor) -> Result<()> {
+        check_array(tensor, Format::NPY)
     }
 
     fn warnings(&self, model: &Model) -> Vec<String> {
@@ -121,6 +115,12 @@ impl Container for Npz {
         Ok(model)
     }
 
+    fn tensor_order(&self) -> Option<fn(&Tensor, &Tensor) -> Ordering> {
+        Some(super::any_order)
+    }
+}
+
+impl Writable for Npz {
     fn check_tensor(&self, tensor: &Tensor) -> Result<()> {
         let name = &tensor.name;
         // Python's zipfile cuts a name at NUL and turns backslashes round on Windows. An unpacker
@@ -134,18 +134,6 @@ impl Container for Npz {
             ));
         }
         check_array(tensor, Format::NPZ)
-    }
-
-    fn stored_value(&self, _key: &Name, _value: &Value) -> Option<Value> {
-        None
-    }
-
-    fn tensor_order(&self) -> Option<fn(&Tensor, &Tensor) -> Ordering> {
-        Some(super::any_order)
-    }
-
-    fn carries_envelope(&self) -> bool {
-        false
     }
 
     fn script(&self, model: &Model, options: &WriteOptions) -> Result<Script> {

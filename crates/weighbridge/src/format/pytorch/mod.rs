@@ -15,10 +15,10 @@ use self::flatten::{flatten, foreign_callables, refusal};
 use self::pickle::{Item, Pickle};
 use self::storage::{Reference, Storages, element_len};
 use self::tensor::Rebuilder;
-use super::{Container, Script, WriteOptions, zip};
+use super::{Container, zip};
 use crate::error::{Error, ErrorKind, Result};
 use crate::io::{Reader, Source};
-use crate::model::{DigestAlgorithm, Format, Model, Name, Part, Tensor, Type, Value, limits};
+use crate::model::{DigestAlgorithm, Format, Model, Part, Tensor, Type, limits};
 
 /// The ten-byte integer that the first pickle of an older file holds, with its opcode and length.
 const STREAM_MAGIC: &[u8] = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
@@ -54,22 +54,6 @@ impl Container for PyTorch {
 
     fn tensor_order(&self) -> Option<fn(&Tensor, &Tensor) -> Ordering> {
         Some(super::any_order)
-    }
-
-    fn is_writable(&self) -> bool {
-        false
-    }
-
-    fn check_tensor(&self, _tensor: &Tensor) -> Result<()> {
-        Ok(())
-    }
-
-    fn stored_value(&self, _key: &Name, _value: &Value) -> Option<Value> {
-        None
-    }
-
-    fn script(&self, _model: &Model, _options: &WriteOptions) -> Result<Script> {
-        Err(super::read_only(Format::PYTORCH))
     }
 }
 

@@ -9,7 +9,7 @@ use std::cmp::Ordering;
 
 pub(crate) use read::read_frame;
 
-use super::{Container, Script, WriteOptions};
+use super::{Container, Script, Writable, WriteOptions};
 use crate::error::{Error, Result};
 use crate::io::Source;
 use crate::model::{Format, Model, Name, Tensor, Type, Value};
@@ -57,6 +57,12 @@ impl Container for Safetensors {
         read::read(source)
     }
 
+    fn tensor_order(&self) -> Option<fn(&Tensor, &Tensor) -> Ordering> {
+        Some(upstream_order)
+    }
+}
+
+impl Writable for Safetensors {
     fn check_tensor(&self, tensor: &Tensor) -> Result<()> {
         if tensor.name.is_empty() || !tensor.name.is_utf8() || tensor.name() == METADATA_KEY {
             let message = format!("a name must be UTF-8, not empty and not {METADATA_KEY}");
@@ -76,10 +82,6 @@ impl Container for Safetensors {
 
     fn stored_value(&self, key: &Name, value: &Value) -> Option<Value> {
         (key.is_utf8() && value.as_str().is_some()).then(|| value.clone())
-    }
-
-    fn tensor_order(&self) -> Option<fn(&Tensor, &Tensor) -> Ordering> {
-        Some(upstream_order)
     }
 
     fn script(&self, model: &Model, options: &WriteOptions) -> Result<Script> {

@@ -14,10 +14,10 @@ mod write;
 use std::cmp::Ordering;
 use std::ops::RangeInclusive;
 
-use super::{Container, Script, WriteOptions};
+use super::{Container, Script, Writable, WriteOptions};
 use crate::error::Result;
 use crate::io::Source;
-use crate::model::{Format, Model, Name, Tensor, Type, Value};
+use crate::model::{Format, Model, Tensor, Type};
 
 const MAGIC: [u8; 4] = *b"TRIT";
 const VERSION: u32 = 1;
@@ -53,20 +53,14 @@ impl Container for Trit {
         Ok(read::read(source)?.0)
     }
 
-    fn check_tensor(&self, tensor: &Tensor) -> Result<()> {
-        write::check_tensor(tensor)
-    }
-
-    fn stored_value(&self, _key: &Name, _value: &Value) -> Option<Value> {
-        None
-    }
-
     fn tensor_order(&self) -> Option<fn(&Tensor, &Tensor) -> Ordering> {
         Some(write::by_name)
     }
+}
 
-    fn carries_envelope(&self) -> bool {
-        false
+impl Writable for Trit {
+    fn check_tensor(&self, tensor: &Tensor) -> Result<()> {
+        write::check_tensor(tensor)
     }
 
     fn holds_side_file(&self, name: &str) -> bool {

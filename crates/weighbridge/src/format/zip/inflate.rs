@@ -5,12 +5,13 @@
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use miniz_oxide::inflate::stream::{InflateState, inflate};
 use miniz_oxide::{DataFormat, MZFlush, MZStatus};
 
 use crate::error::{Error, Result};
+use crate::io::locked;
 use crate::model::{Fill, Part};
 
 /// A range that ends within this is inflated afresh, so that listing needs no temporary file.
@@ -23,12 +24,12 @@ pub(super) struct Spool(Mutex<(Option<File>, u64)>);
 
 impl Spool {
     fn reserve(&self, len: u64) -> u64 {
-        let end = &mut lock(&self.0).1;
+        let end = &mut locked(&self.0).1;
         std::mem::replace(end, end.saturating_add(len))
     }
 
     fn at(&self, offset: u64, access: impl FnOnce(&mut File) -> io::Result<()>) -> Result<()> {
-        let mut guard = lock(&self.0);
+        let mut guard = locked(&self.0);
         let file = match &mut guard.0 {
             Some(file) => file,
             none => none.insert(tempfile::tempfile()?),
@@ -38,10 +39,6 @@ impl Spool {
             Error::from(error).with_hint("inflating needs room in the temporary folder: set TMPDIR")
         })
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 pub(super) struct Inflated {
@@ -109,7 +106,7 @@ impl Inflated {
 
     /// Spools everything before `end`, and returns where the entry starts in the spool.
     fn spool_to(&self, end: u64) -> Result<u64> {
-        let mut progress = lock(&self.progress);
+        let mut progress = locked(&self.progress);
         let start = *progress.start.get_or_insert_with(|| self.spool.reserve(self.len));
         if progress.spooled < end {
             let mut stream = progress.stream.take().unwrap_or_else(Stream::new);

@@ -8,7 +8,7 @@ use super::manifest::{Shard, is_shard_name};
 use super::read::{Parts, Root};
 use crate::error::{Error, Result};
 use crate::io::Source;
-use crate::model::{Digest, Part};
+use crate::model::{Digest, Part, PartIdentity};
 
 /// A `.zt` model that a new file builds on.
 #[derive(Clone)]
@@ -53,7 +53,7 @@ pub(super) struct Heap {
 }
 
 /// Where the stored bytes are, their encoding, and their decoded length.
-type Key = ((usize, u64, u64), Option<String>, u64);
+type Key = (PartIdentity, Option<String>, u64);
 
 fn key(part: &Part) -> Key {
     let (encoding, stored) =

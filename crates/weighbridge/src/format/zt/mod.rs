@@ -27,7 +27,7 @@ pub(crate) use read::{read, shard_table};
 pub(crate) use shard::shard_file_name;
 pub(crate) use write::scripts;
 
-use super::{Container, Script, WriteOptions};
+use super::{Container, Script, Writable, WriteOptions};
 use crate::error::Result;
 use crate::io::Source;
 use crate::model::{Format, Model, Name, Tensor, Value};
@@ -52,6 +52,12 @@ impl Container for ZTensor {
         read(source, |shard, _| Source::custom(&shard.name, shard.clone()))
     }
 
+    fn tensor_order(&self) -> Option<fn(&Tensor, &Tensor) -> Ordering> {
+        Some(|a, b| a.name().cmp(b.name()))
+    }
+}
+
+impl Writable for ZTensor {
     fn check_tensor(&self, tensor: &Tensor) -> Result<()> {
         describe::Description::of(tensor).map(drop)
     }
@@ -59,10 +65,6 @@ impl Container for ZTensor {
     fn stored_value(&self, key: &Name, value: &Value) -> Option<Value> {
         let written = describe::attribute_value(value, 2).filter(|_| describe::holds_name(key))?;
         Some(cbor::to_value(cbor::Item::parse(written.as_bytes()).ok()?, &mut false))
-    }
-
-    fn tensor_order(&self) -> Option<fn(&Tensor, &Tensor) -> Ordering> {
-        Some(|a, b| a.name().cmp(b.name()))
     }
 
     fn keeps_key_order(&self) -> bool {

@@ -7,7 +7,7 @@ use super::manifest::{Manifest, Shard, StoredPart};
 use super::{interpret, seekable, shard};
 use crate::error::Result;
 use crate::io::Source;
-use crate::model::{Format, Model, Part};
+use crate::model::{Format, Model, Part, PartIdentity};
 
 /// A file's footer and its manifest's bytes, which have passed their hash.
 pub(super) struct Root {
@@ -60,7 +60,7 @@ pub(crate) fn read(source: &Source, find: impl Fn(&Shard, ShardCheck) -> Source)
 }
 
 /// The stored bytes' identity, their encoding and their decoded length.
-type EncodedBlob<'a> = ((usize, u64, u64), &'a str, u64);
+type EncodedBlob<'a> = (PartIdentity, &'a str, u64);
 
 /// Makes parts, so that those of one encoded blob are known to be tied.
 pub(super) struct Parts<'a> {

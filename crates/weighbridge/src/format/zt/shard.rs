@@ -32,14 +32,8 @@ impl Shard {
     /// Climbs the whole ladder, which reads all of `file`.
     pub(crate) fn is_identified_with(&self, file: &Source) -> bool {
         let Some(algorithm) = self.digest.algorithm() else { return false };
-        let mut hasher = algorithm.hasher();
-        let read = self.check_frame(file).and_then(|()| {
-            Part::whole(file).scan(|piece| {
-                hasher.update(piece);
-                Ok(())
-            })
-        });
-        read.is_ok() && hasher.finish() == self.digest
+        self.check_frame(file).is_ok()
+            && Part::whole(file).hash(algorithm).is_ok_and(|found| found == self.digest)
     }
 
     pub(crate) fn missing(&self) -> Error {

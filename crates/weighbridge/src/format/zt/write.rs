@@ -119,8 +119,7 @@ fn split(blobs: Vec<Blob>, limit: Option<u64>) -> Vec<Vec<Blob>> {
     let mut end = empty;
     for blob in blobs {
         // A tied blob takes no room.
-        let origin = (blob.part.identity(), blob.part.rule, blob.part.digest().cloned());
-        if seen.insert(origin) && blob.part.len > 0 {
+        if seen.insert(blob.tie_key()) && blob.part.len > 0 {
             if end > empty && blob.end_bound(end).saturating_add(FOOTER_LEN) > limit {
                 groups.push(std::mem::take(&mut group));
                 end = empty;

@@ -12,10 +12,11 @@ use std::fmt;
 use std::sync::Mutex;
 
 use self::driver::{Driver, EVENT_FOR_SLEEPING, Handle, STREAM_NON_BLOCKING, no_gpu};
-use super::chunks::{self, Chunk, Queue, Reader, lock};
+use super::chunks::{self, Chunk, Queue, Reader};
 use super::direct::BLOCK;
 use crate::error::Result;
 use crate::exec::Workers;
+use crate::io::locked;
 use crate::model::{Data, Part};
 
 const CHUNK_LEN: usize = 2 << 20;
@@ -87,15 +88,15 @@ impl Cuda {
         }
         let most = workers.waiting_thread_count(LANE_LEN).min(MOST_LANES);
         let threads = reader.thread_count(workers, LANE_LEN).min(most);
-        let _turn = lock(&self.turn);
+        let _turn = locked(&self.turn);
         chunks::spread(jobs, threads, workers, |queue| {
             self.in_context(|| {
-                let idle = lock(&self.idle).pop();
+                let idle = locked(&self.idle).pop();
                 let lane = idle.map_or_else(|| self.new_lane(), Ok)?;
                 let sent = self.send(&lane, queue, &reader);
                 // SAFETY: the stream is this lane's, and its context is current.
                 let status = unsafe { (self.driver.await_stream)(lane.stream) };
-                lock(&self.idle).push(lane);
+                locked(&self.idle).push(lane);
                 sent.and(self.driver.check(status, "finish copying"))
             })
         })
@@ -179,7 +180,7 @@ impl Drop for Cuda {
     fn drop(&mut self) {
         // A driver that has shut down has freed everything itself.
         let _ = self.in_context(|| {
-            lock(&self.idle).drain(..).for_each(|lane| self.destroy(&lane));
+            locked(&self.idle).drain(..).for_each(|lane| self.destroy(&lane));
             Ok(())
         });
         // SAFETY: this undoes the one retain of `with_driver`.

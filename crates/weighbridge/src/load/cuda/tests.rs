@@ -40,7 +40,7 @@ static DEVICE: Mutex<Option<Device>> = Mutex::new(None);
 thread_local!(static DEPTH: Cell<usize> = const { Cell::new(0) });
 
 fn with<R>(act: impl FnOnce(&mut Device) -> R) -> R {
-    act(lock(&DEVICE).as_mut().unwrap())
+    act(locked(&DEVICE).as_mut().unwrap())
 }
 
 /// A call that needs a current context, and that a test can make fail.
@@ -124,8 +124,8 @@ const HOST: Driver = host_driver! {
 /// A fresh device, which is this test's until the guard is dropped.
 fn plug_in(fails_at: Option<usize>) -> (MutexGuard<'static, ()>, Cuda) {
     static TURN: Mutex<()> = Mutex::new(());
-    let turn = lock(&TURN);
-    *lock(&DEVICE) = Some(Device { fails_at, ..Device::default() });
+    let turn = locked(&TURN);
+    *locked(&DEVICE) = Some(Device { fails_at, ..Device::default() });
     (turn, Cuda::with_driver(HOST, 0).unwrap())
 }
 

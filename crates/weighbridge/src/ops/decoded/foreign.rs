@@ -3,7 +3,7 @@
 use super::Stored;
 use super::settings::Settings;
 use crate::error::{Error, Result};
-use crate::model::{Class, Tensor, Type};
+use crate::model::{Tensor, Type};
 
 /// Values of `quant_method` under which a checkpoint may hold weights that are decoded. The tensors
 /// then have the last word.
@@ -83,7 +83,7 @@ pub(super) fn check_leftovers(
         } else if let Some(weight) = name.strip_suffix("weight_scale_inv") {
             let fault = format!("it scales '{weight}weight', which is missing or not FP8");
             Error::malformed("decoded.missing", fault)
-        } else if any_joined && name.ends_with(".weight") && is_integer(tensor) {
+        } else if any_joined && name.ends_with(".weight") && tensor.dtype.is_integer() {
             refusal(stored.settings.method.as_deref().unwrap_or("packed"))
         } else {
             super::missing("GPTQ or AWQ", &format!("{}.qweight", name.strip_suffix(".qzeros")?))
@@ -102,14 +102,10 @@ fn scheme_of(stored: &Stored<'_>, tensor: &Tensor) -> Option<&'static str> {
         let stem = name.strip_suffix(end);
         stem.is_some_and(|stem| stored.model.get(&format!("{stem}{sibling}")).is_some())
     };
-    let is_packed = is_integer(tensor) || tensor.dtype == Type::F4_E2M1;
+    let is_packed = tensor.dtype.is_integer() || tensor.dtype == Type::F4_E2M1;
     match PAIRS.iter().find(|(end, sibling, _)| is_packed && has(end, sibling))? {
         _ if has(".weight", ".weight_scale_2") => Some("NVFP4"),
         (_, ".weight_scale", _) if tensor.dtype == Type::U8 => Some("packed BitNet or FP4"),
         (_, _, scheme) => Some(scheme),
     }
-}
-
-fn is_integer(tensor: &Tensor) -> bool {
-    matches!(tensor.dtype.class(), Class::Signed | Class::Unsigned)
 }

@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use super::sparse::index_fault;
 use crate::error::Result;
-use crate::io::Source;
+use crate::io::{Source, locked};
 
 /// A row-major position, and the number of the stored value that belongs there.
 pub(super) type Entry = [u64; 2];
@@ -62,13 +62,13 @@ pub(super) struct LazyTable(Mutex<Weak<Table>>);
 
 impl LazyTable {
     pub(super) fn get(&self, build: impl FnOnce() -> Result<Table>) -> Result<Arc<Table>> {
-        let mut slot = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut slot = locked(&self.0);
         if let Some(table) = slot.upgrade() {
             return Ok(table);
         }
         let table = Arc::new(build()?);
         *slot = Arc::downgrade(&table);
-        let mut kept = KEPT.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut kept = locked(&KEPT);
         kept.push_front(table.clone());
         kept.truncate(MOST_KEPT);
         Ok(table)
@@ -78,7 +78,7 @@ impl LazyTable {
 impl Drop for LazyTable {
     fn drop(&mut self) {
         let own = self.0.get_mut().unwrap_or_else(PoisonError::into_inner).as_ptr();
-        KEPT.lock().unwrap_or_else(PoisonError::into_inner).retain(|kept| Arc::as_ptr(kept) != own);
+        locked(&KEPT).retain(|kept| Arc::as_ptr(kept) != own);
     }
 }
 

@@ -3,12 +3,12 @@
 //! The scale comes from one `f64` sum in storage order, so no tensor is split between threads to
 //! find it. It is found when first needed, once; reading the `scales` part does just that.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use super::Trits;
 use crate::error::{Error, Result};
 use crate::format::trit::planes;
-use crate::io::Scratch;
+use crate::io::{Scratch, locked};
 use crate::model::{Fill, Name, Part, Tensor, Type};
 use crate::ops::values::{PIECE, Values};
 
@@ -31,7 +31,7 @@ pub(crate) fn absmean(tensor: &Tensor, shape: [u64; 2], loss: Arc<Mutex<Loss>>) 
         let scale = scale.get()?;
         round(values, scale, trits);
         let piece = Loss::of(values, scale);
-        let mut loss = loss.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut loss = locked(&loss);
         *loss = loss.plus(piece);
         Ok(())
     });
@@ -95,7 +95,7 @@ impl Scale {
     }
 
     fn get_watched(&self, advance: &dyn Fn(u64) -> Result<()>) -> Result<f32> {
-        let mut found = self.found.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut found = locked(&self.found);
         match *found {
             Some(scale) => Ok(scale),
             None => {

@@ -8,6 +8,7 @@ use crate::error::{Error, Result};
 use crate::format::trit::planes;
 use crate::io::Scratch;
 use crate::model::{Layout, Notes, Part, Quantization, ScaleForm, Tensor, Type, ZeroPoint};
+use crate::ops::pieces;
 use crate::ops::values::{PIECE, Values};
 
 const TWOS_COMPLEMENT: Codes = [0b11, 0b00, 0b01];
@@ -106,16 +107,12 @@ pub(crate) fn as_blocks(tensor: &Tensor, dtype: Type, notes: &mut Notes) -> Resu
 }
 
 fn has_nonzero(trits: &Trits) -> Result<bool> {
-    for (start, len) in pieces(trits.len()) {
+    for (start, len) in pieces(0..trits.len()) {
         if trits.read(start, len, |trits| trits.iter().any(|&trit| trit != 0))? {
             return Ok(true);
         }
     }
     Ok(false)
-}
-
-fn pieces(len: u64) -> impl Iterator<Item = (u64, usize)> {
-    (0..len).step_by(PIECE).map(move |start| (start, (len - start).min(PIECE as u64) as usize))
 }
 
 /// A matrix in any of the forms above as bit planes. `None` for any other tensor, or if its values
@@ -125,7 +122,7 @@ pub(crate) fn as_planes(tensor: &Tensor) -> Result<Option<Tensor>> {
     let Some(stated) = stated_scale(tensor)? else { return Ok(None) };
     let values = Values::of(tensor)?;
     let (mut found, mut scratch) = (0.0, Scratch::for_floats(PIECE));
-    for (start, len) in pieces(values.len()) {
+    for (start, len) in pieces(0..values.len()) {
         let piece = &mut scratch.floats()[..len];
         values.read(start, piece)?;
         if found == 0.0 {
