@@ -11,7 +11,7 @@ from bench.claims import CAPPED, claims, write_files
 from bench.common import THREADS, Timing, remove, scratch, table, timed, weigh
 
 # The smaller size of each pair.
-TENSORS, KEYS, TOKENS, LAYERS = 2_000, 5_000, 10_000, 200
+TENSORS, KEYS, TOKENS, LAYERS = 1_000, 3_000, 10_000, 100
 EXPECTING_REFUSAL = ["sh", "-c", '"$@"; test $? = 2', "sh"]
 
 # Of the formats that are written, with their flags. Less padding keeps the data from dominating.
@@ -47,7 +47,8 @@ def convert(source: Path, output: Path, *flags: str | Path, slash: str = "") -> 
 
 def reading(name: str, file: Path, listing: str) -> Measurements:
     yield f"`{name}`, `{listing}`", timed(weigh(listing, file))
-    yield f"From `{name}`", convert(file, file.with_name("copy.safetensors"))
+    flags = ["--dtype", "f32"] if name == "trit" else []
+    yield f"From `{name}`", convert(file, file.with_name("copy.safetensors"), *flags)
 
 
 def through_formats(source: Path, formats: list[str], listing: str) -> Measurements:
@@ -93,7 +94,7 @@ def tokens(folder: Path, count: int) -> Measurements:
 
     pieces = b"".join(map(piece, range(count))) + b"\x12\x02\x18\x02"
     files = wire.llama(tokens=count)
-    added = [{"id": id_, "content": f"<|{id_}|>", "special": True} for id_ in range(0, count, 10)]
+    added = [{"id": id_, "content": f"<|{id_}|>", "special": False} for id_ in range(0, count, 10)]
     special = {
         "added_tokens_decoder": {token["id"]: token for token in added},
         "additional_special_tokens": [token["content"] for token in added],
