@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 
 use crate::error::{Error, Result};
-use crate::io::Scratch;
+use crate::io::{Scratch, locked};
 use crate::model::{Tensor, Type};
 use crate::ops::{self, Values};
 
@@ -64,7 +64,7 @@ pub(super) fn ternarize(tensor: &Tensor) -> Result<Tensor> {
     let measured = Mutex::new(None);
     let values = Values::from_fn(source.len(), move |start, out| {
         let inverse_scale = {
-            let mut measured = measured.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+            let mut measured = locked(&measured);
             match *measured {
                 Some(known) => known,
                 None => *measured.insert(inverse_scale(&source).map_err(|e| e.in_tensor(&name))?),

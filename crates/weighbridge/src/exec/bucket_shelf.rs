@@ -13,9 +13,9 @@ use super::shelf::{self, PREFIX, Shards};
 use super::write::Writer;
 use super::{Prefix, Workers};
 use crate::error::{Error, Result};
+use crate::io::locked;
 use crate::io::net::Session;
 use crate::io::net::s3::{Parked, Upload};
-use crate::io::remote::locked;
 
 pub(crate) struct BucketShelf<'a> {
     prefix: Prefix<'a>,

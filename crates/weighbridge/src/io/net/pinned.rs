@@ -15,8 +15,8 @@ use super::http::{Headers, unexpected};
 use super::retry::Tries;
 use super::{Attempt, Failure, Reply, header, persistently};
 use crate::error::{Error, ErrorKind, Result};
-use crate::io::Source;
-use crate::io::remote::{Ranged, Recent, Remote, locked};
+use crate::io::remote::{Ranged, Recent, Remote};
+use crate::io::{Source, locked};
 
 /// Most headers fit.
 const HEAD_LEN: u64 = 64 << 10;

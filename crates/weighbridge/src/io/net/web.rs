@@ -7,7 +7,7 @@ use ureq::http::{Method, Uri};
 
 use super::http::Headers;
 use super::{Attempt, Bearer, Failure, Http, Origin, Reply};
-use crate::io::remote::locked;
+use crate::io::locked;
 
 type Explain = dyn Fn(&Reply) -> Failure + Send + Sync;
 

@@ -15,8 +15,9 @@ use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError, Weak};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use super::{Remote, Watch, locked};
+use super::{Remote, Watch};
 use crate::error::{Error, Result};
+use crate::io::locked;
 
 pub(super) const BLOCK_LEN: u64 = 512 << 10;
 /// 8 MiB, the size of range that S3 advises.

@@ -14,12 +14,13 @@ use std::collections::HashMap;
 use std::io::Read;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use self::ahead::{BLOCK_LEN, Block};
 pub(crate) use self::ahead::{Need, ReadAhead};
 pub(crate) use self::recent::Recent;
 use crate::error::{Error, Result};
+use crate::io::locked;
 
 /// Asked during a long wait. An error ends the wait.
 pub(crate) type Watch = Arc<dyn Fn() -> Result<()> + Send + Sync>;
@@ -118,8 +119,4 @@ fn copy_front(from: &[u8], to: &mut [u8]) -> usize {
     let len = from.len().min(to.len());
     to[..len].copy_from_slice(&from[..len]);
     len
-}
-
-pub(crate) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

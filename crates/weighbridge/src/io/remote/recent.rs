@@ -10,9 +10,9 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use super::{Remote, copy_front, locked};
+use super::{Remote, copy_front};
 use crate::error::{Error, Result};
-use crate::io::Source;
+use crate::io::{Source, locked};
 
 const SMALLEST_PIECE: u64 = 64 << 10;
 const CAPACITY: u64 = 32 << 20;

@@ -11,9 +11,9 @@ use serde::Deserialize;
 use ureq::http::{Method, Uri};
 
 use crate::error::{Error, ErrorKind, Result};
+use crate::io::locked;
 use crate::io::net::http::Headers;
 use crate::io::net::{Attempt, Failure, Http, denial, is_on, variable};
-use crate::io::remote::locked;
 
 const INSTANCE_SERVICE: &str = "http://169.254.169.254";
 const CONTAINER_SERVICE: &str = "http://169.254.170.2";

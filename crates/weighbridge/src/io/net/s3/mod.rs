@@ -23,7 +23,7 @@ pub(crate) use self::upload::Upload;
 use super::http::{Headers, unexpected};
 use super::{Attempt, Failure, Http, Origin, Reply, denial, header, patience, persistently};
 use crate::error::{Error, ErrorKind, Result};
-use crate::io::remote::locked;
+use crate::io::locked;
 
 const SIGNED_FOR: Duration = Duration::from_secs(900);
 const LARGEST_ANSWER: u64 = 64 << 20;

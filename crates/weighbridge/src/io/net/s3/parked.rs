@@ -57,7 +57,7 @@ impl Parked {
     pub(crate) fn complete(&self, bucket: &Bucket, key: &str, replace: bool) -> Result<()> {
         let condition = if replace { &[][..] } else { &[("if-none-match", "*")] };
         let etags = self.parts.values().map(|(etag, _)| etag.as_str());
-        let located = crate::io::remote::locked(&bucket.located).clone();
+        let located = crate::io::locked(&bucket.located).clone();
         let body = located.complete_multipart_upload(None, key, &self.id, etags).body();
         let sign: Sign = &|bucket, keys| {
             let etags = self.parts.values().map(|(etag, _)| etag.as_str());
