@@ -114,7 +114,7 @@ fn apply_with(
     }
     imatrix.iter().for_each(|imatrix| imatrix.describe(&mut model.metadata));
     let architecture = Architecture::of(&model.metadata);
-    prune::update_keys(&mut model.metadata, architecture.as_ref(), &options.prune_layers)?;
+    prune::update_keys(&mut model.metadata, architecture.as_ref(), options)?;
 
     let mut entries = take_entries(&mut model, options, imatrix);
     if architecture.is_some() {
@@ -275,7 +275,11 @@ fn retyped(
     match importances {
         Some(importances) if dtype.is_quantized() => ops::quantize(tensor, dtype, importances),
         None if needs_importances => {
-            let hint = "give --imatrix a file from llama-imatrix that covers these tensors";
+            let hint = match options.imatrix {
+                None => "give --imatrix a file from llama-imatrix that covers these tensors",
+                // llama-imatrix never runs the layers for multi-token prediction.
+                Some(_) => "the matrix lacks these tensors: --tensor-type PATTERN=q4_k needs none",
+            };
             refused("mix.needs_imatrix", format!("{dtype} needs an importance matrix"), hint)
         }
         _ => ops::cast(tensor, dtype, notes),

@@ -1,25 +1,32 @@
 //! Leaving layers out: the rest are renumbered, and the keys that count layers follow.
 
 use super::choose::Architecture;
-use super::role;
+use super::{Quantization, role};
 use crate::error::{Error, Result};
 use crate::model::{Array, Metadata, Tensor, Value};
 
 /// Keys that may hold an array with an entry for each layer.
-const PER_LAYER_KEYS: [&str; 5] = [
+const PER_LAYER_KEYS: [&str; 7] = [
     "feed_forward_length",
     "expert_feed_forward_length",
     "attention.head_count",
     "attention.head_count_kv",
     "attention.sliding_window_pattern",
+    "attention.recurrent_layers",
+    "attention.rope_pattern",
 ];
+/// The key that counts the first layers, which have no experts.
+const DENSE_LAYERS_KEY: &str = "leading_dense_block_count";
+/// The key that counts the last layers, which are for multi-token prediction.
+const DRAFTING_LAYERS_KEY: &str = "nextn_predict_layers";
 
-/// Checks `pruned`, which is sorted, against the model, and makes the keys describe what is left.
+/// Checks the layers to prune against the model, and makes the keys describe what is left.
 pub(super) fn update_keys(
     metadata: &mut Metadata,
     architecture: Option<&Architecture>,
-    pruned: &[u64],
+    options: &Quantization,
 ) -> Result<()> {
+    let pruned = &options.prune_layers;
     let Some(&last) = pruned.last() else { return Ok(()) };
     let invalid = |fault: String| Err(Error::invalid(fault).with_rule("mix.prune"));
     let Some(Architecture { name, layers, .. }) = architecture else {
@@ -38,6 +45,16 @@ pub(super) fn update_keys(
             let kept = entries.iter().zip(0..).filter(|(_, layer)| !pruned.contains(layer));
             let kept = Array::of(entries.element_type(), kept.map(|(entry, _)| entry));
             metadata.set(&key, kept);
+        }
+    }
+    for (key, leads) in [(DENSE_LAYERS_KEY, true), (DRAFTING_LAYERS_KEY, false)] {
+        let key = format!("{name}.{key}");
+        // A count that the caller sets is that of the pruned model.
+        let is_set = options.overrides.iter().any(|(other, _)| *other == key);
+        if let Some(count) = metadata.unsigned(&key).filter(|count| count <= layers && !is_set) {
+            let counted = if leads { 0..count } else { layers - count..*layers };
+            let gone = pruned.iter().filter(|&layer| counted.contains(layer)).count();
+            metadata.set(&key, (count - gone as u64) as u32);
         }
     }
     super::set_last(metadata, &format!("{name}.block_count"), left);

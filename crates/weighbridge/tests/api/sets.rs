@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use weighbridge::{
     ByteSource, ConvertOptions, ErrorKind, Format, Lora, Mix, Model, OpenOptions, Quantization,
-    Report, Result, SetPlan, Type, Workers,
+    Report, Result, SetPlan, Type, Value, Workers,
 };
 
 use crate::support::{bytes_of, files_in, floats, model_of, noise, random, rule};
@@ -65,6 +65,33 @@ fn each_file_is_the_one_made_alone() {
             assert!(std::fs::read(path).unwrap() == expected, "{path:?}");
             assert_eq!(len, expected.len() as u64);
         }
+    }
+}
+
+#[test]
+fn pruning_recounts_the_dense_and_the_drafting_layers() {
+    let mut model = model();
+    let (dense, drafting) = ("llama.leading_dense_block_count", "llama.nextn_predict_layers");
+    let (kinds, list_of) = ("llama.attention.recurrent_layers", |list: &[bool]| {
+        Value::Array(list.iter().copied().collect())
+    });
+    for (key, count) in [("llama.block_count", 4_u32), (dense, 2), (drafting, 1)] {
+        model.metadata_mut().set(key, count);
+    }
+    model.metadata_mut().set(kinds, list_of(&[true, false, true, false]));
+    let pruning = |layers: &[u64]| Quantization::new(Mix::COPY).prune_layers(layers.to_vec());
+    let cases: [(_, _, &[bool]); 3] = [
+        (pruning(&[1, 3]), [1, 0], &[true, true]),
+        (pruning(&[2]), [2, 1], &[true, false, false]),
+        (pruning(&[1]).override_kv(dense, 2_u32), [2, 1], &[true, true, false]),
+    ];
+    for (quant, counts, list) in cases {
+        let folder = tempfile::tempdir().unwrap();
+        run(&model, folder.path(), &[Mix::COPY], &ConvertOptions::new().quant(quant)).unwrap();
+        let written = weighbridge::open(folder.path().join("copy.gguf")).unwrap();
+        let key = |name| written.metadata().get(name).cloned();
+        assert_eq!([dense, drafting].map(key), counts.map(|count| Some(Value::U32(count))));
+        assert_eq!(key(kinds), Some(list_of(list)));
     }
 }
 
