@@ -202,11 +202,17 @@ impl fmt::Display for Error {
         for cause in causes.iter().take(CAUSES_SHOWN) {
             f.write_str("\n  ")?;
             cause.write_fault(f)?;
+            // A count of faults gives no reason.
+            if let Some(example) = cause.causes().first() {
+                f.write_str(", such as\n    ")?;
+                example.write_fault(f)?;
+            }
         }
         if causes.len() > CAUSES_SHOWN {
             write!(f, "\n  and {} more", causes.len() - CAUSES_SHOWN)?;
         }
-        let hints = causes.iter().chain([self]).filter_map(|error| error.0.hint.as_deref());
+        let inner = causes.iter().flat_map(|cause| cause.causes().iter().chain([cause]));
+        let hints = inner.chain([self]).filter_map(|error| error.0.hint.as_deref());
         for hint in hints.collect::<indexmap::IndexSet<_>>().iter().take(CAUSES_SHOWN) {
             write!(f, "\nhint: {}", escape(hint))?;
         }

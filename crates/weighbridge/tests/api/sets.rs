@@ -69,6 +69,17 @@ fn each_file_is_the_one_made_alone() {
 }
 
 #[test]
+fn a_refusal_of_several_mixes_gives_the_reason() {
+    let folder = tempfile::tempdir().unwrap();
+    let model = model_of(["a", "b"].map(|name| random(name, Type::F32, &[2, 256])));
+    let mixes = [Mix::Q8_0, Mix::IQ2_XXS, Mix::IQ1_S];
+    let text = run(&model, folder.path(), &mixes, &ConvertOptions::new()).unwrap_err().to_string();
+    for piece in ["tensor 'a': iq1_s needs an importance matrix", "hint: give --imatrix"] {
+        assert_eq!(text.matches(piece).count(), 1, "{text}");
+    }
+}
+
+#[test]
 fn pruning_recounts_the_dense_and_the_drafting_layers() {
     let mut model = model();
     let (dense, drafting) = ("llama.leading_dense_block_count", "llama.nextn_predict_layers");
