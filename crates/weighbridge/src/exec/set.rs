@@ -139,7 +139,11 @@ impl<'a> Group<'a> {
 
     /// The bytes of `part` that hold the values of `span`.
     fn bytes_of(&self, part: &Part, span: &Range<u64>) -> Range<u64> {
-        let elements = u128::from(self.original.tensor.elements().max(1));
+        let elements = u128::from(self.original.tensor.elements());
+        // A wrapped tensor without values may still have bytes, such as a sparse one's pointers.
+        if elements == 0 {
+            return 0..part.len;
+        }
         let offset = |index: u64| (u128::from(index) * u128::from(part.len) / elements) as u64;
         offset(span.start)..offset(span.end)
     }

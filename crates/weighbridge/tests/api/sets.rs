@@ -11,6 +11,7 @@ use weighbridge::{
     Report, Result, SetPlan, Type, Value, Workers,
 };
 
+use crate::hurray::kinds::{KINDS, Maker, Random};
 use crate::support::{bytes_of, files_in, floats, model_of, noise, random, rule};
 
 const MIXES: [Mix; 5] = [Mix::Q8_0, Mix::Q4_0, Mix::Q5_1, Mix::F16, Mix::BF16];
@@ -65,6 +66,19 @@ fn each_file_is_the_one_made_alone() {
             assert!(std::fs::read(path).unwrap() == expected, "{path:?}");
             assert_eq!(len, expected.len() as u64);
         }
+    }
+}
+
+#[test]
+fn a_wrapped_tensor_keeps_its_bytes_however_many_values_it_has() {
+    let sparse = KINDS.iter().find(|kind| kind.0.starts_with("CSR")).unwrap().1;
+    for rows in [0, 600] {
+        let (random, folder) = (&mut Random::new(0), tempfile::tempdir().unwrap());
+        let model = model_of([sparse(&mut Maker { random, name: "t", rows, columns: 256 }).tensor]);
+        let (options, mut alone) = (ConvertOptions::new().wrap(true).quant(Mix::COPY), Vec::new());
+        run(&model, folder.path(), &[Mix::COPY], &options).unwrap();
+        weighbridge::write(&model, Format::GGUF, &mut alone, &options).unwrap();
+        assert!(std::fs::read(folder.path().join("copy.gguf")).unwrap() == alone, "{rows}");
     }
 }
 
