@@ -35,8 +35,7 @@ fn a_whole_checkpoint_loads_after_any_fault() {
             },
             // One thread, since faults are armed by thread.
             save: &|home| {
-                checkpoint(2, has_optimizer)
-                    .save_with(&home.join("run"), &Workers::new().threads(1))
+                checkpoint(2, has_optimizer).save_with(home.join("run"), &Workers::new().threads(1))
             },
             open: &|home| {
                 let Checkpoint { state, weights, optimizer } = Checkpoint::open(home.join("run"))?;
@@ -62,7 +61,7 @@ fn a_checkpoint_is_synced_before_and_after_it_takes_its_name() {
     let home = scratch();
     let sound = Fault { fails: None, dies: None, has_exchange: true };
     let save =
-        || checkpoint(1, true).save_with(&home.path().join("run"), &Workers::new().threads(1));
+        || checkpoint(1, true).save_with(home.path().join("run"), &Workers::new().threads(1));
     let (outcome, mut tried) = sound.during(save);
     outcome.unwrap();
     tried.retain(|&operation| operation != Operation::Write);

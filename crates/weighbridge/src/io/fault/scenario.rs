@@ -68,9 +68,9 @@ impl Scenario<'_> {
             outcome.unwrap();
             let new = files(home.path());
             assert!(old != new && !has_litter(home.path()));
-            for number in 0..tried.len() {
+            for (number, operation) in tried.iter().enumerate() {
                 // The three differ in how they publish, not in how they read.
-                if tried[number] == Operation::Read {
+                if *operation == Operation::Read {
                     if has_exchange {
                         self.survives(Fault { fails: Some(number), ..sound }, &old, &new);
                     }
