@@ -34,9 +34,14 @@ struct Named {
 }
 
 enum Store {
-    File { file: File, path: PathBuf, map: OnceLock<Arc<Mmap>> },
+    File {
+        file: File,
+        path: PathBuf,
+        map: OnceLock<Arc<Mmap>>,
+    },
     Memory(SharedBytes),
     Custom(Box<dyn ByteSource>),
+    #[cfg_attr(not(feature = "remote"), allow(dead_code))]
     Remote(Arc<Remote>),
 }
 
