@@ -6,7 +6,7 @@ use crate::error::{Error, Result};
 use crate::exec::Workers;
 use crate::format::zt::{self, Shard};
 use crate::io::Source;
-use crate::model::{Model, Part, Tensor};
+use crate::model::{Model, Part};
 
 pub(super) fn check(model: &Model, workers: &Workers, found: &mut Verification) -> Result<()> {
     // Numbered files that each have a manifest are several roots, each followed by its shards.
@@ -16,9 +16,6 @@ pub(super) fn check(model: &Model, workers: &Workers, found: &mut Verification) 
         shards.extend(zt::shard_table(root)?.into_iter().zip(&mut files));
     }
     check_shards(&shards, workers, found)?;
-    if shards.len() + 1 == model.sources.len() {
-        check_wrapped(model, &shards, workers, found)?;
-    }
 
     let reason = match &model.sources[..] {
         [only] => zt::why_not_canonical(only)?,
@@ -55,36 +52,6 @@ fn check_shards(
     if !hashed.is_empty() {
         found.checks.push(format!("the footers, sizes and digests of {} shards", hashed.len()));
     }
-    Ok(())
-}
-
-/// A wrapped tensor of several parts is stored as one, whose digest belongs to none of them.
-fn check_wrapped(
-    model: &Model,
-    shards: &[(Shard, &Source)],
-    workers: &Workers,
-    found: &mut Verification,
-) -> Result<()> {
-    let is_divided = |tensor: &Tensor| {
-        tensor.parts.len() != 1 && tensor.parts.iter().all(|p| p.digest().is_none())
-    };
-    if !model.tensors().iter().any(is_divided) {
-        return Ok(());
-    }
-    let root = &model.sources[0];
-    let file_of =
-        |wanted: &Shard| shards.iter().find(|(shard, _)| shard == wanted).map(|pair| pair.1);
-    let stored = zt::read(root, |shard, _| file_of(shard).unwrap_or(root).clone())?;
-    let wrapped =
-        stored.tensors().iter().filter(|tensor| model.get(tensor.name()).is_none_or(is_divided));
-    let requests =
-        Vec::from_iter(wrapped.flat_map(Tensor::parts).map(|part| (part, part.stated_algorithm())));
-    for outcome in workers.digests(&requests)? {
-        found.record(outcome)?;
-    }
-    let mut parts = stored.tensors().iter().flat_map(Tensor::parts);
-    found.content_checked |=
-        parts.all(|part| part.stated_algorithm().is_some() && part.check_decodable().is_ok());
     Ok(())
 }
 
