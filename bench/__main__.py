@@ -10,7 +10,7 @@ from bench.common import machine
 def sections() -> list[str]:
     """The modules here that have a `run` function."""
     files = sorted(Path(__file__).parent.glob("*.py"))
-    return [file.stem for file in files if "\ndef run() -> None:" in file.read_text()]
+    return [file.stem for file in files if "\ndef run(" in file.read_text()]
 
 
 def main() -> None:

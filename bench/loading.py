@@ -97,6 +97,8 @@ def seconds_to_stop(job: Callable[[], object]) -> float:
         sent.append(time.perf_counter())
         os.kill(os.getpid(), signal.SIGINT)
 
+    # A shell starts background jobs with the signal ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Timer(0.15, interrupt).start()
     try:
         job()
