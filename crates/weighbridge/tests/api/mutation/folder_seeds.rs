@@ -167,6 +167,28 @@ pub fn mapping() -> Vec<Vec<u8>> {
     [checkpoints(), quantized.into()].concat()
 }
 
+pub fn card() -> Vec<Vec<u8>> {
+    let block = "Qwen/Qwen3-30B-A3B-Instruct-v1.5
+---
+license: apache-2.0
+language: &all
+\t- no
+\t- 'en'
+tags: *all
+base_model: https://huggingface.co/bigscience/bloom-7b1
+description: >-
+  Folded
+  text
+---
+# Café
+";
+    let flow = r#"mixtral-8x7B-mini-fp16
+---
+{license: "mit\u0021", version: ~, datasets: [a/b-1_5k, {name: x, url: y}], model_name: !!str z}
+---"#;
+    vec![block.into(), flow.into()]
+}
+
 pub fn adapter() -> Vec<Vec<u8>> {
     const Q: &str = "base_model.model.model.layers.0.self_attn.q_proj";
     let peft = |use_dora: bool, more: &str| {

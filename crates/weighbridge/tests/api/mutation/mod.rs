@@ -46,6 +46,7 @@ macro_rules! mutations {
 
 mutations!(
     folder_seeds::adapter,
+    folder_seeds::card,
     seeds::envelope,
     seeds::fucina,
     seeds::gguf,

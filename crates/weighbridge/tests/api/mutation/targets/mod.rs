@@ -10,7 +10,8 @@ pub mod mutate;
 
 use weighbridge::checkpoint::{Checkpoint, Frame, TrainerState};
 use weighbridge::{
-    ConvertOptions, Format, Lora, Mix, Model, OpenOptions, Quantization, Result, StreamReader, Type,
+    ConvertOptions, ErrorKind, Format, Lora, Mix, Model, OpenOptions, Quantization, Result,
+    StreamReader, Type,
 };
 
 use self::exercise::{exercise, is_small, options, shown, write};
@@ -151,6 +152,40 @@ pub fn mapping(input: &[u8]) -> Result<()> {
     };
     let _ = shown(weighbridge::Plan::new(&mapped, folder.path("out/"), &options()));
     Ok(())
+}
+
+/// A model's name on one line, and then its card. Gets through if the card gives a licence.
+pub fn card(input: &[u8]) -> Result<()> {
+    const TENSORS: &str = "tensors
+model.embed_tokens.weight F32 2 2
+model.norm.weight F32 2
+model.layers.0.input_layernorm.weight F32 2
+model.layers.0.post_attention_layernorm.weight F32 2
+model.layers.0.self_attn.q_proj.weight F32 2 2
+model.layers.0.self_attn.k_proj.weight F32 2 2
+model.layers.0.self_attn.v_proj.weight F32 2 2
+model.layers.0.self_attn.o_proj.weight F32 2 2
+model.layers.0.mlp.gate_proj.weight F32 2 2
+model.layers.0.mlp.up_proj.weight F32 2 2
+model.layers.0.mlp.down_proj.weight F32 2 2";
+    let (name, card) = input::split_once(input, b"\n");
+    let config = serde_json::json!({
+        "model_type": "llama", "vocab_size": 2, "num_hidden_layers": 1, "hidden_size": 2,
+        "intermediate_size": 2, "num_attention_heads": 1, "tie_word_embeddings": true,
+        "_name_or_path": String::from_utf8_lossy(name),
+    });
+    let tokenizer = serde_json::json!({
+        "pre_tokenizer": {"type": "ByteLevel"}, "model": {"vocab": {"a": 0, "b": 1}, "merges": []},
+    });
+    let folder = Folder::new(TENSORS.as_bytes());
+    folder.file("config.json", config.to_string().as_bytes());
+    folder.file("tokenizer.json", tokenizer.to_string().as_bytes());
+    folder.file("README.md", card);
+    // Only the cap on the output's size may stop it.
+    let mapped = write(&folder.open()?, Format::GGUF, &options())
+        .inspect_err(|error| assert_eq!(error.kind(), ErrorKind::Io, "{error}"))?;
+    let licence = mapped.metadata().get("general.license").map(drop);
+    Ok(licence.ok_or_else(|| std::io::Error::other("the card gives no licence"))?)
 }
 
 /// Two folders, an adapter and its base. The adapter is merged, and converted.
