@@ -1,18 +1,16 @@
 //! Several mixes in one run.
 
-use std::io;
 use std::ops::ControlFlow;
 use std::path::Path;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 
 use weighbridge::{
-    ByteSource, ConvertOptions, ErrorKind, Format, Lora, Mix, Model, OpenOptions, Quantization,
-    Report, Result, SetPlan, Type, Value, Workers,
+    ConvertOptions, ErrorKind, Format, Lora, Mix, Model, Quantization, Report, Result, SetPlan,
+    Type, Value, Workers,
 };
 
 use crate::hurray::kinds::{KINDS, Maker, Random};
-use crate::support::{bytes_of, files_in, floats, model_of, noise, random, rule};
+use crate::support::{bytes_of, counted, files_in, floats, model_of, noise, random, rule};
 
 const MIXES: [Mix; 5] = [Mix::Q8_0, Mix::Q4_0, Mix::Q5_1, Mix::F16, Mix::BF16];
 
@@ -120,25 +118,10 @@ fn pruning_recounts_the_dense_and_the_drafting_layers() {
     }
 }
 
-struct Counted(Vec<u8>, Arc<AtomicU64>);
-
-impl ByteSource for Counted {
-    fn size(&self) -> u64 {
-        self.0.len() as u64
-    }
-
-    fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
-        self.1.fetch_add(buffer.len() as u64, Ordering::Relaxed);
-        buffer.copy_from_slice(&self.0[offset as usize..][..buffer.len()]);
-        Ok(())
-    }
-}
-
 #[test]
 fn the_source_is_read_once_and_equal_types_are_encoded_once() {
-    let (read, folder) = (Arc::new(AtomicU64::new(0)), tempfile::tempdir().unwrap());
-    let source = Counted(bytes_of(&model(), Format::GGUF), read.clone());
-    let model = OpenOptions::new().open_source("model.gguf", source).unwrap();
+    let (model, read) = counted(bytes_of(&model(), Format::GGUF));
+    let folder = tempfile::tempdir().unwrap();
     read.store(0, Ordering::Relaxed);
     run(&model, folder.path(), &MIXES, &ConvertOptions::new()).unwrap();
     let stored: u64 = model.tensors().iter().map(|tensor| tensor.byte_len()).sum();

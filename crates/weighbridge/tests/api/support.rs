@@ -1,8 +1,11 @@
 //! Small models, and files made by hand so that a test can break any field of them.
 
+use std::io;
 use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use weighbridge::{ConvertOptions, Format, Model, OpenOptions, Result, Tensor, Type};
+use weighbridge::{ByteSource, ConvertOptions, Format, Model, OpenOptions, Result, Tensor, Type};
 
 /// Seeded values in -1..1.
 pub fn noise(seed: u64, count: usize) -> Vec<f32> {
@@ -49,6 +52,26 @@ pub fn open_named(name: &str, bytes: &[u8]) -> Result<Model> {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join(name), bytes).unwrap();
     weighbridge::open(folder.path().join(name))
+}
+
+struct Counted(Vec<u8>, Arc<AtomicU64>);
+
+impl ByteSource for Counted {
+    fn size(&self) -> u64 {
+        self.0.len() as u64
+    }
+
+    fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        self.1.fetch_add(buffer.len() as u64, Ordering::Relaxed);
+        buffer.copy_from_slice(&self.0[offset as usize..][..buffer.len()]);
+        Ok(())
+    }
+}
+
+/// Opens `bytes` as if they were not local, with a count of how many have been read.
+pub fn counted(bytes: Vec<u8>) -> (Model, Arc<AtomicU64>) {
+    let count = Arc::new(AtomicU64::new(0));
+    (OpenOptions::new().open_source("remote", Counted(bytes, count.clone())).unwrap(), count)
 }
 
 #[track_caller]

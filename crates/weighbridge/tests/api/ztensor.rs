@@ -3,16 +3,15 @@
 use std::fs;
 use std::io;
 use std::path::Path;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 
 use proptest::prelude::*;
 use weighbridge::{
-    ByteSource, ConvertOptions, DigestAlgorithm, ErrorKind, Format, Model, OpenOptions, Plan,
-    Tensor, Type, Workers, convert, open,
+    ConvertOptions, DigestAlgorithm, ErrorKind, Format, Model, OpenOptions, Plan, Tensor, Type,
+    Workers, convert, open,
 };
 
-use crate::support::{bytes_with, open_bytes};
+use crate::support::{bytes_with, counted, open_bytes};
 
 const MIB: usize = 1 << 20;
 
@@ -46,26 +45,6 @@ fn id(model: &Model) -> String {
 
 fn size(path: &Path) -> usize {
     path.metadata().unwrap().len() as usize
-}
-
-/// Bytes that are not local, and a count of how many have been read.
-struct Counted(Vec<u8>, Arc<AtomicU64>);
-
-impl ByteSource for Counted {
-    fn size(&self) -> u64 {
-        self.0.len() as u64
-    }
-
-    fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
-        self.1.fetch_add(buffer.len() as u64, Ordering::Relaxed);
-        buffer.copy_from_slice(&self.0[offset as usize..][..buffer.len()]);
-        Ok(())
-    }
-}
-
-fn counted(bytes: Vec<u8>) -> (Model, Arc<AtomicU64>) {
-    let count = Arc::new(AtomicU64::new(0));
-    (OpenOptions::new().open_source("remote", Counted(bytes, count.clone())).unwrap(), count)
 }
 
 /// Two equal tensors, two that leave them late, and a copy of one of those.
