@@ -2,7 +2,7 @@
 //!
 //! A reader turns a source into a [`Model`] and touches headers only. A writer says what its
 //! format holds and turns a fitted model into a [`Script`]; it does no I/O. A new format is one
-//! folder, a row of [`CONTAINERS`] and, unless it is only read, a row of [`WRITABLE`].
+//! folder and one row of [`FORMATS`].
 
 pub(crate) mod fucina;
 pub(crate) mod gguf;
@@ -28,30 +28,23 @@ use crate::io::Source;
 use crate::model::{Format, Model, Name, Tensor, Value};
 
 /// In the order in which content is tried: formats without a magic number come last.
-pub(crate) const CONTAINERS: &[&dyn Container] = &[
-    &gguf::Gguf,
-    &zt::ZTensor,
-    &trit::Trit,
-    &hurray::File,
-    &hurray::Stream,
-    &numpy::Npy,
-    &numpy::Npz,
-    &pytorch::PyTorch,
-    &fucina::Fucina,
-    &safetensors::Safetensors,
+const FORMATS: &[Row] = &[
+    Row::Writable(&gguf::Gguf),
+    Row::Writable(&zt::ZTensor),
+    Row::Writable(&trit::Trit),
+    Row::Writable(&hurray::File),
+    Row::Writable(&hurray::Stream),
+    Row::Writable(&numpy::Npy),
+    Row::Writable(&numpy::Npz),
+    Row::ReadOnly(&pytorch::PyTorch),
+    Row::ReadOnly(&fucina::Fucina),
+    Row::Writable(&safetensors::Safetensors),
 ];
 
-/// The containers that a model can be converted to.
-pub(crate) const WRITABLE: &[&dyn Writable] = &[
-    &gguf::Gguf,
-    &zt::ZTensor,
-    &trit::Trit,
-    &hurray::File,
-    &hurray::Stream,
-    &numpy::Npy,
-    &numpy::Npz,
-    &safetensors::Safetensors,
-];
+enum Row {
+    ReadOnly(&'static dyn Container),
+    Writable(&'static dyn Writable),
+}
 
 /// How many bytes [`Container::recognizes`] is shown, if the source has that many.
 pub(crate) const HEAD_LEN: u64 = 512;
@@ -127,12 +120,26 @@ pub(crate) trait Writable: Container {
     fn script(&self, model: &Model, options: &WriteOptions) -> Result<Script>;
 }
 
+pub(crate) fn containers() -> impl Iterator<Item = &'static dyn Container> {
+    FORMATS.iter().map(|row| match *row {
+        Row::ReadOnly(container) => container,
+        Row::Writable(container) => container,
+    })
+}
+
+pub(crate) fn writables() -> impl Iterator<Item = &'static dyn Writable> {
+    FORMATS.iter().filter_map(|row| match *row {
+        Row::ReadOnly(_) => None,
+        Row::Writable(container) => Some(container),
+    })
+}
+
 pub(crate) fn container(format: Format) -> &'static dyn Container {
-    *CONTAINERS.iter().find(|row| row.format() == format).expect("every format has a row")
+    containers().find(|row| row.format() == format).expect("every format has a row")
 }
 
 pub(crate) fn writable(format: Format) -> Result<&'static dyn Writable> {
-    WRITABLE.iter().copied().find(|row| row.format() == format).ok_or_else(|| {
+    writables().find(|row| row.format() == format).ok_or_else(|| {
         Error::unsupported("output.read_only", format!("a model cannot be converted to {format}"))
             .with_hint("write .safetensors, or name another format with --format")
     })
@@ -141,7 +148,7 @@ pub(crate) fn writable(format: Format) -> Result<&'static dyn Writable> {
 /// The format that a file's name suggests.
 pub(crate) fn by_extension(name: impl AsRef<Path>) -> Option<&'static dyn Container> {
     let extension = name.as_ref().extension()?.to_str()?.to_ascii_lowercase();
-    CONTAINERS.iter().copied().find(|row| row.extensions().contains(&extension.as_str()))
+    containers().find(|row| row.extensions().contains(&extension.as_str()))
 }
 
 impl Format {

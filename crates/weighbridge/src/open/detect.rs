@@ -4,7 +4,7 @@ use super::impostor::{self, unrecognized};
 use super::listing::Listing;
 use super::zt_shards::{self, Places};
 use crate::error::Result;
-use crate::format::{self, CONTAINERS, Container, HEAD_LEN};
+use crate::format::{self, Container, HEAD_LEN};
 use crate::io::Source;
 use crate::model::{Format, Model};
 
@@ -33,14 +33,14 @@ pub(super) fn read(source: &Source, places: Places) -> Result<Model> {
 /// Where content names no format and is nothing else that we know, the extension picks the reader
 /// that reports the fault.
 pub(super) fn identify(head: &[u8], name: &str) -> Result<&'static dyn Container> {
-    if let Some(container) = CONTAINERS.iter().find(|container| container.recognizes(head)) {
-        return Ok(*container);
+    if let Some(container) = format::containers().find(|container| container.recognizes(head)) {
+        return Ok(container);
     }
     if let Some(error) = impostor::identify(head) {
         return Err(error);
     }
     format::by_extension(name).ok_or_else(|| {
-        let formats = Vec::from_iter(CONTAINERS.iter().map(|row| row.format().to_string()));
+        let formats = Vec::from_iter(format::containers().map(|row| row.format().to_string()));
         unrecognized("open.format", format!("this is none of {}", formats.join(", ")))
     })
 }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::OpenOptions;
 use crate::error::Result;
-use crate::format::{CONTAINERS, HEAD_LEN};
+use crate::format::{HEAD_LEN, containers};
 use crate::io::Source;
 use crate::model::Tensor;
 
@@ -23,7 +23,7 @@ impl OpenOptions {
 fn by_index(path: &Path, name: &str) -> Result<Option<Tensor>> {
     let Ok(source) = Source::open(path) else { return Ok(None) };
     let head = source.read_vec(0, source.len().min(HEAD_LEN))?;
-    let container = CONTAINERS.iter().find(|container| container.recognizes(&head));
+    let container = containers().find(|container| container.recognizes(&head));
     let model = container.map(|container| container.read_one(&source, name)).transpose()?;
     let model = model.flatten().filter(|model| !crate::envelope::may_change_tensors(model));
     Ok(model.and_then(|model| model.get(name).cloned()))

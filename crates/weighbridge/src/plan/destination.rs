@@ -132,7 +132,7 @@ impl Destination {
             (Some(format), _) => self.writable(format),
             (None, Some(container)) => self.writable(container.format()),
             (None, None) => {
-                let known = format::WRITABLE.iter().filter_map(|row| row.extensions().first());
+                let known = format::writables().filter_map(|row| row.extensions().first());
                 let known: Vec<_> = known.map(|extension| format!(".{extension}")).collect();
                 Err(Error::invalid("its name does not say which format to write")
                     .in_file(self)
