@@ -11,7 +11,7 @@ use super::drafts;
 use super::family::Drafts;
 use super::slots::{check_shape, missing, unmapped};
 use crate::error::{Error, Result};
-use crate::model::{Data, Model, Notes, Tensor, Type};
+use crate::model::{Model, Notes, Tensor, Type};
 use crate::ops;
 
 /// Where wrappers keep their text model.
@@ -139,10 +139,7 @@ fn in_reference_order(model: &Model) -> Vec<&Tensor> {
     // A computed tensor counts as being in the file of the one before it.
     let mut file = 0;
     let mut tensors = Vec::from_iter(model.tensors().iter().map(|tensor| {
-        if let Some(Data::Extent { source, .. }) = tensor.parts.first().map(|part| &part.data) {
-            let is_source = |other: &crate::io::Source| other.identity() == source.identity();
-            file = model.sources.iter().position(is_source).unwrap_or(file);
-        }
+        file = model.file_of(tensor).unwrap_or(file);
         (file, tensor)
     }));
     tensors.sort_by_key(|&(file, tensor)| (file, tensor.name()));

@@ -6,7 +6,6 @@
 
 use std::collections::HashMap;
 use std::fmt::{self, Write};
-use std::path::Path;
 
 use super::{ConvertOptions, Plan};
 use crate::error::Result;
@@ -159,7 +158,8 @@ impl Fingerprint {
                 return Ok(());
             }
         } else if let Some(file) = source.file() {
-            match source.path().and_then(cached_blob) {
+            // Each machine may have fetched its own copy, at its own time.
+            match source.hub_blob() {
                 Some(digest) => self.describe(digest),
                 None => self.describe(file.metadata()?.modified()?),
             }
@@ -190,13 +190,4 @@ impl Write for Fingerprint {
         self.hasher.update(text.as_bytes());
         Ok(())
     }
-}
-
-/// The digest that names a file of the Hub's cache. Each machine may have fetched its own copy, at
-/// its own time.
-fn cached_blob(path: &Path) -> Option<String> {
-    let path = path.canonicalize().ok()?;
-    let name = path.file_name()?.to_str()?;
-    let is_digest = matches!(name.len(), 40 | 64) && name.bytes().all(|c| c.is_ascii_hexdigit());
-    (is_digest && path.parent()?.ends_with("blobs")).then(|| name.to_owned())
 }

@@ -123,6 +123,16 @@ impl Source {
         }
     }
 
+    /// The hex digest that names this file, if it lies in the Hub's cache: Git's SHA-1 for a small
+    /// file, and the SHA-256 for a large one.
+    pub(crate) fn hub_blob(&self) -> Option<String> {
+        let path = self.path()?.canonicalize().ok()?;
+        let name = path.file_name()?.to_str()?;
+        let is_digest =
+            matches!(name.len(), 40 | 64) && name.bytes().all(|c| c.is_ascii_hexdigit());
+        (is_digest && path.parent()?.ends_with("blobs")).then(|| name.to_owned())
+    }
+
     /// The open file, if it is one. Reads here never use its cursor.
     pub(crate) fn file(&self) -> Option<&File> {
         match &self.0.store {

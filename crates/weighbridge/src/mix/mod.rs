@@ -23,7 +23,7 @@ use role::Role;
 
 use crate::error::{Error, Result};
 use crate::io::Source;
-use crate::model::{Data, Format, Layout, Metadata, Model, Notes, Tensor, Type, Value};
+use crate::model::{Format, Layout, Metadata, Model, Notes, Tensor, Type, Value};
 use crate::ops::{self, Original, Values};
 
 /// ggml's number for today's block layouts.
@@ -196,10 +196,7 @@ fn take_entries(
     let mut part = 0;
     let tensors = model.take_tensors();
     let entries = tensors.iter().filter_map(|tensor| {
-        if let Some(Data::Extent { source, .. }) = tensor.parts.first().map(|part| &part.data) {
-            let holder = model.sources.iter().position(|file| file.identity() == source.identity());
-            part = holder.unwrap_or(part).max(part);
-        }
+        part = model.file_of(tensor).unwrap_or(part).max(part);
         let importances = imatrix.and_then(|imatrix| imatrix.importances(tensor));
         Some(Entry { tensor: prune::renumbered(tensor, &options.prune_layers)?, importances, part })
     });

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Format, Metadata, Name, Notes, Part, SideFile, Tensor};
+use super::{Data, Format, Metadata, Name, Notes, Part, SideFile, Tensor};
 use crate::error::{Error, ErrorKind, Result};
 use crate::io::Source;
 
@@ -121,6 +121,12 @@ impl Model {
     /// The side file called `name`, such as `config.json`.
     pub(crate) fn side_file(&self, name: &str) -> Option<&SideFile> {
         self.side_files.iter().find(|file| file.name == name)
+    }
+
+    /// Which of `sources` holds `tensor`, unless it is computed or comes from elsewhere.
+    pub(crate) fn file_of(&self, tensor: &Tensor) -> Option<usize> {
+        let Data::Extent { source, .. } = &tensor.parts.first()?.data else { return None };
+        self.sources.iter().position(|file| file.identity() == source.identity())
     }
 
     /// What opening found worth telling, such as files that were left out. The text may quote the

@@ -68,10 +68,5 @@ pub(super) fn check_hub_blobs(
 }
 
 fn blob_digest(source: &Source) -> Option<Digest> {
-    let blob = source
-        .path()?
-        .canonicalize()
-        .ok()
-        .filter(|path| path.parent().is_some_and(|folder| folder.ends_with("blobs")))?;
-    Digest::parse(&format!("sha256:{}", blob.file_name()?.to_str()?))
+    Digest::parse(&format!("sha256:{}", source.hub_blob()?))
 }
