@@ -14,6 +14,7 @@ use weighbridge::Model;
 use crate::commands::Cli;
 use crate::console::Console;
 pub use crate::failure::Failure;
+use crate::secrets::Secrets;
 
 /// Hears of bytes done and bytes in all, and may stop the work.
 pub type Listener = Arc<dyn Fn(u64, u64) -> ControlFlow<()> + Send + Sync>;
@@ -50,15 +51,16 @@ pub fn run(
     models: Vec<Model>,
     listener: Listener,
 ) -> Result<Printed, Failure> {
+    let secrets = Secrets::among(&arguments);
     let cli = Cli::try_parse_from(arguments).map_err(|usage| {
-        let text = usage.render().to_string();
+        let text = secrets.removed_from(&usage.render().to_string());
         let fault = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
         Failure::usage(Vec::from_iter(fault.lines().map(str::trim)).join(" "))
     })?;
     let host = Arc::new(Host { models, listener, printed: Mutex::default() });
     let mut console = Console::new(true, cli.opening());
     console.host = Some(host.clone());
-    cli.command.run(&console)?;
+    cli.command.run(&console).map_err(|failure| failure.without(&secrets))?;
     Ok(std::mem::take(&mut host.printed()))
 }
 

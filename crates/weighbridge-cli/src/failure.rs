@@ -2,6 +2,8 @@
 
 use std::{fmt, io};
 
+use crate::secrets::Secrets;
+
 pub(crate) const EXIT_NO: u8 = 1;
 pub(crate) const EXIT_FAILURE: u8 = 2;
 
@@ -34,6 +36,14 @@ pub enum Failure {
 impl Failure {
     pub(crate) fn usage(message: impl Into<String>) -> Self {
         Self::Usage(message.into())
+    }
+
+    /// The library's own errors have none.
+    pub(crate) fn without(self, secrets: &Secrets) -> Self {
+        match self {
+            Self::Usage(message) => Self::Usage(secrets.removed_from(&message)),
+            library => library,
+        }
     }
 
     /// A reader that has seen enough, such as `head`, is no failure.

@@ -8,22 +8,32 @@ mod console;
 #[doc(hidden)]
 pub mod embedded;
 mod failure;
+mod secrets;
 mod table;
 mod units;
 
 use std::ffi::OsString;
+use std::io::{self, Write};
 
 use clap::Parser;
 
 use self::console::Console;
+use self::secrets::Secrets;
 
 /// Runs one command line and returns its exit code.
 #[doc(hidden)]
 pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    let arguments = Vec::from_iter(arguments);
+    let secrets = Secrets::among(&arguments);
     let cli = match commands::Cli::try_parse_from(arguments) {
         Ok(cli) => cli,
         Err(usage) => {
-            let _ = usage.print();
+            let text = usage.render().to_string();
+            let _ = match secrets.removed_from(&text) {
+                // Only clap's own printing has colours.
+                same if same == text => usage.print(),
+                safe => io::stderr().write_all(safe.as_bytes()),
+            };
             return if usage.use_stderr() { failure::EXIT_FAILURE } else { 0 };
         }
     };
@@ -35,7 +45,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Ok(failure::Answer::No) => failure::EXIT_NO,
         Err(failure) if failure.is_closed_pipe() => 0,
         Err(failure) => {
-            console.error(&failure);
+            console.error(&failure.without(&secrets));
             failure::EXIT_FAILURE
         }
     }

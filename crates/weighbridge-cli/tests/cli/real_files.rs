@@ -243,3 +243,21 @@ fn an_adapter_for_a_packed_bitnet_base_going_to_trit() {
     shell.run(0, "convert m merged/ --lora l --dtype f32");
     shell.run(0, "convert merged m.trit");
 }
+
+#[test]
+fn an_address_in_the_wrong_place_is_shown_without_its_secrets() {
+    let shell = Shell::new();
+    // None of these places takes an address, so nothing is requested.
+    let places = [
+        "cat a.gguf w -o ",
+        "cat a.gguf w --output=",
+        "cat a.gguf w --slice ",
+        "ls a.gguf w ",
+        "convert a.gguf b.gguf --memory ",
+        "meta a.gguf -o b.gguf --set-file template=",
+    ];
+    for place in places {
+        let errors = shell.run(2, &format!("{place}https://me:hush@127.0.0.1/x?key=hush")).errors;
+        assert!(errors.contains("https://127.0.0.1/x") && !errors.contains("hush"), "{errors}");
+    }
+}

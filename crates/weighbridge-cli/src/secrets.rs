@@ -1,0 +1,24 @@
+//! Keeping the logins and queries of typed addresses out of the messages that repeat an argument.
+
+use std::ffi::OsString;
+
+pub(crate) struct Secrets(Vec<String>);
+
+impl Secrets {
+    pub(crate) fn among(arguments: &[OsString]) -> Self {
+        let mut secrets = Vec::new();
+        for argument in arguments.iter().map(|argument| argument.to_string_lossy()) {
+            let web = ["http://", "https://"].iter().find_map(|start| argument.split_once(start));
+            let Some((_, rest)) = web else { continue };
+            let (before, query) = rest.split_at(rest.find('?').unwrap_or(rest.len()));
+            let authority = before.split('/').next().unwrap_or_default();
+            let login = &authority[..authority.rfind('@').map_or(0, |at| at + 1)];
+            secrets.extend([login, query].into_iter().filter(|it| it.len() > 1).map(String::from));
+        }
+        Self(secrets)
+    }
+
+    pub(crate) fn removed_from(&self, text: &str) -> String {
+        self.0.iter().fold(text.to_owned(), |text, secret| text.replace(secret, ""))
+    }
+}
