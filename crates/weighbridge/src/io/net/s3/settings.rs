@@ -21,7 +21,7 @@ impl Profile {
         let text = |name, usual| {
             let usual = || Some(std::env::home_dir()?.join(".aws").join(usual));
             let path = variable(&[name]).map(PathBuf::from).or_else(usual);
-            path.and_then(|path| std::fs::read_to_string(path).ok()).unwrap_or_default()
+            decoded(&path.and_then(|path| std::fs::read(path).ok()).unwrap_or_default())
         };
         let config = text("AWS_CONFIG_FILE", "config");
         let credentials = text("AWS_SHARED_CREDENTIALS_FILE", "credentials");
@@ -70,6 +70,11 @@ impl Profile {
     }
 }
 
+/// A byte order mark is obeyed, and a stray byte in a comment does not hide the keys.
+fn decoded(bytes: &[u8]) -> String {
+    encoding_rs::UTF_8.decode(bytes).0.into_owned()
+}
+
 /// The keys under `[name]`, without those that are nested in another.
 fn section(text: &str, name: &str) -> Option<Vec<(String, String)>> {
     let title =
@@ -90,6 +95,9 @@ fn section(text: &str, name: &str) -> Option<Vec<(String, String)>> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
     use super::*;
 
     #[test]
@@ -97,5 +105,29 @@ mod tests {
         let text = "[a]\nx=1\n[profile b] ; why\r\n# x = 2\ns3 =\n  x = 3\nKey = a=b \n[c]\nx=4";
         assert_eq!(section(text, "profile b"), Some(vec![("key".into(), "a=b".into())]));
         assert_eq!(section(text, "b"), None);
+    }
+
+    #[test]
+    fn a_file_reads_the_same_however_it_was_saved() {
+        let text = "[a]\r\n# é\r\nx = 1";
+        let marked = format!("\u{feff}{text}");
+        let saved: [Vec<u8>; 3] = [
+            text.chars().map(|latin| latin as u8).collect(),
+            marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+            marked.into(),
+        ];
+        for bytes in saved {
+            assert_eq!(section(&decoded(&bytes), "a"), Some(vec![("x".into(), "1".into())]));
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn no_text_around_a_section_changes_it(around in r"[\[\]b=#; é\t\r\n]{0,40}") {
+            let text = format!("{around}\n[a]\nx = 1\n[b]{around}");
+            prop_assert_eq!(section(&text, "a"), Some(vec![("x".into(), "1".into())]));
+        }
     }
 }
