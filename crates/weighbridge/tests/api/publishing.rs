@@ -152,3 +152,13 @@ fn new_weights_never_join_a_checkpoints_optimizer() {
     fs::write(home.path().join("optimizer.fucina"), "FZO3").unwrap();
     assert_eq!(rule(convert(&sample(), home.path().join(""), &force())), "output.is_checkpoint");
 }
+
+/// Permissions would not stop root, but a link to itself stops everyone.
+#[cfg(unix)]
+#[test]
+fn a_folder_that_cannot_be_listed_is_not_taken_for_an_empty_one() {
+    let home = tempfile::tempdir().unwrap();
+    std::os::unix::fs::symlink("loop", home.path().join("loop")).unwrap();
+    let planned = Plan::new(&sample(), home.path().join("loop/"), &force());
+    assert_eq!(planned.err().map(|error| error.kind()), Some(ErrorKind::Io));
+}
