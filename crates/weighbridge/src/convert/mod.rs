@@ -129,7 +129,7 @@ fn fitted(
     let may_shard = options.max_shard_size.is_some() || split.is_some();
     let fit = FitOptions { is_folder, may_shard, ..options.fit };
     let model = earlier::apply(model, destination, options)?;
-    let model = plan::fit(model, format::writable(format)?, fit)?;
+    let model = plan::fit(model, format::writable(format)?, fit, &options.write)?;
     let mut report = Report::new(format, model);
     (report.fallbacks, report.split) = (fallbacks, split);
     Ok(report)

@@ -269,6 +269,30 @@ fn type_42_is_told_by_its_extents() {
 }
 
 #[test]
+fn a_note_says_exactly_when_padding_will_hide_type_42() {
+    let mut seen = [false; 2];
+    for dtype in [Type::Q2_0, Type::Q2_0_128] {
+        for (rows, alignment) in (1..20).flat_map(|rows| [(rows, 8), (rows, 32), (rows, 4096)]) {
+            let model = model_of([random("a", dtype, &[rows, 128]), random("b", dtype, &[1, 128])]);
+            let (options, mut bytes) = (ConvertOptions::new().align(alignment), Vec::new());
+            let report = weighbridge::write(&model, Format::GGUF, &mut bytes, &options).unwrap();
+            let is_hidden = open_bytes(bytes).unwrap().tensors()[0].dtype() != dtype;
+            assert_eq!(report.notes().iter().any(|note| note.contains("ggml_42")), is_hidden);
+            seen[usize::from(is_hidden)] = true;
+        }
+    }
+    assert_eq!(seen, [true; 2]);
+}
+
+#[test]
+fn two_types_with_one_number_are_refused() {
+    // The small tensor would be decoded as the type that the large one shows.
+    let tensors = [random("a", Type::Q2_0, &[64, 128]), random("b", Type::Q2_0_128, &[1, 128])];
+    let written = bytes_with(&model_of(tensors), Format::GGUF, &ConvertOptions::new());
+    assert_eq!(rule(written), "gguf.type");
+}
+
+#[test]
 fn big_endian_values_are_converted_and_blocks_are_refused() {
     let raw = Raw { big_endian: true, ..Raw::default() };
     let raw = raw.key("k", 4, &[0, 0, 1, 2]).tensor("a", &[1], 0, 0).tensor("q", &[32], 8, 32);

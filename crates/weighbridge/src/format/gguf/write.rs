@@ -1,10 +1,12 @@
 //! Laying out a GGUF file as ggml does: every tensor is padded, the last one too, and each offset
 //! is the running total, since llama.cpp refuses any other.
 
+use std::collections::HashMap;
+
 use super::{ALIGNMENT_KEY, MAGIC, alignment, wire};
 use crate::error::{Error, Result};
 use crate::format::{Script, Step, WriteOptions};
-use crate::model::{Model, Value, ValueType};
+use crate::model::{Model, Tensor, Type, Value, ValueType};
 
 const VERSION: u32 = 3;
 
@@ -22,6 +24,8 @@ pub(super) fn script(model: &Model, options: &WriteOptions) -> Result<Script> {
         .at_key(ALIGNMENT_KEY)
         .with_hint(format!("pass --align {alignment}")));
     }
+
+    check_one_type_for_each_number(model)?;
 
     let mut header = Header(MAGIC.to_vec());
     header.u32(VERSION);
@@ -53,6 +57,40 @@ pub(super) fn script(model: &Model, options: &WriteOptions) -> Result<Script> {
         script.align(alignment);
     }
     Ok(script)
+}
+
+/// A reader gives a number one meaning in a file, and would decode the other type as that one.
+fn check_one_type_for_each_number(model: &Model) -> Result<()> {
+    let mut meanings = HashMap::new();
+    for Tensor { name, dtype, .. } in model.tensors() {
+        let first = *meanings.entry(wire::tensor_type_number(*dtype)).or_insert(dtype);
+        if first != dtype {
+            let message = format!("GGUF cannot tell its {dtype} from the {first} of other tensors");
+            return Err(Error::refused("gguf.type", message)
+                .with_hint("give them one type, or write another format")
+                .in_tensor(name));
+        }
+    }
+    Ok(())
+}
+
+/// A warning if padding gives every tensor of a `q2_0` type the extent that the other would have.
+pub(super) fn hidden_type(model: &Model, alignment: u64) -> Option<String> {
+    const TYPES: [Type; 2] = [Type::Q2_0, Type::Q2_0_128];
+    let is_ambiguous = |tensor: &Tensor| {
+        let padded = |dtype| {
+            Tensor::dense_byte_len(dtype, &tensor.shape).ok()?.checked_next_multiple_of(alignment)
+        };
+        padded(TYPES[0]) == padded(TYPES[1])
+    };
+    let mut tensors = model.tensors().iter().filter(|t| TYPES.contains(&t.dtype)).peekable();
+    let dtype = tensors.peek()?.dtype;
+    tensors.all(is_ambiguous).then(|| {
+        format!(
+            "the {dtype} tensors will open here as ggml_42, which cannot be decoded: they are so \
+             small that padding hides which type 42 they have; a smaller --align may help"
+        )
+    })
 }
 
 struct Header(Vec<u8>);
