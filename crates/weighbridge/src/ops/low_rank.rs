@@ -21,7 +21,24 @@ const ROW_GAP: u64 = 16;
 
 /// Keeps the most recently loaded vectors alive, so that memory does not grow with the adapter.
 #[derive(Clone, Default)]
-pub(crate) struct Shelf(Arc<Mutex<VecDeque<Arc<Vec<f32>>>>>);
+pub(crate) struct Shelf(Arc<Mutex<Kept>>);
+
+#[derive(Default)]
+struct Kept {
+    items: VecDeque<Arc<Vec<f32>>>,
+    /// In all of them. Summing afresh would take quadratic time for many small ones.
+    values: usize,
+}
+
+impl Kept {
+    fn push(&mut self, item: Arc<Vec<f32>>) {
+        self.values += item.len();
+        self.items.push_back(item);
+        while self.items.len() > SHELF_ITEMS && self.values > SHELF_VALUES {
+            self.values -= self.items.pop_front().map_or(0, |oldest| oldest.len());
+        }
+    }
+}
 
 impl Shelf {
     /// A function that gives what `load` gives, and calls it again only if that has left the shelf.
@@ -37,12 +54,7 @@ impl Shelf {
             }
             let values = Arc::new(load()?);
             *loaded = Arc::downgrade(&values);
-            let mut kept = locked(&shelf.0);
-            kept.push_back(values.clone());
-            let mut total: usize = kept.iter().map(|values| values.len()).sum();
-            while kept.len() > SHELF_ITEMS && total > SHELF_VALUES {
-                total -= kept.pop_front().map_or(0, |oldest| oldest.len());
-            }
+            locked(&shelf.0).push(values.clone());
             Ok(values)
         }
     }
