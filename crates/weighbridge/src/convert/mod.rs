@@ -34,8 +34,8 @@ use crate::format::fucina::{ADAPTERS_FILE, OPTIMIZER_FILE};
 use crate::format::{self, Script};
 use crate::mix::{self, Mixed};
 use crate::model::{Format, Model, Part};
-use crate::ops;
 use crate::plan::{self, Destination, FitOptions, Output};
+use crate::{ops, verify};
 
 /// Writes `model` to `destination`: a file, whose extension names the format, or a Hugging Face
 /// folder, if the path ends in a separator.
@@ -78,11 +78,12 @@ fn plan_stream(
         return Err(read_back::impossible());
     }
     let mut options = options.clone();
-    let report = prepare(model, format, None, &mut options)?;
+    let mut report = prepare(model, format, None, &mut options)?;
     if options.max_shard_size.is_some() || report.split.is_some() {
         return Err(Error::invalid("a stream is one file, so it cannot be sharded"));
     }
     let script = format::writable(format)?.script(&report.model, &options.write)?;
+    report.notes.extend(script.warning.clone());
     Ok((script, report))
 }
 
@@ -129,10 +130,22 @@ fn fitted(
     let may_shard = options.max_shard_size.is_some() || split.is_some();
     let fit = FitOptions { is_folder, may_shard, ..options.fit };
     let model = earlier::apply(model, destination, options)?;
-    let model = plan::fit(model, format::writable(format)?, fit, &options.write)?;
+    let model = plan::fit(model, format::writable(format)?, fit)?;
     let mut report = Report::new(format, model);
     (report.fallbacks, report.split) = (fallbacks, split);
     Ok(report)
+}
+
+/// Refuses to replace a model's file with one that would hold less than it does.
+fn check_replaceable(model: &Model, is_output_one_file: bool) -> Result<()> {
+    let error = if model.sources.len() != 1 || model.index.is_some() || !is_output_one_file {
+        Error::invalid("only a single file can be replaced in place")
+    } else if model.has_ignored_envelope {
+        Error::refused("envelope.ignored", "the file would lose the envelope that was ignored")
+    } else {
+        return Ok(());
+    };
+    Err(error.with_hint("write a changed copy instead"))
 }
 
 /// A conversion that has been checked and laid out, and has written nothing yet.
@@ -186,6 +199,7 @@ impl Plan {
         let file = |output: &Output| (destination.path_of(&output.name), output.script.len());
         let is_exact = outputs.iter().all(|output| output.script.is_exact());
         report.set_files(outputs.iter().map(file), is_exact);
+        report.notes.extend(outputs.iter().filter_map(|output| output.script.warning.clone()));
 
         let names = Output::names(&outputs);
         if destination.is_folder()
@@ -208,10 +222,7 @@ impl Plan {
             return Err(read_back::impossible());
         }
         if options.in_place {
-            if model.sources.len() != 1 || names.len() != 1 || destination.is_device() {
-                return Err(Error::invalid("only a single file can be replaced in place")
-                    .with_hint("write a changed copy instead"));
-            }
+            check_replaceable(model, names.len() == 1 && !destination.is_device())?;
             options.force = true;
         } else if !(destination.is_device() && names.len() == 1) {
             let replaced = destination.replaced(&names, true)?;
@@ -221,8 +232,12 @@ impl Plan {
             }
         }
         let scripts = || outputs.iter().map(|output| &output.script);
-        let unchecked =
-            sources.iter().flat_map(|source| digests::not_copied(source, scripts())).collect();
+        let mut unchecked = Vec::from_iter(
+            sources.iter().flat_map(|source| digests::not_copied(source, scripts())),
+        );
+        if options.verify {
+            unchecked.extend(sources.iter().flat_map(|source| verify::hub_blobs(source)));
+        }
         let inputs = fingerprint::Inputs::new(model, asked);
         Ok(Self { destination, outputs, unchecked, inputs, options, report })
     }

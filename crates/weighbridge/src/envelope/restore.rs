@@ -24,7 +24,10 @@ pub(crate) fn restore(model: &mut Model) -> Result<()> {
             let hint = "its tensors are wrapped, and only their own envelope can unwrap them";
             return Err(error.at_key(KEY).with_hint(hint));
         }
-        Err(error) => model.notes.push(format!("{KEY} is ignored: {error}")),
+        Err(error) => {
+            model.has_ignored_envelope = true;
+            model.notes.push(format!("{KEY} is ignored: {error}"));
+        }
     }
     Ok(())
 }

@@ -112,7 +112,7 @@ pub(crate) trait Writable: Container {
     }
 
     /// What is legal in the format but will trouble its usual readers.
-    fn warnings(&self, _model: &Model, _options: &WriteOptions) -> Vec<String> {
+    fn warnings(&self, _model: &Model) -> Vec<String> {
         Vec::new()
     }
 

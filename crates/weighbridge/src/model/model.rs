@@ -25,6 +25,8 @@ pub struct Model {
     pub(crate) sources: Vec<Source>,
     /// The index that named them.
     pub(crate) index: Option<Source>,
+    /// Whether its file has an envelope that could not be restored, and that no copy will have.
+    pub(crate) has_ignored_envelope: bool,
     /// The name of its folder or repository, if it came from one.
     pub(crate) label: Option<String>,
     /// Whether the order of tensors and keys was stored on purpose, and so must be kept.

@@ -58,7 +58,7 @@ pub(crate) fn quantize(tensor: &Tensor, dtype: Type, importances: Values) -> Res
 fn geometry(tensor: &Tensor, dtype: Type) -> Result<(Block, u64)> {
     let Some(block) = dtype.block().filter(|_| codec::can_encode(dtype)) else {
         let message = format!("cannot encode type {dtype}");
-        return Err(Error::unsupported("codec.encoder", message).in_tensor(&tensor.name));
+        return Err(Error::unsupported("codec.no_encoder", message).in_tensor(&tensor.name));
     };
     let len = Tensor::dense_byte_len(dtype, &tensor.shape);
     Ok((block, len.map_err(|error| error.in_tensor(&tensor.name))?))

@@ -60,7 +60,7 @@ impl Values {
             let message = || format!("cannot decode type {dtype}");
             let stored = Elements::stored(part, len);
             return stored
-                .map_err(|_| Error::unsupported("codec.decoder", message()))?
+                .map_err(|_| Error::unsupported("codec.no_decoder", message()))?
                 .into_values();
         };
         let part = part.clone();

@@ -3,7 +3,7 @@
 use super::{repack, ternary};
 use crate::envelope::Sealer;
 use crate::error::Result;
-use crate::format::{Writable, WriteOptions};
+use crate::format::Writable;
 use crate::model::{Model, Notes, Tensor};
 use crate::ops::Values;
 
@@ -23,7 +23,6 @@ pub(crate) fn fit(
     mut model: Model,
     container: &dyn Writable,
     options: FitOptions,
-    layout: &WriteOptions,
 ) -> Result<Model> {
     let mut sealer = Sealer::new(container, !options.no_envelope);
     let tensors = model.take_tensors();
@@ -45,9 +44,7 @@ pub(crate) fn fit(
         model.notes.push(format!("left out, as neither weights nor side files: {strays}"));
     }
     sealer.seal(&mut model, options.is_folder, options.may_shard)?;
-    for warning in
-        container.warnings(&model, layout).into_iter().chain(tied_note(&model, container))
-    {
+    for warning in container.warnings(&model).into_iter().chain(tied_note(&model, container)) {
         model.notes.push(warning);
     }
     Ok(model)

@@ -44,15 +44,22 @@ pub(super) fn check_parts<'a>(
     Ok(model.tensors().iter().filter(lacks_digest).collect())
 }
 
-/// The Hugging Face cache names each large file by its SHA-256.
+/// The files of `model` that the Hugging Face cache names by their SHA-256, each with that digest.
+pub(crate) fn hub_blobs(model: &Model) -> impl Iterator<Item = Part> {
+    model.sources.iter().filter_map(hub_blob)
+}
+
+fn hub_blob(source: &Source) -> Option<Part> {
+    let digest = Digest::parse(&format!("sha256:{}", source.hub_blob()?))?;
+    Some(Part::whole(source).with_digest(Some(digest)))
+}
+
 pub(super) fn check_hub_blobs(
     model: &Model,
     workers: &Workers,
     found: &mut Verification,
 ) -> Result<()> {
-    let blobs = model.sources.iter().filter_map(|source| {
-        Some((source, Part::whole(source).with_digest(Some(blob_digest(source)?))))
-    });
+    let blobs = model.sources.iter().filter_map(|source| Some((source, hub_blob(source)?)));
     let blobs = Vec::from_iter(blobs);
     if blobs.is_empty() {
         return Ok(());
@@ -65,8 +72,4 @@ pub(super) fn check_hub_blobs(
     }
     found.content_checked |= blobs.len() == model.sources.len();
     Ok(())
-}
-
-fn blob_digest(source: &Source) -> Option<Digest> {
-    Digest::parse(&format!("sha256:{}", source.hub_blob()?))
 }

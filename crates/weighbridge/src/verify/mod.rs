@@ -9,6 +9,7 @@ mod trit;
 mod values;
 mod ztensor;
 
+pub(crate) use self::digests::hub_blobs;
 use crate::error::{Error, ErrorKind, Result};
 use crate::exec::Workers;
 use crate::model::{Format, Model, Tensor};

@@ -169,6 +169,10 @@ fn a_hub_blob_is_held_to_its_name() {
         fs::write(&blob, &bytes).unwrap();
         let found = verify(&open(&blob).unwrap(), &Workers::new()).unwrap();
         assert_eq!((found.is_ok(), found.content_checked), (is_whole, true));
+        let options = weighbridge::ConvertOptions::new().verify(true).force(true);
+        let fault = weighbridge::convert(&open(&blob).unwrap(), home.path().join("m.zt"), &options);
+        let names_blob = fault.err().map(|fault| fault.to_string().contains("blobs"));
+        assert_eq!(names_blob, (!is_whole).then_some(true));
         *bytes.last_mut().unwrap() ^= 1;
     }
 }

@@ -111,6 +111,9 @@ fn a_stale_newer_or_damaged_one_is_ignored_unless_tensors_are_wrapped() {
         assert!(model.notes()[0].contains(expected), "{:?}", model.notes());
         assert_eq!((model.metadata().len(), model.side_files().len()), (1, 0));
         assert_eq!(rule(open_bytes(tampered(&gguf(Type::Q4_K), change))), expected);
+        let in_place = ConvertOptions::new().in_place(true);
+        let planned = weighbridge::Plan::new(&model, "model.safetensors", &in_place);
+        assert_eq!(rule(planned), "envelope.ignored");
     }
 }
 

@@ -248,7 +248,7 @@ fn stray_bytes_and_unknown_types_are_kept() {
     let model = open_bytes(bytes.clone()).unwrap();
     let unknown = model.tensor(r"t\xfe").unwrap();
     assert_eq!(unknown.dtype().to_string(), "ggml_36");
-    assert_eq!(rule(unknown.to_f32()), "codec.decoder");
+    assert_eq!(rule(unknown.to_f32()), "codec.no_decoder");
     assert_eq!(model.metadata().get(r"k\xff").unwrap().to_string(), r#""a\u{0}\xff""#);
     assert_eq!(bytes_of(&model, Format::GGUF), bytes);
 
@@ -282,6 +282,16 @@ fn a_note_says_exactly_when_padding_will_hide_type_42() {
         }
     }
     assert_eq!(seen, [true; 2]);
+}
+
+#[test]
+fn each_part_of_a_split_model_must_show_its_type_42() {
+    let model =
+        model_of([("a", 256), ("b", 1)].map(|(n, rows)| random(n, Type::Q2_0, &[rows, 128])));
+    let folder = tempfile::tempdir().unwrap();
+    let split = ConvertOptions::new().max_shard_size(4096);
+    let report = weighbridge::convert(&model, folder.path().join("m.gguf"), &split).unwrap();
+    assert!(report.notes().iter().any(|note| note.starts_with("'b' will open as ggml_42")));
 }
 
 #[test]

@@ -72,22 +72,17 @@ impl Writable for Gguf {
         write::script(model, options)
     }
 
-    fn warnings(&self, model: &Model, options: &WriteOptions) -> Vec<String> {
-        let alignment = options.alignment.or(alignment(model.metadata.get(ALIGNMENT_KEY)).ok());
-        let hidden = alignment.and_then(|alignment| write::hidden_type(model, alignment));
-        long_names(model).into_iter().chain(hidden).collect()
+    fn warnings(&self, model: &Model) -> Vec<String> {
+        let mut long = model.tensors().iter().filter(|t| t.name.stored().len() > LONGEST_GGML_NAME);
+        Vec::from_iter(long.next().map(|first| {
+            format!(
+                "llama.cpp will refuse this file: it takes tensor names of up to \
+                 {LONGEST_GGML_NAME} bytes, and {} are longer, such as '{}'",
+                1 + long.count(),
+                first.name
+            )
+        }))
     }
-}
-
-fn long_names(model: &Model) -> Option<String> {
-    let mut long = model.tensors().iter().filter(|t| t.name.stored().len() > LONGEST_GGML_NAME);
-    let first = long.next()?;
-    Some(format!(
-        "llama.cpp will refuse this file: it takes tensor names of up to {LONGEST_GGML_NAME} \
-         bytes, and {} are longer, such as '{}'",
-        1 + long.count(),
-        first.name
-    ))
 }
 
 /// The alignment that `general.alignment` asks for.

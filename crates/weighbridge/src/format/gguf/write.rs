@@ -50,6 +50,7 @@ pub(super) fn script(model: &Model, options: &WriteOptions) -> Result<Script> {
     }
 
     let mut script = Script::default();
+    script.warning = hidden_type(model, alignment);
     script.push(Step::Bytes(header.0));
     script.align(alignment);
     for tensor in model.tensors() {
@@ -75,7 +76,7 @@ fn check_one_type_for_each_number(model: &Model) -> Result<()> {
 }
 
 /// A warning if padding gives every tensor of a `q2_0` type the extent that the other would have.
-pub(super) fn hidden_type(model: &Model, alignment: u64) -> Option<String> {
+fn hidden_type(model: &Model, alignment: u64) -> Option<String> {
     const TYPES: [Type; 2] = [Type::Q2_0, Type::Q2_0_128];
     let is_ambiguous = |tensor: &Tensor| {
         let padded = |dtype| {
@@ -84,11 +85,11 @@ pub(super) fn hidden_type(model: &Model, alignment: u64) -> Option<String> {
         padded(TYPES[0]) == padded(TYPES[1])
     };
     let mut tensors = model.tensors().iter().filter(|t| TYPES.contains(&t.dtype)).peekable();
-    let dtype = tensors.peek()?.dtype;
+    let Tensor { name, dtype, .. } = *tensors.peek()?;
     tensors.all(is_ambiguous).then(|| {
         format!(
-            "the {dtype} tensors will open here as ggml_42, which cannot be decoded: they are so \
-             small that padding hides which type 42 they have; a smaller --align may help"
+            "'{name}' will open as ggml_42, which cannot be decoded: the {dtype} tensors of its \
+             file are so small that padding hides their type; a smaller --align may help"
         )
     })
 }

@@ -61,7 +61,7 @@ impl Writable for File {
         keys::stored(value).filter(|_| wire::holds_name(key))
     }
 
-    fn warnings(&self, model: &Model, _options: &WriteOptions) -> Vec<String> {
+    fn warnings(&self, model: &Model) -> Vec<String> {
         Vec::from_iter(groups::warning(model))
     }
 
@@ -96,7 +96,7 @@ impl Writable for Stream {
         encode::entries(tensor).map(drop)
     }
 
-    fn warnings(&self, model: &Model, _options: &WriteOptions) -> Vec<String> {
+    fn warnings(&self, model: &Model) -> Vec<String> {
         let is_number = |name: &str| name.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'.'));
         let names = Vec::from_iter(model.tensors().iter().map(Tensor::name));
         let has_names = !names.iter().copied().all(is_number);

@@ -45,7 +45,7 @@ impl Writable for Npy {
         check_array(tensor, Format::NPY)
     }
 
-    fn warnings(&self, model: &Model, _options: &WriteOptions) -> Vec<String> {
+    fn warnings(&self, model: &Model) -> Vec<String> {
         let named = model.tensors().iter().take(1).filter(|tensor| tensor.name() != LONE_TENSOR);
         named.map(|tensor| format!("names left out: {}", tensor.name())).collect()
     }

@@ -39,7 +39,7 @@ pub(crate) struct Elements {
 fn cell_bits(dtype: Type) -> Result<u32> {
     let is_cell = |&bits: &u32| bits < 8 || (bits <= 128 && bits.is_multiple_of(8));
     dtype.bits().filter(is_cell).ok_or_else(|| {
-        Error::unsupported("codec.decoder", format!("cannot rearrange elements of type {dtype}"))
+        Error::unsupported("codec.no_decoder", format!("cannot rearrange elements of type {dtype}"))
     })
 }
 

@@ -61,7 +61,7 @@ impl Decoder {
             }
             _ if dtype == Type::F128 => Ok(Self::Quadruple),
             _ if codec::can_decode(dtype) => Ok(Self::Codec(dtype)),
-            _ => Err(Error::unsupported("codec.decoder", format!("cannot decode type {dtype}"))),
+            _ => Err(Error::unsupported("codec.no_decoder", format!("cannot decode type {dtype}"))),
         }
     }
 
