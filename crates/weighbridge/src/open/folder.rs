@@ -11,13 +11,14 @@ use crate::format::{self, Numbered};
 use crate::io::Source;
 use crate::model::{Format, Model, SideFile};
 
-/// Where a folder has several models, the first of these is the one meant.
-const USUAL_WEIGHTS: [&str; 2] = ["model.safetensors.index.json", "model.safetensors"];
+const WHOLE: &str = "model.safetensors";
+const INDEX: &str = "model.safetensors.index.json";
 /// Weights that no reader here takes, worth naming when they are passed over.
 const OTHER_WEIGHTS: [&str; 3] = ["h5", "msgpack", "onnx"];
 /// Formats that also hold what lies beside a model. They count only where there is no other.
 const LAST_RESORT: [Format; 4] = [Format::PYTORCH, Format::NPZ, Format::NPY, Format::FUCINA];
-/// Like [`USUAL_WEIGHTS`], but these may stand for their shards.
+/// Where a folder has several models, the first of these is the one meant. Each may stand for its
+/// shards.
 const USUAL_NAMES: [&str; 5] = [
     "model.safetensors",
     "adapter_model.safetensors",
@@ -34,7 +35,9 @@ pub(super) fn read(listing: &dyn Listing) -> Result<Model> {
     let names = listing.names()?;
     let (mut model, used) = match checkpoint::read(listing, &names)? {
         Some(checkpoint) => checkpoint,
-        None => read_weights(listing, &choose_weights(&names).map_err(|e| e.in_file(listing))?)
+        None => choose_weights(listing, &names)
+            .map_err(|error| error.in_file(listing))
+            .and_then(|start| read_weights(listing, &start))
             .map_err(|error| with_all_pointers(error, listing, &names))?,
     };
     let is_weights = |name: &str| {
@@ -101,10 +104,14 @@ fn read_weights(listing: &dyn Listing, name: &str) -> Result<(Model, Vec<String>
 }
 
 /// The one file to start from.
-fn choose_weights(names: &[String]) -> Result<String> {
-    if let Some(usual) = USUAL_WEIGHTS.iter().find(|usual| names.iter().any(|name| name == *usual))
-    {
-        return Ok((*usual).to_owned());
+fn choose_weights(listing: &dyn Listing, names: &[String]) -> Result<String> {
+    let has = |wanted: &str| names.iter().any(|name| name == wanted);
+    match (has(WHOLE), has(INDEX)) {
+        // Saving whole after saving in shards leaves the old index, which transformers ignores.
+        (true, true) if !shards::is_indexed(listing, INDEX, WHOLE)? => return Ok(WHOLE.into()),
+        (_, true) => return Ok(INDEX.into()),
+        (true, false) => return Ok(WHOLE.into()),
+        (false, false) => {}
     }
     // By the name that each model would have as a single file. An index or a root stands for its
     // shards.
@@ -138,7 +145,9 @@ fn choose_weights(names: &[String]) -> Result<String> {
                     format!("the only weights here cannot be read: {}", others.join(", "))
                 }
             };
-            Err(Error::new(ErrorKind::NotFound, message).with_rule("open.no_weights"))
+            Err(Error::new(ErrorKind::NotFound, message)
+                .with_rule("open.no_weights")
+                .with_hint("folders within it are not searched"))
         }
         ref several => {
             Err(Error::invalid(format!("there are several models here: {}", several.join(", ")))

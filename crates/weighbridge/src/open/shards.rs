@@ -7,15 +7,25 @@ use super::listing::Listing;
 use crate::error::{Error, Result};
 use crate::format::gguf::split;
 use crate::format::safetensors::index::Index;
+use crate::io::Source;
 use crate::model::{Format, Model, SideFile, limits};
 
 /// Few enough that their first bytes are still in memory when they are read.
 const PREPARED_AT_ONCE: usize = 32;
 
+fn read_index(listing: &dyn Listing, name: &str) -> Result<(Index, Source)> {
+    let source = listing.open(name)?;
+    Ok((SideFile::of_source(&source.to_string(), &source).json()?, source))
+}
+
+/// Whether `index` puts a tensor in `file`.
+pub(super) fn is_indexed(listing: &dyn Listing, index: &str, file: &str) -> Result<bool> {
+    Ok(read_index(listing, index)?.0.weight_map.values().any(|shard| shard == file))
+}
+
 /// The model that an index describes, and the names of its shards.
 pub(super) fn read_indexed(listing: &dyn Listing, name: &str) -> Result<(Model, Vec<String>)> {
-    let source = listing.open(name)?;
-    let Index { weight_map } = SideFile::of_source(&source.to_string(), &source).json()?;
+    let (Index { weight_map }, source) = read_index(listing, name)?;
     let files = Vec::from_iter(BTreeSet::from_iter(weight_map.values().cloned()));
     if let Some(file) = files.iter().find(|file| !SideFile::is_contained(file)) {
         let message = format!("the shard '{file}' lies outside the index's folder");

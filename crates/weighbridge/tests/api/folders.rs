@@ -80,6 +80,31 @@ fn twins_are_left_out_by_name_and_apple_doubles_skipped() {
 }
 
 #[test]
+fn whole_weights_outrank_an_index_that_does_not_name_them() {
+    let (_home, folder) = sharded_folder();
+    let tuned = model_of([random("tuned", Type::F32, &[1])]);
+    fs::write(folder.join("model.safetensors"), bytes_of(&tuned, Format::SAFETENSORS)).unwrap();
+    let model = open(&folder).unwrap();
+    assert!(names(&model) == ["tuned"] && model.notes()[0].contains(SHARDS[0]));
+
+    fs::rename(folder.join(SHARDS[0]), folder.join("model.safetensors")).unwrap();
+    edit_index(&folder, SHARDS[0], "model.safetensors");
+    assert_eq!(data(&open(&folder).unwrap(), "c"), data(&sample(), "c"));
+}
+
+#[test]
+fn an_index_is_not_replaced_in_place_by_its_only_shard() {
+    let home = tempfile::tempdir().unwrap();
+    convert(&sample(), home.path().join(""), &ConvertOptions::new()).unwrap();
+    let (index, text) = (home.path().join(INDEX), r#"{"weight_map": {"a": "model.safetensors"}}"#);
+    fs::write(&index, text).unwrap();
+    let options = ConvertOptions::new().format(Format::SAFETENSORS).in_place(true);
+    let error = convert(&open(&index).unwrap(), &index, &options).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::InvalidArgument);
+    assert_eq!(fs::read_to_string(index).unwrap(), text);
+}
+
+#[test]
 fn an_index_is_held_to_its_shards() {
     let broken = |from: &str, to: &str| {
         let (_home, folder) = sharded_folder();
