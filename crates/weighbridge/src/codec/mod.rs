@@ -29,7 +29,7 @@ pub(crate) use distance::Distance;
 pub(crate) use low_rank::Product;
 pub(crate) use overflow::check_range;
 pub(crate) use simd::SimdPath;
-pub(crate) use squares::Squares;
+pub(crate) use squares::{Squares, is_trusted};
 use table::Encoder;
 
 use crate::error::{Error, Result};

@@ -1,7 +1,7 @@
 //! Finds values that were too large for their block type.
 //!
-//! The encoders give ggml's bytes even then, and those decode to infinity, NaN or zero. A
-//! conversion must refuse them.
+//! The encoders give ggml's bytes even then, and those decode to infinity, NaN, zero or a
+//! clipped value. A conversion must refuse them.
 
 use super::packing::field;
 use crate::error::{Error, Result};

@@ -4,8 +4,10 @@
 
 use super::simd::{Floats, Kernel, MAX_LANES, Simd, SimdPath, dispatch};
 
-/// Below this, squares in `f32` may have vanished.
-const LEAST_TRUSTED: f32 = 1e-25;
+/// Whether a sum of squares in `f32` is in the range where none has vanished or overflowed.
+pub(crate) fn is_trusted(sum: f32) -> bool {
+    (1e-25..f32::INFINITY).contains(&sum)
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Squares {
@@ -21,7 +23,7 @@ impl Squares {
         {
             let sums = dispatch(path, PartialSums { before, after, weights });
             let [errors, values] = sums.map(|lanes| lanes.iter().sum::<f32>());
-            if errors.is_finite() && (LEAST_TRUSTED..f32::INFINITY).contains(&values) {
+            if errors.is_finite() && is_trusted(values) {
                 return Self { of_errors: errors.into(), of_values: values.into() };
             }
         }

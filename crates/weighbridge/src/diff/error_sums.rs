@@ -1,15 +1,13 @@
 //! Summing up how far two runs of values lie apart.
 
 use super::ChangeSize;
-use crate::codec::{Distance, SimdPath};
+use crate::codec::{Distance, SimdPath, is_trusted};
 use crate::error::Result;
 use crate::model::{Tensor, Type};
 use crate::ops::Values;
 
 /// This many values are summed in `f32` before the sums move to `f64`.
 const RUN: usize = 4096;
-/// Below this, squares in `f32` may have vanished.
-const LEAST_TRUSTED: f32 = 1e-25;
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct ErrorSums {
@@ -35,7 +33,6 @@ impl ErrorSums {
     fn of_ordinary(path: SimdPath, before: &[f32], after: &[f32]) -> Option<Self> {
         let Distance { differing, max_error, squared_error, squared_norm } =
             Distance::between(path, before, after)?;
-        let is_trusted = |sum: f32| (LEAST_TRUSTED..f32::INFINITY).contains(&sum);
         (is_trusted(squared_norm) && (differing == 0 || is_trusted(squared_error))).then(|| Self {
             differing: differing.into(),
             max_error: max_error.into(),

@@ -76,6 +76,7 @@ fn first_round<S: Simd, const PLANES: usize>(values: &[f32]) -> Vec<Scales> {
         load_batch(batch, &mut x);
         let (mut signs, mut magnitudes) = (Floats::zero(), WideSums::default());
         for &x in &x {
+            // Here alone an infinity counts, as in Fucina.
             signs += x.abs().gt(0.0).select(Floats::splat(1.0), Floats::zero());
             magnitudes.add(finite_or_zero(x).abs());
         }

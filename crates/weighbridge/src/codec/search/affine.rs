@@ -97,7 +97,7 @@ fn search<S: Simd, const N: usize, const ABSOLUTE: bool>(
         let span = first + step * f32::from(trial) + top;
         let origin = best.offset;
         let rounding = Rounding { origin, density: (greatest - origin).divides(span) };
-        // Positions rise with the values, so the two ends speak for all.
+        // Positions are monotonic in the values, so the two ends speak for all.
         let (low, high) = (rounding.position(least), rounding.position(greatest));
         let [sum_l, sum_ll, sum_lx] = if !(low.is_tame() & high.is_tame() | flat).all() {
             assign(

@@ -60,6 +60,7 @@ pub(in crate::codec) fn descend_unsigned<S: Simd>(
         #[inline(always)]
         || {
             let (w, codes) = (&w[..x.len()], &mut codes[..x.len()]);
+            // Unlike in `blocks::greatest`, a NaN replaces the greatest so far.
             let mut greatest = Floats::zero();
             for &x in x {
                 greatest = greatest.max(x);

@@ -4,8 +4,8 @@
 //! operation gives each lane exactly what the one-lane backend gives, so output cannot depend on
 //! the CPU. Nothing is fused and no sum crosses lanes.
 //!
-//! The backends are private to this module, and only [`dispatch`] names them, after asking the CPU.
-//! That is why their operations are safe to call.
+//! The backends are private to this module, and only [`dispatch`] and [`vectorized`] name them,
+//! after asking the CPU. That is why their operations are safe to call.
 //!
 //! Code gets an instruction set by being inlined into [`Simd::enable`]. So whatever touches vectors
 //! is `#[inline(always)]`, closures too, and loops with `for`: what stays out of line is slow.
