@@ -86,8 +86,9 @@ pub(crate) fn read_text(path: &Path) -> Outcome<String> {
         |text: &dyn std::fmt::Display| Failure::usage(format!("{}: {text}", path.display()));
     let bytes = std::fs::read(path).map_err(|error| problem(&error))?;
     match encoding_rs::UTF_8.decode(&bytes) {
-        (text, _, false) => Ok(text.into()),
-        (_, encoding, true) => {
+        // UTF-32, and UTF-16 without its mark, can decode without an error, but begin with a NUL.
+        (text, _, false) if !text.chars().take(2).any(|c| c == '\0') => Ok(text.into()),
+        (_, encoding, _) => {
             Err(problem(&format!("this is not {} text; save it as UTF-8", encoding.name())))
         }
     }

@@ -11,7 +11,7 @@ const MERGES: &str = "convert merges - --format gguf";
 const WORDS: &str = "convert words - --format gguf";
 
 /// Each file, and a command whose output it bears on.
-const KINDS: [(&str, &str); 14] = [
+const KINDS: [(&str, &str); 18] = [
     ("m/config.json", MAPPED),
     ("m/generation_config.json", MAPPED),
     ("m/model.safetensors.index.json", MAPPED),
@@ -19,6 +19,10 @@ const KINDS: [(&str, &str); 14] = [
     ("m/tokenizer_config.json", MAPPED),
     ("m/special_tokens_map.json", MAPPED),
     ("m/chat_template.jinja", MAPPED),
+    ("m/additional_chat_templates/tools.jinja", MAPPED),
+    ("merges/added_tokens.json", MERGES),
+    ("merges/chat_template.json", MERGES),
+    ("merges/quantize_config.json", MERGES),
     ("merges/vocab.json", MERGES),
     ("merges/merges.txt", MERGES),
     ("words/vocab.txt", WORDS),
@@ -81,7 +85,11 @@ fn files() -> Shell {
     write("merges/vocab.json", vocabulary);
     shell.write("merges/merges.txt", "#version: 0.2\na é\n");
     shell.write("words/vocab.txt", "[UNK]\né\n\u{2028}\n##a\n");
-    for template in ["m/chat_template.jinja", "template.jinja"] {
+    write("merges/added_tokens.json", json!({"<é>": 4}));
+    write("merges/chat_template.json", json!({"chat_template": "{{ 'é' }}"}));
+    write("merges/quantize_config.json", json!({"bits": 4, "group_size": 32}));
+    std::fs::create_dir(shell.path("m/additional_chat_templates")).unwrap();
+    for (template, _) in KINDS.iter().filter(|(name, _)| name.ends_with(".jinja")) {
         shell.write(template, "{{ 'é' }}\n{{ messages }}\n");
     }
     shell.write("types.txt", "attn_q=q4_0\nffn_up=q5_0\n");
@@ -192,6 +200,17 @@ fn in_a_windows_code_page() {
 }
 
 #[test]
+fn as_utf32_or_utf16_without_a_mark() {
+    let utf32 = |text: &str| {
+        format!("\u{feff}{text}").chars().flat_map(|c| u32::from(c).to_le_bytes()).collect()
+    };
+    is_refused("", utf32, "save");
+    for order in [u16::to_le_bytes, u16::to_be_bytes] {
+        is_refused("", |text| utf16(&text.replace('é', "e"), order)[2..].into(), "not UTF-8 text");
+    }
+}
+
+#[test]
 fn with_a_comment_or_a_trailing_comma() {
     is_refused(".json", |text| format!("// edited\n{text}").into(), "// edited");
     let unclosed = |text: &str| text.trim_end().strip_suffix('}').unwrap().to_owned();
@@ -205,6 +224,11 @@ fn as_a_failed_download_leaves_it() {
     for ending in [".json", "vocab.txt", "merges.txt"] {
         is_refused(ending, |_| Vec::new(), "the file is empty");
     }
+    is_refused("chat_template.jinja", |_| "<!DOCTYPE html>".into(), "a web page");
+    is_refused("chat_template.jinja", |_| vec![0; 100], "not UTF-8 text");
+    let shell = files();
+    shell.write("m/chat_template.jinja", "");
+    assert!(shell.run(0, MAPPED).errors.contains("chat_template.jinja: the file is empty"));
 }
 
 #[test]
@@ -217,5 +241,15 @@ fn they_are_copied_as_they_were_saved() {
     }
     for folder in ["back", "copy"] {
         assert_eq!(shell.read(&format!("{folder}/generation_config.json")), saved);
+    }
+}
+
+#[test]
+fn a_config_that_still_names_the_old_type_gets_a_note() {
+    let shell = files();
+    shell.write("m/config.json", r#"{"torch_dtype": "float32"}"#);
+    for (dtype, is_stale) in [("f16", true), ("f32", false)] {
+        let errors = shell.run(0, &format!("convert m {dtype}/ --dtype {dtype} --no-sync")).errors;
+        assert_eq!(errors.contains("config.json still says float32"), is_stale);
     }
 }

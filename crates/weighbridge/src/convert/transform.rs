@@ -46,9 +46,25 @@ pub(super) fn apply(
         return arch::from_gguf(ops::decoded(model)?, &mapping);
     }
     match options.dtype {
-        Some(dtype) => cast_floats(ops::decoded(model)?, dtype),
+        Some(dtype) => {
+            if let Some(note) = stale_type(&model, dtype).filter(|_| is_folder) {
+                model.notes.push(note);
+            }
+            cast_floats(ops::decoded(model)?, dtype)
+        }
         None => Ok(model),
     }
+}
+
+/// The config is copied unchanged, and transformers loads weights as the type that it names.
+fn stale_type(model: &Model, dtype: Type) -> Option<String> {
+    const NAMES: [(&str, Type); 3] =
+        [("float32", Type::F32), ("float16", Type::F16), ("bfloat16", Type::BF16)];
+    let config: serde_json::Value = model.side_file("config.json")?.json().ok()?;
+    let stated = config["dtype"].as_str().or(config["torch_dtype"].as_str())?;
+    NAMES.iter().find(|row| row.0 == stated && row.1 != dtype).map(|_| {
+        format!("config.json still says {stated}, which transformers will load these weights as")
+    })
 }
 
 fn cast_floats(mut model: Model, dtype: Type) -> Result<Model> {

@@ -67,6 +67,8 @@ impl SideFile {
         let (encoding, mark) =
             encoding_rs::Encoding::for_bom(&bytes).unwrap_or((encoding_rs::UTF_8, 0));
         let text = encoding.decode_without_bom_handling_and_without_replacement(&bytes[mark..]);
+        // UTF-32, and UTF-16 without its mark, can decode without an error, but begin with a NUL.
+        let text = text.filter(|text| !text.chars().take(2).any(|c| c == '\0'));
         let text = text.ok_or_else(|| {
             Error::malformed("side_file.encoding", format!("this is not {} text", encoding.name()))
                 .with_hint("save the file as UTF-8")

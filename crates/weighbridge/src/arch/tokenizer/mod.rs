@@ -132,7 +132,7 @@ pub(super) fn write(
         metadata.set(MERGES, definition.model.merges.to_array());
     }
     special::write(&files, config, kind, &vocabulary, metadata, losses)?;
-    template::write(model, &settings, metadata)?;
+    template::write(model, &settings, metadata, &mut losses.notes)?;
     let is_gemma = kind == Kind::MergedPieces
         || (kind == Kind::Pieces && config.family.dialect == Dialect::Gemma);
     let stated = if is_gemma { Some(false) } else { settings.flag("add_prefix_space") };

@@ -3,17 +3,22 @@
 use serde_json::Value as Json;
 
 use crate::arch::config::Settings;
-use crate::error::Result;
-use crate::model::{Array, Metadata, Model, SideFile};
+use crate::error::{Error, Result};
+use crate::model::{Array, Metadata, Model, Notes, SideFile};
 
 const KEY: &str = "tokenizer.chat_template";
 const FILE: &str = "chat_template.jinja";
 const FOLDER: &str = "additional_chat_templates/";
 const DEFAULT: &str = "default";
 
-pub(super) fn write(model: &Model, settings: &Settings, metadata: &mut Metadata) -> Result<()> {
+pub(super) fn write(
+    model: &Model,
+    settings: &Settings,
+    metadata: &mut Metadata,
+    notes: &mut Notes,
+) -> Result<()> {
     let mut names = Vec::new();
-    for (name, template) in find(model, settings)? {
+    for (name, template) in find(model, settings, notes)? {
         if name == DEFAULT {
             metadata.set(KEY, template);
         } else if !name.is_empty() {
@@ -33,13 +38,13 @@ fn plain(name: &str) -> String {
 }
 
 /// Names and templates. As in transformers, files of their own win over the settings.
-fn find(model: &Model, settings: &Settings) -> Result<Vec<(String, String)>> {
+fn find(model: &Model, settings: &Settings, notes: &mut Notes) -> Result<Vec<(String, String)>> {
     if let Some(file) = model.side_file(FILE) {
         let others = model.side_files().iter().filter_map(|file| {
             Some((file.name().strip_prefix(FOLDER)?.strip_suffix(".jinja")?, file))
         });
         let all = [(DEFAULT, file)].into_iter().chain(others);
-        return all.map(|(name, file)| Ok((name.to_owned(), file.text()?))).collect();
+        return all.map(|(name, file)| Ok((name.to_owned(), text_of(file, notes)?))).collect();
     }
     let own = Settings::read(model, "chat_template.json")?;
     let named = |entry: &Json| {
@@ -50,6 +55,20 @@ fn find(model: &Model, settings: &Settings) -> Result<Vec<(String, String)>> {
         Some(Json::Array(entries)) => entries.iter().filter_map(named).collect(),
         _ => Vec::new(),
     })
+}
+
+/// Any text is a template, so what a failed download leaves would pass for one.
+fn text_of(file: &SideFile, notes: &mut Notes) -> Result<String> {
+    let text = file.text()?;
+    let start = String::from_iter(text.trim_start().chars().take(15));
+    if ["<!doctype html", "<html"].iter().any(|tag| start.to_lowercase().starts_with(tag)) {
+        let error = Error::malformed("open.web_page", format!("this is a web page: {start}"));
+        return Err(error.with_hint("fetch it again").in_file(file.name()));
+    }
+    if start.is_empty() {
+        notes.push(format!("{}: the file is empty, and so is its template", file.name()));
+    }
+    Ok(text)
 }
 
 pub(super) fn read(metadata: &Metadata) -> Vec<SideFile> {
