@@ -2,8 +2,12 @@
 
 use std::fs;
 use std::ops::ControlFlow;
+use std::sync::{Arc, Mutex};
 
-use weighbridge::{ConvertOptions, ErrorKind, Format, Model, Plan, Type, Workers, convert, open};
+use weighbridge::{
+    ByteSource, ConvertOptions, ErrorKind, Format, Mix, Model, OpenOptions, Plan, Type, Workers,
+    convert, open,
+};
 
 use crate::support::*;
 
@@ -161,4 +165,53 @@ fn a_folder_that_cannot_be_listed_is_not_taken_for_an_empty_one() {
     std::os::unix::fs::symlink("loop", home.path().join("loop")).unwrap();
     let planned = Plan::new(&sample(), home.path().join("loop/"), &force());
     assert_eq!(planned.err().map(|error| error.kind()), Some(ErrorKind::Io));
+}
+
+/// On a network file system each page fault is a round trip.
+#[cfg(target_os = "linux")]
+#[test]
+fn a_file_is_converted_without_being_mapped() {
+    let home = tempfile::tempdir().unwrap();
+    let path = home.path().join("unmapped.safetensors");
+    convert(&sample(), &path, &force()).unwrap();
+    let is_mapped = || fs::read_to_string("/proc/self/maps").unwrap().contains("unmapped.safet");
+    let model = open(&path).unwrap();
+    let workers = Workers::new().progress(move |_| match is_mapped() {
+        true => ControlFlow::Break(()),
+        false => ControlFlow::Continue(()),
+    });
+    for options in [force(), force().dtype(Type::F32)] {
+        convert(&model, home.path().join("out.gguf"), &options.workers(workers.clone())).unwrap();
+    }
+    let _view = model.tensors()[0].parts()[0].view().unwrap();
+    assert!(is_mapped());
+}
+
+#[test]
+fn a_source_is_read_in_order_and_in_large_pieces() {
+    struct Recorded(Vec<u8>, Arc<Mutex<Vec<(u64, usize)>>>);
+    impl ByteSource for Recorded {
+        fn size(&self) -> u64 {
+            self.0.len() as u64
+        }
+
+        fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> std::io::Result<()> {
+            self.1.lock().unwrap().push((offset, buffer.len()));
+            buffer.copy_from_slice(&self.0[offset as usize..][..buffer.len()]);
+            Ok(())
+        }
+    }
+    let model = model_of(["a", "b"].map(|name| random(name, Type::BF16, &[2048, 1024])));
+    let reads = Arc::new(Mutex::new(Vec::new()));
+    let source = Recorded(bytes_of(&model, Format::SAFETENSORS), reads.clone());
+    let model = OpenOptions::new().open_source("model.safetensors", source).unwrap();
+    let options = ConvertOptions::new().workers(Workers::new().threads(1));
+    for options in [options.clone(), options.quant(Mix::Q8_0)] {
+        reads.lock().unwrap().clear();
+        bytes_with(&model, Format::GGUF, &options).unwrap();
+        let reads = reads.lock().unwrap();
+        assert!(reads.len() >= 2 && reads.is_sorted(), "{reads:?}");
+        let mean_len = reads.iter().map(|&(_, len)| len).sum::<usize>() / reads.len();
+        assert!(mean_len >= 32 << 10, "{reads:?}");
+    }
 }
