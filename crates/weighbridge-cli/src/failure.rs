@@ -38,7 +38,7 @@ impl Failure {
         Self::Usage(message.into())
     }
 
-    /// The library's own errors have none.
+    /// A library error keeps its fields. It has cleaned the name of its file.
     pub(crate) fn without(self, secrets: &Secrets) -> Self {
         match self {
             Self::Usage(message) => Self::Usage(secrets.removed_from(&message)),

@@ -45,7 +45,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Ok(failure::Answer::No) => failure::EXIT_NO,
         Err(failure) if failure.is_closed_pipe() => 0,
         Err(failure) => {
-            console.error(&failure.without(&secrets));
+            console.error(&secrets.removed_from(&failure.to_string()));
             failure::EXIT_FAILURE
         }
     }

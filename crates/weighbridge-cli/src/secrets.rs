@@ -1,20 +1,22 @@
 //! Keeping the logins and queries of typed addresses out of the messages that repeat an argument.
 
+use std::cmp::Reverse;
 use std::ffi::OsString;
 
 pub(crate) struct Secrets(Vec<String>);
 
 impl Secrets {
     pub(crate) fn among(arguments: &[OsString]) -> Self {
-        let mut secrets = Vec::new();
+        let mut secrets = Vec::<String>::new();
         for argument in arguments.iter().map(|argument| argument.to_string_lossy()) {
-            let web = ["http://", "https://"].iter().find_map(|start| argument.split_once(start));
-            let Some((_, rest)) = web else { continue };
+            let Some((_, rest)) = argument.split_once("://") else { continue };
             let (before, query) = rest.split_at(rest.find('?').unwrap_or(rest.len()));
             let authority = before.split('/').next().unwrap_or_default();
             let login = &authority[..authority.rfind('@').map_or(0, |at| at + 1)];
             secrets.extend([login, query].into_iter().filter(|it| it.len() > 1).map(String::from));
         }
+        // One may begin with another.
+        secrets.sort_by_key(|secret| Reverse(secret.len()));
         Self(secrets)
     }
 

@@ -279,7 +279,11 @@ pub fn escape(text: &str) -> Cow<'_, str> {
 
 /// A web address may be given where only a path is taken. It loses its login and its query.
 fn without_secrets(file: String) -> String {
-    let Some((scheme @ ("http" | "https"), rest)) = file.split_once("://") else { return file };
+    let is_web =
+        |scheme: &str| ["http", "https"].iter().any(|web| web.eq_ignore_ascii_case(scheme));
+    let Some((scheme, rest)) = file.split_once("://").filter(|halves| is_web(halves.0)) else {
+        return file;
+    };
     let rest = rest.split('?').next().unwrap_or_default();
     let (authority, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
     format!("{scheme}://{}{path}", authority.rsplit('@').next().unwrap_or_default())

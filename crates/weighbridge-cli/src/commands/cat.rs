@@ -84,6 +84,12 @@ impl Cat {
                     self.save_array(path, tensor.reshaped(&shape)?, console)?;
                 } else {
                     self.save(path, &parts, console)?;
+                    // `.bin` is as often raw bytes as it is PyTorch's.
+                    if let Some(format) =
+                        Format::from_extension(path).filter(|f| *f != Format::PYTORCH)
+                    {
+                        console.notes(&[format!("these are raw bytes, not a {format} file")]);
+                    }
                 }
             }
         }

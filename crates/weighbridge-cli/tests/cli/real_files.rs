@@ -252,12 +252,30 @@ fn an_address_in_the_wrong_place_is_shown_without_its_secrets() {
         "cat a.gguf w -o ",
         "cat a.gguf w --output=",
         "cat a.gguf w --slice ",
-        "ls a.gguf w ",
+        "cat a.gguf ",
+        "ls https://127.0.0.1/y?key w ",
+        "meta a.gguf -o b.gguf --set ",
         "convert a.gguf b.gguf --memory ",
         "meta a.gguf -o b.gguf --set-file template=",
     ];
-    for place in places {
-        let errors = shell.run(2, &format!("{place}https://me:hush@127.0.0.1/x?key=hush")).errors;
-        assert!(errors.contains("https://127.0.0.1/x") && !errors.contains("hush"), "{errors}");
+    for (place, scheme) in places.into_iter().zip(["https", "HTTPS"].into_iter().cycle()) {
+        let errors =
+            shell.run(2, &format!("{place}{scheme}://me:hush@127.0.0.1/x?key=hush")).errors;
+        assert!(errors.contains("://127.0.0.1/x") && !errors.contains("hush"), "{errors}");
     }
+}
+
+#[test]
+fn fp8_without_any_scale_is_cast_with_a_note() {
+    let shell = Shell::new();
+    shell.run(0, "convert a.safetensors fp8.safetensors --dtype f8_e4m3");
+    let errors = shell.run(0, "convert fp8.safetensors b.safetensors --dtype bf16").errors;
+    assert!(errors.contains("'w' have no scale"), "{errors}");
+}
+
+#[test]
+fn raw_bytes_under_the_name_of_a_format_get_a_note() {
+    let shell = Shell::new();
+    assert!(shell.run(0, "cat a.gguf w -o w.npz").errors.contains("raw bytes"));
+    assert_eq!(shell.run(0, "cat a.gguf w -o w.bin").errors, "");
 }

@@ -60,7 +60,8 @@ impl Adapter {
             suffixed::read_fucina(model, scale)?
         };
         if adapter.updates.is_empty() {
-            return Err(Error::malformed("lora.empty", "there are no LoRA pairs in it"));
+            return Err(Error::malformed("lora.empty", "there are no LoRA pairs in it")
+                .with_hint("an adapter needs a folder that has no model's weights in it"));
         }
         Ok(adapter)
     }

@@ -62,7 +62,7 @@ fn split<'a>(text: &'a str, form: &str) -> Outcome<(&'a str, &'a str)> {
             "split.* keys are derived; split with convert --max-shard-size",
         ));
     }
-    let halves = text.split_once('=').filter(|(key, _)| !key.is_empty());
+    let halves = text.split_once('=').filter(|(key, _)| !key.is_empty() && !key.contains("://"));
     halves.ok_or_else(|| Failure::usage(format!("'{text}' is not of the form {form}")))
 }
 

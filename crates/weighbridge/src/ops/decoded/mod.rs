@@ -108,6 +108,11 @@ fn join_all(mut model: Model, as_ggml_blocks: bool) -> Result<Model> {
     let left: Vec<_> = model.tensors().iter().filter(is_left).collect();
     foreign::check_leftovers(&stored, &left, !weights.is_empty())?;
     if weights.is_empty() {
+        if let Some(name) = left.iter().find(|t| fp8::is_weight(t)).map(|t| t.name.clone()) {
+            model
+                .notes
+                .push(format!("FP8 weights such as '{name}' have no scale, so none is applied"));
+        }
         return Ok(model);
     }
 
