@@ -285,6 +285,16 @@ fn a_note_says_exactly_when_padding_will_hide_type_42() {
 }
 
 #[test]
+fn padding_that_the_source_lacked_can_hide_type_42_but_keeps_its_bytes() {
+    let source = Raw::default().tensor("a", &[256, 2], 42, 0).with_data(&[7; 144]);
+    let (model, mut bytes) = (open_bytes(source).unwrap(), Vec::new());
+    assert_eq!(model.tensors()[0].dtype(), Type::Q2_0);
+    let report = weighbridge::write(&model, Format::GGUF, &mut bytes, &ConvertOptions::new());
+    assert!(report.unwrap().notes()[0].contains("ggml_42"));
+    assert_eq!(data(&open_bytes(bytes).unwrap(), "a")[..144], [7; 144]);
+}
+
+#[test]
 fn each_part_of_a_split_model_must_show_its_type_42() {
     let model =
         model_of([("a", 256), ("b", 1)].map(|(n, rows)| random(n, Type::Q2_0, &[rows, 128])));

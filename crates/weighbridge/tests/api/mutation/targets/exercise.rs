@@ -93,6 +93,11 @@ fn sample(tensor: &Tensor) {
 
 fn compare(tensor: &Tensor, copy: &Model) {
     let (Ok(before), Some(twin)) = (tensor.to_f32(), copy.get(tensor.name())) else { return };
+    // GGUF's padding can hide which type 42 a small tensor has. A note says so, and its bytes stay.
+    if twin.dtype().to_string() == "ggml_42" {
+        let [own, copied] = [tensor, twin].map(|it| it.parts()[0].to_vec().expect("it is read"));
+        return assert!(copied.starts_with(&own));
+    }
     let after = twin.to_f32().expect("a copy's values are read");
     let is_same = |(a, b): (&f32, &f32)| a == b || (a.is_nan() && b.is_nan());
     assert!(
