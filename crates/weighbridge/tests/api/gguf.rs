@@ -286,12 +286,13 @@ fn a_note_says_exactly_when_padding_will_hide_type_42() {
 
 #[test]
 fn padding_that_the_source_lacked_can_hide_type_42_but_keeps_its_bytes() {
-    let source = Raw::default().tensor("a", &[256, 2], 42, 0).with_data(&[7; 144]);
+    // As q2_0 these would take 144 bytes, which fit once the 136 are padded to 160.
+    let source = Raw::default().tensor("a", &[256, 2], 42, 0).with_data(&[7; 136]);
     let (model, mut bytes) = (open_bytes(source).unwrap(), Vec::new());
-    assert_eq!(model.tensors()[0].dtype(), Type::Q2_0);
+    assert_eq!(model.tensors()[0].dtype(), Type::Q2_0_128);
     let report = weighbridge::write(&model, Format::GGUF, &mut bytes, &ConvertOptions::new());
     assert!(report.unwrap().notes()[0].contains("ggml_42"));
-    assert_eq!(data(&open_bytes(bytes).unwrap(), "a")[..144], [7; 144]);
+    assert_eq!(data(&open_bytes(bytes).unwrap(), "a")[..136], [7; 136]);
 }
 
 #[test]
