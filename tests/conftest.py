@@ -5,6 +5,7 @@
 
 import json
 import os
+import signal
 import subprocess
 from pathlib import Path
 
@@ -39,6 +40,12 @@ class Weigh:
 
     def json(self, *arguments, **options):
         return json.loads(self(*arguments, "--json", **options).stdout)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def hear_ctrl_c():
+    """A shell starts its background jobs with the signal ignored."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

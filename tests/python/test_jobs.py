@@ -108,8 +108,6 @@ def test_an_exception_in_the_callback_stops_the_work_and_keeps_the_old_file(path
 
 def interrupted(work):
     """Sends Ctrl-C from a Python thread, which can run only if `work` has released the lock."""
-    # A shell starts its background jobs with the signal ignored.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
         work()
