@@ -92,7 +92,10 @@ def _tasks(ray: ModuleType, started: list[Any]) -> Iterator[None]:
         yield
     except BaseException as failure:
         for task in started:
-            ray.cancel(task)
+            # Ray can abort this process if a task is cancelled just as its result arrives.
+            ended, _ = ray.wait([task], timeout=0)
+            if not ended:
+                ray.cancel(task)
         if isinstance(failure, ray.exceptions.RayTaskError) and isinstance(failure.cause, Error):
             raise failure.cause from None
         raise

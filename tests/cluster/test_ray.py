@@ -128,3 +128,15 @@ def test_errors_are_those_of_convert():
         weighbridge.ray.convert(wb.open("source.safetensors"), "m.zt")
     plan = weighbridge.ray.convert("source.safetensors", "out/m.gguf", dry_run=True, **OPTIONS)
     assert len(plan.files) == 6 and not Path("out").exists()
+
+
+def test_a_failure_cancels_only_the_tasks_that_have_not_ended(monkeypatch):
+    import ray
+
+    cancel, cancelled = ray.cancel, []
+    monkeypatch.setattr(ray, "cancel", lambda task: (cancelled.append(task), cancel(task)))
+    failing = ray.remote(lambda: 1 / 0).remote()
+    slow = ray.remote(lambda: time.sleep(600)).remote()
+    with pytest.raises(ZeroDivisionError), weighbridge.ray._tasks(ray, [failing, slow]):
+        ray.get(failing)
+    assert cancelled == [slow]
