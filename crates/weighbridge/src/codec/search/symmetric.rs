@@ -58,25 +58,26 @@ fn search<S: Simd, const N: usize>(
 ) -> Symmetric<S> {
     let peak = peak(x);
     let negligible = peak.abs().lt(NEGLIGIBLE);
-    let mut wx = *w;
+    let mut wx = [Floats::zero(); N];
     // Scales are fitted too, and those may have overflowed.
     let mut finite = Mask::splat(true);
     for i in 0..N {
-        wx[i] *= x[i];
+        wx[i] = w[i] * x[i];
         finite &= x[i].is_finite();
     }
     let tame = finite.all();
 
-    // Three loops, so that no trial's sums wait for a division.
-    let mut densities = [Floats::zero(); TENTHS.len()];
-    for (density, tenths) in densities.iter_mut().zip(TENTHS) {
-        *density = peak.divides(-(half + 0.1 * f32::from(tenths)));
-    }
     let (low, high) = (-half, half - 1.0);
-    let mut trials = [Sums::zero(); TENTHS.len()];
-    for (t, &density) in densities.iter().enumerate() {
+    let mut next = peak.divides(-half);
+    let (mut best, mut winner) = (Best { scale: Floats::zero(), gain: Floats::zero() }, next);
+    for (t, &tenths) in TENTHS.iter().enumerate() {
+        let density = next;
+        // A trial ahead, so that the sums do not wait for the division.
+        if let Some(&later) = TENTHS.get(t + 1) {
+            next = peak.divides(-(half + 0.1 * f32::from(later)));
+        }
         // No value is beyond the peak, so most trials can pass only one end of the levels.
-        trials[t] = match TENTHS[t] {
+        let trial = match tenths {
             _ if !tame => sums(
                 x,
                 w,
@@ -106,13 +107,14 @@ fn search<S: Simd, const N: usize>(
                 |x| (density * x).round().at_most(high).at_least(low),
             ),
         };
+        if t == 0 {
+            let scale = (trial.lx / trial.ll).zero_where(trial.ll.eq(0.0));
+            best = Best { scale, gain: scale * trial.lx };
+        } else {
+            winner = best.consider(trial).select(density, winner);
+        }
     }
-    let scale = (trials[0].lx / trials[0].ll).zero_where(trials[0].ll.eq(0.0));
-    let (mut best, mut density) = (Best { scale, gain: scale * trials[0].lx }, densities[0]);
-    for t in 1..TENTHS.len() {
-        density = best.consider(trials[t]).select(densities[t], density);
-    }
-    Symmetric { scale: best.scale.zero_where(negligible), density, negligible }
+    Symmetric { scale: best.scale.zero_where(negligible), density: winner, negligible }
 }
 
 #[inline(always)]
