@@ -6,7 +6,7 @@
 use std::marker::PhantomData;
 
 use super::packing::Packer;
-use super::simd::{self, Floats, Ints, Kernel, MAX_LANES, Simd, SimdPath};
+use super::simd::{self, Floats, Ints, Kernel, MAX_WIDE_LANES, Simd, SimdPath};
 
 /// A type whose `BYTES` hold `N` values. `decode` must be `#[inline(always)]`.
 pub(super) trait Decode<const N: usize, const BYTES: usize> {
@@ -16,6 +16,8 @@ pub(super) trait Decode<const N: usize, const BYTES: usize> {
 /// The way back. `encode` must be `#[inline(always)]`; `x` is finite and `out` starts as zeros.
 pub(super) trait Encode<const N: usize, const BYTES: usize>: Decode<N, BYTES> {
     const WEIGHING: Weighing;
+    /// See [`Kernel::WIDE`].
+    const WIDE: bool = false;
 
     fn encode<S: Simd>(x: &[Floats<S>; N], weights: Option<&[Floats<S>; N]>, out: &mut Packer<S>);
 }
@@ -80,6 +82,7 @@ struct Batches<'a, T, const N: usize, const BYTES: usize> {
 
 impl<T: Encode<N, BYTES>, const N: usize, const BYTES: usize> Kernel for Batches<'_, T, N, BYTES> {
     type Output = Result<(), NonFinite>;
+    const WIDE: bool = T::WIDE;
 
     #[inline(always)]
     fn run<S: Simd>(self) -> Self::Output {
@@ -156,8 +159,8 @@ impl<'a> Rows<'a> {
     }
 
     /// Stages the importance of the next blocks, and gives the mean squares of their rows.
-    fn advance(&mut self, blocks: usize, block_len: usize) -> [f32; MAX_LANES] {
-        let mut mean_squares = [0.0; MAX_LANES];
+    fn advance(&mut self, blocks: usize, block_len: usize) -> [f32; MAX_WIDE_LANES] {
+        let mut mean_squares = [0.0; MAX_WIDE_LANES];
         self.staged.clear();
         for mean_square in &mut mean_squares[..blocks] {
             if self.column == 0 && self.weighing == Weighing::Row {
@@ -212,9 +215,9 @@ pub(super) fn sum_of_squares<S: Simd>(x: &[Floats<S>]) -> Floats<S> {
 /// The weights that ggml's searches use where there is no importance.
 #[inline(always)]
 pub(super) fn squares<S: Simd, const N: usize>(x: &[Floats<S>; N]) -> [Floats<S>; N] {
-    let mut squares = *x;
-    for x in &mut squares {
-        *x *= *x;
+    let mut squares = [Floats::zero(); N];
+    for i in 0..N {
+        squares[i] = x[i] * x[i];
     }
     squares
 }

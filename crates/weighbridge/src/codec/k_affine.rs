@@ -29,6 +29,7 @@ impl Decode<256, 84> for Q2K {
 
 impl Encode<256, 84> for Q2K {
     const WEIGHING: Weighing = Weighing::MEAN_SQUARE;
+    const WIDE: bool = true;
 
     #[inline(always)]
     fn encode<S: Simd>(x: &Values<S>, weights: Option<&Values<S>>, out: &mut Packer<S>) {
@@ -70,6 +71,7 @@ impl Decode<256, 144> for Q4K {
 
 impl Encode<256, 144> for Q4K {
     const WEIGHING: Weighing = Weighing::TWICE_MEAN_SQUARE;
+    const WIDE: bool = true;
 
     #[inline(always)]
     fn encode<S: Simd>(x: &Values<S>, weights: Option<&Values<S>>, out: &mut Packer<S>) {
@@ -92,6 +94,7 @@ impl Decode<256, 176> for Q5K {
 
 impl Encode<256, 176> for Q5K {
     const WEIGHING: Weighing = Weighing::TWICE_MEAN_SQUARE;
+    const WIDE: bool = true;
 
     #[inline(always)]
     fn encode<S: Simd>(x: &Values<S>, weights: Option<&Values<S>>, out: &mut Packer<S>) {

@@ -39,7 +39,7 @@ use crate::model::Type;
 ///
 /// Block types refuse NaN and infinity, and `out` is then unspecified. Plain floats take anything.
 /// Values too large for a type's binary16 scales give infinite scales, as they do in ggml.
-/// Block types are fastest on a multiple of 16 blocks.
+/// Block types are fastest on a multiple of 32 blocks.
 ///
 /// ```
 /// use weighbridge::Type;
@@ -72,6 +72,12 @@ pub fn encode_weighted(
 /// Decodes `bytes` of `dtype` into `out`, which must have room for exactly their values.
 pub fn decode(dtype: Type, bytes: &[u8], out: &mut [f32]) -> Result<()> {
     decode_on(SimdPath::current()?, dtype, bytes, out)
+}
+
+/// Rounds a count of blocks or rows down to what fills the encoders' vectors, but not to zero.
+pub(crate) fn whole_batches(count: usize) -> usize {
+    let rounded = count - count % simd::MAX_WIDE_LANES;
+    if rounded == 0 { count.max(1) } else { rounded }
 }
 
 pub(crate) fn can_encode(dtype: Type) -> bool {

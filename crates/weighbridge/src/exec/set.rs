@@ -11,7 +11,7 @@ use std::ops::Range;
 use super::staging::Staging;
 use super::workers::CHUNKS_PER_THREAD;
 use super::{Publishing, Staged, Workers};
-use crate::codec::Squares;
+use crate::codec::{self, Squares};
 use crate::error::{Error, Result};
 use crate::format::Step;
 use crate::io::fault::{self, Operation};
@@ -121,11 +121,7 @@ impl<'a> Group<'a> {
 
     fn span_len(&self) -> u64 {
         match self.original.tensor.row_len() {
-            row @ 1..=LONGEST_WHOLE_ROW => match SPAN / row {
-                // The vector codecs work on 16 blocks at once.
-                rows @ 16.. => rows / 16 * 16 * row,
-                rows => rows.max(1) * row,
-            },
+            row @ 1..=LONGEST_WHOLE_ROW => codec::whole_batches((SPAN / row) as usize) as u64 * row,
             _ => SPAN,
         }
     }

@@ -11,6 +11,7 @@ use super::blobs::Blobs;
 use super::receipt::{Identity, Placed, Receipt};
 use super::sink::{Sink, clone_into};
 use super::{Meter, Workers};
+use crate::codec;
 use crate::error::Result;
 use crate::format::zt::seekable;
 use crate::format::{Committed, FileHash, Home, Script, Step, TieKey};
@@ -215,8 +216,7 @@ fn work_len(step: &Step) -> u64 {
 /// Every step has a job, even if an empty one.
 fn jobs(step: &Step, tied: Option<usize>, chunk_len: usize) -> impl Iterator<Item = Job<'_>> {
     let granule = step.part().map_or(1, Part::granule);
-    // The vector codecs work on 16 blocks at once.
-    let stride = (chunk_len / granule / 16 * 16).max(1) * granule;
+    let stride = codec::whole_batches(chunk_len / granule) * granule;
     let stride = if compresses(step) { seekable::FRAME_LEN } else { stride };
     let total = work_len(step);
     let starts = (0..if tied.is_some() { 1 } else { total.max(1) }).step_by(stride);

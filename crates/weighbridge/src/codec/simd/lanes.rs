@@ -2,7 +2,7 @@
 
 use std::ops;
 
-use super::{MAX_LANES, Simd};
+use super::{MAX_LANES, MAX_WIDE_LANES, Simd};
 
 const SIGN: u32 = 1 << 31;
 const QUIET_NAN: u32 = 0x7fc0_0000;
@@ -147,7 +147,7 @@ impl<S: Simd> Floats<S> {
     /// stored as x86's.
     #[inline(always)]
     pub(in crate::codec) fn to_half(self) -> (Ints<S>, Self) {
-        let (mut halves, mut bits) = ([0; 2 * MAX_LANES], [0; MAX_LANES]);
+        let (mut halves, mut bits) = ([0; 2 * MAX_WIDE_LANES], [0; MAX_WIDE_LANES]);
         let nan = Self::splat(f32::from_bits(SIGN | QUIET_NAN));
         S::store_halves(self.eq(self).select(self, nan).0, &mut halves);
         for (bits, &half) in bits.iter_mut().zip(halves.as_chunks().0).take(S::LANES) {
@@ -395,7 +395,7 @@ impl<S: Simd> Mask<S> {
 
     #[inline(always)]
     pub(in crate::codec) fn all(self) -> bool {
-        S::bitmask(self.0) == (1 << S::LANES) - 1
+        S::bitmask(self.0) == u32::MAX >> (32 - S::LANES)
     }
 }
 

@@ -42,8 +42,9 @@ mod scalar;
 pub(super) use lanes::{Floats, Ints, Mask};
 pub(crate) use path::SimdPath;
 
-/// No backend has more lanes than this.
+/// No backend has more lanes than this, unless its kernel is [`Kernel::WIDE`].
 pub(super) const MAX_LANES: usize = 16;
+pub(super) const MAX_WIDE_LANES: usize = 2 * MAX_LANES;
 
 /// A vector of 32-bit lanes, which each operation reads as floats, integers or masks.
 ///
@@ -111,6 +112,9 @@ pub(super) trait Simd: Copy {
 pub(super) trait Kernel {
     type Output;
 
+    /// Whether to pair AVX-512's vectors too. That pays where each step waits for the last one.
+    const WIDE: bool = false;
+
     /// Must be `#[inline(always)]`.
     fn run<S: Simd>(self) -> Self::Output;
 }
@@ -121,6 +125,8 @@ pub(super) fn dispatch<K: Kernel>(path: SimdPath, kernel: K) -> K::Output {
     match path {
         #[cfg(target_arch = "x86_64")]
         SimdPath::Avx2 => run_on::<pair::Pair<avx2::Avx2>, K>(kernel),
+        #[cfg(target_arch = "x86_64")]
+        SimdPath::Avx512 if K::WIDE => run_on::<pair::Pair<avx512::Avx512>, K>(kernel),
         #[cfg(target_arch = "x86_64")]
         SimdPath::Avx512 => run_on::<avx512::Avx512, K>(kernel),
         #[cfg(target_arch = "aarch64")]
