@@ -39,5 +39,5 @@ pub(super) fn apply(model: Model, format: Format, options: &mut ConvertOptions) 
 
 /// Every model that values are read from.
 pub(super) fn with_adapters<'a>(model: &'a Model, options: &'a ConvertOptions) -> Vec<&'a Model> {
-    options.loras.iter().map(|lora| &lora.model).chain([model]).collect()
+    options.loras.iter().map(|lora| &*lora.model).chain([model]).collect()
 }

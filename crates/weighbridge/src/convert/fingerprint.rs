@@ -26,7 +26,7 @@ pub(super) struct Inputs {
 
 impl Inputs {
     pub(super) fn new(model: &Model, options: &ConvertOptions) -> Self {
-        let adapters = options.loras.iter().map(|lora| &lora.model);
+        let adapters = options.loras.iter().map(|lora| &*lora.model);
         let models = [model].into_iter().chain(adapters).chain(&options.base).cloned();
         let imatrix = options.quant.as_ref().and_then(mix::imatrix_as_input);
         // Listed by exclusion, so that a new option counts until someone shows that it need not.

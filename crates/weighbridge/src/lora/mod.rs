@@ -14,6 +14,8 @@ mod suffixed;
 mod tests;
 mod vocabulary;
 
+use std::sync::Arc;
+
 use indexmap::IndexMap;
 
 use self::adapter::{Adapter, Saved, Update};
@@ -38,7 +40,7 @@ use crate::{arch, codec};
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Lora {
-    pub(crate) model: Model,
+    pub(crate) model: Arc<Model>,
     scale: f32,
     allow_requantize: bool,
 }
@@ -46,7 +48,7 @@ pub struct Lora {
 impl Lora {
     /// `adapter` is an opened PEFT folder, GGUF adapter or Fucina checkpoint.
     pub fn new(adapter: &Model) -> Self {
-        Self { model: adapter.clone(), scale: 1.0, allow_requantize: false }
+        Self { model: Arc::new(adapter.clone()), scale: 1.0, allow_requantize: false }
     }
 
     /// Multiplies the adapter's own scale. Modules that it saves whole are not scaled.
@@ -93,8 +95,9 @@ pub(crate) fn merge(
     afterwards: Afterwards,
     mapping: &arch::Options,
 ) -> Result<Model> {
-    let mut model = decode(stored.clone())?;
-    if afterwards == Afterwards::Stored {
+    let staying = (afterwards == Afterwards::Stored).then(|| stored.clone());
+    let mut model = decode(stored)?;
+    if let Some(stored) = staying {
         check_types_can_stay(&stored, &model)?;
     }
     let (base, mut notes, mut edits) = (Base::new(&model), Notes::default(), Edits::new());
@@ -105,18 +108,18 @@ pub(crate) fn merge(
     let change = base.vocabulary.settle(&base, &mut edits, &mut notes)?;
 
     let shelf = Shelf::default();
-    let (mut merged, mut faults) = (IndexMap::new(), Vec::new());
-    for (name, edit) in &edits {
-        let tensor = base.tensor(name).and_then(|original| {
-            let tensor = apply(&original, edit, &shelf)?.renamed(name);
+    let (mut merged, mut faults) = (IndexMap::with_capacity(edits.len()), Vec::new());
+    for (name, edit) in edits {
+        let tensor = base.tensor(&name).and_then(|original| {
+            let tensor = apply(&original, &edit, &shelf)?.renamed(&name);
             match afterwards {
                 Afterwards::Stored => ops::cast(&tensor, original.dtype, &mut notes),
                 _ => Ok(tensor),
             }
         });
         match tensor {
-            Ok(tensor) => drop(merged.insert(name.as_str(), tensor)),
-            Err(fault) => faults.push(fault.in_tensor(name)),
+            Ok(tensor) => drop(merged.insert(name, tensor)),
+            Err(fault) => faults.push(fault.in_tensor(&name)),
         }
     }
     Error::all(faults, "tensors do not fit their adapter")?;
@@ -185,8 +188,11 @@ fn read(lora: &Lora, base: &Base, afterwards: Afterwards, notes: &mut Notes) -> 
 }
 
 fn add(edits: &mut Edits, adapter: Adapter) -> Result<()> {
+    edits.reserve(adapter.updates.len());
     for update in adapter.updates {
-        edits.entry(update.target.clone()).or_default().updates.push(update);
+        // Updates are large, and most tensors have one.
+        let new = || Edit { saved: None, updates: Vec::with_capacity(1) };
+        edits.entry(update.target.clone()).or_insert_with(new).updates.push(update);
     }
     for saved in adapter.saved {
         let slot = &mut edits.entry(saved.target.clone()).or_default().saved;

@@ -153,7 +153,9 @@ impl Model {
     /// Removes and returns all tensors, for a transform to push back what it makes of them.
     pub(crate) fn take_tensors(&mut self) -> Vec<Tensor> {
         self.positions.clear();
-        std::mem::take(&mut self.tensors)
+        // About as many usually come back.
+        let room = Vec::with_capacity(self.tensors.len());
+        std::mem::replace(&mut self.tensors, room)
     }
 
     /// Adds each of `tensors`, and reports all that are errors together.

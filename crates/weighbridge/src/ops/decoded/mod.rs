@@ -85,9 +85,10 @@ pub(crate) fn decoded_for_ggml(model: Model) -> Result<Model> {
 fn join_all(mut model: Model, as_ggml_blocks: bool) -> Result<Model> {
     // A view has the type and bits of a plain tensor, and whatever follows must treat it as one.
     let tensors = model.take_tensors();
-    model.extend(
-        tensors.iter().map(|t| Ok(t.unstrided().map_or_else(|_| t.clone(), Cow::into_owned))),
-    )?;
+    model.extend(tensors.into_iter().map(|tensor| match tensor.unstrided() {
+        Ok(Cow::Owned(unstrided)) => Ok(unstrided),
+        _ => Ok(tensor),
+    }))?;
     let settings = Settings::of(&model)?;
     foreign::check_method(&settings)?;
     let stored = Stored { model: &model, settings: &settings, as_ggml_blocks };
