@@ -12,6 +12,8 @@ from bench.common import THREADS, Timing, remove, scratch, table, timed, weigh
 
 # The smaller size of each pair.
 TENSORS, KEYS, TOKENS, LAYERS = 1_000, 3_000, 10_000, 100
+# Jobs of milliseconds need more tries to find a quiet moment.
+RUNS = 15
 EXPECTING_REFUSAL = ["sh", "-c", '"$@"; test $? = 2', "sh"]
 
 # Of the formats that are written, with their flags. Less padding keeps the data from dominating.
@@ -42,11 +44,11 @@ def refusals() -> Iterator[list[object]]:
 
 def convert(source: Path, output: Path, *flags: str | Path, slash: str = "") -> Timing:
     command = weigh("convert", source, f"{output}{slash}", "--threads", THREADS, *flags)
-    return timed(command, output)
+    return timed(command, output, RUNS)
 
 
 def reading(name: str, file: Path, listing: str) -> Measurements:
-    yield f"`{name}`, `{listing}`", timed(weigh(listing, file))
+    yield f"`{name}`, `{listing}`", timed(weigh(listing, file), runs=RUNS)
     flags = ["--dtype", "f32"] if name == "trit" else []
     yield f"From `{name}`", convert(file, file.with_name("copy.safetensors"), *flags)
 
@@ -112,7 +114,7 @@ def tokens(folder: Path, count: int) -> Measurements:
     for name in WITH_KEYS:
         file = folder / f"copy.{name}"
         yield f"GGUF to `{name}`", convert(mapped, file, *WRITTEN[name])
-        yield f"`{name}`, `meta`", timed(weigh("meta", file))
+        yield f"`{name}`, `meta`", timed(weigh("meta", file), runs=RUNS)
 
 
 def layers(folder: Path, count: int) -> Measurements:
