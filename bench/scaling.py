@@ -1,19 +1,20 @@
 """How soon a small file with huge claims is refused, and what ten times the entries cost."""
 
 import itertools
+import statistics
 import struct
 import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from bench import wire
 from bench.claims import CAPPED, claims, write_files
-from bench.common import THREADS, Timing, remove, scratch, table, timed, weigh
+from bench.common import THREADS, Command, remove, scratch, table, timed, weigh
 
 # The smaller size of each pair.
 TENSORS, KEYS, TOKENS, LAYERS = 1_000, 3_000, 10_000, 100
-# Jobs of milliseconds need more tries to find a quiet moment.
-RUNS = 15
+ROUNDS = 15
 EXPECTING_REFUSAL = ["sh", "-c", '"$@"; test $? = 2', "sh"]
 
 # Of the formats that are written, with their flags. Less padding keeps the data from dominating.
@@ -28,7 +29,14 @@ WRITTEN = {
 }
 WITH_KEYS = ["safetensors", "gguf", "zt", "hrry"]
 
-Measurements = Iterator[tuple[str, Timing]]
+
+class Job(NamedTuple):
+    command: Command
+    output: Path | None = None
+
+
+# Each job has run before the next is asked for, so it can read an earlier one's output.
+Jobs = Iterator[tuple[str, Job]]
 
 
 def refusals() -> Iterator[list[object]]:
@@ -42,18 +50,18 @@ def refusals() -> Iterator[list[object]]:
         yield [kind, len(timings), f"{slowest * 1000:.0f} ms", f"{peak:.0f} MiB"]
 
 
-def convert(source: Path, output: Path, *flags: str | Path, slash: str = "") -> Timing:
+def convert(source: Path, output: Path, *flags: str | Path, slash: str = "") -> Job:
     command = weigh("convert", source, f"{output}{slash}", "--threads", THREADS, *flags)
-    return timed(command, output, RUNS)
+    return Job(command, output)
 
 
-def reading(name: str, file: Path, listing: str) -> Measurements:
-    yield f"`{name}`, `{listing}`", timed(weigh(listing, file), runs=RUNS)
+def reading(name: str, file: Path, listing: str) -> Jobs:
+    yield f"`{name}`, `{listing}`", Job(weigh(listing, file))
     flags = ["--dtype", "f32"] if name == "trit" else []
     yield f"From `{name}`", convert(file, file.with_name("copy.safetensors"), *flags)
 
 
-def through_formats(source: Path, formats: list[str], listing: str) -> Measurements:
+def through_formats(source: Path, formats: list[str], listing: str) -> Jobs:
     for name in formats:
         file = source.with_name(f"model.{name}")
         yield f"To `{name}`", convert(source, file, *WRITTEN[name])
@@ -61,7 +69,7 @@ def through_formats(source: Path, formats: list[str], listing: str) -> Measureme
         remove(file)
 
 
-def tensors(folder: Path, count: int) -> Measurements:
+def tensors(folder: Path, count: int) -> Jobs:
     names = [f"layers.{number}.q_proj.weight" for number in range(count)]
     views = (wire.pickled(n) + wire.view([2], [1], 2 * count, 2 * i) for i, n in enumerate(names))
     files = {
@@ -78,7 +86,7 @@ def tensors(folder: Path, count: int) -> Measurements:
     yield from reading("model.safetensors.index.json", sharded, "ls")
 
 
-def keys(folder: Path, count: int) -> Measurements:
+def keys(folder: Path, count: int) -> Jobs:
     """They come from a GGUF, so that the other formats need the envelope for their types."""
     entry = b"key.%07d" + wire.counts(4, 7)
     entries = b"".join(wire.words(11) + entry % number for number in range(count))
@@ -88,7 +96,7 @@ def keys(folder: Path, count: int) -> Measurements:
     yield from through_formats(folder / "source", WITH_KEYS, "meta")
 
 
-def tokens(folder: Path, count: int) -> Measurements:
+def tokens(folder: Path, count: int) -> Jobs:
     def piece(number: int) -> bytes:
         text = str(number).encode()
         body = bytes([0x0A, len(text)]) + text + b"\x15" + struct.pack("<f", -number)
@@ -114,10 +122,10 @@ def tokens(folder: Path, count: int) -> Measurements:
     for name in WITH_KEYS:
         file = folder / f"copy.{name}"
         yield f"GGUF to `{name}`", convert(mapped, file, *WRITTEN[name])
-        yield f"`{name}`, `meta`", timed(weigh("meta", file), runs=RUNS)
+        yield f"`{name}`, `meta`", Job(weigh("meta", file))
 
 
-def layers(folder: Path, count: int) -> Measurements:
+def layers(folder: Path, count: int) -> Jobs:
     modules = [f"model.layers.{n}.self_attn.{m}_proj" for n in range(count) for m in "qkvo"]
     halves = {"A": [1, 2], "B": [2, 1]}
     factors = {f"base_model.model.{m}.lora_{h}.weight": halves[h] for m in modules for h in halves}
@@ -135,13 +143,16 @@ def layers(folder: Path, count: int) -> Measurements:
     yield "`--lora`", convert(folder / "base", other, "--lora", folder / "lora")
 
 
-def growth(measure: Callable[[Path, int], Measurements], count: int) -> Iterator[list[object]]:
+def growth(measure: Callable[[Path, int], Jobs], count: int) -> Iterator[list[object]]:
     with scratch() as first, scratch() as second:
         pairs = zip(measure(first, count), measure(second, 10 * count), strict=True)
         for (what, small), (_, large) in pairs:
-            time, memory = large.seconds / small.seconds, large.peak_mib / small.peak_mib
-            figures = [f"{large.seconds * 1000:.0f} ms", f"{time:.1f}"]
-            yield [what, *figures, f"{large.peak_mib:.0f} MiB", f"{memory:.1f}"]
+            # A shared host's speed drifts, so each ratio is of two runs that follow one another.
+            rounds = [(timed(*small, runs=1), timed(*large, runs=1)) for _ in range(ROUNDS)]
+            time = statistics.median(b.seconds / a.seconds for a, b in rounds)
+            memory = max(b.peak_mib / a.peak_mib for a, b in rounds)
+            best, peak = min(b.seconds for _, b in rounds), max(b.peak_mib for _, b in rounds)
+            yield [what, f"{best * 1000:.0f} ms", f"{time:.1f}", f"{peak:.0f} MiB", f"{memory:.1f}"]
 
 
 def run() -> None:
