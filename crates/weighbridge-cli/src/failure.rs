@@ -68,8 +68,14 @@ impl From<io::Error> for Failure {
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Library(error) => error.fmt(f),
+            Self::Library(error) => f.write_str(&error.worded(as_flag)),
             Self::Usage(message) => f.write_str(&weighbridge::escape(message)),
         }
     }
+}
+
+/// One of the library's options as this command takes it.
+pub(crate) fn as_flag(option: &str, value: Option<&str>) -> String {
+    let flag = format!("--{}", option.replace('_', "-"));
+    value.map_or_else(|| flag.clone(), |value| format!("{flag} {value}"))
 }

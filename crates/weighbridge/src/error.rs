@@ -48,10 +48,23 @@ struct Details {
     file: Option<String>,
     tensor: Option<String>,
     key: Option<String>,
-    hint: Option<String>,
+    option: Option<&'static str>,
+    hints: Vec<Hint>,
     causes: Vec<Error>,
     io: Option<io::Error>,
 }
+
+/// What to do about an [`Error`].
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+struct Hint {
+    advice: String,
+    /// The option that does it, with its value unless it is a switch.
+    option: Option<(&'static str, Option<String>)>,
+}
+
+/// How a front end spells an option, given its name, such as `allow_loss`, and its value. A switch
+/// has none.
+pub type Spelling = fn(&str, Option<&str>) -> String;
 
 /// More causes than this are counted in the text, not listed.
 const CAUSES_SHOWN: usize = 20;
@@ -87,6 +100,23 @@ impl Error {
         self.0.io.as_ref()
     }
 
+    /// The error's text, with the options that it points to as `spelling` writes them.
+    ///
+    /// ```
+    /// # let folder = tempfile::tempdir()?;
+    /// # let path = folder.path().join("taken.gguf");
+    /// # std::fs::write(&path, "")?;
+    /// # let (model, options) = (weighbridge::Model::new(), weighbridge::ConvertOptions::new());
+    /// let error = weighbridge::convert(&model, &path, &options).unwrap_err();
+    /// assert!(error.worded(|name, _| format!("--{name}")).ends_with("pass --force"));
+    /// # Ok::<(), weighbridge::Error>(())
+    /// ```
+    pub fn worded(&self, spelling: Spelling) -> String {
+        let mut text = String::new();
+        let _ = self.write(&mut text, spelling);
+        text
+    }
+
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self(Box::new(Details {
             kind,
@@ -95,7 +125,8 @@ impl Error {
             file: None,
             tensor: None,
             key: None,
-            hint: None,
+            option: None,
+            hints: Vec::new(),
             causes: Vec::new(),
             io: None,
         }))
@@ -149,13 +180,43 @@ impl Error {
         let mut copy = Self::new(self.kind(), self.0.message.clone());
         copy.0.rule = self.0.rule;
         (copy.0.file, copy.0.tensor) = (self.0.file.clone(), self.0.tensor.clone());
-        copy.0.hint = self.0.hint.clone();
+        (copy.0.option, copy.0.hints) = (self.0.option, self.0.hints.clone());
         copy
     }
 
-    /// Says what to do next.
-    pub(crate) fn with_hint(mut self, hint: impl Into<String>) -> Self {
-        self.0.hint = Some(hint.into());
+    /// Says what to do next. The text names no option, since each front end has its own spelling.
+    pub(crate) fn with_hint(mut self, advice: impl Into<String>) -> Self {
+        self.0.hints.push(Hint { advice: advice.into(), option: None });
+        self
+    }
+
+    /// Points to the switch `option`. `purpose` reads like "to replace it".
+    pub(crate) fn with_switch(mut self, purpose: impl Into<String>, option: &'static str) -> Self {
+        self.0.hints.push(Hint { advice: purpose.into(), option: Some((option, None)) });
+        self
+    }
+
+    /// Points to a `value` of `option`. `purpose` reads like "to decode it".
+    pub(crate) fn with_option(
+        mut self,
+        purpose: impl Into<String>,
+        option: &'static str,
+        value: impl fmt::Display,
+    ) -> Self {
+        let option = Some((option, Some(value.to_string())));
+        self.0.hints.push(Hint { advice: purpose.into(), option });
+        self
+    }
+
+    /// Drops the hints, where a caller knows that they do not apply.
+    pub(crate) fn without_hints(mut self) -> Self {
+        self.0.hints.clear();
+        self
+    }
+
+    /// Names the option that is at fault.
+    pub(crate) fn about_option(mut self, option: &'static str) -> Self {
+        self.0.option = Some(option);
         self
     }
 
@@ -177,7 +238,7 @@ impl Error {
         self
     }
 
-    fn write_fault(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    fn write_fault(&self, f: &mut dyn fmt::Write, spelling: Spelling) -> fmt::Result {
         if let Some(file) = &self.0.file {
             write!(f, "{}: ", escape(file))?;
         }
@@ -187,36 +248,49 @@ impl Error {
         if let Some(key) = &self.0.key {
             write!(f, "key '{}': ", escape(key))?;
         }
+        if let Some(option) = self.0.option {
+            write!(f, "{}: ", spelling(option, None).split('=').next().unwrap_or(option))?;
+        }
         f.write_str(&escape(&self.0.message))?;
         match self.0.rule {
             Some(rule) if self.0.causes.is_empty() => write!(f, " [{rule}]"),
             _ => Ok(()),
         }
     }
-}
 
-impl fmt::Display for Error {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.write_fault(f)?;
+    fn write(&self, f: &mut dyn fmt::Write, spelling: Spelling) -> fmt::Result {
+        self.write_fault(f, spelling)?;
         let causes = self.causes();
         for cause in causes.iter().take(CAUSES_SHOWN) {
             f.write_str("\n  ")?;
-            cause.write_fault(f)?;
+            cause.write_fault(f, spelling)?;
             // A count of faults gives no reason.
             if let Some(example) = cause.causes().first() {
                 f.write_str(", such as\n    ")?;
-                example.write_fault(f)?;
+                example.write_fault(f, spelling)?;
             }
         }
         if causes.len() > CAUSES_SHOWN {
             write!(f, "\n  and {} more", causes.len() - CAUSES_SHOWN)?;
         }
         let inner = causes.iter().flat_map(|cause| cause.causes().iter().chain([cause]));
-        let hints = inner.chain([self]).filter_map(|error| error.0.hint.as_deref());
+        let hints = inner.chain([self]).flat_map(|error| &error.0.hints);
         for hint in hints.collect::<indexmap::IndexSet<_>>().iter().take(CAUSES_SHOWN) {
-            write!(f, "\nhint: {}", escape(hint))?;
+            write!(f, "\nhint: {}", escape(&hint.advice))?;
+            if let Some((option, value)) = &hint.option {
+                write!(f, ", pass {}", escape(&spelling(option, value.as_deref())))?;
+            }
         }
         Ok(())
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.write(f, |option, value| match value {
+            Some(value) => format!("the option `{option}` as {value}"),
+            None => format!("the option `{option}`"),
+        })
     }
 }
 

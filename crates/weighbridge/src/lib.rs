@@ -37,48 +37,49 @@ mod arch;
 pub mod checkpoint;
 mod codec;
 mod convert;
-mod diff;
-mod envelope;
+mod decode;
 mod error;
 mod exec;
+mod fit;
 mod format;
-mod identity;
+mod inspect;
 mod io;
 mod load;
 mod lora;
 mod matvec;
-mod mix;
 mod model;
 mod open;
 mod ops;
-mod plan;
-mod stats;
+mod quant;
+#[cfg(feature = "remote")]
+mod remote;
+mod schemes;
+mod store;
 mod upgrade;
-mod verify;
 
 pub use codec::{decode, encode, encode_weighted};
 pub use convert::{
     ConvertOptions, EmbedType, Plan, Ptqtp, Report, SetPlan, StreamWriter, convert, write,
 };
-pub use diff::{ChangeSize, Diff, KeyChange, TensorChange, diff};
-pub use error::{Error, ErrorKind, Result, escape};
+pub use error::{Error, ErrorKind, Result, Spelling, escape};
 pub use exec::{Progress, Workers};
 pub use format::hurray::StreamReader;
-pub use identity::id;
+pub use inspect::diff::{ChangeSize, Diff, KeyChange, TensorChange, diff};
+pub use inspect::identity::id;
+pub use inspect::stats::{Stats, stats};
+pub use inspect::verify::{Verification, verify};
 pub use io::{ByteSource, View};
 #[cfg(feature = "cuda")]
 pub use load::Cuda;
 pub use load::{Buffer, load};
 pub use lora::Lora;
 pub use matvec::{Activations, TernaryMatrix};
-pub use mix::{Fallback, Mix, Quantization};
 pub use model::{
     Array, Digest, DigestAlgorithm, Format, Metadata, Model, Part, SideFile, Tensor, Type, Value,
 };
 pub use open::{OpenOptions, open};
-pub use stats::{Stats, stats};
+pub use quant::mix::{Fallback, Mix, Quantization};
 pub use upgrade::upgrade;
-pub use verify::{Verification, verify};
 
 /// The manual's Rust examples, as doctests.
 #[cfg(doctest)]

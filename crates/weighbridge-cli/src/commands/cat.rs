@@ -66,7 +66,6 @@ impl Cat {
             }
             None => model.tensor(&self.name)?.clone(),
         };
-        let whole = tensor.clone();
         let mut shape = tensor.shape().to_vec();
         if let Some(slice) = &self.slice {
             let cuts = parse_slice(slice, &shape)?;
@@ -93,7 +92,6 @@ impl Cat {
                 }
             }
         }
-        console.notes(&whole.notes());
         Ok(Answer::Yes)
     }
 

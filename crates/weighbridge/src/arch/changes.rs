@@ -2,10 +2,11 @@
 
 use std::sync::Mutex;
 
+use crate::decode::Values;
 use crate::error::{Error, Result};
 use crate::io::{Scratch, locked};
 use crate::model::{Tensor, Type};
-use crate::ops::{self, Values};
+use crate::ops;
 
 /// Values that a pass over a whole tensor holds at a time.
 const VALUES_PER_READ: u64 = 1 << 16;

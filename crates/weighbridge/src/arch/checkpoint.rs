@@ -79,11 +79,7 @@ impl<'a> Checkpoint<'a> {
     /// The tensor `name` as one row-major array of values, which must have `shape`.
     pub(super) fn take(&mut self, name: &str, shape: &[u64]) -> Result<Tensor> {
         let tensor = self.take_stored(name, shape)?;
-        if tensor.is_plain() {
-            Ok(tensor)
-        } else {
-            ops::cast(&tensor, Type::F32, &mut Notes::default())
-        }
+        if tensor.is_plain() { Ok(tensor) } else { ops::cast(&tensor, Type::F32) }
     }
 
     /// Likewise, but in whatever layout it has.

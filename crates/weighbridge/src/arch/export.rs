@@ -1,6 +1,4 @@
-//! A checkpoint's tensors as GGUF has them: named, ordered, changed and typed.
-
-use std::collections::HashMap;
+//! A checkpoint's tensors as GGUF has them: named, ordered and changed.
 
 use super::changes::{self, is_plain_float};
 use super::checkpoint::Checkpoint;
@@ -15,24 +13,8 @@ use crate::error::{Error, Result};
 use crate::model::{Layout, Metadata, Model, Notes, Tensor, Type};
 use crate::ops;
 
-/// The types that matrices can have here, with their `general.file_type`.
-const FILE_TYPES: [(Type, u32); 6] = [
-    (Type::F32, 0),
-    (Type::F16, 1),
-    (Type::BF16, 32),
-    (Type::Q8_0, 7),
-    (Type::TQ1_0, 36),
-    (Type::TQ2_0, 37),
-];
-const MXFP4_EXPERTS: u32 = 38;
-
 /// The GGUF tensors, in the reference converter's order.
-pub(super) fn tensors(
-    model: &Model,
-    config: &Config,
-    dtype: Option<Type>,
-    losses: &mut Losses,
-) -> Result<Vec<Tensor>> {
+pub(super) fn tensors(model: &Model, config: &Config, losses: &mut Losses) -> Result<Vec<Tensor>> {
     let mut slots = slots::of_body(config, model.tensors().len())?;
     let mut checkpoint = Checkpoint::new(model, config, &mut losses.notes)?;
     slots.retain(|slot| {
@@ -47,7 +29,7 @@ pub(super) fn tensors(
     for slot in &slots {
         checkpoint.position = 0;
         let typed = changed(slot, config, &mut checkpoint, &mut losses.notes)
-            .and_then(|(tensor, stored)| typed(&tensor, slot, stored, dtype, &mut losses.notes));
+            .map(|(tensor, stored)| named(&tensor, slot, stored));
         match typed {
             Ok(tensor) => placed.push((checkpoint.position, tensor)),
             Err(error) => faults.push(error),
@@ -64,20 +46,6 @@ pub(super) fn tensors(
     }
     placed.sort_by_key(|(position, tensor)| (tensor.dtype != Type::MXFP4, *position));
     Ok(placed.into_iter().map(|(_, tensor)| tensor).collect())
-}
-
-/// `general.file_type`: that of the type which most layers' weights have.
-pub(super) fn file_type(tensors: &[Tensor]) -> u32 {
-    let mut weights = HashMap::<Type, u64>::new();
-    for tensor in tensors.iter().filter(|t| t.shape.len() > 1 && t.name.starts_with("blk.")) {
-        let dtype = if tensor.layout == Layout::BitPlanes { Type::TQ2_0 } else { tensor.dtype };
-        let sum = weights.entry(dtype).or_default();
-        *sum = sum.saturating_add(tensor.elements());
-    }
-    if weights.contains_key(&Type::MXFP4) {
-        return MXFP4_EXPERTS;
-    }
-    FILE_TYPES.iter().max_by_key(|row| weights.get(&row.0)).map_or(0, |row| row.1)
 }
 
 /// The slot of the output matrix, if the file is to have one.
@@ -150,7 +118,7 @@ fn changed(
                 false => checkpoint.take(name, shape)?,
             }
         }
-        Change::Stacked { fused, half } => stacked(slot, fused, half, checkpoint, notes)?,
+        Change::Stacked { fused, half } => stacked(slot, fused, half, checkpoint)?,
         Change::Experts { parity } => experts(slot, parity, checkpoint)?,
         Change::LatentKeys | Change::LatentValues => {
             let expansion = checkpoint.take(name, &heads::latent_shape(config)?)?;
@@ -171,7 +139,6 @@ fn stacked(
     fused: &str,
     half: Option<u64>,
     checkpoint: &mut Checkpoint,
-    notes: &mut Notes,
 ) -> Result<Tensor> {
     let (experts, rows) = (slot.shape[0], slot.shape[1]);
     let module = slot.hugging_face.split('@').next().unwrap_or_default();
@@ -193,7 +160,7 @@ fn stacked(
     }
     faults.into_iter().next().map_or(Ok(()), Err)?;
     if pieces.iter().any(|piece| piece.dtype != pieces[0].dtype) {
-        let widen = |piece| ops::cast(piece, Type::F32, notes);
+        let widen = |piece| ops::cast(piece, Type::F32);
         pieces = pieces.iter().map(widen).collect::<Result<_>>()?;
     }
     ops::concatenate(&slot.gguf, slot.shape.clone(), &pieces)
@@ -211,28 +178,8 @@ fn experts(slot: &Slot, parity: Option<u64>, checkpoint: &mut Checkpoint) -> Res
     parity.map_or(Ok(stack.clone()), |parity| changes::alternate(&stack, parity))
 }
 
-/// `tensor` under its GGUF name, rounded once to the type that it is to have.
-fn typed(
-    tensor: &Tensor,
-    slot: &Slot,
-    stored: Type,
-    asked: Option<Type>,
-    notes: &mut Notes,
-) -> Result<Tensor> {
-    let renamed = Tensor { attributes: Metadata::new(), ..tensor.renamed(&slot.gguf) };
-    let dtype = match asked {
-        _ if slot.always_f32 => Type::F32,
-        // As the reference converter does: these blocks are the model's own weights.
-        _ if stored == Type::MXFP4 => stored,
-        Some(dtype) => dtype,
-        None if tensor.layout == Layout::BitPlanes => return Ok(renamed),
-        None if is_plain_float(stored) || stored.is_quantized() => stored,
-        None => {
-            let message = format!("llama.cpp does not compute with {stored}");
-            return Err(Error::refused("arch.type", message)
-                .with_hint("choose a type with --dtype, such as bf16")
-                .in_tensor(&tensor.name));
-        }
-    };
-    ops::cast(&renamed, dtype, notes)
+/// `tensor` under its GGUF name. It was `stored` as that type.
+fn named(tensor: &Tensor, slot: &Slot, stored: Type) -> Tensor {
+    let widened_from = (stored != tensor.dtype).then_some(stored);
+    Tensor { attributes: Metadata::new(), widened_from, ..tensor.renamed(&slot.gguf) }
 }

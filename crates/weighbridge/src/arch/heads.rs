@@ -5,9 +5,10 @@ use super::changes::flatten;
 use super::config::Config;
 use super::dim::Dim::{self, Heads, Product, Setting, Sum};
 use super::row::Tiling;
+use crate::decode::Values;
 use crate::error::{Error, Result};
-use crate::model::{Notes, Tensor, Type};
-use crate::ops::{self, Values};
+use crate::model::{Tensor, Type};
+use crate::ops;
 
 /// The width of the compressed keys and values.
 pub(super) const LATENT: Dim = Setting("kv_lora_rank");
@@ -92,7 +93,7 @@ fn regroup(tensor: &Tensor, config: &Config, tiling: Tiling, groups: u64) -> Res
 /// `tensor` in a type whose rows can be cut anywhere.
 fn unblocked(tensor: &Tensor) -> Result<Tensor> {
     match tensor.dtype.is_quantized() {
-        true => ops::cast(tensor, Type::F32, &mut Notes::default()),
+        true => ops::cast(tensor, Type::F32),
         false => Ok(tensor.clone()),
     }
 }

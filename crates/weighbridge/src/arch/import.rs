@@ -9,16 +9,11 @@ use super::row::{Change, Need};
 use super::slots::{self, Slot, check_shape, missing, unmapped};
 use super::{changes, drafts, heads};
 use crate::error::{Error, Result};
-use crate::model::{Model, Notes, Tensor, Type};
+use crate::model::{Model, Tensor, Type};
 use crate::ops;
 
 /// The Hugging Face tensors. Settings that only the tensors tell, such as biases, go into `config`.
-pub(super) fn tensors(
-    model: &Model,
-    config: &mut Config,
-    dtype: Option<Type>,
-    notes: &mut Notes,
-) -> Result<Vec<Tensor>> {
+pub(super) fn tensors(model: &Model, config: &mut Config) -> Result<Vec<Tensor>> {
     let family = config.family;
     let mut slots = slots::of_body(config, model.tensors().len())?;
     let present = slots.iter().filter(|slot| model.get(&slot.gguf).is_some());
@@ -38,7 +33,7 @@ pub(super) fn tensors(
         slots.extend(head);
     }
 
-    let mut importer = Importer { model, config, dtype, notes, tensors: Vec::new() };
+    let mut importer = Importer { model, config, tensors: Vec::new() };
     let mut faults: Vec<_> =
         slots.iter().filter_map(|slot| importer.add(slot, &slots).err()).collect();
     let known: HashSet<_> = slots
@@ -68,14 +63,13 @@ fn part_of_joined(whole: &Tensor, slot: &Slot, all: &[Slot]) -> Result<Tensor> {
 struct Importer<'a> {
     model: &'a Model,
     config: &'a Config,
-    dtype: Option<Type>,
-    notes: &'a mut Notes,
     tensors: Vec<Tensor>,
 }
 
 impl Importer<'_> {
     fn add(&mut self, slot: &Slot, all: &[Slot]) -> Result<()> {
         let stored = self.stored(slot, all)?;
+        let dtype = stored.dtype;
         // The other of two slots that come from one tensor.
         let twin =
             || all.iter().find(|s| s.hugging_face == slot.hugging_face && s.gguf != slot.gguf);
@@ -83,36 +77,34 @@ impl Importer<'_> {
             Change::None | Change::Trimmed | Change::Ternary => stored,
             Change::Rotary => changes::unpair_rotary(&stored, self.config.dim(Dim::HeadSize)?)?,
             Change::PlusOne => changes::add(&stored, -1.0)?,
-            Change::Transposed => ops::transpose(&self.cast(&stored)?)?,
+            Change::Transposed => ops::transpose(&as_floats(&stored)?)?,
             Change::Stacked { .. } => {
                 let (flat, rows) = (changes::flatten(&stored), slot.shape[1]);
                 return (0..slot.shape[0]).try_for_each(|expert| {
                     let ranges = [expert * rows..(expert + 1) * rows, 0..slot.shape[2]];
                     let name = slot.hugging_face.replace('@', &expert.to_string());
-                    self.push(&name, &ops::slice(&flat, &ranges)?)
+                    self.push(&name, &ops::slice(&flat, &ranges)?, stored.dtype)
                 });
             }
             Change::Tiled(tiling) => heads::untile(&stored, self.config, tiling)?,
             Change::LatentKeys => {
                 let values = self.stored(twin().expect("the table has both or neither"), all)?;
                 // The two may differ in type, and f32 holds either.
-                let dtype = match self.dtype {
-                    None if values.dtype == stored.dtype => stored.dtype,
-                    asked => asked.unwrap_or(Type::F32),
-                };
-                let keys = ops::cast(&stored, dtype, self.notes)?;
-                heads::join_latent(&keys, &ops::cast(&values, dtype, self.notes)?)?
+                let dtype =
+                    if values.dtype == dtype && dtype.is_float() { dtype } else { Type::F32 };
+                let keys = ops::cast(&stored, dtype)?;
+                heads::join_latent(&keys, &ops::cast(&values, dtype)?)?
             }
             Change::LatentValues | Change::Experts { parity: Some(1) } => return Ok(()),
             Change::Experts { parity } => {
-                let mut stack = self.cast(&stored)?;
+                let mut stack = as_floats(&stored)?;
                 if let Some(odd) = parity.and_then(|_| twin()) {
-                    stack = changes::interleave(&stack, &self.cast(&self.stored(odd, all)?)?)?;
+                    stack = changes::interleave(&stack, &as_floats(&self.stored(odd, all)?)?)?;
                 }
                 if slot.is_bias { stack } else { ops::transpose(&stack)? }
             }
         };
-        self.push(&slot.hugging_face, &tensor)
+        self.push(&slot.hugging_face, &tensor, dtype)
     }
 
     fn stored(&self, slot: &Slot, all: &[Slot]) -> Result<Tensor> {
@@ -121,22 +113,17 @@ impl Importer<'_> {
             None => self.model.get(&slot.gguf).ok_or_else(|| missing(&slot.gguf))?.clone(),
         };
         check_shape(&tensor, &slot.shape)?;
-        if self.dtype.is_none() && !tensor.dtype.is_float() {
-            let message = format!("transformers cannot load {}", tensor.dtype);
-            return Err(Error::refused("arch.type", message)
-                .with_hint("--dtype bf16 decodes the weights; --raw --wrap keeps their bytes")
-                .in_tensor(&tensor.name));
-        }
         Ok(tensor)
     }
 
-    fn cast(&mut self, tensor: &Tensor) -> Result<Tensor> {
-        ops::cast(tensor, self.dtype.unwrap_or(tensor.dtype), self.notes)
-    }
-
-    fn push(&mut self, name: &str, tensor: &Tensor) -> Result<()> {
-        let tensor = self.cast(&tensor.renamed(name))?;
-        self.tensors.push(tensor);
+    fn push(&mut self, name: &str, tensor: &Tensor, stored: Type) -> Result<()> {
+        let widened_from = (stored != tensor.dtype && !stored.is_float()).then_some(stored);
+        self.tensors.push(Tensor { widened_from, ..tensor.renamed(name) });
         Ok(())
     }
+}
+
+/// Blocks cannot be transposed.
+fn as_floats(tensor: &Tensor) -> Result<Tensor> {
+    ops::cast(tensor, if tensor.dtype.is_float() { tensor.dtype } else { Type::F32 })
 }

@@ -45,24 +45,10 @@ const QUANTIZATION_VERSION: u32 = 2;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Options {
-    /// The type of the matrices, or on the way back of all tensors. `None` keeps each one's own.
-    pub dtype: Option<Type>,
     /// Settings that may be dropped.
     pub allow_loss: Vec<String>,
     /// `tokenizer.ggml.pre`, in place of the name that the tokenizer's structure gives.
     pub pre_tokenizer: Option<String>,
-}
-
-impl Options {
-    fn check(&self) -> Result<()> {
-        match self.dtype {
-            Some(dtype) if !changes::is_plain_float(dtype) => {
-                Err(Error::invalid(format!("a model that is cast to {dtype} does not run"))
-                    .with_hint("--dtype takes f32, f16 or bf16 here, and other types with --raw"))
-            }
-            _ => Ok(()),
-        }
-    }
 }
 
 /// Whether `model` is a Hugging Face checkpoint, of a known architecture or not.
@@ -100,20 +86,21 @@ pub(crate) fn replace_tokenizer(model: &mut Model, folder: &Path) -> Result<()> 
     Ok(())
 }
 
-/// The checkpoint `model` with llama.cpp's names, order, keys and tokenizer.
+/// The checkpoint `model` with llama.cpp's names, order, keys and tokenizer. Its tensors have
+/// yet to be given their types: see [`Tensor::widened_from`].
 pub(crate) fn to_gguf(mut model: Model, options: &Options) -> Result<Model> {
-    options.check()?;
     let config = Config::read(&model)?;
     let mut losses = Losses::default();
     let mut metadata = Metadata::new();
     metadata.set(ARCHITECTURE, config.family.name);
     metadata.set("general.type", "model");
 
-    let tensors = map_weights(&model, &config, options.dtype, &mut metadata, &mut losses)?;
+    let tensors = map_weights(&model, &config, &mut metadata, &mut losses)?;
     let keys = &mut KeyWriter { family: config.family, metadata: &mut metadata };
     window::write(&config, keys, &mut losses)?;
     pooling::write(&model, keys, &mut losses)?;
-    metadata.set("general.file_type", export::file_type(&tensors));
+    // This holds the key's place until the types are assigned.
+    metadata.set("general.file_type", 0_u32);
     metadata.set("general.quantization_version", QUANTIZATION_VERSION);
     let pre_tokenizer = options.pre_tokenizer.as_deref();
     tokenizer::write(&model, &config, pre_tokenizer, &mut metadata, &mut losses)?;
@@ -137,19 +124,18 @@ pub(crate) fn to_gguf(mut model: Model, options: &Options) -> Result<Model> {
 /// Only the tensors of [`to_gguf`], for comparing: it needs no tokenizer and refuses no setting.
 pub(crate) fn gguf_tensors(model: Model) -> Result<Model> {
     let config = Config::read(&model)?;
-    let tensors = map_weights(&model, &config, None, &mut Metadata::new(), &mut Losses::default())?;
+    let tensors = map_weights(&model, &config, &mut Metadata::new(), &mut Losses::default())?;
     replace(model, tensors, Metadata::new(), Vec::new())
 }
 
 fn map_weights(
     model: &Model,
     config: &Config,
-    dtype: Option<Type>,
     metadata: &mut Metadata,
     losses: &mut Losses,
 ) -> Result<Vec<Tensor>> {
     // First, since only sizes that the weights confirm may size anything else.
-    let weights = export::tensors(model, config, dtype, losses)?;
+    let weights = export::tensors(model, config, losses)?;
     let keys = &mut KeyWriter { family: config.family, metadata };
     keys::write(config, keys, losses)?;
     Ok([rope::write(config, keys, losses)?, weights].concat())
@@ -157,19 +143,18 @@ fn map_weights(
 
 /// The mapped `model` as a checkpoint that transformers loads, config and tokenizer included.
 pub(crate) fn from_gguf(mut model: Model, options: &Options) -> Result<Model> {
-    options.check()?;
     let architecture = model.metadata.string(ARCHITECTURE).unwrap_or("(unnamed)");
     let keys = KeyReader { architecture, metadata: &model.metadata };
     let mut config = config_of_gguf(&model)?;
     let (family, embeddings) = (config.family, model.tensor(slots::EMBEDDINGS)?);
     let mut losses = Losses::default();
-    let tensors = import::tensors(&model, &mut config, options.dtype, &mut losses.notes)?;
+    let tensors = import::tensors(&model, &mut config)?;
     rope::read(&model, keys, &mut config)?;
     window::read(keys, &mut config)?;
     let mut files = pooling::read(keys, &config)?;
     let pre_tokenizer = options.pre_tokenizer.as_deref();
     files.extend(tokenizer::read(&model.metadata, pre_tokenizer, &mut config, &mut losses.notes)?);
-    let dtype = match options.dtype.unwrap_or(embeddings.dtype) {
+    let dtype = match embeddings.dtype {
         Type::BF16 => "bfloat16",
         Type::F16 => "float16",
         _ => "float32",

@@ -19,8 +19,6 @@ pub(super) struct Row {
     pub whole: bool,
     /// The Hugging Face weight has no `.weight`, and its bias ends in `_bias`.
     pub bare: bool,
-    /// llama.cpp needs it in `f32` although it is a matrix.
-    pub always_f32: bool,
     /// The matrix in which other converters put it, after the earlier rows that name the same.
     pub joined: Option<&'static str>,
 }
@@ -98,18 +96,7 @@ pub(super) const fn row(
 ) -> Row {
     let (change, bias) = (Change::None, Need::Never);
     let need: NeedOfLayer = |_, _| Ok(Need::Always);
-    Row {
-        hugging_face,
-        gguf,
-        shape,
-        change,
-        need,
-        bias,
-        whole: false,
-        bare: false,
-        always_f32: false,
-        joined: None,
-    }
+    Row { hugging_face, gguf, shape, change, need, bias, whole: false, bare: false, joined: None }
 }
 
 impl Row {
@@ -135,10 +122,6 @@ impl Row {
 
     pub(super) const fn joined_in(self, name: &'static str) -> Self {
         Self { joined: Some(name), ..self }
-    }
-
-    pub(super) const fn f32(self) -> Self {
-        Self { always_f32: true, ..self }
     }
 }
 

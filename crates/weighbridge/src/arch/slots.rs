@@ -16,7 +16,6 @@ pub(super) struct Slot {
     pub shape: Vec<u64>,
     pub change: Change,
     pub is_bias: bool,
-    pub always_f32: bool,
     pub need: Need,
     /// The matrix that a GGUF may hold it in.
     pub joined: Option<String>,
@@ -75,7 +74,6 @@ fn weight(row: &Row, layer: u64, shape: Vec<u64>) -> Slot {
     Slot {
         hugging_face: name(row.hugging_face, layer, if row.bare { "" } else { suffix }),
         gguf: name(row.gguf, layer, suffix),
-        always_f32: row.always_f32 || shape.len() == 1,
         shape,
         change: row.change,
         is_bias: false,
@@ -94,7 +92,6 @@ fn bias(row: &Row, layer: u64, weight_shape: &[u64]) -> Slot {
             _ => Change::None,
         },
         is_bias: true,
-        always_f32: true,
         need: row.bias,
         joined: None,
     }

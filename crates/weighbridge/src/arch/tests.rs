@@ -90,7 +90,7 @@ fn checkpoint(model_type: &str, changes: Json) -> Model {
     slots.extend((model_type == "gpt_oss").then(|| slots::of_head(&config).unwrap()));
     let mut mapped = Model::new();
     mapped.extend(slots.iter().enumerate().map(|(seed, slot)| Ok(filled(slot, seed)))).unwrap();
-    let tensors = import::tensors(&mapped, &mut config, None, &mut Default::default());
+    let tensors = import::tensors(&mapped, &mut config);
     model.extend(tensors.unwrap().into_iter().map(Ok)).unwrap();
     edit_file(&mut model, config::FILE, changes);
     model

@@ -3,9 +3,9 @@
 use std::fs;
 
 use super::*;
-use crate::io::fault::scenario::{Scenario, assert_has_each_kind, scratch};
 use crate::io::fault::{Fault, Operation};
 use crate::model::Type;
+use crate::store::scenario_tests::{Scenario, assert_has_each_kind, scratch};
 
 fn tensor(name: &str, byte: u8) -> Tensor {
     Tensor::new(name, Type::F32, &[2, 32], vec![byte; 256]).unwrap()

@@ -29,12 +29,13 @@ pub use state_dict::{LoadOptions, Target, Unmatched, load_state_dict, save_state
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::exec::{self, Publishing, Workers};
+use crate::fit::Output;
 use crate::format::fucina::{self, OPTIMIZER_FILE, STATE_FILE};
 pub use crate::format::fucina::{Algorithm, Frame, Optimizer, Slot, TrainerState};
 use crate::format::{Script, Step};
 use crate::model::{Data, Model, Part, Tensor};
 use crate::open;
-use crate::plan::{Destination, Output};
+use crate::store::Destination;
 
 /// A checkpoint folder's contents. Opening reads headers only, and the tensors stay readable after
 /// the folder is saved over.
@@ -59,7 +60,7 @@ impl Checkpoint {
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
         let folder = folder.as_ref();
         let mut model = open::open(folder)?;
-        let Some(training) = model.training.take() else {
+        let Some(training) = model.provenance.training.take() else {
             let message = format!("this is no checkpoint: it has no {STATE_FILE} of Fucina's");
             return Err(Error::new(ErrorKind::NotFound, message)
                 .with_rule("checkpoint.uncommitted")
@@ -104,13 +105,13 @@ impl Model {
     /// A checkpoint folder opens as its weights. This adds the rest of it: tensors and keys under
     /// `optimizer.`, and keys under `trainer.`. Any other model comes back as it is.
     pub fn with_training_state(mut self) -> Result<Self> {
-        let Some(training) = self.training.take() else { return Ok(self) };
+        let Some(training) = self.provenance.training.take() else { return Ok(self) };
         for (key, value) in TrainerState::from_json(&training.state)?.fields() {
             self.metadata.set(&format!("trainer.{key}"), value);
         }
         if let Some(source) = &training.optimizer {
             fucina::describe(source, "optimizer.", &mut self).map_err(|e| e.in_file(source))?;
-            self.sources.push(source.clone());
+            self.provenance.sources.push(source.clone());
         }
         Ok(self)
     }

@@ -4,7 +4,7 @@ use super::ConvertOptions;
 use crate::error::Result;
 use crate::lora::{self, Afterwards};
 use crate::model::{Format, Model};
-use crate::{arch, ops};
+use crate::{arch, schemes};
 
 /// Afterwards `options` say what is left to do.
 pub(super) fn apply(model: Model, format: Format, options: &mut ConvertOptions) -> Result<Model> {
@@ -24,9 +24,8 @@ pub(super) fn apply(model: Model, format: Format, options: &mut ConvertOptions) 
     let mapping = arch::Options {
         allow_loss: options.allow_loss.clone(),
         pre_tokenizer: options.pre_tokenizer.clone(),
-        ..arch::Options::default()
     };
-    let decode = if is_for_ggml { ops::decoded_for_ggml } else { ops::decoded };
+    let decode = if is_for_ggml { schemes::decoded_for_ggml } else { schemes::decoded };
     let merged = lora::merge(model, decode, &options.loras, afterwards, &mapping);
     merged.map_err(|error| match error.rule() {
         // The usual ways on are flags that this format does not take.

@@ -7,9 +7,9 @@ use super::{ConvertOptions, convert};
 use crate::error::Result;
 use crate::exec::Workers;
 use crate::io::fault::Operation;
-use crate::io::fault::scenario::{Scenario, assert_has_each_kind, files, scratch};
 use crate::model::{Model, SideFile, Tensor, Type};
 use crate::open::open;
+use crate::store::scenario_tests::{Scenario, assert_has_each_kind, files, scratch};
 
 /// One thread, since faults are armed by thread.
 fn options() -> ConvertOptions {

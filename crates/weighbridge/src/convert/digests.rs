@@ -22,7 +22,8 @@ pub(super) fn not_copied<'a>(
     let is_local =
         |part: &&Part| part.encoded().map_or(*part, |(_, stored)| stored).is_local_extent();
     let parts = model.tensors().iter().flat_map(|tensor| tensor.parts());
-    let parts = parts.chain(model.backing.iter().map(|(_, part)| part)).filter(is_stated);
+    let parts =
+        parts.chain(model.provenance.backing.iter().map(|(_, part)| part)).filter(is_stated);
     parts.filter(is_local).filter(|part| !copied.contains(&part.identity())).cloned().collect()
 }
 

@@ -6,7 +6,7 @@ use super::ConvertOptions;
 use crate::error::{Error, Result};
 use crate::format::zt::{self, Earlier};
 use crate::model::{Format, Model};
-use crate::plan::Destination;
+use crate::store::Destination;
 
 /// Refuses the options that only zTensor has, for any other format.
 pub(super) fn check_format(format: Format, options: &ConvertOptions) -> Result<()> {
@@ -59,10 +59,10 @@ pub(super) fn apply(
 
 fn files_of(model: &Model) -> Result<Vec<crate::io::Source>> {
     let is_one_root =
-        |root| zt::shard_table(root).is_ok_and(|s| s.len() + 1 == model.sources.len());
-    match model.sources.first() {
-        Some(root) if model.format == Some(Format::ZT) && is_one_root(root) => {
-            Ok(model.sources.clone())
+        |root| zt::shard_table(root).is_ok_and(|s| s.len() + 1 == model.provenance.sources.len());
+    match model.provenance.sources.first() {
+        Some(root) if model.provenance.format == Some(Format::ZT) && is_one_root(root) => {
+            Ok(model.provenance.sources.clone())
         }
         first => {
             let error =
@@ -93,6 +93,6 @@ fn next_generation(mut previous: Model, mut added: Model) -> Result<Model> {
     previous.side_files.retain(|file| added.side_file(&file.name).is_none());
     previous.side_files.append(&mut added.side_files);
     previous.notes.append(added.notes);
-    previous.is_ordered |= added.is_ordered;
+    previous.provenance.is_ordered |= added.provenance.is_ordered;
     Ok(previous)
 }

@@ -12,8 +12,8 @@ use crate::error::Result;
 use crate::exec::Identity;
 use crate::format::Step;
 use crate::io::Source;
-use crate::mix;
 use crate::model::{Data, DigestAlgorithm, Hasher, Metadata, Model, Part, Tensor, Value};
+use crate::quant::mix;
 
 const SAMPLES: u64 = 8;
 const SAMPLE_LEN: u64 = 4096;
@@ -47,7 +47,7 @@ impl Inputs {
     /// Whether they were opened from somewhere that a later run can find them again.
     pub(super) fn outlive_the_process(&self) -> bool {
         let lasts = |source: &Source| source.file().is_some() || source.version().is_some();
-        self.models.iter().all(|model| model.sources.first().is_some_and(lasts))
+        self.models.iter().all(|model| model.provenance.sources.first().is_some_and(lasts))
     }
 }
 
@@ -118,9 +118,9 @@ impl Fingerprint {
     }
 
     fn model(&mut self, model: &Model) -> Result<()> {
-        model.sources.iter().try_for_each(|source| self.source(source))?;
+        model.provenance.sources.iter().try_for_each(|source| self.source(source))?;
         self.keys(&model.metadata);
-        self.describe(model.training.as_ref().map(|training| &training.state));
+        self.describe(model.provenance.training.as_ref().map(|training| &training.state));
         self.describe((model.tensors(), &model.side_files));
         model.tensors().iter().try_for_each(|tensor| self.tensor(tensor))?;
         model.side_files.iter().try_for_each(|file| self.part(&file.data))

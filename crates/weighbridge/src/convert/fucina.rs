@@ -141,7 +141,7 @@ fn transcode(mut model: Model, all: Option<Type>, experts: Option<Option<Type>>)
                 .in_tensor(&tensor.name));
         }
         match dtype.byte_len(tensor.row_len()) {
-            Some(_) => ops::cast(&tensor, dtype, &mut model.notes),
+            Some(_) => ops::cast(&tensor, dtype),
             None => Ok(tensor),
         }
     });

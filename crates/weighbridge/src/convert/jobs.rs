@@ -8,9 +8,9 @@ use std::cmp::Reverse;
 use super::{Plan, Report, digests, fingerprint, ternarize};
 use crate::error::{Error, Result};
 use crate::exec::{Identity, Shards, Shelf};
+use crate::fit::Output;
 use crate::format::FileHash;
 use crate::model::{DigestAlgorithm, Format};
-use crate::plan::Output;
 
 impl Plan {
     /// Writes the share of the shards that falls to `worker`, which counts from 1 to `workers`.

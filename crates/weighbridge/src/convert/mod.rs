@@ -30,12 +30,15 @@ pub use ternarize::EmbedType;
 
 use crate::error::{Error, Result};
 use crate::exec::{self, Staged};
+use crate::fit::{FitOptions, Output};
 use crate::format::fucina::{ADAPTERS_FILE, OPTIMIZER_FILE};
 use crate::format::{self, Script};
-use crate::mix::{self, Mixed};
+use crate::inspect::verify;
 use crate::model::{Format, Model, Part};
-use crate::plan::{self, Destination, FitOptions, Output};
-use crate::{ops, verify};
+use crate::quant::mix;
+use crate::quant::mix::Mixed;
+use crate::store::Destination;
+use crate::{fit, schemes};
 
 /// Writes `model` to `destination`: a file, whose extension names the format, or a Hugging Face
 /// folder, if the path ends in a separator.
@@ -97,7 +100,7 @@ fn prepare(
     let is_folder = destination.is_some_and(Destination::is_folder);
     let model = transformed(model, format, is_folder, options)?;
     let mixed = match &options.quant {
-        Some(quant) => mix::apply(ops::decoded(model)?, quant, format)?,
+        Some(quant) => mix::apply(schemes::decoded(model)?, quant, format)?,
         None => Mixed { model, fallbacks: Vec::new(), split: None, originals: Vec::new() },
     };
     fitted(mixed, format, destination, options)
@@ -130,7 +133,7 @@ fn fitted(
     let may_shard = options.max_shard_size.is_some() || split.is_some();
     let fit = FitOptions { is_folder, may_shard, ..options.fit };
     let model = earlier::apply(model, destination, options)?;
-    let model = plan::fit(model, format::writable(format)?, fit)?;
+    let model = fit::fit(model, format::writable(format)?, fit)?;
     let mut report = Report::new(format, model);
     (report.fallbacks, report.split) = (fallbacks, split);
     Ok(report)
@@ -138,9 +141,12 @@ fn fitted(
 
 /// Refuses to replace a model's file with one that would hold less than it does.
 fn check_replaceable(model: &Model, is_output_one_file: bool) -> Result<()> {
-    let error = if model.sources.len() != 1 || model.index.is_some() || !is_output_one_file {
+    let error = if model.provenance.sources.len() != 1
+        || model.provenance.index.is_some()
+        || !is_output_one_file
+    {
         Error::invalid("only a single file can be replaced in place")
-    } else if model.has_ignored_envelope {
+    } else if model.provenance.has_ignored_envelope {
         Error::refused("envelope.ignored", "the file would lose the envelope that was ignored")
     } else {
         return Ok(());
@@ -188,7 +194,7 @@ impl Plan {
     ) -> Result<Self> {
         let (base, sources) = (asked.base.as_ref(), adapters::with_adapters(model, asked));
         let container = format::writable(report.format())?;
-        let outputs = plan::lay_out(
+        let outputs = fit::lay_out(
             &report.model,
             container,
             &options.write,

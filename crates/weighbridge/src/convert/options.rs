@@ -2,14 +2,13 @@
 
 use std::path::PathBuf;
 
-use super::EmbedType;
-use super::Ptqtp;
+use super::{EmbedType, Ptqtp};
 use crate::exec::{Publishing, Workers};
+use crate::fit::FitOptions;
 use crate::format::WriteOptions;
 use crate::lora::Lora;
-use crate::mix::Quantization;
 use crate::model::{Format, Model, Type};
-use crate::plan::FitOptions;
+use crate::quant::mix::Quantization;
 
 /// Options for [`convert`](super::convert), [`write`](super::write) and [`Plan`](super::Plan). By
 /// default no value changes and nothing is replaced.

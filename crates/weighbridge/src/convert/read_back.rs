@@ -4,10 +4,11 @@ use std::path::Path;
 
 use super::ConvertOptions;
 use crate::error::{Error, Result};
+use crate::fit::envelope;
+use crate::inspect::{diff, verify};
 use crate::model::Model;
 use crate::open::OpenOptions;
-use crate::plan::Destination;
-use crate::{diff, envelope, verify};
+use crate::store::Destination;
 
 /// Opens what was written at `path`, verifies it, and compares its tensors with those `planned`,
 /// which are computed a second time for this.

@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::mix::Fallback;
 use crate::model::{Format, Model, Tensor};
+use crate::quant::mix::Fallback;
 
 /// The outcome of a conversion, or its forecast.
 #[derive(Clone, Debug)]

@@ -7,10 +7,12 @@ use std::path::Path;
 use super::{ConvertOptions, Plan, Report, digests, read_back};
 use crate::error::{Error, Result};
 use crate::exec::{self, Member};
-use crate::mix::{self, Mix};
 use crate::model::{Format, Model};
-use crate::ops::{self, Original};
-use crate::plan::Destination;
+use crate::ops::Original;
+use crate::quant::mix;
+use crate::quant::mix::Mix;
+use crate::schemes;
+use crate::store::Destination;
 
 /// A conversion to a GGUF for each of several mixes, which has been checked and laid out.
 ///
@@ -49,7 +51,7 @@ impl SetPlan {
         let quant = options.quant.clone().unwrap_or_else(|| mixes[0].into());
         let options = &options.clone().quant(quant.clone());
         let mut left = options.clone();
-        let source = ops::decoded(super::transformed(model, Format::GGUF, false, &mut left)?)?;
+        let source = schemes::decoded(super::transformed(model, Format::GGUF, false, &mut left)?)?;
 
         let (mut plans, mut originals, mut faults) = (Vec::new(), Vec::new(), Vec::new());
         let all = mix::apply_each(source, &quant, mixes, Format::GGUF)?;

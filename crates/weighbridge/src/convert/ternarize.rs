@@ -5,13 +5,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use super::ConvertOptions;
+use crate::decode::Values;
 use crate::error::{Error, Result};
 use crate::exec::Workers;
 use crate::format::trit::{CONFIG, planes};
 use crate::io::locked;
 use crate::model::{Data, Format, Layout, Model, Name, Notes, Part, Tensor, Type};
 use crate::ops::ternary::{self, Loss};
-use crate::ops::{self, Values};
+use crate::{ops, schemes};
 
 /// A bare test of the name's end, as in the reference converter: `qkv_proj.weight` passes too.
 const PROJECTIONS: [&str; 7] = [
@@ -61,10 +62,10 @@ pub(super) fn apply(model: Model, options: &ConvertOptions) -> Result<Model> {
     let is_trained =
         config.as_ref().is_some_and(|file| file.json().is_ok_and(|c| names_bitnet(&c)));
     // A `.trit` file's tensors are as its author wanted them, whatever its config says.
-    let is_trit = model.format == Some(Format::TRIT);
+    let is_trit = model.provenance.format == Some(Format::TRIT);
     let embed =
         options.embed_dtype.unwrap_or(if is_trit { EmbedType::Keep } else { EmbedType::F32 });
-    let mut model = if is_trit { model } else { ops::decoded(model)? };
+    let mut model = if is_trit { model } else { schemes::decoded(model)? };
     // The format promises the checkpoint's own config, which decoding may have edited.
     model.side_files.retain(|file| file.name != CONFIG);
     model.side_files.extend(config);
@@ -128,7 +129,7 @@ fn dense(tensor: &Tensor, embed: EmbedType, notes: &mut Notes) -> Result<Tensor>
     let is_bf16 = stored == Type::BF16 && tensor.quantization.is_none();
     match embed {
         EmbedType::Bf16 | EmbedType::Keep if tensor.shape.len() == 2 && is_bf16 => {
-            ops::cast(tensor, Type::BF16, notes)
+            ops::cast(tensor, Type::BF16)
         }
         EmbedType::Bf16 if tensor.shape.len() == 2 => {
             let was_rounded = Arc::new(AtomicBool::new(false));
@@ -143,13 +144,13 @@ fn dense(tensor: &Tensor, embed: EmbedType, notes: &mut Notes) -> Result<Tensor>
                 let is_rounded = was_rounded.load(Ordering::Relaxed) || stored == Type::F64;
                 is_rounded.then(|| format!("tensor '{name}' is rounded from {stored} to bf16"))
             });
-            ops::cast(&tensor.with_data(watched.into_part()?), Type::BF16, notes)
+            ops::cast(&tensor.with_data(watched.into_part()?), Type::BF16)
         }
         _ => {
             if stored == Type::F64 {
                 notes.push(format!("tensor '{name}' is rounded from f64 to f32"));
             }
-            ops::cast(tensor, Type::F32, notes)
+            ops::cast(tensor, Type::F32)
         }
     }
 }

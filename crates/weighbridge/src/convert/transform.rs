@@ -3,7 +3,7 @@
 use super::{ConvertOptions, ternarize};
 use crate::error::{Error, Result};
 use crate::model::{Class, Format, Model, Tensor, Type};
-use crate::{arch, ops};
+use crate::{arch, decode, ops, schemes};
 
 pub(super) fn apply(
     mut model: Model,
@@ -25,7 +25,6 @@ pub(super) fn apply(
         arch::replace_tokenizer(&mut model, folder)?;
     }
     let mapping = arch::Options {
-        dtype: options.dtype,
         allow_loss: options.allow_loss.clone(),
         pre_tokenizer: options.pre_tokenizer.clone(),
     };
@@ -33,9 +32,12 @@ pub(super) fn apply(
     let keeps_names = options.raw || options.fit.wrap;
     if format == Format::GGUF && !keeps_names && !arch::is_mapped(&model) {
         if arch::has_config(&model) {
-            return arch::to_gguf(ops::decoded_for_ggml(model)?, &mapping);
+            return crate::quant::typed_for_ggml(
+                arch::to_gguf(schemes::decoded_for_ggml(model)?, &mapping)?,
+                options.dtype,
+            );
         }
-        if model.format.is_some_and(|source| source != Format::GGUF) {
+        if model.provenance.format.is_some_and(|source| source != Format::GGUF) {
             model.notes.push(
                 "the tensors keep their own names; for llama.cpp, convert the folder with its \
                  config.json",
@@ -43,14 +45,17 @@ pub(super) fn apply(
         }
     }
     if is_folder && format == Format::SAFETENSORS && !options.raw && arch::is_mapped(&model) {
-        return arch::from_gguf(ops::decoded(model)?, &mapping);
+        return crate::quant::typed_for_transformers(
+            arch::from_gguf(schemes::decoded(model)?, &mapping)?,
+            options.dtype,
+        );
     }
     match options.dtype {
         Some(dtype) => {
             if let Some(note) = stale_type(&model, dtype).filter(|_| is_folder) {
                 model.notes.push(note);
             }
-            cast_floats(ops::decoded(model)?, dtype)
+            cast_floats(schemes::decoded(model)?, dtype)
         }
         None => Ok(model),
     }
@@ -73,8 +78,8 @@ fn cast_floats(mut model: Model, dtype: Type) -> Result<Model> {
         Class::Bool | Class::Signed | Class::Unsigned | Class::Complex if tensor.is_plain() => {
             Ok(tensor)
         }
-        _ if !tensor.holds_floats() && !tensor.is_plain() => ops::densified(&tensor),
-        _ => ops::cast(&tensor, dtype, &mut model.notes),
+        _ if !tensor.holds_floats() && !tensor.is_plain() => decode::densified(&tensor),
+        _ => ops::cast(&tensor, dtype),
     };
     let tensors = Vec::from_iter(tensors.into_iter().map(cast));
     model.extend(tensors)?;

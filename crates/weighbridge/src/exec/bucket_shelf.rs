@@ -14,8 +14,8 @@ use super::write::Writer;
 use super::{Prefix, Workers};
 use crate::error::{Error, Result};
 use crate::io::locked;
-use crate::io::net::Session;
-use crate::io::net::s3::{Parked, Upload};
+use crate::remote::Session;
+use crate::remote::s3::{Parked, Upload};
 
 pub(crate) struct BucketShelf<'a> {
     prefix: Prefix<'a>,

@@ -4,15 +4,14 @@
 //! in atomically, with links to the files that are not ours. Where that cannot be done, and for
 //! anything that is not a whole folder, the files are moved in one by one, under a journal.
 
-use std::fs;
-use std::io;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use super::staging::Staging;
 use crate::error::Result;
 use crate::io::fault::{self, Operation};
-use crate::io::journal::{self, PREFIX};
-use crate::plan::Destination;
+use crate::store::journal::PREFIX;
+use crate::store::{Destination, journal};
 
 /// Where to build: a folder on the destination's file system.
 pub(super) fn staging_home(destination: &Destination) -> PathBuf {

@@ -39,9 +39,9 @@ pub use workers::{Progress, Workers};
 use self::staging::Staging;
 use self::write::Writer;
 use crate::error::{Error, Result};
+use crate::fit::Output;
 use crate::format::Script;
-use crate::io::journal;
-use crate::plan::{Destination, Output};
+use crate::store::{Destination, journal};
 
 /// How outputs are published.
 #[derive(Clone, Copy)]

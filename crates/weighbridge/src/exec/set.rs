@@ -13,11 +13,12 @@ use super::workers::CHUNKS_PER_THREAD;
 use super::{Publishing, Staged, Workers};
 use crate::codec::{self, Squares};
 use crate::error::{Error, Result};
+use crate::fit::Output;
 use crate::format::Step;
 use crate::io::fault::{self, Operation};
 use crate::model::{Hasher, Part, Tensor, Type};
 use crate::ops::Original;
-use crate::plan::{Destination, Output};
+use crate::store::Destination;
 
 /// About this many values make a job. It is fixed, so that the sums are the same at any budget.
 const SPAN: u64 = 128 << 10;

@@ -12,9 +12,10 @@ use super::staging::Staging;
 use super::write::Writer;
 use super::{Publishing, Staged, Workers, folder};
 use crate::error::{Error, ErrorKind, Result};
-use crate::io::{Source, journal};
+use crate::fit::Output;
+use crate::io::Source;
 use crate::model::Part;
-use crate::plan::{Destination, Output};
+use crate::store::{Destination, journal};
 
 /// Unlike [`journal::PREFIX`], nothing sweeps it.
 pub(super) const PREFIX: &str = ".weigh-shards-";

@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 
 use super::Publishing;
 use crate::error::{Error, ErrorKind, Result};
-use crate::io::journal::{self, FRESH, LOCK, LOCKING, PREFIX, Replacement};
+use crate::store::journal;
+use crate::store::journal::{FRESH, LOCK, LOCKING, PREFIX, Replacement};
 
 pub(super) struct Staging {
     lock: Option<File>,

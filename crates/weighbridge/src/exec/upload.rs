@@ -8,9 +8,11 @@ use std::sync::Arc;
 use super::Workers;
 use super::write::Writer;
 use crate::error::{Error, Result};
+use crate::fit::Output;
 use crate::format::FileHash;
-use crate::io::net::s3::{self, Bucket, Parked, Upload};
-use crate::plan::{Destination, Output};
+use crate::remote::s3;
+use crate::remote::s3::{Bucket, Parked, Upload};
+use crate::store::Destination;
 
 /// The folder of a destination on S3.
 pub(crate) struct Prefix<'a> {

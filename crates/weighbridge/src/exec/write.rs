@@ -13,11 +13,11 @@ use super::sink::{Sink, clone_into};
 use super::{Meter, Workers};
 use crate::codec;
 use crate::error::Result;
+use crate::fit::Output;
 use crate::format::zt::seekable;
 use crate::format::{Committed, FileHash, Home, Script, Step, TieKey};
 use crate::io::Source;
 use crate::model::{Data, Digest, DigestAlgorithm, Hasher, Part};
-use crate::plan::Output;
 
 /// Three frames in flight, each also compressed, and the compressor's tables.
 const MEMORY_TO_COMPRESS: u64 = 8 << 20;

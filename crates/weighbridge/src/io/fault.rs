@@ -25,21 +25,22 @@ pub(crate) fn is_portable() -> bool {
 }
 
 #[cfg(test)]
-pub(crate) use injection::{Fault, before};
-#[cfg(all(test, target_os = "linux"))]
-pub(crate) use scenario::is_portable;
+pub(crate) use injection::{Fault, PORTABLE, before};
 
-#[cfg(test)]
-pub(crate) mod scenario;
+#[cfg(all(test, target_os = "linux"))]
+pub(crate) fn is_portable() -> bool {
+    PORTABLE.get()
+}
 
 #[cfg(test)]
 mod injection {
-    use std::cell::RefCell;
+    use std::cell::{Cell, RefCell};
     use std::io;
 
     use super::Operation;
 
     thread_local! {
+        pub(crate) static PORTABLE: Cell<bool> = const { Cell::new(false) };
         static ARMED: RefCell<Option<(Fault, Vec<Operation>)>> = const { RefCell::new(None) };
     }
 

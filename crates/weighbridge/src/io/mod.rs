@@ -4,9 +4,6 @@
 //! memory, fault slowly on network file systems, and turn a shrinking file into a signal.
 
 pub(crate) mod fault;
-pub(crate) mod journal;
-#[cfg(feature = "remote")]
-pub(crate) mod net;
 mod reader;
 pub(crate) mod remote;
 mod scratch;

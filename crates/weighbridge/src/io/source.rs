@@ -94,7 +94,7 @@ impl Source {
     }
 
     #[cfg(feature = "remote")]
-    pub(super) fn remote(name: &str, remote: Arc<Remote>) -> Self {
+    pub(crate) fn remote(name: &str, remote: Arc<Remote>) -> Self {
         let len = remote.len;
         Self(Arc::new(Named { name: name.to_owned(), len, store: Store::Remote(remote) }))
     }

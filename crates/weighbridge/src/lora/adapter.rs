@@ -127,7 +127,7 @@ pub(super) fn floats(tensor: &Tensor) -> Result<Tensor> {
     }
     match tensor.dtype {
         Type::F16 | Type::BF16 if tensor.is_plain() => Ok(tensor.clone()),
-        _ => ops::cast(tensor, Type::F32, &mut Notes::default()),
+        _ => ops::cast(tensor, Type::F32),
     }
 }
 

@@ -10,9 +10,10 @@ use super::base::{Base, cross, no_target};
 use super::suffixed::ALPHA;
 use super::{peft, side_files};
 use crate::arch::{self, Places};
+use crate::decode::Values;
 use crate::error::{Error, Result};
 use crate::model::{Metadata, Model, SideFile, Tensor};
-use crate::ops::{self, Values};
+use crate::{ops, schemes};
 
 const MERGE_INSTEAD: &str = "merge it instead: weigh convert BASE DST --lora ADAPTER";
 
@@ -23,7 +24,7 @@ pub(crate) fn to_gguf(mut model: Model, base: Option<&Model>) -> Result<Model> {
         None => named_base(&mut model)?,
     };
     let adapter = Adapter::read(&model.clone(), 1.0, &mut model.notes)?;
-    let base = ops::decoded(base)?;
+    let base = schemes::decoded(base)?;
     let (places, base) = (Places::of(&base)?, Base::new(&base));
     check_nothing_is_saved(&adapter, &base)?;
     let updates = cross(Adapter { saved: Vec::new(), ..adapter }, &places)?.updates;

@@ -63,7 +63,7 @@ impl Lora {
     }
 
     fn name(&self) -> String {
-        self.model.sources.first().map_or("the adapter".to_owned(), ToString::to_string)
+        self.model.provenance.sources.first().map_or("the adapter".to_owned(), ToString::to_string)
     }
 }
 
@@ -113,7 +113,7 @@ pub(crate) fn merge(
         let tensor = base.tensor(&name).and_then(|original| {
             let tensor = apply(&original, &edit, &shelf)?.renamed(&name);
             match afterwards {
-                Afterwards::Stored => ops::cast(&tensor, original.dtype, &mut notes),
+                Afterwards::Stored => ops::cast(&tensor, original.dtype),
                 _ => Ok(tensor),
             }
         });
@@ -219,7 +219,7 @@ fn apply(original: &Tensor, edit: &Edit, shelf: &Shelf) -> Result<Tensor> {
         return add_updates(&start, edit.updates.iter(), shelf);
     }
     // A stack has a matrix for each expert.
-    let stack = ops::cast(&start, Type::F32, &mut Notes::default())?;
+    let stack = ops::cast(&start, Type::F32)?;
     let experts = if stack.shape.len() == 3 { stack.shape[0] } else { 0 };
     let is_outside = |update: &&Update| update.expert.is_none_or(|expert| expert >= experts);
     if let Some(update) = edit.updates.iter().find(is_outside) {

@@ -4,6 +4,7 @@ use serde_json::json;
 
 use super::*;
 use crate::model::SideFile;
+use crate::schemes;
 
 const Q: &str = "model.layers.0.self_attn.q_proj.weight";
 const EMBED: &str = "model.embed_tokens.weight";
@@ -49,7 +50,7 @@ fn saving(name: &str, shape: &[u64], value: f32, settings: serde_json::Value) ->
 }
 
 fn merged(base: Model, adapters: &[Lora]) -> Result<Model> {
-    merge(base, ops::decoded, adapters, Afterwards::Stored, &arch::Options::default())
+    merge(base, schemes::decoded, adapters, Afterwards::Stored, &arch::Options::default())
 }
 
 fn values(model: &Model, name: &str) -> Vec<f32> {

@@ -100,7 +100,7 @@ impl Limit {
 
 /// Refuses files whose compression, sharing or strides make far more of them than any model's do.
 pub(crate) fn check_tensors_of_files(model: &Model) -> Result<()> {
-    let stored = model.sources.iter().map(Source::len).fold(0, u64::saturating_add);
+    let stored = model.provenance.sources.iter().map(Source::len).fold(0, u64::saturating_add);
     let expanded = model.tensors().iter().map(len_when_copied).fold(0, u64::saturating_add);
     TENSORS_OF_A_SMALL_FILE.check_expansion(stored, expanded)
 }

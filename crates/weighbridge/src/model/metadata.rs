@@ -59,6 +59,12 @@ impl Metadata {
         self.0.extend(kept.map(|(key, value)| (key.clone(), value.clone())));
     }
 
+    /// Sets a key as llama.cpp does: wherever it was, it goes to the end.
+    pub(crate) fn set_last(&mut self, key: &str, value: impl Into<Value>) {
+        self.remove(key);
+        self.set(key, value);
+    }
+
     /// Sets a key as read from a file, and returns the value that it replaces.
     pub(crate) fn insert(&mut self, key: Name, value: Value) -> Option<Value> {
         self.0.insert(key, value)

@@ -2,9 +2,8 @@
 
 use std::collections::HashMap;
 use std::fmt;
-use std::sync::Arc;
 
-use super::{Data, Format, Metadata, Name, Notes, Part, SideFile, Tensor};
+use super::{Data, Format, Metadata, Name, Notes, Part, Provenance, SideFile, Tensor};
 use crate::error::{Error, ErrorKind, Result};
 use crate::io::Source;
 
@@ -18,30 +17,8 @@ pub struct Model {
     positions: HashMap<Name, usize>,
     pub(crate) metadata: Metadata,
     pub(crate) side_files: Vec<SideFile>,
-    /// The files and folders beside it that are neither weights nor side files.
-    pub(crate) strays: Vec<String>,
-    pub(crate) format: Option<Format>,
-    /// The weight files that it was read from, the root or first part first.
-    pub(crate) sources: Vec<Source>,
-    /// The index that named them.
-    pub(crate) index: Option<Source>,
-    /// Whether its file has an envelope that could not be restored, and that no copy will have.
-    pub(crate) has_ignored_envelope: bool,
-    /// The name of its folder or repository, if it came from one.
-    pub(crate) label: Option<String>,
-    /// Whether the order of tensors and keys was stored on purpose, and so must be kept.
-    pub(crate) is_ordered: bool,
-    /// What else its folder holds, if that is a training checkpoint.
-    pub(crate) training: Option<Arc<Training>>,
-    /// For a tensor that is a piece or another form of bytes with a stated digest, those bytes.
-    pub(crate) backing: Vec<(Name, Part)>,
+    pub(crate) provenance: Provenance,
     pub(crate) notes: Notes,
-}
-
-pub(crate) struct Training {
-    /// The text of the trainer's state.
-    pub(crate) state: String,
-    pub(crate) optimizer: Option<Source>,
 }
 
 impl Model {
@@ -52,7 +29,7 @@ impl Model {
 
     /// The format that it was read from.
     pub fn format(&self) -> Option<Format> {
-        self.format
+        self.provenance.format
     }
 
     /// The tensors, in stored order.
@@ -128,7 +105,7 @@ impl Model {
     /// Which of `sources` holds `tensor`, unless it is computed or comes from elsewhere.
     pub(crate) fn file_of(&self, tensor: &Tensor) -> Option<usize> {
         let Data::Extent { source, .. } = &tensor.parts.first()?.data else { return None };
-        self.sources.iter().position(|file| file.identity() == source.identity())
+        self.provenance.sources.iter().position(|file| file.identity() == source.identity())
     }
 
     /// What opening found worth telling, such as files that were left out. The text may quote the
@@ -139,13 +116,17 @@ impl Model {
 
     /// An empty model that a reader is about to fill from `source`.
     pub(crate) fn read_from(format: Format, source: &Source) -> Self {
-        Self { format: Some(format), sources: vec![source.clone()], ..Self::default() }
+        let (format, sources) = (Some(format), vec![source.clone()]);
+        Self {
+            provenance: Provenance { format, sources, ..Provenance::default() },
+            ..Self::default()
+        }
     }
 
     /// Adds a tensor that was made from `stored`, whose digest then vouches for it.
     pub(crate) fn push_backed(&mut self, tensor: Tensor, stored: &Part) -> Result<()> {
         if stored.digest().is_some() && tensor.parts.iter().any(|part| part.digest().is_none()) {
-            self.backing.push((tensor.name.clone(), stored.clone()));
+            self.provenance.backing.push((tensor.name.clone(), stored.clone()));
         }
         self.push(tensor)
     }
@@ -172,7 +153,7 @@ impl Model {
 impl fmt::Debug for Model {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Model")
-            .field("format", &self.format)
+            .field("format", &self.provenance.format)
             .field("tensors", &self.tensors.len())
             .field("keys", &self.metadata.len())
             .field("side_files", &self.side_files.len())

@@ -1,8 +1,6 @@
 //! A named, shaped set of parts.
 
-use std::sync::Arc;
-
-use super::{Layout, Metadata, Name, Notes, Part, Quantization, Type};
+use super::{Layout, Metadata, Name, Part, Quantization, Type};
 use crate::error::{Error, Result};
 use crate::io::View;
 
@@ -25,8 +23,9 @@ pub struct Tensor {
     /// start with the format's name, such as `hurray.statistics`. Only that format's writer reads
     /// them, and it trusts none: they may have come from an envelope.
     pub(crate) leftovers: Metadata,
-    /// Of the casts that a caller made of it.
-    pub(crate) notes: Option<Arc<Notes>>,
+    /// The type that it was stored as, if mapping it to an architecture had to compute with its
+    /// values. They stay `f32` until its type is assigned, so that they are rounded once.
+    pub(crate) widened_from: Option<Type>,
 }
 
 /// The product of `shape`, or `None` if it overflows. A zero does not excuse the other axes, so
@@ -160,7 +159,7 @@ impl Tensor {
             members: Vec::new(),
             attributes: Metadata::new(),
             leftovers: Metadata::new(),
-            notes: None,
+            widened_from: None,
         }
     }
 

@@ -56,7 +56,7 @@ pub(super) fn read(
         .in_file(listing)
         .with_hint("try again"));
     }
-    model.training = Some(Arc::new(Training { state: text, optimizer }));
+    model.provenance.training = Some(Arc::new(Training { state: text, optimizer }));
     // Adapters keep the state as a side file: they mean nothing without its alpha.
     let used = [weights, OPTIMIZER_FILE]
         .into_iter()

@@ -45,7 +45,7 @@ pub(super) fn read(listing: &dyn Listing) -> Result<Model> {
     };
     let is_read = |name: &String| {
         used.contains(name)
-            || model.sources.iter().any(|s| Path::new(&s.to_string()).ends_with(name))
+            || model.provenance.sources.iter().any(|s| Path::new(&s.to_string()).ends_with(name))
     };
     let left_out = names.iter().filter(|name| is_weights(name) && !is_read(name));
     let left_out = Vec::from_iter(left_out.map(String::as_str));
@@ -55,15 +55,15 @@ pub(super) fn read(listing: &dyn Listing) -> Result<Model> {
             .push(format!("other weights in {listing} were left out: {}", left_out.join(", ")));
     }
     // A GGUF has its config and tokenizer inside.
-    if model.format != Some(Format::GGUF) {
+    if model.provenance.format != Some(Format::GGUF) {
         let unused = Vec::from_iter(names.into_iter().filter(|name| !used.contains(name)));
         add_side_files(&mut model, listing, &unused)?;
         let is_stray = |name: &&String| {
             !(is_weights(name) || SideFile::is_side_file(name) || name.ends_with(index::SUFFIX))
         };
         let outermost = |name: &String| name.split_inclusive('/').next().map(str::to_owned);
-        model.strays = unused.iter().filter(is_stray).filter_map(outermost).collect();
-        model.strays.dedup();
+        model.provenance.strays = unused.iter().filter(is_stray).filter_map(outermost).collect();
+        model.provenance.strays.dedup();
     }
     Ok(model)
 }
@@ -72,7 +72,7 @@ pub(super) fn read(listing: &dyn Listing) -> Result<Model> {
 pub(super) fn read_named(listing: &dyn Listing, name: &str) -> Result<Model> {
     let (mut model, _) = read_weights(listing, name)?;
     let is_set = name.ends_with(index::SUFFIX) || Numbered::parse(name).is_some();
-    if is_set && matches!(model.format, Some(Format::SAFETENSORS | Format::PYTORCH)) {
+    if is_set && matches!(model.provenance.format, Some(Format::SAFETENSORS | Format::PYTORCH)) {
         let names = listing.names()?;
         if names.iter().any(|name| name == "config.json") {
             add_side_files(&mut model, listing, &names)?;
@@ -167,7 +167,7 @@ fn add_side_files(model: &mut Model, listing: &dyn Listing, names: &[String]) ->
         }
         model.side_files.push(SideFile::of_source(name, &source));
     }
-    model.label = listing.label();
+    model.provenance.label = listing.label();
     Ok(())
 }
 

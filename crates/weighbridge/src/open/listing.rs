@@ -1,8 +1,7 @@
 //! A place with named files in it: a folder here, a repository elsewhere.
 
-use std::fmt;
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::{fmt, fs};
 
 use crate::error::{Error, Result};
 use crate::io::Source;

@@ -21,8 +21,9 @@ use std::sync::Arc;
 use self::listing::LocalFolder;
 use crate::error::{Error, Result};
 use crate::format::{self, safetensors};
-use crate::io::{ByteSource, Source, journal};
+use crate::io::{ByteSource, Source};
 use crate::model::{Format, Model, limits};
+use crate::store::journal;
 
 /// Opens a file, any part of a split model, an index or a folder. Only headers are read.
 ///
@@ -180,10 +181,12 @@ impl OpenOptions {
     /// The steps that need the whole model, after its files have been joined.
     fn finish(&self, mut model: Model) -> Result<Model> {
         shards::check_whole(&model)?;
-        model.is_ordered =
-            model.format.is_some_and(|f| format::container(f).tensor_order().is_none());
-        crate::envelope::restore(&mut model).map_err(|error| error.in_file(&model.sources[0]))?;
-        limits::check_tensors_of_files(&model).map_err(|error| error.in_file(&model.sources[0]))?;
+        model.provenance.is_ordered =
+            model.provenance.format.is_some_and(|f| format::container(f).tensor_order().is_none());
+        crate::fit::envelope::restore(&mut model)
+            .map_err(|error| error.in_file(&model.provenance.sources[0]))?;
+        limits::check_tensors_of_files(&model)
+            .map_err(|error| error.in_file(&model.provenance.sources[0]))?;
         Ok(model)
     }
 }

@@ -25,6 +25,6 @@ fn by_index(path: &Path, name: &str) -> Result<Option<Tensor>> {
     let head = source.read_vec(0, source.len().min(HEAD_LEN))?;
     let container = containers().find(|container| container.recognizes(&head));
     let model = container.map(|container| container.read_one(&source, name)).transpose()?;
-    let model = model.flatten().filter(|model| !crate::envelope::may_change_tensors(model));
+    let model = model.flatten().filter(|model| !crate::fit::envelope::may_change_tensors(model));
     Ok(model.and_then(|model| model.get(name).cloned()))
 }

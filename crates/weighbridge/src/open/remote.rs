@@ -12,9 +12,10 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::format::Numbered;
 use crate::format::safetensors::index;
 use crate::io::Source;
-use crate::io::net::s3::Bucket;
-use crate::io::net::{self, Failure, Http, Known, Listener, Reply, Session, WebFile};
 use crate::model::{Model, SideFile};
+use crate::remote;
+use crate::remote::s3::Bucket;
+use crate::remote::{Failure, Http, Known, Listener, Reply, Session, WebFile};
 
 /// What is asked for where nothing can be listed.
 const USUAL_SIDE_FILES: [&str; 13] = [
@@ -40,13 +41,13 @@ pub(super) fn read_web(address: &str, options: &OpenOptions) -> Result<Model> {
     // It is not quoted, since it may have a password or a signature in it.
     let invalid = || Error::invalid("this is no valid web address").with_rule("remote.address");
     let uri = address.replace(' ', "%20").parse::<Uri>().ok();
-    let uri = uri.filter(|uri| net::origin(uri).is_some()).ok_or_else(invalid)?;
+    let uri = uri.filter(|uri| remote::origin(uri).is_some()).ok_or_else(invalid)?;
     let (path, file) = uri.path().rsplit_once('/').ok_or_else(invalid)?;
     let (scheme, authority) = uri.scheme().zip(uri.authority()).ok_or_else(invalid)?;
     let base = format!("{scheme}://{authority}{path}/");
     let name = percent_encoding::percent_decode_str(file).decode_utf8_lossy().into_owned();
-    let shown = net::shown(&base.parse().map_err(|_| invalid())?);
-    let http = Http::new(net::patience(None))?;
+    let shown = remote::shown(&base.parse().map_err(|_| invalid())?);
+    let http = Http::new(remote::patience(None))?;
     let store = Store::Web { http, base, name: name.clone(), uri };
     Folder::new(store, shown, options).read(&name)
 }
@@ -174,7 +175,7 @@ impl Listing for Folder {
         let shown = format!("{}{name}", self.shown);
         match &self.store {
             Store::Web { http, base, name: given, uri } => {
-                let path = Vec::from_iter(name.split('/').map(net::encoded)).join("/");
+                let path = Vec::from_iter(name.split('/').map(remote::encoded)).join("/");
                 // A signature may well be for the whole folder.
                 let query = uri.query().map(|query| format!("?{query}")).unwrap_or_default();
                 let uri = match name == given {
@@ -238,7 +239,7 @@ fn explain(reply: &Reply) -> Failure {
         403 => "a signed address may have expired; check that, and your rights",
         _ => "check the address",
     };
-    match net::denial(reply, None) {
+    match remote::denial(reply, None) {
         Failure::Lasting(error) => error.with_hint(hint).into(),
         passing => passing,
     }

@@ -62,7 +62,7 @@ pub(super) fn read_indexed(listing: &dyn Listing, name: &str) -> Result<(Model, 
         shard.extend(tensors.into_iter().map(Ok))?;
     }
     let mut model = join(shards)?;
-    model.index = Some(source);
+    model.provenance.index = Some(source);
     Ok((model, files))
 }
 
@@ -86,13 +86,13 @@ pub(super) fn read_each(listing: &dyn Listing, names: &[String]) -> Result<Vec<M
 
 /// One model from at least one shard. A key keeps the first value that it is given.
 pub(super) fn join(mut shards: Vec<Model>) -> Result<Model> {
-    if shards[0].format == Some(Format::GGUF) {
+    if shards[0].format() == Some(Format::GGUF) {
         split::check_and_strip(&mut shards)?;
     }
     let mut model = shards.remove(0);
     for mut shard in shards {
-        let file = shard.sources[0].to_string();
-        if shard.format != model.format {
+        let file = shard.provenance.sources[0].to_string();
+        if shard.provenance.format != model.provenance.format {
             let error =
                 Error::malformed("open.mixed_shards", "its format is not the first shard's");
             return Err(error.in_file(file));
@@ -109,8 +109,8 @@ pub(super) fn join(mut shards: Vec<Model>) -> Result<Model> {
                     .push(format!("{file} has another value for '{key}'; the first is kept")),
             }
         }
-        model.sources.extend(shard.sources);
-        model.backing.extend(shard.backing);
+        model.provenance.sources.extend(shard.provenance.sources);
+        model.provenance.backing.extend(shard.provenance.backing);
         model.notes.append(shard.notes);
     }
     Ok(model)
@@ -119,11 +119,11 @@ pub(super) fn join(mut shards: Vec<Model>) -> Result<Model> {
 /// Refuses one part of a split GGUF that came without the others: it would pass for a whole model.
 pub(super) fn check_whole(model: &Model) -> Result<()> {
     match split::part_count(&model.metadata) {
-        count @ 2.. if model.format == Some(Format::GGUF) => Err(Error::malformed(
+        count @ 2.. if model.provenance.format == Some(Format::GGUF) => Err(Error::malformed(
             "gguf.split",
             format!("this is one of {count} parts, and the others cannot be found"),
         )
-        .in_file(&model.sources[0])
+        .in_file(&model.provenance.sources[0])
         .with_hint(format!(
             "keep them in one folder, named NAME-00001-of-{count:05}.gguf and so on"
         ))),

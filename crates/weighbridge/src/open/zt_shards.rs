@@ -3,10 +3,9 @@
 //! Opening looks only where a name or a digest points. A shard that is not there costs nothing
 //! until it is read: then folders are searched for a file of its size and digest.
 
-use std::fs;
-use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
+use std::{fs, io};
 
 use super::listing::Listing;
 use crate::error::{Error, ErrorKind, Result};

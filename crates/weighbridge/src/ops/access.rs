@@ -3,10 +3,11 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use super::elements::Elements;
-use super::{Values, cast, densified, slice};
+use super::{cast, slice};
+use crate::decode::elements::Elements;
+use crate::decode::{Values, densified};
 use crate::error::{Error, Result};
-use crate::model::{Layout, Notes, Tensor, Type, element_count};
+use crate::model::{Layout, Tensor, Type, element_count};
 
 impl Tensor {
     /// Fills `out` with the values from row-major index `start` on, decoded.
@@ -24,17 +25,9 @@ impl Tensor {
     }
 
     /// The same values as a dense tensor of `dtype`: cast, quantized or decoded as they are read.
-    /// Values that overflow are counted in its [`notes`](Self::notes).
+    /// Reading a value that is too large for `dtype` is an error.
     pub fn cast(&self, dtype: Type) -> Result<Tensor> {
-        let mut notes = self.notes.as_deref().cloned().unwrap_or_default();
-        let tensor = cast(self, dtype, &mut notes)?;
-        Ok(Tensor { notes: Some(notes.into()), ..tensor })
-    }
-
-    /// What came to light while the result of a [`cast`](Self::cast) was read, whole or in slices.
-    /// The text quotes its name: [`escape`](crate::escape) it for a terminal.
-    pub fn notes(&self) -> Vec<String> {
-        self.notes.as_deref().map_or(Vec::new(), Notes::findings)
+        cast(self, dtype)
     }
 
     /// The box that `ranges` cuts from the leading axes; the other axes stay whole. Only its bytes

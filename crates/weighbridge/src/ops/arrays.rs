@@ -1,7 +1,8 @@
 //! Tensors to and from the forms that array libraries have: dense, COO and CSR.
 
-use super::elements::Listing;
-use super::{Values, densified, quantize};
+use super::quantize;
+use crate::decode::elements::Listing;
+use crate::decode::{Values, densified};
 use crate::error::{Error, Result};
 use crate::model::{Layout, Part, Tensor, Type};
 

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use super::Values;
 use crate::codec::{self, SimdPath, Squares};
+use crate::decode::Values;
 use crate::error::Result;
 use crate::io::Scratch;
 use crate::model::{Tensor, Type};

@@ -6,8 +6,8 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, Weak};
 
-use super::values::{PIECE, Values};
 use crate::codec::{Product, SimdPath};
+use crate::decode::{PIECE, Values};
 use crate::error::{Error, Result};
 use crate::io::{Scratch, locked, zeroed};
 use crate::model::Tensor;

@@ -7,9 +7,9 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
 
-use super::Values;
 use crate::codec::SimdPath;
 use crate::codec::ptqtp::{GROUP, Loss, Method, PLANE_BYTES, Scales};
+use crate::decode::Values;
 use crate::error::Result;
 use crate::io::{Scratch, locked};
 use crate::model::{Fill, Name, Notes, Part, Tensor, Type};

@@ -2,11 +2,11 @@
 //!
 //! Version 0 has no flags, hash or padding, and packs 2-bit codes over the flattened matrix.
 
+use crate::decode::trits::{Codes, Trits};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::trit::read::{Fields, Record, assemble};
 use crate::io::Source;
 use crate::model::{Model, Name, Type};
-use crate::ops::ternary::{Codes, Trits};
 
 const DTYPES: [Type; 2] = [Type::F32, Type::TRIT];
 const CODES: Codes = [0b10, 0b00, 0b01];

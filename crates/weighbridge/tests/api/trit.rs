@@ -2,8 +2,8 @@
 
 use weighbridge::{
     Activations, ConvertOptions, DigestAlgorithm, EmbedType, Format, Model, OpenOptions,
+    Quantization, Report, Result, Tensor, TernaryMatrix, Type, Workers,
 };
-use weighbridge::{Quantization, Report, Result, Tensor, TernaryMatrix, Type, Workers};
 
 use crate::support::{floats, model_of};
 

@@ -1,9 +1,8 @@
 //! Writing and reading `.zt`: sharing, compression, shards, overlays, generations and damage.
 
-use std::fs;
-use std::io;
 use std::path::Path;
 use std::sync::atomic::Ordering;
+use std::{fs, io};
 
 use proptest::prelude::*;
 use weighbridge::{

@@ -105,7 +105,7 @@ pub(super) fn added(
     let config = model.side_file(config::FILE).and_then(|file| file.json::<Json>().ok());
     let origin = config.as_ref().and_then(|config| config["_name_or_path"].as_str());
     // With more slashes it is a path on somebody's machine.
-    let ids = [origin.filter(|id| id.matches('/').count() < 2), model.label.as_deref()];
+    let ids = [origin.filter(|id| id.matches('/').count() < 2), model.provenance.label.as_deref()];
     let weights = tensors.iter().map(Tensor::elements).fold(0, u64::saturating_add);
     let namings = Vec::from_iter(ids.into_iter().flatten().map(|id| Naming::of(id, weights)));
 

@@ -9,9 +9,9 @@ use crate::arch::config::{Config, Settings, bad_setting};
 use crate::arch::dim::Dim;
 use crate::arch::family::Rope;
 use crate::arch::keys::{KeyReader, KeyWriter};
+use crate::decode::Values;
 use crate::error::{Error, Result};
 use crate::model::{Model, Tensor, Type};
-use crate::ops::Values;
 
 const DIVISORS: &str = "rope_freqs.weight";
 const LONG_FACTORS: &str = "rope_factors_long.weight";

@@ -104,7 +104,7 @@ pub(super) const GPT2: Family = Family {
     unused: &[".attn.bias", ".attn.masked_bias"],
     tensors: &[&[
         row("wte", "token_embd", &[Vocabulary, Hidden]),
-        row("wpe", "position_embd", &[Positions, Hidden]).f32(),
+        row("wpe", "position_embd", &[Positions, Hidden]),
         row("ln_f", "output_norm", &[Hidden]).biased(),
         row("h.#.ln_1", "blk.#.attn_norm", &[Hidden]).biased(),
         row("h.#.ln_2", "blk.#.ffn_norm", &[Hidden]).biased(),
@@ -139,8 +139,8 @@ pub(super) const BERT: Family = Family {
     unused: &["pooler.", ".position_ids", "cls.predictions.", "cls.seq_relationship."],
     tensors: &[&[
         row("embeddings.word_embeddings", "token_embd", &[Vocabulary, Hidden]),
-        row("embeddings.position_embeddings", "position_embd", &[Positions, Hidden]).f32(),
-        row("embeddings.token_type_embeddings", "token_types", &[TokenTypes, Hidden]).f32(),
+        row("embeddings.position_embeddings", "position_embd", &[Positions, Hidden]),
+        row("embeddings.token_type_embeddings", "token_types", &[TokenTypes, Hidden]),
         row("embeddings.LayerNorm", "token_embd_norm", &[Hidden]).biased(),
         Row { hugging_face: "encoder.layer.#.attention.self.query", ..Q }.biased(),
         Row { hugging_face: "encoder.layer.#.attention.self.key", ..K }.biased(),

@@ -74,8 +74,7 @@ const LINEAR_ATTENTION: &[Row] = &only(
             .change(Tiled(Tiling::Decay))
             .whole(),
         row("layers.#.linear_attn.conv1d", "blk.#.ssm_conv1d", &[CHANNELS, KERNEL])
-            .change(Tiled(Tiling::Filters))
-            .f32(),
+            .change(Tiled(Tiling::Filters)),
         row("layers.#.linear_attn.norm", "blk.#.ssm_norm", &[LINEAR_HEAD_SIZE]),
         row("layers.#.linear_attn.out_proj", "blk.#.ssm_out", &[Hidden, VALUES])
             .change(Tiled(Tiling::Columns)),
@@ -137,8 +136,7 @@ pub(super) const QWEN35_MOE: Family = Family {
             row("layers.#.mlp.shared_expert.gate_proj", "blk.#.ffn_gate_shexp", &[SHARED, Hidden]),
             row("layers.#.mlp.shared_expert.up_proj", "blk.#.ffn_up_shexp", &[SHARED, Hidden]),
             row("layers.#.mlp.shared_expert.down_proj", "blk.#.ffn_down_shexp", &[Hidden, SHARED]),
-            row("layers.#.mlp.shared_expert_gate", "blk.#.ffn_gate_inp_shexp", &[ONE, Hidden])
-                .f32(),
+            row("layers.#.mlp.shared_expert_gate", "blk.#.ffn_gate_inp_shexp", &[ONE, Hidden]),
         ],
     ],
     keys: &[

@@ -28,7 +28,7 @@ pub(super) const DOWN: Row =
 pub(super) const FRAME: &[Row] = &[EMBEDDINGS, FINAL_NORM, ATTENTION_NORM, FFN_NORM];
 
 pub(super) const fn router(name: &'static str) -> Row {
-    row(name, "blk.#.ffn_gate_inp", &[Experts, Hidden]).f32()
+    row(name, "blk.#.ffn_gate_inp", &[Experts, Hidden])
 }
 
 pub(super) const fn gate_experts(name: &'static str) -> Row {

@@ -42,7 +42,7 @@ pub(crate) fn check_and_strip(parts: &mut [Model]) -> Result<()> {
                 let message = format!("it is {stated}, but the files at hand make it {expected}");
                 return Err(Error::malformed("gguf.split", message)
                     .at_key(key)
-                    .in_file(&part.sources[0])
+                    .in_file(&part.provenance.sources[0])
                     .with_hint("the parts must come from one run and keep their numbers"));
             }
         }

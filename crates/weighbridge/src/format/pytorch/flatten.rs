@@ -68,7 +68,7 @@ pub(super) fn flatten(rebuilder: Rebuilder, model: &mut Model) -> Result<()> {
         ("its pickle also calls these, which were not run", foreign),
     ];
     for (what, names) in notes.iter().filter(|(_, names)| !names.is_empty()) {
-        model.notes.push(format!("{}: {what}: {}", model.sources[0], abridged(names)));
+        model.notes.push(format!("{}: {what}: {}", model.provenance.sources[0], abridged(names)));
     }
     Ok(())
 }
@@ -187,6 +187,6 @@ impl Walk<'_> {
 
     fn spend(&mut self, cost: u64) -> Result<()> {
         self.spent = self.spent.saturating_add(cost);
-        limits::PICKLE_ENTRIES.for_file(&self.model.sources[0]).check(self.spent)
+        limits::PICKLE_ENTRIES.for_file(&self.model.provenance.sources[0]).check(self.spent)
     }
 }

@@ -1,7 +1,9 @@
 //! The header and the tensor table, with checks 1 to 16 of section 4.
 
-use super::{ALIGNMENT, DTYPES, MAGIC, MOST_CONFIG_BYTES, MOST_NAME_BYTES, MOST_TENSORS, RANKS};
-use super::{CONFIG, NO_CONFIG, VERSION, planes};
+use super::{
+    ALIGNMENT, CONFIG, DTYPES, MAGIC, MOST_CONFIG_BYTES, MOST_NAME_BYTES, MOST_TENSORS, NO_CONFIG,
+    RANKS, VERSION, planes,
+};
 use crate::error::{Error, ErrorKind, Result};
 use crate::io::{Reader, Source};
 use crate::model::{Format, Model, Name, Part, SideFile, Tensor, Type, element_count};

@@ -104,7 +104,7 @@ impl File {
 
 /// The checks that ran, or the first fault.
 fn verify(source: &Source) -> Result<String> {
-    let found = crate::verify::verify(&Trit.read(source)?, &Workers::new().threads(1))?;
+    let found = crate::inspect::verify::verify(&Trit.read(source)?, &Workers::new().threads(1))?;
     found.faults.into_iter().next().map_or(Ok(found.checks.join("\n")), Err)
 }
 

@@ -3,8 +3,10 @@
 use std::cmp::Ordering;
 
 use super::hash::UpstreamHash;
-use super::{ALIGNMENT, CONFIG, DTYPES, MAGIC, NO_CONFIG, RANKS, VERSION, planes};
-use super::{MOST_CONFIG_BYTES, MOST_NAME_BYTES, MOST_TENSORS};
+use super::{
+    ALIGNMENT, CONFIG, DTYPES, MAGIC, MOST_CONFIG_BYTES, MOST_NAME_BYTES, MOST_TENSORS, NO_CONFIG,
+    RANKS, VERSION, planes,
+};
 use crate::error::{Error, Result};
 use crate::format::{FileHash, Script, Step, WriteOptions};
 use crate::model::{Fill, Layout, Model, Part, Tensor, Type};

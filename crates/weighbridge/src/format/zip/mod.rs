@@ -10,7 +10,6 @@ use std::sync::Arc;
 
 use indexmap::IndexMap;
 use rawzip::{CompressionMethod, ZipLocator};
-
 pub(super) use write::script;
 
 use self::inflate::{Inflated, Spool};

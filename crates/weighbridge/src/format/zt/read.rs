@@ -42,11 +42,14 @@ pub(crate) fn read(source: &Source, find: impl Fn(&Shard, ShardCheck) -> Source)
         return Ok(model);
     };
     for (index, entry) in manifest.shards.iter().flatten().enumerate() {
-        model.sources.push(find(entry, &|file| shard::check_headers(&manifest, index, file)));
+        model
+            .provenance
+            .sources
+            .push(find(entry, &|file| shard::check_headers(&manifest, index, file)));
     }
 
     let mut rounded = false;
-    let mut parts = Parts::new(model.sources.clone());
+    let mut parts = Parts::new(model.provenance.sources.clone());
     model.metadata = interpret::attributes(manifest.attributes, &[], &mut rounded);
     for object in &manifest.objects {
         let own = object.parts.iter().map(|stored| parts.make(stored)).collect();

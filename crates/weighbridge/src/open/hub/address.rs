@@ -3,8 +3,8 @@
 use std::fmt;
 
 use crate::error::{Error, Result};
-use crate::io::net::encoded;
 use crate::model::SideFile;
+use crate::remote::encoded;
 
 const DEFAULT_REVISION: &str = "main";
 

@@ -8,7 +8,8 @@ use ureq::http::{Method, StatusCode, Uri};
 use super::address::{self, Address};
 use super::environment;
 use crate::error::{Error, ErrorKind, Result};
-use crate::io::net::{self, Attempt, Bearer, Failure, Http, Reply, WebFile, header};
+use crate::remote;
+use crate::remote::{Attempt, Bearer, Failure, Http, Reply, WebFile, header};
 
 const LARGEST_LISTING: u64 = 64 << 20;
 
@@ -45,7 +46,7 @@ pub(super) struct Blob {
 impl Client {
     pub(super) fn from_environment() -> Result<Self> {
         let endpoint = environment::endpoint();
-        let home = endpoint.parse::<Uri>().ok().filter(|uri| net::origin(uri).is_some());
+        let home = endpoint.parse::<Uri>().ok().filter(|uri| remote::origin(uri).is_some());
         let home =
             home.ok_or_else(|| Error::invalid("HF_ENDPOINT is no http:// or https:// address"))?;
         let token = environment::token();
@@ -53,7 +54,7 @@ impl Client {
             return Err(Error::invalid("the Hub token has characters that no token has")
                 .with_hint("set HF_TOKEN again, or run `hf auth login`"));
         }
-        let http = Http::new(net::patience(Some("HF_HUB_DOWNLOAD_TIMEOUT")))?;
+        let http = Http::new(remote::patience(Some("HF_HUB_DOWNLOAD_TIMEOUT")))?;
         Ok(Self { http, endpoint, bearer: token.map(|token| Bearer { home, token }) })
     }
 
@@ -127,7 +128,7 @@ fn denial(reply: &Reply, bearer: Option<&Bearer>) -> Failure {
         Some(bearer) => reason.replace(&bearer.token, "[token]"),
         None => reason.to_owned(),
     });
-    let error = match net::denial(reply, reason.as_deref()) {
+    let error = match remote::denial(reply, reason.as_deref()) {
         Failure::Lasting(error) => error,
         passing => return passing,
     };

@@ -10,7 +10,7 @@ use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 
 use super::client::{Blob, Client};
 use crate::error::{Error, ErrorKind, Result};
-use crate::io::net::{Attempt, Failure, persistently};
+use crate::remote::{Attempt, Failure, persistently};
 
 const BUFFER_LEN: usize = 256 << 10;
 

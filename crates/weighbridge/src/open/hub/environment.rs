@@ -4,7 +4,7 @@ use std::env;
 use std::path::PathBuf;
 
 use crate::error::{Error, Result};
-use crate::io::net::{is_on, variable};
+use crate::remote::{is_on, variable};
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 

@@ -20,8 +20,8 @@ use super::listing::Listing;
 use super::{OpenOptions, folder, remote};
 use crate::error::{Error, ErrorKind, Result};
 use crate::io::Source;
-use crate::io::net::{Failure, Known, Listener, Session, persistently};
 use crate::model::{Model, SideFile};
+use crate::remote::{Failure, Known, Listener, Session, persistently};
 
 /// The model at `hf://` followed by `address`.
 pub(super) fn read(address: &str, options: &OpenOptions) -> Result<Model> {

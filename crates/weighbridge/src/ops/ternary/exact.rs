@@ -2,14 +2,13 @@
 
 use half::f16;
 
-use super::{Codes, OFFSET_CODES, Trits};
 use crate::codec;
+use crate::decode::trits::{Codes, OFFSET_CODES, Trits};
+use crate::decode::{PIECE, Values, pieces};
 use crate::error::{Error, Result};
 use crate::format::trit::planes;
 use crate::io::Scratch;
 use crate::model::{Layout, Notes, Part, Quantization, ScaleForm, Tensor, Type, ZeroPoint};
-use crate::ops::pieces;
-use crate::ops::values::{PIECE, Values};
 
 const TWOS_COMPLEMENT: Codes = [0b11, 0b00, 0b01];
 
@@ -20,19 +19,6 @@ fn open(tensor: &Tensor) -> Result<(Trits, f32)> {
         return Err(error.in_tensor(&tensor.name));
     };
     Ok((Trits::of_planes(tensor, [rows, columns])?, planes::scale(tensor)?))
-}
-
-/// The values of a tensor in bit planes, of any rank.
-pub(crate) fn values(tensor: &Tensor) -> Result<Values> {
-    let columns = tensor.row_len();
-    let trits = Trits::of_planes(tensor, [tensor.elements() / columns.max(1), columns])?;
-    let tensor = tensor.clone();
-    Ok(Values::from_fn(trits.len(), move |start, out| {
-        let scale = planes::scale(&tensor)?;
-        trits.read(start, out.len(), |trits| {
-            out.iter_mut().zip(trits).for_each(|(value, &trit)| *value = f32::from(trit) * scale);
-        })
-    }))
 }
 
 /// Hurray's form: `i2` with a scale for the whole tensor.

@@ -2,8 +2,6 @@
 
 mod absmean;
 mod exact;
-mod trits;
 
 pub(crate) use absmean::{Loss, absmean};
-pub(crate) use exact::{as_blocks, as_groups, as_int2, as_planes, values};
-pub(crate) use trits::{Codes, OFFSET_CODES, Trits, decode_in_place};
+pub(crate) use exact::{as_blocks, as_groups, as_int2, as_planes};

@@ -1,10 +1,11 @@
 //! Each rule that a reader can check, broken.
 
+use weighbridge::Format;
+
 use super::build::{self, F32, I8, NO_BUFFER, Raw, U8, bytes};
 use super::kinds::{KINDS, Random};
 use super::matrix::small;
 use super::{model_of, open, written};
-use weighbridge::Format;
 
 /// `t` at 64 with its data at 4096, `t.1` at 4104 with its data at 8192, and two keys at 8200.
 fn good() -> Vec<u8> {

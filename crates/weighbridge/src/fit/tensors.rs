@@ -1,0 +1,94 @@
+//! Making a model into one that its target holds, or saying all that stands in the way.
+
+use super::{choose_form, ternary};
+use crate::decode::Values;
+use crate::error::Result;
+use crate::fit::envelope::Sealer;
+use crate::format::Writable;
+use crate::model::{Model, Notes, Tensor};
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct FitOptions {
+    /// Side files are written as files.
+    pub(crate) is_folder: bool,
+    pub(crate) may_shard: bool,
+    /// A tensor that the target cannot hold is carried as bytes.
+    pub(crate) wrap: bool,
+    pub(crate) no_envelope: bool,
+}
+
+/// Afterwards every tensor and key passes the container's checks, and side files remain only for
+/// a folder.
+pub(crate) fn fit(
+    mut model: Model,
+    container: &dyn Writable,
+    options: FitOptions,
+) -> Result<Model> {
+    let mut sealer = Sealer::new(container, !options.no_envelope);
+    let tensors = model.take_tensors();
+    let fitted = Vec::from_iter(tensors.iter().map(|tensor| {
+        fit_tensor(tensor, container, &mut sealer, options, &mut model.notes)
+            .map_err(|error| error.in_tensor(&tensor.name))
+    }));
+    model.extend(fitted)?;
+    if !(options.wrap && sealer.is_enabled()) {
+        choose_form::notes(&tensors, model.tensors())
+            .into_iter()
+            .for_each(|note| model.notes.push(note));
+    }
+    if options.is_folder && model.metadata.get("format").is_none() {
+        model.metadata.set("format", "pt");
+    }
+    if !model.provenance.strays.is_empty() {
+        let strays = std::mem::take(&mut model.provenance.strays).join(", ");
+        model.notes.push(format!("left out, as neither weights nor side files: {strays}"));
+    }
+    sealer.seal(&mut model, options.is_folder, options.may_shard)?;
+    for warning in container.warnings(&model).into_iter().chain(tied_note(&model, container)) {
+        model.notes.push(warning);
+    }
+    Ok(model)
+}
+
+fn fit_tensor(
+    tensor: &Tensor,
+    container: &dyn Writable,
+    sealer: &mut Sealer,
+    options: FitOptions,
+    notes: &mut Notes,
+) -> Result<Tensor> {
+    let refusal =
+        match choose_form::check_values(tensor, container).and_then(|()| sealer.admit(tensor)) {
+            Ok(admitted) => return Ok(admitted),
+            Err(_) if options.wrap && sealer.is_enabled() => return sealer.wrap(tensor),
+            Err(refusal) => refusal,
+        };
+    let repacked = ternary::repack(tensor, container.format(), notes);
+    let refusal = match repacked.or_else(|| choose_form::repack(tensor, container)) {
+        Some(Ok(repacked)) => return sealer.admit(&repacked),
+        Some(Err(closer)) => closer,
+        None => refusal,
+    };
+    let decodes = tensor.holds_floats()
+        && Values::of(tensor).is_ok()
+        && !(tensor.is_plain() && tensor.dtype.bits() >= Some(16));
+    let densifies = !tensor.holds_floats() && !tensor.is_plain() && Values::of(tensor).is_ok();
+    let ways = [
+        (decodes, "--dtype TYPE decodes it to floats"),
+        (densifies, "--dtype TYPE makes it dense, and keeps its own type"),
+        (sealer.is_enabled(), "--wrap carries its raw bytes, so that they come back exactly"),
+    ];
+    let ways = Vec::from_iter(ways.into_iter().filter_map(|(works, way)| works.then_some(way)));
+    Err(if ways.is_empty() { refusal } else { refusal.with_hint(ways.join("; ")) })
+}
+
+fn tied_note(model: &Model, container: &dyn Writable) -> Option<String> {
+    let aliases = Vec::from_iter(model.aliases().into_iter().map(|(alias, _)| alias.name()));
+    (!aliases.is_empty() && !container.shares_equal_parts()).then(|| {
+        format!(
+            "{} cannot share tied weights, so they are copied: {}",
+            container.format(),
+            aliases.join(", ")
+        )
+    })
+}

@@ -1,0 +1,189 @@
+//! Comparing two models. How either is stored is no difference: only names, shapes, values, keys
+//! and side files are.
+
+mod error_sums;
+mod keys;
+mod tensors;
+
+pub(crate) use tensors::compare_tensors;
+
+use crate::error::Result;
+use crate::exec::Workers;
+use crate::model::{Format, Model, Tensor, Value};
+use crate::{arch, schemes};
+
+/// What changes from one model to another.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Diff {
+    /// Tensors that only the second has.
+    pub added: Vec<Tensor>,
+    /// Tensors that only the first has.
+    pub removed: Vec<Tensor>,
+    /// Tensors that differ, worst first.
+    pub changed: Vec<TensorChange>,
+    /// How many tensors have equal values.
+    pub equal: usize,
+    /// How many of those are stored in another type or layout.
+    pub retyped: usize,
+    /// Keys that were added, removed or changed.
+    pub keys: Vec<KeyChange>,
+    /// The names of side files that were added, removed or changed.
+    pub side_files: Vec<String>,
+    /// What was compared, where that is not simply everything.
+    pub notes: Vec<String>,
+}
+
+/// A tensor that both models have, with different contents.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct TensorChange {
+    /// As in the first model.
+    pub before: Tensor,
+    /// As in the second.
+    pub after: Tensor,
+    /// `None` if the shapes differ, or the values cannot be decoded.
+    pub size: Option<ChangeSize>,
+}
+
+/// How far the values of two tensors lie apart. A NaN or an infinity on one side alone makes both
+/// errors infinite.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct ChangeSize {
+    /// How many values differ.
+    pub values: u64,
+    /// The largest absolute difference.
+    pub max_error: f64,
+    /// The norm of the difference over the norm of the first tensor.
+    pub relative_error: f64,
+}
+
+/// A key on which two models disagree.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct KeyChange {
+    /// The tensor whose attribute this is. `None` for a key of the model.
+    pub tensor: Option<String>,
+    /// The key.
+    pub key: String,
+    /// Its value in the first model, if it has one.
+    pub before: Option<Value>,
+    /// Its value in the second.
+    pub after: Option<Value>,
+}
+
+impl Diff {
+    /// Whether the two hold the same model.
+    pub fn is_empty(&self) -> bool {
+        self.added.is_empty()
+            && self.removed.is_empty()
+            && self.changed.is_empty()
+            && self.keys.is_empty()
+            && self.side_files.is_empty()
+    }
+}
+
+/// Compares two models by their decoded values, across types and formats.
+///
+/// A Hugging Face checkpoint and a GGUF of its architecture are compared through that
+/// architecture's names and row order, and by their tensors alone.
+pub fn diff(before: &Model, after: &Model, workers: &Workers) -> Result<Diff> {
+    let mut notes = Vec::new();
+    let [before, after] = match [before, after].map(|model| model.provenance.training.is_some()) {
+        [true, true] => {
+            [before.clone().with_training_state()?, after.clone().with_training_state()?]
+        }
+        [one, other] => {
+            notes.extend(
+                (one || other)
+                    .then(|| "only one is a checkpoint, so only weights are compared".into()),
+            );
+            [before.clone(), after.clone()]
+        }
+    };
+    let stored = [before, after];
+    let [mut before, mut after] = stored.each_ref().map(|model| {
+        model.decoded().unwrap_or_else(|error| {
+            let error = error.to_string();
+            let cause = error.lines().next().unwrap_or_default();
+            notes.push(format!("stored entries are compared, not weights: {cause}"));
+            model.clone()
+        })
+    });
+    keep_runtime_scales(stored.each_ref(), [&mut before, &mut after], &mut notes)?;
+    let is_mapped = if maps_to(&before, &after) {
+        before = crate::quant::typed_for_ggml(arch::gguf_tensors(before)?, None)?;
+        true
+    } else if maps_to(&after, &before) {
+        after = crate::quant::typed_for_ggml(arch::gguf_tensors(after)?, None)?;
+        true
+    } else {
+        false
+    };
+
+    let mut diff = Diff { notes, ..compare_tensors(&before, &after, workers)? };
+    if is_mapped {
+        diff.notes
+            .push("compared under GGUF's names and row order; keys and side files are not".into());
+        return Ok(diff);
+    }
+    diff.keys = keys::compare(&before, &after);
+    match (before.side_files.is_empty(), after.side_files.is_empty()) {
+        (false, false) => diff.side_files = changed_side_files(&before, &after)?,
+        (true, true) => {}
+        _ => diff.notes.push("only one has side files, so they are not compared".into()),
+    }
+    Ok(diff)
+}
+
+/// Decoding drops the scales for activations and caches. Between two quantized checkpoints they
+/// count; against a float model they are only mentioned.
+fn keep_runtime_scales(
+    stored: [&Model; 2],
+    decoded: [&mut Model; 2],
+    notes: &mut Vec<String>,
+) -> Result<()> {
+    let are_quantized = stored
+        .iter()
+        .zip(&decoded)
+        .all(|(stored, decoded)| stored.tensors().len() > decoded.tensors().len());
+    for (stored, decoded) in stored.into_iter().zip(decoded) {
+        let is_dropped =
+            |name: &str| schemes::is_runtime_scale(name) && decoded.get(name).is_none();
+        let scales = Vec::from_iter(
+            stored.tensors().iter().filter(|tensor| is_dropped(tensor.name())).cloned(),
+        );
+        if are_quantized {
+            decoded.extend(scales.into_iter().map(Ok))?;
+        } else if !scales.is_empty() {
+            notes.push(format!(
+                "{} scales for activations or caches are not compared",
+                scales.len()
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// Whether `gguf` looks like what mapping `checkpoint` to its architecture gives.
+fn maps_to(checkpoint: &Model, gguf: &Model) -> bool {
+    const EMBEDDING: &str = "token_embd.weight";
+    checkpoint.side_file("config.json").is_some()
+        && checkpoint.get(EMBEDDING).is_none()
+        && gguf.get(EMBEDDING).is_some()
+        && (gguf.format() == Some(Format::GGUF)
+            || gguf.metadata.get("general.architecture").is_some())
+}
+
+fn changed_side_files(before: &Model, after: &Model) -> Result<Vec<String>> {
+    let names = before.side_files.iter().chain(&after.side_files).map(|file| file.name());
+    let mut changed = Vec::new();
+    for name in std::collections::BTreeSet::from_iter(names) {
+        let read = |model: &Model| model.side_file(name).map(|file| file.read()).transpose();
+        if read(before)? != read(after)? {
+            changed.push(name.to_owned());
+        }
+    }
+    Ok(changed)
+}

@@ -1,0 +1,6 @@
+//! Read-only reports on a model.
+
+pub(crate) mod diff;
+pub(crate) mod identity;
+pub(crate) mod stats;
+pub(crate) mod verify;

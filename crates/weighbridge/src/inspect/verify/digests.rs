@@ -1,0 +1,77 @@
+//! Holding bytes to any digest at hand.
+
+use std::collections::HashSet;
+
+use super::{Verification, with_members};
+use crate::error::Result;
+use crate::exec::Workers;
+use crate::io::Source;
+use crate::model::{Digest, DigestAlgorithm, Model, Part, Tensor};
+
+/// Checks the parts that state a digest or have a rule, and returns the tensors that no digest
+/// vouches for.
+pub(super) fn check_parts<'a>(
+    model: &'a Model,
+    workers: &Workers,
+    found: &mut Verification,
+) -> Result<Vec<&'a Tensor>> {
+    let parts_of = |tensor| {
+        with_members(tensor)
+            .into_iter()
+            .flat_map(|tensor| tensor.parts.iter().map(move |part| (tensor, part)))
+    };
+    let is_checkable = |part: &Part| {
+        part.stated_algorithm().is_some() || part.encoded().is_some() || part.rule.is_some()
+    };
+    let backing =
+        model.provenance.backing.iter().filter_map(|(name, part)| Some((model.get(name)?, part)));
+    let backed: HashSet<_> = backing.clone().map(|(tensor, _)| tensor.name()).collect();
+    let parts = model.tensors().iter().flat_map(parts_of).chain(backing);
+    let parts = Vec::from_iter(parts.filter(|(_, part)| is_checkable(part)));
+
+    let requests = Vec::from_iter(parts.iter().map(|&(_, part)| (part, part.stated_algorithm())));
+    for ((tensor, _), outcome) in parts.iter().zip(workers.digests(&requests)?) {
+        found.record(outcome.map_err(|error| error.in_tensor(tensor.name())))?;
+    }
+    let is_vouched =
+        |part: &Part| part.stated_algorithm().is_some() && part.check_decodable().is_ok();
+    match parts.iter().filter(|(_, part)| is_vouched(part)).count() {
+        0 => {}
+        count => found.checks.push(format!("the stated digests of {count} parts")),
+    }
+    let lacks_digest = |&tensor: &&'a Tensor| {
+        !backed.contains(tensor.name()) && !parts_of(tensor).all(|(_, part)| is_vouched(part))
+    };
+    Ok(model.tensors().iter().filter(lacks_digest).collect())
+}
+
+/// The files of `model` that the Hugging Face cache names by their SHA-256, each with that digest.
+pub(crate) fn hub_blobs(model: &Model) -> impl Iterator<Item = Part> {
+    model.provenance.sources.iter().filter_map(hub_blob)
+}
+
+fn hub_blob(source: &Source) -> Option<Part> {
+    let digest = Digest::parse(&format!("sha256:{}", source.hub_blob()?))?;
+    Some(Part::whole(source).with_digest(Some(digest)))
+}
+
+pub(super) fn check_hub_blobs(
+    model: &Model,
+    workers: &Workers,
+    found: &mut Verification,
+) -> Result<()> {
+    let blobs =
+        model.provenance.sources.iter().filter_map(|source| Some((source, hub_blob(source)?)));
+    let blobs = Vec::from_iter(blobs);
+    if blobs.is_empty() {
+        return Ok(());
+    }
+    let requests =
+        Vec::from_iter(blobs.iter().map(|(_, part)| (part, Some(DigestAlgorithm::SHA256))));
+    for ((source, _), outcome) in blobs.iter().zip(workers.digests(&requests)?) {
+        found.record(outcome.map_err(|error| error.in_file(source)))?;
+        found.checks.push(format!("the SHA-256 of {source}, against its name in the Hub's cache"));
+    }
+    found.content_checked |= blobs.len() == model.provenance.sources.len();
+    Ok(())
+}

@@ -1,0 +1,37 @@
+//! Where a model came from.
+
+use std::sync::Arc;
+
+use super::{Format, Name, Part};
+use crate::io::Source;
+
+/// What is known of a model's files. Edits of the model leave it as it is.
+#[derive(Clone, Default)]
+pub(crate) struct Provenance {
+    /// The files and folders beside it that are neither weights nor side files.
+    pub(crate) strays: Vec<String>,
+    pub(crate) format: Option<Format>,
+    /// The weight files that it was read from, the root or first part first.
+    pub(crate) sources: Vec<Source>,
+    /// The index that named them.
+    pub(crate) index: Option<Source>,
+    /// Whether its file has an envelope that could not be restored, and that no copy will have.
+    pub(crate) has_ignored_envelope: bool,
+    /// The name of its folder or repository, if it came from one.
+    pub(crate) label: Option<String>,
+    /// Whether the order of tensors and keys was stored on purpose, and so must be kept.
+    pub(crate) is_ordered: bool,
+    /// What else its folder holds, if that is a training checkpoint.
+    pub(crate) training: Option<Arc<Training>>,
+    /// For a tensor that is a piece or another form of bytes with a stated digest, those bytes.
+    pub(crate) backing: Vec<(Name, Part)>,
+    /// The width of the codes that its weights were decoded from, if a scheme such as GPTQ held
+    /// them in fewer than 8 bits.
+    pub(crate) code_bits: Option<u32>,
+}
+
+pub(crate) struct Training {
+    /// The text of the trainer's state.
+    pub(crate) state: String,
+    pub(crate) optimizer: Option<Source>,
+}

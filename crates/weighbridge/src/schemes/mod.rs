@@ -1,0 +1,148 @@
+//! The decoded view: stored entries that make up one weight, joined into that weight.
+//!
+//! A joined weight has the name and shape that it has in the unquantized checkpoint. Packed words
+//! are never passed on as values, nor a scaled type without its scale: what cannot be joined is
+//! refused, by its scheme's name.
+
+mod bitnet;
+mod foreign;
+mod fp8;
+mod grouped;
+mod mxfp4;
+mod ptqtp;
+mod settings;
+#[cfg(test)]
+mod tests;
+
+use std::borrow::Cow;
+use std::collections::{HashMap, HashSet};
+
+use settings::Settings;
+
+use crate::error::{Error, Result};
+use crate::model::{Model, Name, Tensor};
+
+/// Makes a weight of a stored tensor and its companions. `None` if it leads no weight of this scheme.
+type Joiner = fn(&Stored<'_>, &Tensor) -> Result<Option<Joined>>;
+
+const JOINERS: &[Joiner] = &[bitnet::join, fp8::join, mxfp4::join, grouped::join, ptqtp::join];
+
+/// Scales for activations and the key-value cache. They say nothing about weights, and mean nothing
+/// once the weights are floats.
+const RUNTIME_SCALES: [&str; 10] = [
+    "input_scale",
+    "input_scale_ub",
+    "activation_scale",
+    "scale_input",
+    "qscale_act",
+    "q_scale",
+    "k_scale",
+    "v_scale",
+    "kv_scale",
+    "scaled_fp8",
+];
+
+/// What a [`Joiner`] may look at.
+struct Stored<'a> {
+    model: &'a Model,
+    settings: &'a Settings,
+    /// Whether a weight that ggml has a block type for is wanted in that type.
+    as_ggml_blocks: bool,
+}
+
+struct Joined {
+    /// It takes the place of the leading tensor.
+    weight: Tensor,
+    /// The other stored tensors that went into it.
+    companions: Vec<Name>,
+}
+
+impl Model {
+    /// The decoded view: each weight that is stored as several tensors, such as FP8 numbers and
+    /// their scales or GPTQ's packed words, becomes one `f32` tensor that is computed as it is read.
+    /// Packed BitNet becomes a ternary tensor.
+    ///
+    /// A scheme that cannot be decoded is an error that names it. A model with no such weights comes
+    /// back unchanged.
+    pub fn decoded(&self) -> Result<Model> {
+        decoded(self.clone())
+    }
+}
+
+/// `model` with each quantized weight as one lazy `f32` or ternary tensor, without the settings that
+/// described them. A model that has none comes back as it is.
+pub(crate) fn decoded(model: Model) -> Result<Model> {
+    join_all(model, false)
+}
+
+/// Like [`decoded`], but MXFP4 weights are repacked into ggml's type, without a change of value.
+/// They keep their stored axes, with the inputs last.
+pub(crate) fn decoded_for_ggml(model: Model) -> Result<Model> {
+    join_all(model, true)
+}
+
+fn join_all(mut model: Model, as_ggml_blocks: bool) -> Result<Model> {
+    // A view has the type and bits of a plain tensor, and whatever follows must treat it as one.
+    let tensors = model.take_tensors();
+    model.extend(tensors.into_iter().map(|tensor| match tensor.unstrided() {
+        Ok(Cow::Owned(unstrided)) => Ok(unstrided),
+        _ => Ok(tensor),
+    }))?;
+    let settings = Settings::of(&model)?;
+    foreign::check_method(&settings)?;
+    let stored = Stored { model: &model, settings: &settings, as_ggml_blocks };
+    let (mut weights, mut used, mut faults) = (HashMap::new(), HashSet::new(), Vec::new());
+    for tensor in model.tensors() {
+        match JOINERS.iter().find_map(|join| join(&stored, tensor).transpose()) {
+            Some(Ok(Joined { weight, companions })) => {
+                weights.insert(tensor.name.clone(), weight);
+                used.extend(companions);
+            }
+            Some(Err(fault)) => faults.push(fault.in_tensor(&tensor.name)),
+            None => {}
+        }
+    }
+    Error::all(faults, "weights cannot be decoded")?;
+    let is_left =
+        |tensor: &&Tensor| !weights.contains_key(&tensor.name) && !used.contains(&tensor.name);
+    let left: Vec<_> = model.tensors().iter().filter(is_left).collect();
+    foreign::check_leftovers(&stored, &left, !weights.is_empty())?;
+    if weights.is_empty() {
+        if let Some(name) = left.iter().find(|t| fp8::is_weight(t)).map(|t| t.name.clone()) {
+            model
+                .notes
+                .push(format!("FP8 weights such as '{name}' have no scale, so none is applied"));
+        }
+        return Ok(model);
+    }
+
+    grouped::note_assumptions(&mut model, &settings);
+    let (runtime, kept): (Vec<_>, Vec<_>) =
+        model.take_tensors().into_iter().partition(|tensor| is_runtime_scale(&tensor.name));
+    if let Some(first) = runtime.first() {
+        let (count, name) = (runtime.len(), &first.name);
+        model.notes.push(format!("left out {count} scales for activations, such as '{name}'"));
+    }
+    let kept = kept.into_iter().filter(|tensor| !used.contains(&tensor.name));
+    model.extend(kept.map(|tensor| Ok(weights.remove(&tensor.name).unwrap_or(tensor))))?;
+    ptqtp::remove_keys(&mut model.metadata);
+    settings::remove(&mut model)?;
+    Ok(model)
+}
+
+pub(crate) fn is_runtime_scale(name: &str) -> bool {
+    name.rsplit('.').next().is_some_and(|last| RUNTIME_SCALES.contains(&last))
+}
+
+/// The error for stored tensors whose types or shapes do not make up a weight of `scheme`.
+fn misfit(scheme: &str, tensors: &[&Tensor]) -> Error {
+    let described = tensors.iter().map(|t| format!("'{}' {} {:?}", t.name, t.dtype, t.shape));
+    let list = described.collect::<Vec<_>>().join(", ");
+    Error::malformed("decoded.shape", format!("these make no {scheme} weight: {list}"))
+}
+
+/// The error for a weight of `scheme` that lacks the stored tensor `name`.
+fn missing(scheme: &str, name: &str) -> Error {
+    Error::malformed("decoded.missing", format!("this {scheme} weight needs '{name}'"))
+        .with_hint("if this file is one shard of a model, give the whole folder")
+}

@@ -1,0 +1,136 @@
+//! MXFP4 as gpt-oss stores it: `NAME_blocks` of 32 E2M1 numbers, low nibble first, and
+//! `NAME_scales` with one E8M0 exponent for each block.
+//!
+//! Blocks run along the inputs. The unquantized checkpoint has its stacks of experts the other way
+//! round, with the outputs last.
+
+use super::{Joined, Stored, misfit, missing};
+use crate::codec;
+use crate::decode::{Values, from_rows};
+use crate::error::Result;
+use crate::io::Scratch;
+use crate::model::{Fill, Inputs, Part, Stretch, Tensor, Type};
+use crate::ops::transpose;
+
+const BLOCK: u64 = 32;
+const PACKED_BYTES: usize = 16;
+const GGML_BYTES: usize = 17;
+
+/// The ends of the two names: in Hugging Face's checkpoint, and in OpenAI's own.
+const NAMES: [(&str, &str); 2] = [("_blocks", "_scales"), (".blocks", ".scales")];
+
+pub(super) fn join(stored: &Stored<'_>, blocks: &Tensor) -> Result<Option<Joined>> {
+    let ends = NAMES.iter().find_map(|(end, other)| Some((blocks.name.strip_suffix(end)?, other)));
+    let (Some((name, &scales_end)), Type::U8, &[.., count, 16]) =
+        (ends, blocks.dtype, blocks.shape.as_slice())
+    else {
+        return Ok(None);
+    };
+    let scales_name = format!("{name}{scales_end}");
+    let scales = stored.model.get(&scales_name).ok_or_else(|| missing("MXFP4", &scales_name))?;
+    if !matches!(scales.dtype, Type::U8 | Type::F8_E8M0)
+        || scales.shape != blocks.shape[..blocks.shape.len() - 1]
+    {
+        return Err(misfit("MXFP4", &[blocks, scales]));
+    }
+    let shape = [&scales.shape[..scales.shape.len() - 1], &[count.saturating_mul(BLOCK)]].concat();
+    let weight = if stored.as_ggml_blocks {
+        let repacked = Repacked { blocks: blocks.data()?.clone(), scales: scales.data()?.clone() };
+        let len = Tensor::dense_byte_len(Type::MXFP4, &shape)?;
+        Tensor::dense(name, shape, Part::computed(Type::MXFP4, len, repacked))
+    } else if scales_end == "_scales" && shape.len() == 3 {
+        with_outputs_last(name, blocks, scales)?
+    } else {
+        with_inputs_last(name, shape, blocks, scales)?
+    };
+    Ok(Some(Joined { weight, companions: vec![scales.name.clone()] }))
+}
+
+fn powers_of_two(scales: &Tensor) -> Result<Values> {
+    Values::of_part(&scales.data()?.clone().with_dtype(Type::F8_E8M0), scales.elements())
+}
+
+fn with_inputs_last(
+    name: &str,
+    shape: Vec<u64>,
+    blocks: &Tensor,
+    scales: &Tensor,
+) -> Result<Tensor> {
+    let len = Tensor::dense_byte_len(Type::F32, &shape)? / 4;
+    let numbers = Values::of_part(&blocks.data()?.clone().with_dtype(Type::F4_E2M1), len)?;
+    let scales = powers_of_two(scales)?;
+    let values = Values::from_fn(len, move |start, out| {
+        numbers.read(start, out)?;
+        let skip = (start % BLOCK) as usize;
+        let mut factors = Scratch::for_floats((skip + out.len()).div_ceil(BLOCK as usize));
+        let factors = factors.floats();
+        scales.read(start / BLOCK, factors)?;
+        out.iter_mut().zip(skip..).for_each(|(value, at)| *value *= factors[at / BLOCK as usize]);
+        Ok(())
+    });
+    Ok(Tensor::dense(name, shape, values.into_part()?))
+}
+
+/// Turns the packed bytes rather than the values, which are eight times as large.
+fn with_outputs_last(name: &str, blocks: &Tensor, scales: &Tensor) -> Result<Tensor> {
+    let (experts, outputs, count) = (scales.shape[0], scales.shape[1], scales.shape[2]);
+    let flat =
+        Tensor { shape: vec![experts, outputs, count * PACKED_BYTES as u64], ..blocks.clone() };
+    let pairs = transpose(&flat)?.data()?.clone();
+    let scales = powers_of_two(&transpose(scales)?)?;
+    let mut numbers = [0.0; 16];
+    let codes = [0x10, 0x32, 0x54, 0x76, 0x98, 0xba, 0xdc, 0xfe];
+    codec::decode(Type::F4_E2M1, &codes, &mut numbers)?;
+
+    from_rows(
+        name,
+        vec![experts, count.saturating_mul(BLOCK), outputs],
+        move |input, output, out| {
+            let mut bytes = Scratch::new(out.len());
+            pairs.read_at(input / 2 * outputs + output, bytes.bytes())?;
+            scales.read(input / BLOCK * outputs + output, out)?;
+            for (value, byte) in out.iter_mut().zip(bytes.bytes()) {
+                *value *= numbers[usize::from(*byte >> (input % 2 * 4) & 15)];
+            }
+            Ok(())
+        },
+    )
+}
+
+/// ggml's block is the exponent, then byte `i` with number `i` low and number `i + 16` high.
+struct Repacked {
+    blocks: Part,
+    scales: Part,
+}
+
+impl Fill for Repacked {
+    fn inputs(&self, stretch: Stretch, inputs: Inputs) {
+        for part in [&self.scales, &self.blocks] {
+            part.inputs(stretch.of(part), inputs);
+        }
+    }
+
+    fn granule(&self) -> usize {
+        GGML_BYTES
+    }
+
+    fn fill(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+        const AT_ONCE: usize = 8 << 10;
+        let firsts = (offset / GGML_BYTES as u64..).step_by(AT_ONCE);
+        for (first, piece) in firsts.zip(out.as_chunks_mut::<GGML_BYTES>().0.chunks_mut(AT_ONCE)) {
+            let mut stored = Scratch::new(piece.len() * GGML_BYTES);
+            let (scales, packed) = stored.bytes().split_at_mut(piece.len());
+            self.scales.read_at(first, scales)?;
+            self.blocks.read_at(first * PACKED_BYTES as u64, packed)?;
+            let sources = scales.iter().zip(packed.as_chunks::<PACKED_BYTES>().0);
+            for ([exponent, numbers @ ..], (scale, packed)) in piece.iter_mut().zip(sources) {
+                *exponent = *scale;
+                for (index, pair) in numbers.as_chunks_mut::<2>().0.iter_mut().enumerate() {
+                    let (low, high) = (packed[index], packed[index + 8]);
+                    *pair = [low & 0x0f | high << 4, low >> 4 | high & 0xf0];
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,149 @@
+//! Refusals, and that ranges agree. The values are checked in `tests/reference/test_decoded.py`.
+
+use super::*;
+use crate::decode::Values;
+use crate::model::{SideFile, Type};
+
+type Entries<'a> = &'a [(&'a str, Type, &'a [u64])];
+
+/// Bytes under 0x40 are finite in every float type.
+fn checkpoint(config: Option<&str>, entries: Entries<'_>) -> Model {
+    let mut model = Model::new();
+    for &(name, dtype, shape) in entries {
+        let len = Tensor::dense_byte_len(dtype, shape).unwrap();
+        let bytes: Vec<u8> = (0..len).map(|i| ((i * i + 7 * i) % 61) as u8).collect();
+        model.push(Tensor::new(name, dtype, shape, bytes).unwrap()).unwrap();
+    }
+    let config =
+        config.map(|fields| format!(r#"{{"a": Infinity, "quantization_config": {{{fields}}}}}"#));
+    model.side_files.extend(config.map(|config| SideFile::inline("config.json", config)));
+    model
+}
+
+const FP8: Entries<'_> =
+    &[("l.weight", Type::F8_E4M3, &[5, 7]), ("l.weight_scale_inv", Type::F32, &[3, 2])];
+const FP8_CONFIG: &str = r#""quant_method": "fp8", "weight_block_size": [2, 4]"#;
+const AWQ: Entries<'_> = &[
+    ("l.qweight", Type::I32, &[12, 2]),
+    ("l.qzeros", Type::I32, &[3, 2]),
+    ("l.scales", Type::F16, &[3, 16]),
+];
+const GPTQ_3_BITS: Entries<'_> = &[
+    ("l.qweight", Type::I32, &[3, 32]),
+    ("l.qzeros", Type::I32, &[2, 3]),
+    ("l.scales", Type::F16, &[2, 32]),
+];
+const MXFP4: Entries<'_> =
+    &[("l_blocks", Type::U8, &[2, 3, 2, 16]), ("l_scales", Type::U8, &[2, 3, 2])];
+
+#[test]
+fn any_range_of_a_weight_agrees_with_the_whole() {
+    let lone_mxfp4: Entries<'_> =
+        &[("l.blocks", Type::U8, &[3, 2, 16]), ("l.scales", Type::U8, &[3, 2])];
+    let cases = [
+        (Some(FP8_CONFIG), FP8),
+        (None, AWQ),
+        (None, GPTQ_3_BITS),
+        (None, MXFP4),
+        (None, lone_mxfp4),
+    ];
+    for (config, entries) in cases {
+        let model = decoded(checkpoint(config, entries)).unwrap();
+        let [weight] = model.tensors() else { panic!("{entries:?} were not joined") };
+        let values = Values::of(weight).unwrap();
+        let whole = values.to_vec().unwrap();
+        for start in 0..whole.len() {
+            let mut piece = vec![0.0; (whole.len() - start).min(start % 41)];
+            values.read(start as u64, &mut piece).unwrap();
+            assert_eq!(piece, whole[start..][..piece.len()], "{entries:?}");
+        }
+    }
+}
+
+#[test]
+fn mxfp4_is_repacked_for_ggml_without_a_change_of_value() {
+    let weight = |view: fn(Model) -> Result<Model>| {
+        view(checkpoint(None, MXFP4)).unwrap().tensors()[0].clone()
+    };
+    let (blocks, floats) = (weight(decoded_for_ggml), weight(decoded));
+    assert_eq!((blocks.dtype, blocks.shape()), (Type::MXFP4, &[2, 3, 64][..]));
+    let values = |tensor: &Tensor| Values::of(tensor).unwrap().to_vec().unwrap();
+    assert_eq!(values(&blocks), values(&crate::ops::transpose(&floats).unwrap()));
+}
+
+#[test]
+fn the_settings_and_the_scales_of_activations_go() {
+    let entries = [FP8, &[("l.input_scale", Type::F32, &[])]].concat();
+    let model = decoded(checkpoint(Some(FP8_CONFIG), &entries)).unwrap();
+    assert_eq!(model.tensors().len(), 1);
+    assert!(model.notes()[0].contains("l.input_scale"));
+    assert_eq!(model.side_files[0].text().unwrap(), "{\n  \"a\": Infinity\n}\n");
+}
+
+#[test]
+fn a_plain_model_is_untouched() {
+    let entries: Entries<'_> = &[
+        ("a.weight", Type::F8_E4M3, &[2, 2]),
+        ("b.weight", Type::I8, &[2, 2]),
+        ("c.weight", Type::BF16, &[2, 2]),
+        ("c.scale", Type::F32, &[]),
+        ("c.input_scale", Type::F32, &[]),
+    ];
+    assert_eq!(decoded(checkpoint(None, entries)).unwrap().tensors().len(), entries.len());
+}
+
+#[test]
+fn other_schemes_are_refused_by_name() {
+    let pair = |dtype, sibling| [("l.weight", dtype, &[4_u64, 4][..]), (sibling, Type::F16, &[4])];
+    let cases: [(Option<&str>, Entries<'_>, &str); 10] = [
+        (Some(r#""quant_method": "bitsandbytes""#), &[], "bitsandbytes"),
+        (Some(r#""quant_method": "brand-new""#), &[], "brand-new"),
+        (Some(r#""quant_method": "awq", "version": "GEMV""#), AWQ, "AWQ gemv"),
+        (
+            Some(r#""quant_method": "gptq", "checkpoint_format": "marlin""#),
+            GPTQ_3_BITS,
+            "GPTQ marlin",
+        ),
+        (None, &pair(Type::U32, "l.scales"), "MLX"),
+        (None, &pair(Type::U8, "l.weight.absmax"), "bitsandbytes"),
+        (None, &pair(Type::I8, "l.SCB"), "bitsandbytes"),
+        (None, &pair(Type::U8, "l.weight_scale_2"), "NVFP4"),
+        (None, &pair(Type::I8, "l.weight_scale"), "scaled integer"),
+        (None, &[("l.weight_packed", Type::I32, &[4, 4])], "compressed-tensors"),
+    ];
+    for (config, entries, scheme) in cases {
+        let error = decoded(checkpoint(config, entries)).unwrap_err();
+        assert!(
+            error.rule() == Some("decoded.scheme") && error.to_string().contains(scheme),
+            "{error}"
+        );
+    }
+}
+
+#[test]
+fn a_weight_with_a_piece_missing_or_misshapen_is_refused() {
+    for (config, entries) in
+        [(Some(FP8_CONFIG), FP8), (None, AWQ), (None, GPTQ_3_BITS), (None, MXFP4)]
+    {
+        for index in 0..entries.len() {
+            let mut changed = entries.to_vec();
+            let shape = [&[entries[index].2[0] + 8], &entries[index].2[1..]].concat();
+            changed[index].2 = &shape;
+            let error = decoded(checkpoint(config, &changed)).unwrap_err();
+            assert_eq!(error.rule(), Some("decoded.shape"), "{changed:?}");
+            // Exponents alone are just bytes.
+            if changed.remove(index).0 != "l_blocks" {
+                let error = decoded(checkpoint(config, &changed)).unwrap_err();
+                assert_eq!(error.rule(), Some("decoded.missing"), "{changed:?}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_group_that_does_not_exist_is_an_error() {
+    let entries = [GPTQ_3_BITS, &[("l.g_idx", Type::I32, &[32])]].concat();
+    let model = decoded(checkpoint(None, &entries)).unwrap();
+    let error = Values::of(&model.tensors()[0]).unwrap().to_vec().unwrap_err();
+    assert_eq!(error.rule(), Some("decoded.group"));
+}
