@@ -55,6 +55,7 @@ mod quant;
 mod remote;
 mod schemes;
 mod store;
+mod tokenizer;
 mod upgrade;
 
 pub use codec::{decode, encode, encode_weighted};

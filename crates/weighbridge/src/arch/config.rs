@@ -1,14 +1,14 @@
 //! A model's `config.json` as transformers would see it: its family's defaults filled in, a
 //! wrapper's text model lifted out, and settings under their usual names.
 
-use serde_json::{Map, Value as Json};
-
 use super::dim::Dim;
 use super::drafts;
 use super::family::Family;
 use super::table::FAMILIES;
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::Model;
+pub(super) use crate::model::{Settings, bad_setting};
+use crate::tokenizer::Target;
 
 pub(super) const FILE: &str = "config.json";
 pub(super) const FULL: &str = "full_attention";
@@ -21,71 +21,6 @@ const TEXT_MODELS: [(&str, &str); 6] = [
     ("qwen3_5", "qwen3_5_text"),
     ("qwen3_5_moe", "qwen3_5_moe_text"),
 ];
-
-/// A JSON object with typed access. A null counts as absent.
-#[derive(Clone, Default, serde::Deserialize)]
-pub(super) struct Settings(pub Map<String, Json>);
-
-impl Settings {
-    /// The side file `name`, or no settings if there is none.
-    pub(super) fn read(model: &Model, name: &str) -> Result<Self> {
-        model.side_file(name).map_or(Ok(Self::default()), |file| file.json())
-    }
-
-    pub(super) fn get(&self, name: &str) -> Option<&Json> {
-        self.0.get(name).filter(|value| !value.is_null())
-    }
-
-    pub(super) fn set(&mut self, name: &str, value: impl Into<Json>) {
-        self.0.insert(name.to_owned(), value.into());
-    }
-
-    pub(super) fn text(&self, name: &str) -> Option<&str> {
-        self.get(name)?.as_str()
-    }
-
-    pub(super) fn flag(&self, name: &str) -> Option<bool> {
-        self.get(name)?.as_bool()
-    }
-
-    pub(super) fn object(&self, name: &str) -> Option<Self> {
-        self.get(name)?.as_object().cloned().map(Self)
-    }
-
-    pub(super) fn real(&self, name: &str) -> Result<Option<f64>> {
-        let Some(value) = self.get(name) else { return Ok(None) };
-        let real = value.as_f64().filter(|&real| (real as f32).is_finite());
-        real.map(Some).ok_or_else(|| bad_setting(name, format!("{value} is no finite number")))
-    }
-
-    /// A whole number that fits GGUF's `u32`.
-    pub(super) fn count(&self, name: &str) -> Result<Option<u32>> {
-        let Some(real) = self.real(name)? else { return Ok(None) };
-        if f64::from(real as u32) != real {
-            return Err(bad_setting(name, format!("{real} is no whole number below 2^32")));
-        }
-        Ok(Some(real as u32))
-    }
-
-    /// A count that must be there and above zero.
-    pub(super) fn size(&self, name: &str) -> Result<u64> {
-        let size = self.count(name)?.filter(|&size| size > 0);
-        size.map(u64::from).ok_or_else(|| bad_setting(name, "this must be a number above zero"))
-    }
-
-    /// Whether a flag is true, or a number above zero.
-    pub(super) fn is_on(&self, name: &str) -> bool {
-        self.get(name).is_some_and(|value| value == true || value.as_f64().is_some_and(|n| n > 0.0))
-    }
-
-    pub(super) fn size_or(&self, name: &str, otherwise: u64) -> Result<u64> {
-        if self.get(name).is_some() { self.size(name) } else { Ok(otherwise) }
-    }
-}
-
-pub(super) fn bad_setting(name: &str, problem: impl Into<String>) -> Error {
-    Error::malformed("arch.config", problem).at_key(name).in_file(FILE)
-}
 
 pub(super) struct Config {
     pub family: &'static Family,
@@ -149,6 +84,12 @@ impl Config {
         (family.complete)(&mut config)?;
         config.settings.set("num_key_value_heads", config.key_value_heads()?);
         Ok(config)
+    }
+
+    /// What the tokenizer needs to know of this model.
+    pub(super) fn tokenizer_target<'a>(&'a self, pre: Option<&'a str>) -> Result<Target<'a>> {
+        let (rows, capabilities) = (self.dim(Dim::Vocabulary)?, self.family.tokenizer);
+        Ok(Target { rows, config: &self.settings, capabilities, pre_tokenizer: pre })
     }
 
     pub(super) fn layers(&self) -> Result<u64> {

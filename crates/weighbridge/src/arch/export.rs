@@ -6,11 +6,10 @@ use super::config::Config;
 use super::dim::Dim;
 use super::family::Head;
 use super::heads;
-use super::losses::Losses;
 use super::row::{Change, Need, Tiling};
 use super::slots::{self, EMBEDDINGS, Slot};
 use crate::error::{Error, Result};
-use crate::model::{Layout, Metadata, Model, Notes, Tensor, Type};
+use crate::model::{Layout, Losses, Metadata, Model, Notes, Tensor, Type};
 use crate::ops;
 
 /// The GGUF tensors, in the reference converter's order.

@@ -3,10 +3,10 @@
 use super::config::{Config, Settings};
 use super::dim::Dim;
 use super::keys::{KeyReader, KeyWriter};
-use super::losses::Losses;
 use super::row::Row;
 use crate::error::Result;
-use crate::model::Model;
+use crate::model::{Losses, Model};
+use crate::tokenizer::Capability;
 
 /// One kind of Hugging Face model, and its form in GGUF.
 pub(super) struct Family {
@@ -37,9 +37,7 @@ pub(super) struct Family {
     /// but at this many layers the hidden size per head.
     pub query_scale_exception: Option<u64>,
     pub drafts: Drafts,
-    pub dialect: Dialect,
-    /// The name to write for a pre-tokenizer that splits as this one does.
-    pub pre_tokenizer: Option<&'static str>,
+    pub tokenizer: &'static [Capability],
     /// Set if it is a family only as the text model of this `model_type`.
     pub wrapper: Option<&'static str>,
     /// Whether a GGUF's keys tell it from the first family of its name.
@@ -133,20 +131,6 @@ pub(super) enum Window {
         usual: u64,
         optional: bool,
     },
-}
-
-/// Where the reference converter treats a family's vocabulary in its own way.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Dialect {
-    Plain,
-    /// Never a space before the text.
-    Gemma,
-    /// Added tokens are taken as they are, from `tokenizer.json` too.
-    Phi3,
-    /// BPE with byte fallback keeps its merges, and every text gets the start token.
-    Gemma4,
-    /// Some tokens have roles that no file states.
-    Glm,
 }
 
 /// A key under the architecture's name.

@@ -6,9 +6,8 @@ use super::config::{Config, Settings, bad_setting};
 use super::dim::Dim;
 use super::drafts;
 use super::family::{Family, Head, Key};
-use super::losses::Losses;
 use crate::error::{Error, Result};
-use crate::model::{Metadata, Model, Value};
+use crate::model::{Losses, Metadata, Model, Value};
 
 /// Writes keys under the architecture's name.
 pub(super) struct KeyWriter<'a> {

@@ -15,7 +15,6 @@ mod family;
 mod heads;
 mod import;
 mod keys;
-mod losses;
 mod places;
 mod pooling;
 mod rope;
@@ -24,7 +23,6 @@ mod slots;
 mod table;
 #[cfg(test)]
 mod tests;
-mod tokenizer;
 mod window;
 
 use std::fs;
@@ -33,12 +31,12 @@ use std::path::Path;
 pub(crate) use self::changes::{are_aliases, are_equal};
 use self::config::Config;
 use self::keys::{KeyReader, KeyWriter};
-use self::losses::Losses;
 pub(crate) use self::places::{Place, Places};
-pub(crate) use self::tokenizer::is_file as is_tokenizer_file;
 use crate::error::{Error, Result};
 use crate::io::Source;
-use crate::model::{Metadata, Model, SideFile, Tensor, Type};
+use crate::model::{Losses, Metadata, Model, SideFile, Tensor, Type, abridged, json_file};
+use crate::tokenizer;
+pub(crate) use crate::tokenizer::is_file as is_tokenizer_file;
 
 const ARCHITECTURE: &str = "general.architecture";
 const QUANTIZATION_VERSION: u32 = 2;
@@ -102,8 +100,8 @@ pub(crate) fn to_gguf(mut model: Model, options: &Options) -> Result<Model> {
     // This holds the key's place until the types are assigned.
     metadata.set("general.file_type", 0_u32);
     metadata.set("general.quantization_version", QUANTIZATION_VERSION);
-    let pre_tokenizer = options.pre_tokenizer.as_deref();
-    tokenizer::write(&model, &config, pre_tokenizer, &mut metadata, &mut losses)?;
+    let target = config.tokenizer_target(options.pre_tokenizer.as_deref())?;
+    tokenizer::write(&model, &target, &mut metadata, &mut losses)?;
     let unnamed = config.family.model_type;
     let metadata = description::added(&metadata, &model, &tensors, unnamed, &mut losses.notes);
     model.notes.append(losses.settle(&options.allow_loss)?);
@@ -153,7 +151,12 @@ pub(crate) fn from_gguf(mut model: Model, options: &Options) -> Result<Model> {
     window::read(keys, &mut config)?;
     let mut files = pooling::read(keys, &config)?;
     let pre_tokenizer = options.pre_tokenizer.as_deref();
-    files.extend(tokenizer::read(&model.metadata, pre_tokenizer, &mut config, &mut losses.notes)?);
+    files.extend(tokenizer::read(
+        &model.metadata,
+        pre_tokenizer,
+        &mut config.settings,
+        &mut losses.notes,
+    )?);
     let dtype = match embeddings.dtype {
         Type::BF16 => "bfloat16",
         Type::F16 => "float16",
@@ -221,18 +224,4 @@ fn dropped_note(target: &str, keys: &[&str], files: &[&str]) -> Option<String> {
     let lists = [(keys, "keys"), (files, "files")].into_iter().filter(|list| !list.0.is_empty());
     let lists: Vec<_> = lists.map(|(names, what)| abridged(names, what)).collect();
     (!lists.is_empty()).then(|| format!("not carried into {target}: {}", lists.join("; ")))
-}
-
-/// The first few of `names`, and a count of the rest as `what`.
-fn abridged(names: &[&str], what: &str) -> String {
-    const SHOWN: usize = 4;
-    match names.len().saturating_sub(SHOWN) {
-        0 | 1 => names.join(", "),
-        rest => format!("{} and {rest} more {what}", names[..SHOWN].join(", ")),
-    }
-}
-
-fn json_file(name: &str, json: &impl serde::Serialize) -> SideFile {
-    let text = serde_json::to_string_pretty(json).expect("these values have text for keys");
-    SideFile::inline(name, text + "\n")
 }

@@ -5,11 +5,10 @@ use std::collections::HashMap;
 use super::config::Config;
 use super::dim::Dim;
 use super::family::Head;
-use super::losses::Losses;
 use super::row::Change;
 use super::{Options, changes, slots, tokenizer};
 use crate::error::{Error, Result};
-use crate::model::{Metadata, Model, Tensor};
+use crate::model::{Losses, Metadata, Model, Tensor};
 use crate::ops;
 
 /// The places of one model's tensors, whether it is a checkpoint or a mapped GGUF.
@@ -92,7 +91,7 @@ impl Places {
         // Training adds tokens. It does not change how text is split.
         let pre = options.pre_tokenizer.as_deref().or(model.metadata.string("tokenizer.ggml.pre"));
         let (mut keys, mut losses) = (Metadata::new(), Losses::default());
-        tokenizer::write(folder, &self.config, pre, &mut keys, &mut losses)?;
+        tokenizer::write(folder, &self.config.tokenizer_target(pre)?, &mut keys, &mut losses)?;
         model.notes.append(losses.settle(&options.allow_loss)?);
         Ok(keys)
     }

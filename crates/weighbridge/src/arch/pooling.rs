@@ -5,9 +5,8 @@ use serde_json::json;
 use super::config::{Config, Settings};
 use super::dim::Dim;
 use super::keys::{KeyReader, KeyWriter};
-use super::losses::Losses;
 use crate::error::{Error, ErrorKind, Result};
-use crate::model::{Model, SideFile};
+use crate::model::{Losses, Model, SideFile};
 
 const MODULES: &str = "modules.json";
 pub(super) const KEY: &str = "pooling_type";

@@ -6,8 +6,8 @@ use super::config::{Config, FULL};
 use super::dim::Dim;
 use super::family::Window;
 use super::keys::{KeyReader, KeyWriter};
-use super::losses::Losses;
 use crate::error::Result;
+use crate::model::Losses;
 
 const SIZE: &str = "attention.sliding_window";
 const PERIOD: &str = "attention.sliding_window_pattern";

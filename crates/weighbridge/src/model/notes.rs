@@ -44,3 +44,12 @@ impl Notes {
         self.findings.iter().filter_map(|finding| finding()).collect()
     }
 }
+
+/// The first few of `names`, and a count of the rest as `what`.
+pub(crate) fn abridged(names: &[&str], what: &str) -> String {
+    const SHOWN: usize = 4;
+    match names.len().saturating_sub(SHOWN) {
+        0 | 1 => names.join(", "),
+        rest => format!("{} and {rest} more {what}", names[..SHOWN].join(", ")),
+    }
+}

@@ -10,9 +10,8 @@ use super::config::{Config, Settings, bad_setting};
 use super::dim::Dim;
 use super::family::Rope;
 use super::keys::{KeyReader, KeyWriter};
-use super::losses::Losses;
 use crate::error::Result;
-use crate::model::{Array, Model, Tensor, Value};
+use crate::model::{Array, Losses, Model, Tensor, Value};
 
 const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
 const ORIGINAL_CONTEXT_KEY: &str = "rope.scaling.original_context_length";

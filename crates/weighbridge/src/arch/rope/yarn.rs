@@ -7,9 +7,8 @@ use crate::arch::config::{Config, Settings};
 use crate::arch::dim::Dim;
 use crate::arch::family::Rope;
 use crate::arch::keys::{KeyReader, KeyWriter, shortest};
-use crate::arch::losses::Losses;
 use crate::error::Result;
-use crate::model::Value;
+use crate::model::{Losses, Value};
 
 /// Holds `mscale_all_dim`.
 const WEIGHT_KEY: &str = "rope.scaling.yarn_log_multiplier";

@@ -7,13 +7,13 @@ use crate::arch::dim::Dim::{
 };
 use crate::arch::drafts;
 use crate::arch::family::Key::{Count, Derived, Real};
-use crate::arch::family::{Dialect, Drafts, Family, Key, Rope};
+use crate::arch::family::{Drafts, Family, Key, Rope};
 use crate::arch::heads::{LATENT, LATENT_KEY, LATENT_VALUE};
 use crate::arch::keys::{KeyReader, KeyWriter};
-use crate::arch::losses::Losses;
 use crate::arch::row::{Change, Need, Row, only, row};
 use crate::error::Result;
-use crate::model::{Model, Value};
+use crate::model::{Losses, Model, Value};
+use crate::tokenizer::Capability;
 
 const QUERY_LATENT: Dim = Setting("q_lora_rank");
 const TURNED: Dim = Setting("qk_rope_head_dim");
@@ -193,8 +193,13 @@ pub(super) const GLM4_MOE: Family = Family {
     ],
     rope: Rope::Partial,
     drafts: Drafts::Appended,
-    dialect: Dialect::Glm,
-    pre_tokenizer: Some("glm4"),
+    tokenizer: &[
+        Capability::PreTokenizerName("glm4"),
+        Capability::Role("bos", "[gMASK]"),
+        Capability::Role("eot", "<|user|>"),
+        Capability::Role("unknown", "<|endoftext|>"),
+        Capability::Role("eom", "<|observation|>"),
+    ],
     assumed: DEEPSEEK_V2.assumed,
     write: |config, keys, _| {
         keys.set(NORM_KEY, false);

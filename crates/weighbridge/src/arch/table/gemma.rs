@@ -3,8 +3,9 @@
 use super::shared::*;
 use crate::arch::dim::Dim::Hidden;
 use crate::arch::family::Key::{AlwaysOn, Real};
-use crate::arch::family::{Dialect, Family, Head, Rope, Window};
+use crate::arch::family::{Family, Head, Rope, Window};
 use crate::arch::row::{Change, Row, row};
+use crate::tokenizer::Capability;
 
 const GEMMA_LAYERS: &[Row] = &[
     FINAL_NORM.change(Change::PlusOne),
@@ -45,7 +46,7 @@ pub(super) const GEMMA2: Family = Family {
     fixed: &[GEMMA_GELU, CAUSAL],
     window: Window::Periodic { usual: 2, optional: false },
     query_scale_exception: Some(46),
-    dialect: Dialect::Gemma,
+    tokenizer: &[Capability::NoSpacePrefix],
     ..DECODER
 };
 

@@ -10,13 +10,13 @@ use crate::arch::dim::Dim::{
     Product, Setting, Vocabulary,
 };
 use crate::arch::family::Key::{Count, Derived, Real};
-use crate::arch::family::{Dialect, Family, Rope};
+use crate::arch::family::{Family, Rope};
 use crate::arch::keys::{KeyReader, KeyWriter};
-use crate::arch::losses::Losses;
 use crate::arch::row::{Need, Row, only, row};
 use crate::arch::window::SLIDING;
 use crate::error::Result;
-use crate::model::{Array, Model, Value};
+use crate::model::{Array, Losses, Model, Value};
+use crate::tokenizer::Capability;
 
 const GLOBAL_HEAD_SIZE: &str = "global_head_dim";
 const GLOBAL_HEADS: &str = "num_global_key_value_heads";
@@ -155,7 +155,19 @@ pub(super) const GEMMA4: Family = Family {
     ],
     fixed: &[GEMMA_GELU, ("use_bidirectional_attention", r#"[null, false, "vision"]"#)],
     rope: Rope::Proportional,
-    dialect: Dialect::Gemma4,
+    tokenizer: &[
+        Capability::PiecesByMerges,
+        Capability::SuppressedTokens,
+        Capability::VisibleTokens(&[
+            "<|channel>",
+            "<channel|>",
+            "<|tool_call>",
+            "<tool_call|>",
+            "<|tool_response>",
+            "<tool_response|>",
+            "<|\"|>",
+        ]),
+    ],
     assumed: r#"{"hidden_size_per_layer_input": 0}"#,
     complete,
     write,

@@ -6,11 +6,11 @@ use crate::arch::dim::Dim::HeadSize;
 use crate::arch::family::Key::{Derived, Real};
 use crate::arch::family::{Family, Rope, Window};
 use crate::arch::keys::{KeyReader, KeyWriter};
-use crate::arch::losses::Losses;
 use crate::arch::rope;
 use crate::arch::row::{Change, Row};
 use crate::error::Result;
-use crate::model::{Array, Model, Value};
+use crate::model::{Array, Losses, Model, Value};
+use crate::tokenizer::Capability;
 
 const LLAMA_ATTENTION: &[Row] = &[
     Q.change(Change::Rotary).bias_if("attention_bias"),
@@ -112,7 +112,7 @@ pub(super) const GRANITE: Family = Family {
             Real("logit_scale", "logits_scaling"),
         ],
     ],
-    pre_tokenizer: Some("refact"),
+    tokenizer: &[Capability::PreTokenizerName("refact")],
     read: read_granite,
     ..LLAMA
 };

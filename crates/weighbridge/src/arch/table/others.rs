@@ -6,8 +6,9 @@ use crate::arch::dim::Dim::{
     Rotary, TokenTypes, Vocabulary,
 };
 use crate::arch::family::Key::{Constant, Count, Derived, Real, Text};
-use crate::arch::family::{Dialect, Family, Head, Rope, Window};
+use crate::arch::family::{Family, Head, Rope, Window};
 use crate::arch::row::{Change, Row, row};
+use crate::tokenizer::Capability;
 
 pub(super) const PHI3: Family = Family {
     name: "phi3",
@@ -35,7 +36,7 @@ pub(super) const PHI3: Family = Family {
     ],
     rope: Rope::Phi3,
     window: Window::Recorded,
-    dialect: Dialect::Phi3,
+    tokenizer: &[Capability::VerbatimAddedTokens],
     ..DECODER
 };
 

@@ -8,11 +8,10 @@ use crate::arch::family::Key::{Count, Derived};
 use crate::arch::family::{Drafts, Family, Key, Rope};
 use crate::arch::heads::{LINEAR_HEAD_SIZE, LINEAR_KEY_HEADS, LINEAR_VALUE_HEADS};
 use crate::arch::keys::{KeyReader, KeyWriter};
-use crate::arch::losses::Losses;
 use crate::arch::row::Change::{PlusOne, Tiled};
 use crate::arch::row::{Row, Tiling, only, row};
 use crate::error::Result;
-use crate::model::{Array, Model, Value};
+use crate::model::{Array, Losses, Model, Value};
 
 const LINEAR: &str = "linear_attention";
 const INTERVAL: &str = "full_attention_interval";

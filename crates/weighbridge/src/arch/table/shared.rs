@@ -4,7 +4,7 @@ use crate::arch::dim::Dim::{
     ExpertFeedForward, Experts, FeedForward, HeadSize, Hidden, KeyValue, Query, Rotary, Vocabulary,
 };
 use crate::arch::family::Key::{Count, Derived, Real};
-use crate::arch::family::{Dialect, Drafts, Family, Head, Key, Rope, Window};
+use crate::arch::family::{Drafts, Family, Head, Key, Rope, Window};
 use crate::arch::row::{Change, Row, row};
 
 pub(super) const EMBEDDINGS: Row = row("embed_tokens", "token_embd", &[Vocabulary, Hidden]);
@@ -95,8 +95,7 @@ pub(super) const DECODER: Family = Family {
     window: Window::None,
     query_scale_exception: None,
     drafts: Drafts::None,
-    dialect: Dialect::Plain,
-    pre_tokenizer: None,
+    tokenizer: &[],
     wrapper: None,
     has_mark: |_| Ok(false),
     assumed: "{}",

@@ -2,9 +2,8 @@
 
 use serde_json::Value as Json;
 
-use crate::arch::config::Settings;
 use crate::error::{Error, Result};
-use crate::model::{Array, Metadata, Model, Notes, SideFile};
+use crate::model::{Array, Metadata, Model, Notes, Settings, SideFile};
 
 const KEY: &str = "tokenizer.chat_template";
 const FILE: &str = "chat_template.jinja";

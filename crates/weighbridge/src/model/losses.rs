@@ -5,24 +5,24 @@ use crate::model::Notes;
 
 /// What a mapping had to give up, gathered so that all of it is reported at once.
 #[derive(Default)]
-pub(super) struct Losses {
+pub(crate) struct Losses {
     lost: Vec<(&'static str, String)>,
     pub notes: Notes,
 }
 
 impl Losses {
     /// `setting` is in effect and GGUF cannot express it. `effect` says what happens instead.
-    pub(super) fn lose(&mut self, setting: &'static str, effect: impl Into<String>) {
+    pub(crate) fn lose(&mut self, setting: &'static str, effect: impl Into<String>) {
         self.lost.push((setting, effect.into()));
     }
 
     /// GGUF has a key for `setting`, but llama.cpp may not act on it.
-    pub(super) fn unheeded(&mut self, setting: &str) {
+    pub(crate) fn unheeded(&mut self, setting: &str) {
         self.notes.push(format!("{setting} is recorded, but llama.cpp may run without it"));
     }
 
     /// Refuses every loss that is not `allowed`. The others join the notes.
-    pub(super) fn settle(mut self, allowed: &[String]) -> Result<Notes> {
+    pub(crate) fn settle(mut self, allowed: &[String]) -> Result<Notes> {
         let mut refused = Vec::new();
         for (setting, effect) in self.lost {
             if allowed.iter().any(|name| name == setting) {
@@ -31,7 +31,7 @@ impl Losses {
             }
             let error =
                 Error::refused("arch.loss", format!("GGUF cannot express {setting}: {effect}"));
-            refused.push(error.with_hint(format!("--allow-loss {setting} converts all the same")));
+            refused.push(error.with_option("to convert all the same", "allow_loss", setting));
         }
         Error::all(refused, "settings would be lost")?;
         Ok(self.notes)

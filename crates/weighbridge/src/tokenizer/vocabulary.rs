@@ -4,9 +4,8 @@ use std::borrow::Cow;
 
 use super::definition::{Added, Kind};
 use super::{ADDED_SCORE, SCORES, SPACE, TOKENS, TYPES};
-use crate::arch::losses::Losses;
 use crate::error::Result;
-use crate::model::{Array, Metadata, limits};
+use crate::model::{Array, Losses, Metadata, abridged, limits};
 
 const UNUSED_SCORE: f32 = -10_000.0;
 
@@ -98,7 +97,7 @@ impl<'a> Vocabulary<'a> {
         }
         if !self.excess_added.is_empty() {
             let names: Vec<_> = self.excess_added.iter().map(String::as_str).collect();
-            let names = crate::arch::abridged(&names, "tokens");
+            let names = abridged(&names, "tokens");
             losses.notes.push(format!("left out added tokens without an embedding: {names}"));
         }
     }

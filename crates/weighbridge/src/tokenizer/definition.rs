@@ -11,9 +11,8 @@ use serde_json::{Value as Json, json};
 
 use super::vocabulary::{TokenType, Vocabulary};
 use super::{DEFINITION, special, splitter};
-use crate::arch::config::Settings;
 use crate::error::{Error, Result};
-use crate::model::{Array, Model, SideFile};
+use crate::model::{Array, Model, Settings, SideFile};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Kind {

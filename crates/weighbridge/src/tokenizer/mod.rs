@@ -17,14 +17,10 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use serde_json::Value as Json;
 
 use self::definition::{Added, Definition, Kind, Merges};
-pub(super) use self::rebuild::read;
+pub(crate) use self::rebuild::read;
 use self::vocabulary::{TokenType, Vocabulary};
-use super::config::{Config, Settings};
-use super::dim::Dim;
-use super::family::Dialect;
-use super::losses::Losses;
 use crate::error::{Error, ErrorKind, Result};
-use crate::model::{Array, Metadata, Model, SideFile, Value};
+use crate::model::{Array, Losses, Metadata, Model, Settings, SideFile, Value};
 
 const DEFINITION: &str = "tokenizer.json";
 const SETTINGS: &str = "tokenizer_config.json";
@@ -39,7 +35,7 @@ const MERGES: &str = "tokenizer.ggml.merges";
 const SPACE_PREFIX: &str = "tokenizer.ggml.add_space_prefix";
 const PREPEND_SCHEME: &str = "tokenizer.ggml.metaspace.prepend_scheme";
 const CLEAN_SPACES: &str = "tokenizer.ggml.clean_spaces";
-pub(super) const SUPPRESSED: &str = "tokenizer.ggml.suppress_tokens";
+pub(crate) const SUPPRESSED: &str = "tokenizer.ggml.suppress_tokens";
 const NFC: &str = "tokenizer.ggml.normalizer.nfc";
 const LOWERCASE: &str = "tokenizer.ggml.normalizer.lowercase";
 const STRIP_ACCENTS: &str = "tokenizer.ggml.normalizer.strip_accents";
@@ -48,17 +44,55 @@ const STRIP_ACCENTS: &str = "tokenizer.ggml.normalizer.strip_accents";
 const SPACE: &str = "\u{2581}";
 /// The score that the reference converter gives added tokens.
 const ADDED_SCORE: f32 = -1000.0;
-/// Gemma 4's special tokens that llama.cpp's chat parser must see, so that none may be hidden as a
-/// control token.
-const SHOWN_TOKENS: [&str; 7] = [
-    "<|channel>",
-    "<channel|>",
-    "<|tool_call>",
-    "<tool_call|>",
-    "<|tool_response>",
-    "<tool_response|>",
-    "<|\"|>",
-];
+
+/// A way in which a family's tokenizer differs from what its files alone would give.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Capability {
+    /// SentencePiece puts no space before the text, whatever the files say.
+    NoSpacePrefix,
+    /// Added tokens are taken as they are, from `tokenizer.json` too.
+    VerbatimAddedTokens,
+    /// BPE with byte fallback keeps its merges, and every text gets the start token.
+    PiecesByMerges,
+    /// The `suppress_tokens` of `generation_config.json` are written.
+    SuppressedTokens,
+    /// Special tokens that llama.cpp's chat parser must see, so none may become a control token.
+    VisibleTokens(&'static [&'static str]),
+    /// A role, as GGUF spells it, and the token that has it unless the files name another.
+    Role(&'static str, &'static str),
+    /// The `tokenizer.ggml.pre` to write, of those that split text as the tokenizer does.
+    PreTokenizerName(&'static str),
+}
+
+/// The model that a tokenizer is written for.
+pub(crate) struct Target<'a> {
+    /// The number of embedding rows.
+    pub rows: u64,
+    /// Its `config.json`, for the ids of special tokens.
+    pub config: &'a Settings,
+    pub capabilities: &'a [Capability],
+    /// The caller's `tokenizer.ggml.pre`, in place of the name that the structure gives.
+    pub pre_tokenizer: Option<&'a str>,
+}
+
+impl Target<'_> {
+    fn has(&self, capability: Capability) -> bool {
+        self.capabilities.contains(&capability)
+    }
+
+    fn usual_pre_tokenizer(&self) -> Option<&'static str> {
+        self.capabilities.iter().find_map(|capability| match capability {
+            Capability::PreTokenizerName(name) => Some(*name),
+            _ => None,
+        })
+    }
+
+    fn shows(&self, token: &str) -> bool {
+        self.capabilities.iter().any(
+            |capability| matches!(capability, Capability::VisibleTokens(all) if all.contains(&token)),
+        )
+    }
+}
 
 /// Whether a side file is part of a tokenizer.
 pub(crate) fn is_file(name: &str) -> bool {
@@ -69,15 +103,14 @@ pub(crate) fn is_file(name: &str) -> bool {
         || others.contains(&name)
 }
 
-/// Writes every `tokenizer.*` key. `pre` overrides the name of the pre-tokenizer.
-pub(super) fn write(
+/// Writes every `tokenizer.*` key.
+pub(crate) fn write(
     model: &Model,
-    config: &Config,
-    pre: Option<&str>,
+    target: &Target,
     metadata: &mut Metadata,
     losses: &mut Losses,
 ) -> Result<()> {
-    let settings = Settings::read(model, SETTINGS)?;
+    let (settings, pre) = (Settings::read(model, SETTINGS)?, target.pre_tokenizer);
     let text = model.side_file(DEFINITION).map(SideFile::text).transpose()?;
     let pieces = model.side_file(SENTENCEPIECE);
     let definition = match &text {
@@ -85,8 +118,8 @@ pub(super) fn write(
         None if pieces.is_some() => None,
         None => Some(Definition::from_older_files(model, &settings)?.ok_or_else(missing)?),
     };
-    let mut vocabulary = Vocabulary::new(config.dim(Dim::Vocabulary)?)?;
-    let files = Files { model, settings: &settings, definition: definition.as_ref() };
+    let mut vocabulary = Vocabulary::new(target.rows)?;
+    let files = Files { model, target, settings: &settings, definition: definition.as_ref() };
 
     let kind = definition.as_ref().map_or(Kind::Other, Definition::kind);
     let (kind, usual_pre, space_prefix) = match (&definition, kind, pieces) {
@@ -95,7 +128,7 @@ pub(super) fn write(
             files.added()?.for_each(|added| vocabulary.add(&added, true));
             let usual_pre = match (kind, pre) {
                 (Kind::ByteLevel, None) => {
-                    splitter::choose(definition, config.family.pre_tokenizer, &mut losses.notes)?
+                    splitter::choose(definition, target.usual_pre_tokenizer(), &mut losses.notes)?
                 }
                 // Unused for WordPiece; this is the reference converter's name for BERT's.
                 _ => "jina-v2-en",
@@ -103,13 +136,13 @@ pub(super) fn write(
             (kind, usual_pre, None)
         }
         (Some(definition), Kind::Pieces, _)
-            if config.family.dialect == Dialect::Gemma4 && !definition.has_space_prefix() =>
+            if target.has(Capability::PiecesByMerges) && !definition.has_space_prefix() =>
         {
             files.fill_for_merging(definition, &mut vocabulary)?;
             (Kind::MergedPieces, "", Some(false))
         }
         (_, _, Some(file)) => {
-            let space_prefix = files.fill_from_pieces(file, config, &mut vocabulary, losses)?;
+            let space_prefix = files.fill_from_pieces(file, &mut vocabulary, losses)?;
             (Kind::Pieces, "default", Some(space_prefix))
         }
         (Some(definition), Kind::Pieces, None) => {
@@ -131,11 +164,11 @@ pub(super) fn write(
     if let (Some(definition), Kind::ByteLevel | Kind::MergedPieces) = (&definition, kind) {
         metadata.set(MERGES, definition.model.merges.to_array());
     }
-    special::write(&files, config, kind, &vocabulary, metadata, losses)?;
+    special::write(&files, kind, &vocabulary, metadata, losses)?;
     template::write(model, &settings, metadata, &mut losses.notes)?;
-    let is_gemma = kind == Kind::MergedPieces
-        || (kind == Kind::Pieces && config.family.dialect == Dialect::Gemma);
-    let stated = if is_gemma { Some(false) } else { settings.flag("add_prefix_space") };
+    let never_spaces = kind == Kind::MergedPieces
+        || (kind == Kind::Pieces && target.has(Capability::NoSpacePrefix));
+    let stated = if never_spaces { Some(false) } else { settings.flag("add_prefix_space") };
     set_flag(metadata, SPACE_PREFIX, stated.or(space_prefix));
     set_flag(metadata, CLEAN_SPACES, settings.flag("clean_up_tokenization_spaces"));
     if let Some(definition) = &definition {
@@ -150,7 +183,7 @@ fn set_flag(metadata: &mut Metadata, key: &str, flag: Option<bool>) {
     }
 }
 
-pub(super) fn missing() -> Error {
+pub(crate) fn missing() -> Error {
     Error::new(ErrorKind::NotFound, "there is no tokenizer.json, tokenizer.model or vocab file")
         .with_rule("tokenizer.missing")
         .with_hint("name a folder that has the tokenizer with --tokenizer, or use --raw")
@@ -159,6 +192,7 @@ pub(super) fn missing() -> Error {
 /// The tokenizer's files, the two that are always wanted already parsed.
 struct Files<'a> {
     model: &'a Model,
+    target: &'a Target<'a>,
     settings: &'a Settings,
     definition: Option<&'a Definition<'a>>,
 }
@@ -203,7 +237,6 @@ impl Files<'_> {
     fn fill_from_pieces(
         &self,
         file: &SideFile,
-        config: &Config,
         vocabulary: &mut Vocabulary,
         losses: &mut Losses,
     ) -> Result<bool> {
@@ -221,7 +254,7 @@ impl Files<'_> {
         for (id, piece) in pieces.pieces.into_iter().enumerate() {
             vocabulary.put(id, piece.text.to_owned().into(), piece.kind, piece.score);
         }
-        let tidies = config.family.dialect != Dialect::Phi3;
+        let tidies = !self.target.has(Capability::VerbatimAddedTokens);
         self.added_by_settings()?.iter().for_each(|added| vocabulary.add(added, tidies));
         for added in self.added_by_definition() {
             // Folders saved by transformers 5 list their added tokens nowhere else.
@@ -262,7 +295,7 @@ impl Files<'_> {
             vocabulary.put(*id as usize, (**text).into(), piece_type(text), ADDED_SCORE);
         }
         for added in self.added()? {
-            let is_shown = SHOWN_TOKENS.contains(&added.content.as_str());
+            let is_shown = self.target.shows(&added.content);
             // Tidying would respell a token that merges lead to.
             vocabulary.add(&Added { special: added.special.filter(|_| !is_shown), ..added }, false);
         }
@@ -309,7 +342,7 @@ fn write_normalizer(
 
 /// `label` as a `general.name` that llama.cpp loads. A name that mentions Phi-3 makes it look up
 /// some tokens, and fail if one is missing.
-pub(super) fn loadable_name(label: &str, metadata: &Metadata) -> String {
+pub(crate) fn loadable_name(label: &str, metadata: &Metadata) -> String {
     let lower = label.to_ascii_lowercase();
     let mentions = lower.match_indices("phi").map(|(at, word)| at + word.len());
     let mentions: Vec<_> = mentions

@@ -2,14 +2,11 @@
 
 use serde_json::Value as Json;
 
-use super::Files;
 use super::definition::{Kind, steps};
 use super::vocabulary::Vocabulary;
-use crate::arch::config::{Config, Settings};
-use crate::arch::family::Dialect;
-use crate::arch::losses::Losses;
+use super::{Capability, Files};
 use crate::error::Result;
-use crate::model::{Array, Metadata, Model};
+use crate::model::{Array, Losses, Metadata, Model, Settings};
 
 /// A role as transformers abbreviates it, as GGUF spells it (misspelling included), and BERT's
 /// token for it.
@@ -20,14 +17,6 @@ pub(super) const ROLES: [(&str, &str, &str); 6] = [
     ("sep", "seperator", "[SEP]"),
     ("pad", "padding", "[PAD]"),
     ("mask", "mask", "[MASK]"),
-];
-
-/// The roles of GLM's tokens, as GGUF spells them. A turn ends where the next speaker's starts.
-const GLM_ROLES: [(&str, &str); 4] = [
-    ("bos", "[gMASK]"),
-    ("eot", "<|user|>"),
-    ("unknown", "<|endoftext|>"),
-    ("eom", "<|observation|>"),
 ];
 
 pub(super) fn id_key(role: &str) -> String {
@@ -102,7 +91,6 @@ impl<'a> Frame<'a> {
 
 pub(super) fn write(
     files: &Files,
-    config: &Config,
     kind: Kind,
     vocabulary: &Vocabulary,
     metadata: &mut Metadata,
@@ -115,7 +103,7 @@ pub(super) fn write(
     let by_name = |name: Option<&str>| vocabulary.id_of(name?);
     // Of a list of ids, the first is the model's usual one.
     let by_config = |role: &str| {
-        let id = config.settings.get(&format!("{role}_token_id"))?;
+        let id = files.target.config.get(&format!("{role}_token_id"))?;
         let id = id.get(0).unwrap_or(id).as_u64()?;
         (id < vocabulary.len() as u64).then_some(id as u32)
     };
@@ -139,13 +127,14 @@ pub(super) fn write(
             metadata.set(&id_key("eot"), stated);
         }
     }
-    for (role, token) in GLM_ROLES.into_iter().filter(|_| config.family.dialect == Dialect::Glm) {
+    for capability in files.target.capabilities {
+        let Capability::Role(role, token) = capability else { continue };
         if let (None, Some(id)) = (metadata.get(&id_key(role)), vocabulary.id_of(token)) {
             metadata.set(&id_key(role), id);
         }
     }
 
-    if config.family.dialect == Dialect::Gemma4 {
+    if files.target.has(Capability::SuppressedTokens) {
         write_suppressed(files.model, metadata);
     }
 

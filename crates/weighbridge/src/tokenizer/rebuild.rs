@@ -13,10 +13,8 @@ use super::{
     CLEAN_SPACES, DEFINITION, LOWERCASE, MERGES, MODEL, NFC, PRE, PREPEND_SCHEME, SCORES, SETTINGS,
     SPACE, SPACE_PREFIX, STRIP_ACCENTS, TOKENS, TYPES, splitter, template,
 };
-use crate::arch::config::{Config, Settings};
-use crate::arch::json_file;
 use crate::error::{Error, Result};
-use crate::model::{Array, Metadata, Notes, SideFile, Value};
+use crate::model::{Array, Metadata, Notes, Settings, SideFile, Value, json_file};
 
 struct Token<'a> {
     id: u32,
@@ -50,7 +48,7 @@ fn as_map<S: serde::Serializer>(tokens: &&[Token], serializer: S) -> Result<S::O
 pub(crate) fn read(
     metadata: &Metadata,
     pre: Option<&str>,
-    config: &mut Config,
+    config: &mut Settings,
     notes: &mut Notes,
 ) -> Result<Vec<SideFile>> {
     let name = metadata.string(MODEL).filter(|name| !["none", "no_vocab"].contains(name));
@@ -110,7 +108,7 @@ fn settings(
     metadata: &Metadata,
     kind: Kind,
     tokens: &mut [Token],
-    config: &mut Config,
+    config: &mut Settings,
 ) -> Settings {
     let mut settings = Settings::default();
     // This class takes tokenizer.json as it is; the others replace parts of it.
@@ -123,7 +121,7 @@ fn settings(
             None => role == "unk" && token.kind == TokenType::Unknown,
         });
         if ["bos", "eos", "pad"].contains(&role) {
-            config.settings.set(&format!("{role}_token_id"), token.as_ref().map(|token| token.id));
+            config.set(&format!("{role}_token_id"), token.as_ref().map(|token| token.id));
         }
         let Some(token) = token else { continue };
         if token.kind == TokenType::Normal {
@@ -138,7 +136,7 @@ fn settings(
     }
     let turn_ends = ["eos", "eot", "eom"].map(|role| metadata.unsigned(&id_key(role)));
     if turn_ends[0].is_some() && turn_ends[1..].iter().any(Option::is_some) {
-        config.settings.set("eos_token_id", Vec::from_iter(turn_ends.into_iter().flatten()));
+        config.set("eos_token_id", Vec::from_iter(turn_ends.into_iter().flatten()));
     }
     // Published folders name this class, which spaces the start of a text in its own way.
     let has_prefix = metadata.get(SPACE_PREFIX).and_then(Value::as_bool) != Some(false);
@@ -148,7 +146,7 @@ fn settings(
     }
     let cleans = metadata.get(CLEAN_SPACES).and_then(Value::as_bool);
     settings.set("clean_up_tokenization_spaces", cleans.unwrap_or(false));
-    settings.set("model_max_length", config.settings.get("max_position_embeddings").cloned());
+    settings.set("model_max_length", config.get("max_position_embeddings").cloned());
     if kind == Kind::WordPiece {
         let inputs = ["input_ids", "token_type_ids", "attention_mask"];
         settings.set("model_input_names", inputs.as_slice());
