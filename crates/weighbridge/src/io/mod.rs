@@ -8,6 +8,7 @@ mod reader;
 pub(crate) mod remote;
 mod scratch;
 mod source;
+mod text;
 mod view;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -16,6 +17,7 @@ pub(crate) use reader::Reader;
 pub(crate) use scratch::{Scratch, zeroed};
 pub use source::ByteSource;
 pub(crate) use source::{Source, metadata};
+pub(crate) use text::decode_text;
 pub use view::View;
 
 /// Locks `mutex` even if a thread panicked with it: that panic surfaces where the thread is joined.

@@ -40,6 +40,8 @@ limits! {
     PICKLE_NESTING = 64, "levels", "containers within containers in a pickle", "pickle.depth";
     /// The largest real tokenizer files are some 40 MB.
     SIDE_FILE = 256 << 20, BYTES, "a side file or an index", "side_file.size";
+    /// Some two million values. The largest real indexes and vocabularies have 300 thousand.
+    JSON_TREE = 256 << 20, BYTES, "a JSON file's values in memory", "side_file.json_size";
     /// GGUF cannot count more.
     SHARDS = 65_535, "files", "a split model", "open.shard_count";
     /// The largest real vocabularies have some 260 thousand tokens.

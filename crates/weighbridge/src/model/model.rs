@@ -64,11 +64,16 @@ impl Model {
     /// The architecture that the model claims, by its keys or its `config.json`.
     pub fn architecture(&self) -> Option<String> {
         let configured = || {
-            let config: serde_json::Value = self.side_file("config.json")?.json().ok()?;
+            let config = self.config().ok()??;
             let name = config["model_type"].as_str().or(config["architectures"][0].as_str());
             name.map(str::to_owned)
         };
         self.metadata.string("general.architecture").map(str::to_owned).or_else(configured)
+    }
+
+    /// Its `config.json`, if it has one.
+    pub(crate) fn config(&self) -> Result<Option<serde_json::Value>> {
+        self.side_file(SideFile::CONFIG).map(SideFile::json).transpose()
     }
 
     /// Adds a tensor at the end. Its name must be new.
@@ -100,6 +105,11 @@ impl Model {
     /// The side file called `name`, such as `config.json`.
     pub(crate) fn side_file(&self, name: &str) -> Option<&SideFile> {
         self.side_files.iter().find(|file| file.name == name)
+    }
+
+    /// The side file called `name`, or else the file of that name beside weights that were named.
+    pub(crate) fn side_file_or_neighbour(&self, name: &str) -> Option<&SideFile> {
+        self.side_files.iter().chain(&self.provenance.neighbours).find(|file| file.name == name)
     }
 
     /// Which of `sources` holds `tensor`, unless it is computed or comes from elsewhere.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Format, Name, Part};
+use super::{Format, Model, Name, Part, SideFile};
 use crate::io::Source;
 
 /// What is known of a model's files. Edits of the model leave it as it is.
@@ -10,6 +10,13 @@ use crate::io::Source;
 pub(crate) struct Provenance {
     /// The files and folders beside it that are neither weights nor side files.
     pub(crate) strays: Vec<String>,
+    /// If one weights file was named, the side files beside it. They are no part of the model, so
+    /// no copy has them, but they say what its tensors mean.
+    pub(crate) neighbours: Vec<SideFile>,
+    /// What its weights are called as one file, such as `adapter_model.safetensors`.
+    pub(crate) weights_name: Option<String>,
+    /// The PEFT adapter in its folder, which transformers applies when it loads that folder.
+    pub(crate) adapter: Option<Arc<Model>>,
     pub(crate) format: Option<Format>,
     /// The weight files that it was read from, the root or first part first.
     pub(crate) sources: Vec<Source>,

@@ -1,15 +1,21 @@
 //! Files that belong to a model and are not weights: its config, tokenizer and templates.
 
 use std::borrow::Cow;
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
 
 use serde::de::DeserializeOwned;
 
-use super::{Part, Type, limits};
+use super::{Fill, Part, Type, limits};
 use crate::error::{Error, ErrorKind, Result};
-use crate::io::Source;
+use crate::io::{Source, decode_text};
 
 const EXTENSIONS: [&str; 11] =
     ["json", "txt", "model", "tiktoken", "bpe", "spm", "jinja", "md", "py", "yaml", "yml"];
+
+/// What Python writes for the floats that JSON lacks.
+const NON_FINITE: [&str; 3] = ["NaN", "Infinity", "-Infinity"];
 
 /// A file beside the weights, such as `config.json`. It is read only when asked for.
 #[derive(Clone, Debug)]
@@ -20,6 +26,8 @@ pub struct SideFile {
 }
 
 impl SideFile {
+    pub(crate) const CONFIG: &str = "config.json";
+
     /// Its path within the model's folder.
     pub fn name(&self) -> &str {
         &self.name
@@ -60,34 +68,38 @@ impl SideFile {
         Self { name: name.to_owned(), data: Part::inline(Type::U8, bytes.into()) }
     }
 
-    /// Its text, from UTF-8 or, after a byte order mark, UTF-16. Line ends become `\n`, as they do
-    /// in the Python tools that these files are written for.
+    /// A file that is there but cannot be had. Whatever needs its bytes fails with `error`.
+    pub(crate) fn unreadable(name: &str, error: Error) -> Self {
+        struct Unreadable(Error);
+        impl Fill for Unreadable {
+            fn fill(&self, _offset: u64, _out: &mut [u8]) -> Result<()> {
+                Err(self.0.restated())
+            }
+        }
+        Self { name: name.to_owned(), data: Part::computed(Type::U8, 1, Unreadable(error)) }
+    }
+
+    /// A file of `value`, indented, with the non-finite floats of [`Self::json`] as they were.
+    pub(crate) fn of_json(name: &str, value: &serde_json::Value) -> Self {
+        let bare = |text: String, word| text.replace(&format!("\"float({word})\""), word);
+        Self::inline(name, NON_FINITE.into_iter().fold(format!("{value:#}\n"), bare))
+    }
+
+    /// Its text. Line ends become `\n`, as they do in the Python tools that these files are
+    /// written for.
     pub(crate) fn text(&self) -> Result<String> {
-        let bytes = self.read()?;
-        let (encoding, mark) =
-            encoding_rs::Encoding::for_bom(&bytes).unwrap_or((encoding_rs::UTF_8, 0));
-        let text = encoding.decode_without_bom_handling_and_without_replacement(&bytes[mark..]);
-        // UTF-32, and UTF-16 without its mark, can decode without an error, but begin with a NUL.
-        let text = text.filter(|text| !text.chars().take(2).any(|c| c == '\0'));
-        let text = text.ok_or_else(|| {
-            Error::malformed("side_file.encoding", format!("this is not {} text", encoding.name()))
-                .with_hint("save the file as UTF-8")
-                .in_file(&self.name)
-        })?;
+        let text = decode_text(&self.read()?).map_err(|error| error.in_file(&self.name))?;
         if let Some(pointer) = Self::lfs_pointer(&text) {
             return Err(pointer.in_file(&self.name));
         }
-        Ok(if text.contains('\r') {
-            text.replace("\r\n", "\n").replace('\r', "\n")
-        } else {
-            text.into()
-        })
+        Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text })
     }
 
-    /// Its JSON. The bare `NaN` and `Infinity` that Python writes read as strings.
+    /// Its JSON. Python's bare `NaN` and `Infinity` read as strings, such as `"float(NaN)"`: as
+    /// `null` they would pass for a setting that is absent.
     pub(crate) fn json<T: DeserializeOwned>(&self) -> Result<T> {
         let text = self.text()?;
-        let text = quote_non_finite(&text);
+        let text = checked_json(&text).map_err(|error| error.in_file(&self.name))?;
         serde_json::from_str(&text)
             .map_err(|error| Self::bad_json(&text, &error).in_file(&self.name))
     }
@@ -117,27 +129,44 @@ impl SideFile {
     }
 }
 
-fn quote_non_finite(json: &str) -> Cow<'_, str> {
-    let bytes = json.as_bytes();
+/// Reads a text file, or a pipe, as side files are read: UTF-8 or, after a byte order mark, UTF-16,
+/// and at most 256 MiB. Line ends stay as they are.
+pub fn read_text(path: impl AsRef<Path>) -> Result<String> {
+    let read = || {
+        let mut bytes = Vec::new();
+        File::open(&path)?.take(limits::SIDE_FILE.most + 1).read_to_end(&mut bytes)?;
+        limits::SIDE_FILE.check(bytes.len() as u64)?;
+        decode_text(&bytes)
+    };
+    read().map_err(|error| error.in_file(path.as_ref().display()))
+}
+
+/// `json` with its non-finite floats quoted, unless its tree would take too much memory.
+fn checked_json(json: &str) -> Result<Cow<'_, str>> {
+    const BYTES_OF_A_VALUE: u64 = 128;
+    const BYTES_OF_A_CONTAINER: u64 = 512;
     let mut quoted = String::new();
-    let (mut at, mut copied, mut in_string) = (0, 0, false);
-    while let Some(&byte) = bytes.get(at) {
+    let (mut at, mut copied, mut in_string, mut memory) = (0, 0, false, 0);
+    while let Some(&byte) = json.as_bytes().get(at) {
         match byte {
             b'"' => in_string = !in_string,
             b'\\' if in_string => at += 1,
-            b'N' | b'I' | b'-' if !in_string => {
-                let words = ["NaN", "Infinity", "-Infinity"];
-                if let Some(word) = words.iter().find(|word| json[at..].starts_with(**word)) {
-                    quoted.extend([&json[copied..at], "\"", word, "\""]);
+            _ if in_string => {}
+            b',' => memory += BYTES_OF_A_VALUE,
+            b'[' | b'{' => memory += BYTES_OF_A_CONTAINER,
+            b'N' | b'I' | b'-' => {
+                if let Some(word) = NON_FINITE.iter().find(|word| json[at..].starts_with(**word)) {
+                    quoted.extend([&json[copied..at], "\"float(", word, ")\""]);
                     copied = at + word.len();
                     at = copied - 1;
                 }
             }
             _ => {}
         }
+        limits::JSON_TREE.check(memory + quoted.len() as u64)?;
         at += 1;
     }
-    if copied == 0 { json.into() } else { (quoted + &json[copied..]).into() }
+    Ok(if copied == 0 { json.into() } else { (quoted + &json[copied..]).into() })
 }
 
 #[cfg(test)]
@@ -147,7 +176,7 @@ mod tests {
     #[test]
     fn json_reads_the_same_however_it_was_saved() {
         let text = "{\"a\": \"é NaN \\\" Infinity\",\n \"b\": [NaN, -Infinity, -1]}\n";
-        let expected = serde_json::json!({"a": "é NaN \" Infinity", "b": ["NaN", "-Infinity", -1]});
+        let expected = serde_json::json!({"a": "é NaN \" Infinity", "b": ["float(NaN)", "float(-Infinity)", -1]});
         let marked = format!("\u{feff}{text}");
         let saved: [Vec<u8>; 5] = [
             text.into(),

@@ -27,19 +27,38 @@ const USUAL_NAMES: [&str; 5] = [
     "adapter_model.bin",
 ];
 
+const ADAPTER_CONFIG: &str = "adapter_config.json";
+const ADAPTER_WEIGHTS: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];
+/// One of these beside a named file says what its tensors mean.
+const CONFIGS: [&str; 5] = [
+    SideFile::CONFIG,
+    ADAPTER_CONFIG,
+    "hf_quant_config.json",
+    "quant_config.json",
+    "quantize_config.json",
+];
+
 /// Git LFS allows its pointers no more.
 const LARGEST_POINTER: u64 = 1024;
 
 /// The model in a folder, with its side files.
 pub(super) fn read(listing: &dyn Listing) -> Result<Model> {
     let names = listing.names()?;
-    let (mut model, used) = match checkpoint::read(listing, &names)? {
+    let (mut model, mut used) = match checkpoint::read(listing, &names)? {
         Some(checkpoint) => checkpoint,
         None => choose_weights(listing, &names)
             .map_err(|error| error.in_file(listing))
             .and_then(|start| read_weights(listing, &start))
             .map_err(|error| with_all_pointers(error, listing, &names))?,
     };
+    let has = |wanted: &str| names.iter().any(|name| name == wanted);
+    let adapter = ADAPTER_WEIGHTS.into_iter().find(|name| has(name) && has(ADAPTER_CONFIG));
+    if let Some(weights) = adapter.filter(|weights| !used.iter().any(|name| name == weights)) {
+        let (mut adapter, _) = read_weights(listing, weights)?;
+        adapter.side_files = side_files(listing, &[ADAPTER_CONFIG.into()])?;
+        model.provenance.adapter = Some(adapter.into());
+        used.extend([weights, ADAPTER_CONFIG].map(String::from));
+    }
     let is_weights = |name: &str| {
         format::by_extension(name).is_some() || OTHER_WEIGHTS.contains(&extension(name))
     };
@@ -57,7 +76,8 @@ pub(super) fn read(listing: &dyn Listing) -> Result<Model> {
     // A GGUF has its config and tokenizer inside.
     if model.provenance.format != Some(Format::GGUF) {
         let unused = Vec::from_iter(names.into_iter().filter(|name| !used.contains(name)));
-        add_side_files(&mut model, listing, &unused)?;
+        model.side_files.extend(side_files(listing, &unused)?);
+        model.provenance.label = listing.label();
         let is_stray = |name: &&String| {
             !(is_weights(name) || SideFile::is_side_file(name) || name.ends_with(index::SUFFIX))
         };
@@ -72,17 +92,42 @@ pub(super) fn read(listing: &dyn Listing) -> Result<Model> {
 pub(super) fn read_named(listing: &dyn Listing, name: &str) -> Result<Model> {
     let (mut model, _) = read_weights(listing, name)?;
     let is_set = name.ends_with(index::SUFFIX) || Numbered::parse(name).is_some();
-    if is_set && matches!(model.provenance.format, Some(Format::SAFETENSORS | Format::PYTORCH)) {
-        let names = listing.names()?;
-        if names.iter().any(|name| name == "config.json") {
-            add_side_files(&mut model, listing, &names)?;
+    if !matches!(model.provenance.format, Some(Format::SAFETENSORS | Format::PYTORCH)) {
+        return Ok(model);
+    }
+    let beside = listing.names().and_then(|names| {
+        let is_described = names.iter().any(|name| CONFIGS.contains(&name.as_str()));
+        side_files(listing, if is_described { &names } else { &[] })
+    });
+    let beside = match beside {
+        // A plain copy of one file needs none of them.
+        Err(error) if !is_set && error.kind() != ErrorKind::Cancelled => {
+            vec![SideFile::unreadable(SideFile::CONFIG, error)]
         }
+        beside => beside?,
+    };
+    model.provenance.label = listing.label().filter(|_| !beside.is_empty());
+    match is_set {
+        true => model.side_files.extend(beside),
+        false => model.provenance.neighbours = beside,
     }
     Ok(model)
 }
 
 /// The model that starts from `name`, and the files that it takes.
 fn read_weights(listing: &dyn Listing, name: &str) -> Result<(Model, Vec<String>)> {
+    let (mut model, files) = read_files(listing, name)?;
+    model.provenance.weights_name = Some(single_name(name));
+    Ok((model, files))
+}
+
+/// What the weights that `name` is a shard or the index of would be called as one file.
+fn single_name(name: &str) -> String {
+    let unindexed = name.strip_suffix(index::SUFFIX).unwrap_or(name);
+    Numbered::parse(name).map_or(unindexed.to_owned(), Numbered::single)
+}
+
+fn read_files(listing: &dyn Listing, name: &str) -> Result<(Model, Vec<String>)> {
     if name.ends_with(index::SUFFIX) {
         return shards::read_indexed(listing, name);
     }
@@ -118,14 +163,17 @@ fn choose_weights(listing: &dyn Listing, names: &[String]) -> Result<String> {
     let mut models = BTreeMap::new();
     for name in names.iter().filter(|name| !name.contains('/')) {
         let set = Numbered::parse(name);
-        let unindexed = name.strip_suffix(index::SUFFIX).unwrap_or(name);
-        let single = set.map_or(unindexed.to_owned(), Numbered::single);
+        let single = single_name(name);
         if format::by_extension(&single).is_some() {
             let start = models.entry(single).or_insert(name);
             if set.is_none() {
                 *start = name;
             }
         }
+    }
+    // Beside full weights, an adapter is applied to them.
+    if has(SideFile::CONFIG) && models.contains_key("pytorch_model.bin") {
+        models.retain(|name, _| !ADAPTER_WEIGHTS.contains(&name.as_str()));
     }
     let is_last_resort = |name: &String| {
         format::by_extension(name).is_some_and(|row| LAST_RESORT.contains(&row.format()))
@@ -157,18 +205,17 @@ fn choose_weights(listing: &dyn Listing, names: &[String]) -> Result<String> {
     }
 }
 
-fn add_side_files(model: &mut Model, listing: &dyn Listing, names: &[String]) -> Result<()> {
+fn side_files(listing: &dyn Listing, names: &[String]) -> Result<Vec<SideFile>> {
     let names = Vec::from_iter(names.iter().filter(|name| SideFile::is_side_file(name)).cloned());
     listing.prepare(&names);
-    for name in &names {
+    let open = |name: &String| {
         let source = listing.open(name)?;
-        if let Some(pointer) = lfs_pointer(&source)? {
-            model.notes.push(pointer.to_string().replace("\nhint:", ";"));
-        }
-        model.side_files.push(SideFile::of_source(name, &source));
-    }
-    model.provenance.label = listing.label();
-    Ok(())
+        Ok(match lfs_pointer(&source)? {
+            Some(pointer) => SideFile::unreadable(name, pointer),
+            None => SideFile::of_source(name, &source),
+        })
+    };
+    names.iter().map(open).collect()
 }
 
 /// A clone that has one pointer has more, and one message lists them all.
