@@ -77,6 +77,7 @@ pub use lora::Lora;
 pub use matvec::{Activations, TernaryMatrix};
 pub use model::{
     Array, Digest, DigestAlgorithm, Format, Metadata, Model, Part, SideFile, Tensor, Type, Value,
+    read_text,
 };
 pub use open::{OpenOptions, open};
 pub use quant::mix::{Fallback, Mix, Quantization};

@@ -46,7 +46,7 @@ pub(crate) use part::{ContentRule, Data, Fill, PartIdentity};
 pub(crate) use provenance::{Provenance, Training};
 pub(crate) use quantization::{Quantization, ScaleForm, ZeroPoint};
 pub(crate) use settings::{Settings, bad_setting, json_file};
-pub use side_file::SideFile;
+pub use side_file::{SideFile, read_text};
 pub use tensor::Tensor;
 pub(crate) use tensor::element_count;
 pub(crate) use validate::{MOST_COMPOSITE_LEVELS, box_fits};
