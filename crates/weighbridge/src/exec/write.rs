@@ -74,7 +74,7 @@ impl<'a> Writer<'a> {
             && let Data::Extent { source, offset } = &part.data
             && let Some(from) = source.file()
         {
-            clone_into(file, from, *offset, part.len)?;
+            clone_into(file, &from, *offset, part.len)?;
             self.committer.meter.advance(part.len)?;
             (steps, position) = (rest, part.len);
         }

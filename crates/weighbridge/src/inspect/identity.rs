@@ -34,5 +34,7 @@ pub fn id(model: &Model, parts: DigestAlgorithm, workers: &Workers) -> Result<Di
         Some(digest) => Some(Ok(digest)),
         None => computed.next()?.map_err(|error| error.in_tensor(tensor.name())).transpose(),
     });
-    zt::content_digest(&tensors, &digests.collect::<Result<Vec<_>>>()?)
+    let digests = digests.collect::<Result<Vec<_>>>()?;
+    model.check_unchanged()?;
+    zt::content_digest(&tensors, &digests)
 }

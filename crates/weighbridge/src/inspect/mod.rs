@@ -3,4 +3,5 @@
 pub(crate) mod diff;
 pub(crate) mod identity;
 pub(crate) mod stats;
+pub(crate) mod unchanged;
 pub(crate) mod verify;

@@ -1,15 +1,17 @@
 //! A named run of bytes that many threads can read at once.
 
+mod file;
+
 use std::fmt;
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
 use std::ops::Range;
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::path::Path;
+use std::sync::{Arc, Mutex, Weak};
 
-use memmap2::Mmap;
-
+use self::file::{FileId, LocalFile};
 use super::fault::{self, Operation};
+use super::locked;
 use super::remote::Remote;
 use super::view::{SharedBytes, View};
 use crate::error::{Error, ErrorKind, Result};
@@ -31,14 +33,16 @@ struct Named {
     name: String,
     len: u64,
     store: Store,
+    observers: Mutex<Vec<Weak<dyn Observer>>>,
+}
+
+/// Sees the bytes that others read from a source that is not local, and so need not fetch them.
+pub(crate) trait Observer: Send + Sync {
+    fn observe(&self, offset: u64, bytes: &[u8]);
 }
 
 enum Store {
-    File {
-        file: File,
-        path: PathBuf,
-        map: OnceLock<Arc<Mmap>>,
-    },
+    File(LocalFile),
     Memory(SharedBytes),
     Custom(Box<dyn ByteSource>),
     #[cfg_attr(not(feature = "remote"), allow(dead_code))]
@@ -53,16 +57,22 @@ impl Source {
             if !metadata(path)?.is_file() {
                 return Err(Error::invalid("this is not a regular file"));
             }
-            Self::from_file(File::open(path)?, path)
+            Ok(Self::of_file(LocalFile::new(File::open(path)?, path, path.canonicalize().ok())?))
         };
         open().map_err(|error| error.in_file(path.display()))
     }
 
     /// Takes a file that is open already, under the name `path`.
     pub(crate) fn from_file(file: File, path: &Path) -> Result<Self> {
-        let len = file.metadata()?.len();
-        let store = Store::File { file, path: path.to_owned(), map: OnceLock::new() };
-        Ok(Self(Arc::new(Named { name: path.display().to_string(), len, store })))
+        LocalFile::new(file, path, None).map(Self::of_file)
+    }
+
+    fn of_file(file: LocalFile) -> Self {
+        Self::new(&file.path.display().to_string(), file.len(), Store::File(file))
+    }
+
+    fn new(name: &str, len: u64, store: Store) -> Self {
+        Self(Arc::new(Named { name: name.to_owned(), len, store, observers: Mutex::default() }))
     }
 
     /// A file that is still being written, so that any range of it may be asked for.
@@ -76,7 +86,7 @@ impl Source {
             fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
                 // Where a positional read moves the cursor, the writer's place must be kept.
                 let place = cfg!(windows).then(|| (&self.0).stream_position()).transpose()?;
-                read_file_at(&self.0, buffer, offset)?;
+                file::read_at(&self.0, buffer, offset)?;
                 place.map_or(Ok(()), |place| (&self.0).seek(SeekFrom::Start(place)).map(drop))
             }
         }
@@ -84,19 +94,16 @@ impl Source {
     }
 
     pub(crate) fn memory(name: &str, bytes: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
-        let len = bytes.as_ref().len() as u64;
-        Self(Arc::new(Named { name: name.to_owned(), len, store: Store::Memory(Arc::new(bytes)) }))
+        Self::new(name, bytes.as_ref().len() as u64, Store::Memory(Arc::new(bytes)))
     }
 
     pub(crate) fn custom(name: &str, source: impl ByteSource + 'static) -> Self {
-        let len = source.size();
-        Self(Arc::new(Named { name: name.to_owned(), len, store: Store::Custom(Box::new(source)) }))
+        Self::new(name, source.size(), Store::Custom(Box::new(source)))
     }
 
     #[cfg(feature = "remote")]
     pub(crate) fn remote(name: &str, remote: Arc<Remote>) -> Self {
-        let len = remote.len;
-        Self(Arc::new(Named { name: name.to_owned(), len, store: Store::Remote(remote) }))
+        Self::new(name, remote.len, Store::Remote(remote))
     }
 
     pub(crate) fn as_remote(&self) -> Option<&Arc<Remote>> {
@@ -115,30 +122,64 @@ impl Source {
         self.0.len
     }
 
+    fn local_file(&self) -> Option<&LocalFile> {
+        match &self.0.store {
+            Store::File(file) => Some(file),
+            _ => None,
+        }
+    }
+
     /// Where the bytes lie, if in a file of this machine.
     pub(crate) fn path(&self) -> Option<&Path> {
-        match &self.0.store {
-            Store::File { path, .. } => Some(path),
-            _ => None,
-        }
+        Some(&self.local_file()?.path)
     }
 
-    /// The hex digest that names this file, if it lies in the Hub's cache: Git's SHA-1 for a small
-    /// file, and the SHA-256 for a large one.
+    /// The hex digest that names this file, if it is a blob of the Hub or of Ollama: Git's SHA-1
+    /// for a small file of the Hub, and else the SHA-256.
     pub(crate) fn hub_blob(&self) -> Option<String> {
-        let path = self.path()?.canonicalize().ok()?;
+        let path = self.local_file()?.real_path.as_ref()?;
         let name = path.file_name()?.to_str()?;
-        let is_digest =
-            matches!(name.len(), 40 | 64) && name.bytes().all(|c| c.is_ascii_hexdigit());
-        (is_digest && path.parent()?.ends_with("blobs")).then(|| name.to_owned())
+        let in_hub_cache = path.parent()?.ends_with("blobs").then_some(name);
+        let hex = name.strip_prefix("sha256-").or(in_hub_cache)?;
+        let is_digest = matches!(hex.len(), 40 | 64) && hex.bytes().all(|c| c.is_ascii_hexdigit());
+        is_digest.then(|| hex.to_owned())
     }
 
-    /// The open file, if it is one. Reads here never use its cursor.
-    pub(crate) fn file(&self) -> Option<&File> {
-        match &self.0.store {
-            Store::File { file, .. } => Some(file),
-            _ => None,
-        }
+    /// The open file, if it is one and can still be opened. Reads here never use its cursor.
+    pub(crate) fn file(&self) -> Option<Arc<File>> {
+        self.local_file()?.descriptor().ok()
+    }
+
+    /// Like [`file`](Self::file), but only for the few files that stay open between reads.
+    pub(crate) fn held_file(&self) -> Option<Arc<File>> {
+        self.local_file()?.held_descriptor()
+    }
+
+    /// The device and inode of the file that was opened, on systems that have them.
+    #[allow(dead_code)]
+    pub(crate) fn file_id(&self) -> Option<FileId> {
+        self.local_file()?.id()
+    }
+
+    /// Gives up the file's descriptor. Later reads open its path, where it must still be.
+    #[allow(dead_code)]
+    pub(crate) fn close(&self) {
+        self.local_file().into_iter().for_each(LocalFile::close);
+    }
+
+    /// Fails if the file has been written to since it was opened, so that what was read may mix two
+    /// versions. A file on a server is pinned to its version at each request.
+    pub(crate) fn check_unchanged(&self) -> Result<()> {
+        let outcome = self.local_file().map_or(Ok(()), LocalFile::check_unchanged);
+        outcome.map_err(|error| error.in_file(self))
+    }
+
+    /// Shows `observer` every later read for as long as it lives, unless the source is local.
+    #[allow(dead_code)]
+    pub(crate) fn add_observer(&self, observer: Weak<dyn Observer>) {
+        let mut observers = locked(&self.0.observers);
+        observers.retain(|other| other.strong_count() > 0);
+        observers.push(observer);
     }
 
     /// Whether the bytes lie in a file or in the memory of this machine.
@@ -162,10 +203,27 @@ impl Source {
         offset: u64,
         buffer: &mut [u8],
     ) -> Result<()> {
+        self.read_unobserved(extent, offset, buffer)?;
+        if !self.is_local() {
+            let observers =
+                Vec::from_iter(locked(&self.0.observers).iter().flat_map(Weak::upgrade));
+            observers.iter().for_each(|observer| observer.observe(offset, buffer));
+        }
+        Ok(())
+    }
+
+    /// Like [`read_within`](Self::read_within), for an observer's own reads.
+    pub(crate) fn read_unobserved(
+        &self,
+        extent: Range<u64>,
+        offset: u64,
+        buffer: &mut [u8],
+    ) -> Result<()> {
         self.check_range(offset, buffer.len() as u64)?;
         let outcome = match &self.0.store {
-            Store::File { file, .. } => {
-                fault::before(Operation::Read).and_then(|()| read_file_at(file, buffer, offset))
+            Store::File(file) => {
+                let file = file.descriptor().map_err(|error| error.in_file(self))?;
+                fault::before(Operation::Read).and_then(|()| file::read_at(&file, buffer, offset))
             }
             Store::Custom(source) => source.read_exact_at(buffer, offset),
             Store::Remote(remote) => {
@@ -202,27 +260,10 @@ impl Source {
         Ok(match &self.0.store {
             Store::Custom(_) | Store::Remote(_) => None,
             Store::Memory(bytes) => Some(View::of_memory(bytes.clone(), range)),
-            Store::File { file, map, .. } => {
-                let map = match map.get() {
-                    Some(map) => map,
-                    None => {
-                        let fresh = self.map(file).map_err(|e| Error::from(e).in_file(self))?;
-                        map.get_or_init(|| Arc::new(fresh))
-                    }
-                };
-                Some(View::of_map(map.clone(), range))
+            Store::File(file) => {
+                Some(View::of_map(file.map().map_err(|error| error.in_file(self))?, range))
             }
         })
-    }
-
-    fn map(&self, file: &File) -> io::Result<Mmap> {
-        // SAFETY: the map is read-only, and `View` documents that the file must not change while
-        // it is borrowed. This library never writes into an existing file.
-        let map = unsafe { Mmap::map(file)? };
-        if (map.len() as u64) < self.len() {
-            return Err(io::Error::other("the file became shorter after it was opened"));
-        }
-        Ok(map)
     }
 
     fn check_range(&self, offset: u64, len: u64) -> Result<()> {
@@ -250,22 +291,4 @@ impl fmt::Display for Source {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0.name)
     }
-}
-
-#[cfg(unix)]
-fn read_file_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<()> {
-    std::os::unix::fs::FileExt::read_exact_at(file, buffer, offset)
-}
-
-#[cfg(windows)]
-fn read_file_at(file: &File, mut buffer: &mut [u8], mut offset: u64) -> io::Result<()> {
-    while !buffer.is_empty() {
-        let read = std::os::windows::fs::FileExt::seek_read(file, buffer, offset)?;
-        if read == 0 {
-            return Err(io::ErrorKind::UnexpectedEof.into());
-        }
-        buffer = &mut buffer[read..];
-        offset += read as u64;
-    }
-    Ok(())
 }

@@ -42,8 +42,9 @@ impl Buffer {
         part.read_at(part.len.saturating_sub(1), &mut [0][..part.len.min(1) as usize])?;
         let len = usize::try_from(part.len).map_err(|_| too_large(part.len.into()))?;
         // SAFETY: the map is private, and the caller is told that the file must not change.
-        let map =
-            unsafe { MmapOptions::new().offset(*offset).len(len).no_reserve_swap().map_copy(file) };
+        let map = unsafe {
+            MmapOptions::new().offset(*offset).len(len).no_reserve_swap().map_copy(&*file)
+        };
         let map = map.map_err(|error| Error::from(error).in_file(source))?;
         Ok(Self { map: Arc::new(map.into()), start: 0, len })
     }

@@ -7,6 +7,7 @@ use super::Buffer;
 use super::direct::{self, DirectFile};
 use crate::error::Result;
 use crate::exec::{Meter, Workers};
+use crate::inspect::unchanged;
 use crate::io::locked;
 use crate::model::{Data, Part};
 
@@ -120,11 +121,13 @@ pub(super) fn spread<'a, T: Send>(
 ) -> Result<()> {
     let meter = workers.meter(jobs.iter().map(|(chunk, _)| chunk.len as u64).sum());
     let parts = jobs.iter().filter(|(chunk, _)| chunk.offset == 0).map(|(chunk, _)| chunk.part);
-    let meter = meter.reading(parts.map(|part| (part.len, [part])));
+    let parts = Vec::from_iter(parts);
+    let meter = meter.reading(parts.iter().map(|&part| (part.len, [part])));
     let turns = 0..threads.min(jobs.len());
     let queue = Queue { jobs: Mutex::new(jobs.into_iter()), meter: Mutex::new(meter) };
     let turn = |_, _: &mut Vec<u8>| {
         thread(&queue).inspect_err(|_| *locked(&queue.jobs) = Default::default())
     };
-    workers.clone().threads(threads).in_order(turns, turn, |(), _| Ok(()))
+    workers.clone().threads(threads).in_order(turns, turn, |(), _| Ok(()))?;
+    unchanged::check_parts(parts)
 }

@@ -22,14 +22,16 @@ pub(super) const LEAST_PART: u64 = 256 << 10;
 pub(super) fn phase(part: &Part) -> Option<usize> {
     let Data::Extent { source, offset } = &part.data else { return None };
     let phase = (offset % BLOCK as u64) as usize;
-    (source.file().is_some() && part.len >= LEAST_PART && phase.is_multiple_of(ALIGNMENT))
+    (source.path().is_some() && part.len >= LEAST_PART && phase.is_multiple_of(ALIGNMENT))
         .then_some(phase)
 }
 
 /// Whether the byte at `position` is in memory. Where that cannot be told, it is taken to be.
 #[cfg(target_os = "linux")]
 pub(super) fn is_cached(source: &Source, position: u64) -> bool {
-    let Some(Ok(Some(view))) = source.file().map(|_| source.view(position, 1)) else { return true };
+    let Some(Ok(Some(view))) = source.held_file().map(|_| source.view(position, 1)) else {
+        return true;
+    };
     let mut state = 1;
     // SAFETY: the address starts a page of the map that `view` keeps alive, and `state` has room
     // for the one byte that describes one page.
@@ -58,7 +60,8 @@ impl DirectFile {
         use std::os::fd::AsRawFd;
         use std::os::unix::fs::OpenOptionsExt;
 
-        let path = format!("/proc/self/fd/{}", source.file()?.as_raw_fd());
+        let file = source.held_file()?;
+        let path = format!("/proc/self/fd/{}", file.as_raw_fd());
         File::options().read(true).custom_flags(libc::O_DIRECT).open(path).ok().map(Self::new)
     }
 

@@ -99,6 +99,7 @@ pub fn verify(model: &Model, workers: &Workers) -> Result<Verification> {
     if model.provenance.format == Some(Format::ZT) {
         found.faults = ztensor::name_rules(found.faults);
     }
+    model.check_unchanged()?;
     Ok(found)
 }
 
