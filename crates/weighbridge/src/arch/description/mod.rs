@@ -2,17 +2,20 @@
 //!
 //! They come from the model card, the name in the config, the folder's name and the weights, in
 //! that order of trust, and from `generation_config.json`. Nothing here fails a conversion: what
-//! cannot be read is left out, with a note.
+//! cannot be read is left out, with a note. No key gets a home folder, a login or a query.
 
 mod card;
 mod naming;
 
+use std::sync::LazyLock;
+
+use regex_lite::{Captures, Regex};
 use serde_json::{Map, Value as Json};
 
 use self::card::Node;
 use self::naming::{Naming, title};
 use super::{ARCHITECTURE, config, tokenizer};
-use crate::model::{Array, Metadata, Model, Notes, Tensor, Value};
+use crate::model::{Array, Metadata, Model, Notes, Tensor, Value, publishable};
 
 const GENERATION_FILE: &str = "generation_config.json";
 const HUB: &str = "https://huggingface.co/";
@@ -106,8 +109,9 @@ pub(super) fn added(
     let origin = config.as_ref().and_then(|config| config["_name_or_path"].as_str());
     // With more slashes it is a path on somebody's machine.
     let ids = [origin.filter(|id| id.matches('/').count() < 2), model.provenance.label.as_deref()];
+    let ids = Vec::from_iter(ids.into_iter().flatten().map(public));
     let weights = tensors.iter().map(Tensor::elements).fold(0, u64::saturating_add);
-    let namings = Vec::from_iter(ids.into_iter().flatten().map(|id| Naming::of(id, weights)));
+    let namings = Vec::from_iter(ids.iter().map(|id| Naming::of(id, weights)));
 
     for (key, fields, from_name) in TEXTS {
         let stated = fields.iter().map(|field| Vec::from_iter(texts(&card, field)).join(","));
@@ -143,13 +147,27 @@ pub(super) fn added(
 }
 
 /// The text of a field, or the texts in its list.
-fn texts<'a>(fields: &'a Node, name: &str) -> impl Iterator<Item = &'a str> {
-    fields.get(name).into_iter().flat_map(Node::items).filter_map(Node::text)
+fn texts<'a>(fields: &'a Node, name: &str) -> impl Iterator<Item = String> + use<'a> {
+    fields.get(name).into_iter().flat_map(Node::items).filter_map(Node::text).map(public)
+}
+
+/// `text` without private parts, whether it is a path or an address, or prose that mentions some.
+fn public(text: &str) -> String {
+    let cleaned = |text: &str| String::from_utf8_lossy(&publishable(text.as_bytes())).into_owned();
+    // A word with one slash, such as the command `/think`, names no folder.
+    static LOCATION: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r#"[^\s"'`(<\[=,/\\]*[/\\][^\s"'`)>\]]*[/\\][^\s"'`)>\]]*"#)
+            .expect("it is valid")
+    });
+    // A path that is all of the text may have spaces in it.
+    let is_prose = text.contains(char::is_whitespace) && text.contains("://");
+    let text = if is_prose { text.to_owned() } else { cleaned(text) };
+    LOCATION.replace_all(&text, |found: &Captures| cleaned(&found[0])).into_owned()
 }
 
 /// A base model or a data set is a repository's name, an address, or the keys themselves.
 fn source_keys(source: &Node, weights: u64) -> Vec<(&'static str, String)> {
-    let Some(text) = source.text() else {
+    let Some(text) = source.text().map(public) else {
         return SOURCE_KEYS.map(|key| (key, texts(source, key).collect())).into();
     };
     let is_address = ["http://", "https://", "ssh://"].iter().any(|start| text.starts_with(start));
@@ -157,9 +175,9 @@ fn source_keys(source: &Node, weights: u64) -> Vec<(&'static str, String)> {
     let on_hub = secure.strip_prefix(HUB).filter(|id| {
         id.split_once('/').is_some_and(|(_, name)| !name.is_empty() && !name.contains('/'))
     });
-    let naming = Naming::of(if is_address { on_hub.unwrap_or("") } else { text }, weights);
+    let naming = Naming::of(if is_address { on_hub.unwrap_or("") } else { &text }, weights);
     let address = match naming.owner {
-        _ if is_address => text.to_owned(),
+        _ if is_address => text.clone(),
         "" => String::new(),
         _ => format!("{HUB}{text}"),
     };
