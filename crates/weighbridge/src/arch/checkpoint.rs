@@ -31,19 +31,23 @@ pub(super) struct Checkpoint<'a> {
     entries: IndexMap<String, Entry>,
     /// The latest position among the tensors handed out since this was last taken.
     pub position: usize,
+    /// Weights that the GGUF lacks, such as a vision tower's.
+    pub left_out: Vec<&'a Tensor>,
 }
 
 impl<'a> Checkpoint<'a> {
-    pub(super) fn new(model: &Model, config: &'a Config, notes: &mut Notes) -> Result<Self> {
+    pub(super) fn new(model: &'a Model, config: &'a Config, notes: &mut Notes) -> Result<Self> {
         let family = config.family;
         let is_wrapped = config.wrapper.is_some()
             && model.tensors().iter().any(|tensor| text_name(&tensor.name).is_some());
         let (mut entries, mut other_towers, mut unused) = (IndexMap::new(), Vec::new(), Vec::new());
+        let mut left_out = Vec::new();
         for tensor in in_reference_order(model) {
             let is_own = !is_wrapped
                 || OUTSIDE_THE_TEXT_MODEL.iter().any(|prefix| tensor.name.starts_with(prefix));
             if !is_own && text_name(&tensor.name).is_none() {
                 other_towers.push(tensor.name());
+                left_out.push(tensor);
                 continue;
             }
             let name = table_name(config, &tensor.name);
@@ -51,6 +55,7 @@ impl<'a> Checkpoint<'a> {
                 || (family.drafts == Drafts::LeftOut && drafts::holds(config, &name))
             {
                 unused.push(tensor.name());
+                left_out.extend(drafts::holds(config, &name).then_some(tensor));
             } else if let Some(twin) =
                 entries.insert(name, Entry { tensor: tensor.clone(), is_used: false })
             {
@@ -69,7 +74,7 @@ impl<'a> Checkpoint<'a> {
             let unused = super::abridged(&unused, "tensors");
             notes.push(format!("left out what llama.cpp has no use for: {unused}"));
         }
-        Ok(Self { config, entries, position: 0 })
+        Ok(Self { config, entries, position: 0, left_out })
     }
 
     pub(super) fn get(&self, name: &str) -> Option<&Tensor> {

@@ -1,6 +1,8 @@
 //! A model's `config.json` as transformers would see it: its family's defaults filled in, a
 //! wrapper's text model lifted out, and settings under their usual names.
 
+use serde_json::Value as Json;
+
 use super::dim::Dim;
 use super::drafts;
 use super::family::Family;
@@ -33,12 +35,15 @@ pub(super) struct Config {
 
 impl Config {
     pub(super) fn read(model: &Model) -> Result<Self> {
-        let Some(file) = model.side_file(FILE) else {
+        let Some(mut json) = model.config()? else {
             return Err(Error::new(ErrorKind::NotFound, "the model has no config.json")
                 .with_rule("arch.config")
-                .with_hint("convert the whole folder, or keep the tensors' names with --raw"));
+                .with_hint("convert the whole folder"));
         };
-        let mut config = Self::of_settings(file.json()?)?;
+        whole_numbers_to_integers(&mut json);
+        let settings = serde_json::from_value(json)
+            .map_err(|_| Error::malformed("arch.config", "this is no JSON object").in_file(FILE))?;
+        let mut config = Self::of_settings(settings)?;
         config.drafts = drafts::count(model, &config)?;
         Ok(config)
     }
@@ -155,6 +160,19 @@ impl Config {
     }
 }
 
+/// Some trainers save every number as a float, so that a token's id is `0.0`.
+fn whole_numbers_to_integers(json: &mut Json) {
+    match json {
+        Json::Array(items) => items.iter_mut().for_each(whole_numbers_to_integers),
+        Json::Object(fields) => fields.values_mut().for_each(whole_numbers_to_integers),
+        _ => {
+            if let Some(real) = json.as_f64().filter(|&real| f64::from(real as u32) == real) {
+                *json = (real as u32).into();
+            }
+        }
+    }
+}
+
 /// The error for an architecture that no family describes.
 pub(super) fn unknown(name: &str) -> Error {
     let plain = FAMILIES.iter().filter(|family| family.wrapper.is_none());
@@ -162,5 +180,4 @@ pub(super) fn unknown(name: &str) -> Error {
     let message =
         format!("architecture '{name}' is not supported; these are: {}", supported.join(", "));
     Error::unsupported("arch.unknown", message)
-        .with_hint("--raw converts the tensors under their own names, without mapping them")
 }

@@ -13,7 +13,12 @@ use crate::model::{Layout, Losses, Metadata, Model, Notes, Tensor, Type};
 use crate::ops;
 
 /// The GGUF tensors, in the reference converter's order.
-pub(super) fn tensors(model: &Model, config: &Config, losses: &mut Losses) -> Result<Vec<Tensor>> {
+/// With them come the weights that are left out.
+pub(super) fn tensors<'a>(
+    model: &'a Model,
+    config: &'a Config,
+    losses: &mut Losses,
+) -> Result<(Vec<Tensor>, Vec<&'a Tensor>)> {
     let mut slots = slots::of_body(config, model.tensors().len())?;
     let mut checkpoint = Checkpoint::new(model, config, &mut losses.notes)?;
     slots.retain(|slot| {
@@ -44,7 +49,7 @@ pub(super) fn tensors(model: &Model, config: &Config, losses: &mut Losses) -> Re
         losses.notes.push("projections that are not ternary yet are rounded as BitNet rounds them");
     }
     placed.sort_by_key(|(position, tensor)| (tensor.dtype != Type::MXFP4, *position));
-    Ok(placed.into_iter().map(|(_, tensor)| tensor).collect())
+    Ok((placed.into_iter().map(|(_, tensor)| tensor).collect(), checkpoint.left_out))
 }
 
 /// The slot of the output matrix, if the file is to have one.

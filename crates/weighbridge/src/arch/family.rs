@@ -123,7 +123,7 @@ pub(super) enum Window {
     Lost,
     /// Likewise, but only with `use_sliding_window`, and perhaps only to the last layers.
     LostIfUsed,
-    /// GGUF records it, and llama.cpp runs without it.
+    /// GGUF records it, and llama.cpp runs without it, so the context is capped at the window.
     Recorded,
     /// It applies to all layers but every n-th, where `usual` is the default n on both sides. If
     /// it is `optional`, llama.cpp takes a file without a window to have none.

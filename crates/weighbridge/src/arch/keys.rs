@@ -1,5 +1,8 @@
 //! The keys under an architecture's name, from a config and back.
 
+use std::cell::RefCell;
+use std::collections::HashSet;
+
 use serde_json::Value as Json;
 
 use super::config::{Config, Settings, bad_setting};
@@ -31,6 +34,8 @@ impl KeyWriter<'_> {
 pub(super) struct KeyReader<'a> {
     pub architecture: &'a str,
     pub metadata: &'a Metadata,
+    /// The keys that were asked for. Whoever asks for one applies it or refuses it.
+    pub asked: &'a RefCell<HashSet<String>>,
 }
 
 impl<'a> KeyReader<'a> {
@@ -39,9 +44,9 @@ impl<'a> KeyReader<'a> {
         key: &str,
         read: impl FnOnce(&'a Value) -> Option<T>,
     ) -> Result<Option<T>> {
-        let Some(value) = self.metadata.get(&format!("{}.{key}", self.architecture)) else {
-            return Ok(None);
-        };
+        let name = format!("{}.{key}", self.architecture);
+        let Some(value) = self.metadata.get(&name) else { return Ok(None) };
+        self.asked.borrow_mut().insert(name);
         read(value).map(Some).ok_or_else(|| {
             self.refusal(key, format!("a config has no place for this {} value", value.type_name()))
         })
@@ -76,6 +81,60 @@ impl<'a> KeyReader<'a> {
 
     pub(super) fn real(self, key: &str) -> Result<Option<f64>> {
         self.get(key, |value| shortest(value.as_f64()?))
+    }
+}
+
+/// Keys that change nothing where no reader asks for them: descriptions, sizes that the tensors
+/// confirm, and details of a RoPE scaling that is off. A final dot stands for a whole group.
+const INERT: [&str; 19] = [
+    "vocab_size",
+    "tensor_data_layout",
+    "use_parallel_residual",
+    "attention.head_count_kv",
+    "attention.key_length",
+    "attention.value_length",
+    "attention.layer_norm_epsilon",
+    "attention.layer_norm_rms_epsilon",
+    "attention.sliding_window",
+    "rope.scaling.finetuned",
+    "rope.scaling.original_context_length",
+    "rope.scaling.yarn_attn_factor",
+    "rope.scaling.yarn_beta_fast",
+    "rope.scaling.yarn_beta_slow",
+    "rope.scaling.yarn_ext_factor",
+    "rope.scaling.yarn_truncate",
+    "audio.",
+    "mm.",
+    "vision.",
+];
+
+/// The keys that may change the model and that the config does not reflect. `rebuilt` has the keys
+/// that the config gives.
+pub(super) fn unapplied<'a>(keys: KeyReader<'a>, rebuilt: &Metadata) -> Vec<(&'a str, &'a Value)> {
+    let (asked, prefix) = (keys.asked.borrow(), format!("{}.", keys.architecture));
+    let is_unapplied = |&(key, value): &(&str, &Value)| {
+        // Outside the architecture's name, only a rotation's keys act.
+        let Some(own) = key.strip_prefix(&prefix) else { return key.starts_with("prism.") };
+        let is_inert = |name: &&str| own == *name || (name.ends_with('.') && own.starts_with(name));
+        let is_off = value.as_f64() == Some(0.0) || value.as_bool() == Some(false);
+        match rebuilt.get(key) {
+            _ if asked.contains(key) => false,
+            Some(ours) => !are_alike(ours, value),
+            None => !is_off && !INERT.iter().any(is_inert),
+        }
+    };
+    keys.metadata.iter().filter(is_unapplied).collect()
+}
+
+/// Equal but for the width of a number, and the last bits of an `f32`.
+pub(super) fn are_alike(a: &Value, b: &Value) -> bool {
+    match (a, b) {
+        _ if a == b => true,
+        (Value::F32(a), Value::F32(b)) => (a - b).abs() <= 4.0 * f32::EPSILON * a.abs(),
+        (Value::Array(a), Value::Array(b)) => {
+            a.len() == b.len() && a.iter().zip(b.iter()).all(|(a, b)| are_alike(&a, &b))
+        }
+        _ => a.as_f64().is_some_and(|real| b.as_f64() == Some(real)),
     }
 }
 

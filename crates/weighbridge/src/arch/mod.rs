@@ -6,6 +6,7 @@
 
 mod changes;
 mod checkpoint;
+mod compare;
 mod config;
 mod description;
 mod dim;
@@ -29,9 +30,11 @@ use std::fs;
 use std::path::Path;
 
 pub(crate) use self::changes::{are_aliases, are_equal};
+pub(crate) use self::compare::compare;
 use self::config::Config;
 use self::keys::{KeyReader, KeyWriter};
 pub(crate) use self::places::{Place, Places};
+pub(crate) use self::slots::EMBEDDINGS;
 use crate::error::{Error, Result};
 use crate::io::Source;
 use crate::model::{Losses, Metadata, Model, SideFile, Tensor, Type, abridged, json_file};
@@ -93,9 +96,12 @@ pub(crate) fn to_gguf(mut model: Model, options: &Options) -> Result<Model> {
     metadata.set(ARCHITECTURE, config.family.name);
     metadata.set("general.type", "model");
 
-    let tensors = map_weights(&model, &config, &mut metadata, &mut losses)?;
+    // First, since only sizes that the weights confirm may size anything else.
+    let (weights, _) = export::tensors(&model, &config, &mut losses)?;
+    let drops_window = options.allow_loss.iter().any(|name| name == "sliding_window");
+    let mut tensors = write_keys(&config, drops_window, &mut metadata, &mut losses)?;
+    tensors.extend(weights);
     let keys = &mut KeyWriter { family: config.family, metadata: &mut metadata };
-    window::write(&config, keys, &mut losses)?;
     pooling::write(&model, keys, &mut losses)?;
     // This holds the key's place until the types are assigned.
     metadata.set("general.file_type", 0_u32);
@@ -119,37 +125,39 @@ pub(crate) fn to_gguf(mut model: Model, options: &Options) -> Result<Model> {
     replace(model, tensors, metadata, Vec::new())
 }
 
-/// Only the tensors of [`to_gguf`], for comparing: it needs no tokenizer and refuses no setting.
-pub(crate) fn gguf_tensors(model: Model) -> Result<Model> {
-    let config = Config::read(&model)?;
-    let tensors = map_weights(&model, &config, &mut Metadata::new(), &mut Losses::default())?;
-    replace(model, tensors, Metadata::new(), Vec::new())
-}
-
-fn map_weights(
-    model: &Model,
+/// Writes the keys that the config gives, and returns the tensors that hold RoPE's settings.
+fn write_keys(
     config: &Config,
+    drops_window: bool,
     metadata: &mut Metadata,
     losses: &mut Losses,
 ) -> Result<Vec<Tensor>> {
-    // First, since only sizes that the weights confirm may size anything else.
-    let weights = export::tensors(model, config, losses)?;
     let keys = &mut KeyWriter { family: config.family, metadata };
     keys::write(config, keys, losses)?;
-    Ok([rope::write(config, keys, losses)?, weights].concat())
+    let tensors = rope::write(config, keys, losses)?;
+    window::write(config, drops_window, keys, losses)?;
+    Ok(tensors)
 }
 
 /// The mapped `model` as a checkpoint that transformers loads, config and tokenizer included.
 pub(crate) fn from_gguf(mut model: Model, options: &Options) -> Result<Model> {
     let architecture = model.metadata.string(ARCHITECTURE).unwrap_or("(unnamed)");
-    let keys = KeyReader { architecture, metadata: &model.metadata };
-    let mut config = config_of_gguf(&model)?;
+    let keys = KeyReader { architecture, metadata: &model.metadata, asked: &Default::default() };
+    let mut config = config_of_gguf(&model, keys)?;
     let (family, embeddings) = (config.family, model.tensor(slots::EMBEDDINGS)?);
     let mut losses = Losses::default();
     let tensors = import::tensors(&model, &mut config)?;
     rope::read(&model, keys, &mut config)?;
     window::read(keys, &mut config)?;
     let mut files = pooling::read(keys, &config)?;
+    let mut rebuilt = Metadata::new();
+    write_keys(&config, false, &mut rebuilt, &mut Losses::default())?;
+    let refusals = keys::unapplied(keys, &rebuilt).into_iter().filter_map(|(key, _)| {
+        let error = Error::refused("arch.key", "it may change the model, and no config says it");
+        let error = error.at_key(key).with_option("to convert without it", "allow_loss", key);
+        (!options.allow_loss.iter().any(|allowed| allowed == key)).then_some(error)
+    });
+    Error::all(refusals.collect(), "keys would be lost")?;
     let pre_tokenizer = options.pre_tokenizer.as_deref();
     files.extend(tokenizer::read(
         &model.metadata,
@@ -163,7 +171,16 @@ pub(crate) fn from_gguf(mut model: Model, options: &Options) -> Result<Model> {
         _ => "float32",
     };
     config.settings.set("dtype", dtype);
-    let dropped = dropped_note("a checkpoint", &keys_not_rebuilt(&model.metadata, &config)?, &[]);
+    let implied =
+        [ARCHITECTURE, "general.type", "general.file_type", "general.quantization_version"];
+    let is_carried = |key: &&str| {
+        keys.asked.borrow().contains(*key)
+            || rebuilt.get(key).is_some_and(|ours| model.metadata.get(key) == Some(ours))
+            || implied.contains(key)
+            || (key.starts_with("tokenizer.") && *key != tokenizer::SUPPRESSED)
+    };
+    let dropped = model.metadata.iter().map(|(key, _)| key).filter(|key| !is_carried(key));
+    let dropped = dropped_note("a checkpoint", &Vec::from_iter(dropped), &[]);
     for (usual, spelling) in family.spellings {
         let value = config.settings.0.shift_remove(*usual);
         config.settings.set(spelling, value);
@@ -178,34 +195,17 @@ pub(crate) fn from_gguf(mut model: Model, options: &Options) -> Result<Model> {
 }
 
 /// The settings that the keys of the mapped `model` describe.
-fn config_of_gguf(model: &Model) -> Result<Config> {
-    let architecture = model.metadata.string(ARCHITECTURE).unwrap_or("(unnamed)");
-    let keys = KeyReader { architecture, metadata: &model.metadata };
+fn config_of_gguf(model: &Model, keys: KeyReader) -> Result<Config> {
+    let architecture = keys.architecture;
+    // Looking for a family's mark applies no key.
+    let probe = KeyReader { asked: &Default::default(), ..keys };
     let mut found = None;
     for &family in table::FAMILIES.iter().filter(|family| family.name == architecture) {
-        if found.is_none() || (family.has_mark)(keys)? {
+        if found.is_none() || (family.has_mark)(probe)? {
             found = Some(family);
         }
     }
     keys::read(found.ok_or_else(|| config::unknown(architecture))?, model, keys)
-}
-
-/// The keys of `metadata` that converting `config` again would not bring back.
-fn keys_not_rebuilt<'a>(metadata: &'a Metadata, config: &Config) -> Result<Vec<&'a str>> {
-    let (mut rebuilt, losses) = (Metadata::new(), &mut Losses::default());
-    let keys = &mut KeyWriter { family: config.family, metadata: &mut rebuilt };
-    keys::write(config, keys, losses)?;
-    rope::write(config, keys, losses)?;
-    window::write(config, keys, losses)?;
-    let implied =
-        [ARCHITECTURE, "general.type", "general.file_type", "general.quantization_version"];
-    let is_rebuilt = |key: &str| {
-        rebuilt.get(key).is_some()
-            || implied.contains(&key)
-            || (key.starts_with("tokenizer.") && key != tokenizer::SUPPRESSED)
-            || key.ends_with(pooling::KEY)
-    };
-    Ok(metadata.iter().map(|(key, _)| key).filter(|key| !is_rebuilt(key)).collect())
 }
 
 fn replace(

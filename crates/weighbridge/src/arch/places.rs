@@ -31,7 +31,11 @@ pub(crate) struct Place {
 impl Places {
     pub(crate) fn of(model: &Model) -> Result<Self> {
         let config = match super::is_mapped(model) {
-            true => super::config_of_gguf(model)?,
+            true => {
+                let architecture = model.metadata.string(super::ARCHITECTURE).unwrap_or_default();
+                let (metadata, asked) = (&model.metadata, &Default::default());
+                super::config_of_gguf(model, super::KeyReader { architecture, metadata, asked })?
+            }
             false => Config::read(model)?,
         };
         let head_size = config.dim(Dim::HeadSize)?;

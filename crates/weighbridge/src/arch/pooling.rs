@@ -6,10 +6,12 @@ use super::config::{Config, Settings};
 use super::dim::Dim;
 use super::keys::{KeyReader, KeyWriter};
 use crate::error::{Error, ErrorKind, Result};
-use crate::model::{Losses, Model, SideFile};
+use crate::model::{Losses, Model, SideFile, Value, json_file};
 
 const MODULES: &str = "modules.json";
-pub(super) const KEY: &str = "pooling_type";
+const KEY: &str = "pooling_type";
+/// Our own key, for the way back. llama.cpp normalizes embeddings unless its caller says otherwise.
+const NORMALIZE_KEY: &str = "pooling_normalize";
 /// GGUF's number, the flag of older pooling configs and the name in newer ones.
 const MODES: [(u32, &str, &str); 3] = [
     (1, "pooling_mode_mean_tokens", "mean"),
@@ -30,13 +32,21 @@ pub(super) fn is_file(name: &str) -> bool {
 
 pub(super) fn write(model: &Model, keys: &mut KeyWriter, losses: &mut Losses) -> Result<()> {
     let Some(file) = model.side_file(MODULES) else { return Ok(()) };
+    let (mut pools, mut normalizes) = (false, false);
     for module in file.json::<Vec<Module>>()? {
         match module.r#type.rsplit('.').next() {
-            // llama.cpp normalises embeddings unless asked not to.
-            Some("Transformer" | "Normalize") => {}
-            Some("Pooling") => write_mode(model, &module, keys, losses)?,
+            Some("Transformer") => {}
+            Some("Normalize") => normalizes = true,
+            Some("Pooling") => {
+                write_mode(model, &module, keys, losses)?;
+                pools = true;
+            }
             _ => losses.lose("modules", format!("llama.cpp does not run {}", module.r#type)),
         }
+    }
+    if pools && !normalizes {
+        keys.set(NORMALIZE_KEY, false);
+        losses.notes.push("this model does not normalize its embeddings: tell llama.cpp not to");
     }
     Ok(())
 }
@@ -68,19 +78,21 @@ fn write_mode(
 
 /// The side files that describe the pooling, if the keys name one.
 pub(super) fn read(keys: KeyReader, config: &Config) -> Result<Vec<SideFile>> {
-    let number = keys.count(KEY)?;
-    if !MODES.iter().any(|mode| number == Some(mode.0.into())) {
+    // Zero is no pooling. Higher numbers are for rerankers.
+    let number = keys.get(KEY, |number| number.as_u64().filter(|&n| n <= MODES.len() as u64))?;
+    let normalizes = keys.get(NORMALIZE_KEY, Value::as_bool)?.unwrap_or(true);
+    if number.unwrap_or(0) == 0 {
         return Ok(Vec::new());
     }
     let mut pooling = Settings::default();
     pooling.set("word_embedding_dimension", config.dim(Dim::Hidden)?);
     MODES.iter().for_each(|&(own, flag, _)| pooling.set(flag, number == Some(own.into())));
-    let modules = json!([
-        {"idx": 0, "name": "0", "path": "", "type": "sentence_transformers.models.Transformer"},
-        {"idx": 1, "name": "1", "path": "1_Pooling", "type": "sentence_transformers.models.Pooling"},
-    ]);
-    Ok(vec![
-        super::json_file(MODULES, &modules),
-        super::json_file("1_Pooling/config.json", &pooling.0),
-    ])
+    let modules = [("", "Transformer"), ("1_Pooling", "Pooling"), ("2_Normalize", "Normalize")];
+    let module = |(index, (path, class)): (usize, &(&str, &str))| {
+        let class = format!("sentence_transformers.models.{class}");
+        json!({"idx": index, "name": index.to_string(), "path": path, "type": class})
+    };
+    let modules = modules[..2 + usize::from(normalizes)].iter().enumerate().map(module);
+    let modules = Vec::from_iter(modules);
+    Ok(vec![json_file(MODULES, &modules), json_file("1_Pooling/config.json", &pooling.0)])
 }

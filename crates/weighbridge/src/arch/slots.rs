@@ -6,7 +6,7 @@ use super::row::{Change, Need, Row};
 use crate::error::{Error, Result};
 use crate::model::Tensor;
 
-pub(super) const EMBEDDINGS: &str = "token_embd.weight";
+pub(crate) const EMBEDDINGS: &str = "token_embd.weight";
 
 pub(super) struct Slot {
     /// Without the family's base prefix. `@` stands for an expert.
@@ -103,9 +103,7 @@ pub(super) fn missing(name: &str) -> Error {
 
 pub(super) fn unmapped(config: &Config, name: &str) -> Error {
     let message = format!("this {} model has no place for it", config.family.model_type);
-    Error::unsupported("arch.unmapped", message)
-        .in_tensor(name)
-        .with_hint("--raw converts the tensors under their own names, without mapping them")
+    Error::unsupported("arch.unmapped", message).in_tensor(name)
 }
 
 pub(super) fn check_shape(tensor: &Tensor, expected: &[u64]) -> Result<()> {

@@ -172,7 +172,9 @@ fn a_lost_setting_is_refused_by_name_until_allowed() {
         let options = Options { allow_loss: vec![setting.into()], ..Options::default() };
         let mapped = to_gguf(model.clone(), &options).unwrap();
         assert!(mapped.notes().iter().any(|note| note.starts_with(&format!("dropped {setting}"))));
-        assert_eq!(contents(&gguf_tensors(model).unwrap()), contents(&mapped));
+        let [ours, theirs] = compare(model, mapped, &mut Vec::new()).unwrap();
+        assert_eq!(contents(&ours), contents(&theirs));
+        assert!(ours.metadata.get(setting).is_some());
     }
 }
 
@@ -196,7 +198,7 @@ fn a_setting_without_effect_is_ignored() {
 fn an_unknown_architecture_is_named_with_the_supported_ones() {
     let text =
         refusal(checkpoint("llama", json!({"architectures": ["MambaForCausalLM"]}))).to_string();
-    assert!(["MambaForCausalLM", "llama, mistral", "--raw"].iter().all(|part| text.contains(part)));
+    assert!(["MambaForCausalLM", "llama, mistral"].iter().all(|part| text.contains(part)));
 }
 
 #[test]
@@ -253,11 +255,13 @@ fn tokens_without_a_row_are_refused_unless_they_were_added() {
 #[test]
 fn the_way_back_lists_the_keys_that_it_drops() {
     let mut mapped = to_gguf(checkpoint("llama", json!({})), &Options::default()).unwrap();
-    mapped.metadata.set("llama.logit_scale", 2.0_f32);
+    mapped.metadata.set("llama.tensor_data_layout", "reference");
     let back = from_gguf(mapped, &Options::default()).unwrap();
     assert_eq!(
         back.notes(),
-        ["not carried into a checkpoint: general.name, general.size_label, llama.logit_scale"]
+        [
+            "not carried into a checkpoint: general.name, general.size_label, llama.tensor_data_layout"
+        ]
     );
 }
 

@@ -7,13 +7,19 @@ use super::dim::Dim;
 use super::family::Window;
 use super::keys::{KeyReader, KeyWriter};
 use crate::error::Result;
-use crate::model::Losses;
+use crate::model::{Losses, Value};
 
 const SIZE: &str = "attention.sliding_window";
 const PERIOD: &str = "attention.sliding_window_pattern";
 pub(super) const SLIDING: &str = "sliding_attention";
 
-pub(super) fn write(config: &Config, keys: &mut KeyWriter, losses: &mut Losses) -> Result<()> {
+/// With `may_drop`, a window that llama.cpp ignores is given up, and the context kept.
+pub(super) fn write(
+    config: &Config,
+    may_drop: bool,
+    keys: &mut KeyWriter,
+    losses: &mut Losses,
+) -> Result<()> {
     let (kind, settings) = (config.family.window, &config.settings);
     let is_off = kind == Window::LostIfUsed && settings.flag("use_sliding_window") != Some(true);
     if kind == Window::None || is_off {
@@ -24,11 +30,18 @@ pub(super) fn write(config: &Config, keys: &mut KeyWriter, losses: &mut Losses) 
     // A window that covers the whole context hides nothing.
     let hides = (1..config.dim(Dim::Positions)?).contains(&size.into());
     let listed = listed_layers(config)?;
+    let effect = format!("llama.cpp attends to all tokens, not the last {size}");
     match kind {
         Window::Recorded => {
             keys.set(SIZE, size);
-            if hides {
-                losses.unheeded("sliding_window");
+            if hides && may_drop {
+                losses.lose("sliding_window", effect);
+            } else if hides {
+                keys.set("context_length", size);
+                losses.notes.push(format!(
+                    "the context length is set to the sliding window, {size} tokens, since \
+                     llama.cpp runs this architecture without one"
+                ));
             }
         }
         Window::Periodic { usual, optional } => {
@@ -43,7 +56,6 @@ pub(super) fn write(config: &Config, keys: &mut KeyWriter, losses: &mut Losses) 
             let has_range = config.family.has_default("max_window_layers");
             let slides = listed.map_or(!has_range || first < layers, |list| list.contains(&true));
             if hides && slides {
-                let effect = format!("llama.cpp attends to all tokens, not the last {size}");
                 losses.lose("sliding_window", effect);
             }
         }
@@ -93,9 +105,14 @@ pub(super) fn read(keys: KeyReader, config: &mut Config) -> Result<()> {
         Window::Recorded => config.settings.set("sliding_window", size),
         Window::Periodic { usual, optional } => {
             let is_off = size.is_none() && optional;
-            let period = if is_off { 1 } else { keys.count(PERIOD)?.unwrap_or(usual) };
+            let layers = config.layers()?;
+            let sliding = match keys.count(PERIOD) {
+                _ if is_off => vec![false; layers as usize],
+                Ok(period) => pattern(period.unwrap_or(usual), layers),
+                Err(_) => keys.list(PERIOD, layers, Value::as_bool)?.unwrap_or_default(),
+            };
             let name = |slides| if slides { SLIDING } else { FULL };
-            let kinds: Vec<_> = pattern(period, config.layers()?).into_iter().map(name).collect();
+            let kinds: Vec<_> = sliding.into_iter().map(name).collect();
             config.settings.set("layer_types", kinds);
             if let Some(size) = size {
                 config.settings.set("sliding_window", size);

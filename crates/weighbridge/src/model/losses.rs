@@ -6,7 +6,7 @@ use crate::model::Notes;
 /// What a mapping had to give up, gathered so that all of it is reported at once.
 #[derive(Default)]
 pub(crate) struct Losses {
-    lost: Vec<(&'static str, String)>,
+    pub lost: Vec<(&'static str, String)>,
     pub notes: Notes,
 }
 

@@ -18,6 +18,7 @@ use serde_json::Value as Json;
 
 use self::definition::{Added, Definition, Kind, Merges};
 pub(crate) use self::rebuild::read;
+pub(crate) use self::splitter::splits_alike;
 use self::vocabulary::{TokenType, Vocabulary};
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::{Array, Losses, Metadata, Model, Settings, SideFile, Value};

@@ -183,6 +183,11 @@ pub(super) fn named(name: &str) -> Result<&'static Splitter> {
     })
 }
 
+/// Whether llama.cpp splits text alike under both names.
+pub(crate) fn splits_alike(one: &str, other: &str) -> bool {
+    one == other || named(one).is_ok_and(|splitter| splitter.names.contains(&other))
+}
+
 impl Splitter {
     /// The `pre_tokenizer` of `tokenizer.json`.
     pub(super) fn to_json(&self) -> Json {

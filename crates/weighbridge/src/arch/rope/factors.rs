@@ -26,6 +26,10 @@ fn vector(name: &str, values: &[f32]) -> Result<Tensor> {
     Tensor::new(name, Type::F32, &[values.len() as u64], bytemuck::cast_slice(values).to_vec())
 }
 
+pub(super) fn divisors(values: &[f32]) -> Result<Vec<Tensor>> {
+    Ok(vec![vector(DIVISORS, values)?])
+}
+
 pub(super) fn write_llama3(config: &Config, rope: &Settings, base: f64) -> Result<Vec<Tensor>> {
     let bands = Bands {
         factor: positive(rope, "factor", Some(8.0))?,
@@ -33,7 +37,7 @@ pub(super) fn write_llama3(config: &Config, rope: &Settings, base: f64) -> Resul
         high: positive(rope, "high_freq_factor", Some(4.0))?,
         context: original_context(config, rope)?.into(),
     };
-    Ok(vec![vector(DIVISORS, &bands.divisors(base, config.dim(Dim::Rotary)?))?])
+    divisors(&bands.divisors(base, config.dim(Dim::Rotary)?))
 }
 
 /// The size of a head in the layers that a proportional rope turns.
@@ -44,7 +48,7 @@ pub(super) fn write_proportional(config: &Config, share: f64) -> Result<Vec<Tens
     let head_size = config.dim(GLOBAL_HEAD)?;
     let turning = (head_size as f64 * share / 2.0) as u64;
     let divisor = |wave| if wave < turning { 1.0 } else { STOPPED };
-    Ok(vec![vector(DIVISORS, &Vec::from_iter((0..head_size / 2).map(divisor)))?])
+    divisors(&Vec::from_iter((0..head_size / 2).map(divisor)))
 }
 
 /// The share of the waves that turn.
@@ -153,7 +157,9 @@ pub(super) fn read(
         _ => (values(LONG_FACTORS)?, values(SHORT_FACTORS)?),
     };
     let mut scaling = Settings::default();
-    if let Some(bands) = model.get(DIVISORS).and_then(|_| Bands::matching(&long, base)) {
+    let gain = keys.real(ATTENTION_FACTOR_KEY)?.unwrap_or(1.0);
+    let may_be_bands = model.get(DIVISORS).filter(|_| gain == 1.0);
+    if let Some(bands) = may_be_bands.and_then(|_| Bands::matching(&long, base)) {
         scaling.set("rope_type", "llama3");
         scaling.set("factor", bands.factor);
         scaling.set("low_freq_factor", bands.low);
@@ -167,8 +173,8 @@ pub(super) fn read(
     scaling.set("rope_type", "longrope");
     scaling.set("long_factor", long);
     scaling.set("short_factor", short);
-    scaling.set("factor", positions as f64 / context as f64);
-    scaling.set("attention_factor", keys.real(ATTENTION_FACTOR_KEY)?.unwrap_or(1.0));
+    scaling.set("factor", (positions as f64 / context as f64).max(1.0));
+    scaling.set("attention_factor", gain);
     scaling.set(ORIGINAL_CONTEXT, context);
     Ok(Some(scaling))
 }

@@ -6,6 +6,7 @@ mod yarn;
 use serde_json::json;
 
 pub(super) use self::factors::TENSORS;
+pub(super) use self::yarn::is_idle_key;
 use super::config::{Config, Settings, bad_setting};
 use super::dim::Dim;
 use super::family::Rope;
@@ -16,6 +17,7 @@ use crate::model::{Array, Losses, Model, Tensor, Value};
 const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
 const ORIGINAL_CONTEXT_KEY: &str = "rope.scaling.original_context_length";
 const ATTENTION_FACTOR_KEY: &str = "rope.scaling.attn_factor";
+const FACTOR_KEY: &str = "rope.scaling.factor";
 const USUAL_BASE: f64 = 10_000.0;
 const SLIDING_BASE_KEY: &str = "rope.freq_base_swa";
 pub(super) const TEMPERATURE_KEY: &str = "attention.temperature_scale";
@@ -70,9 +72,9 @@ pub(super) fn write(
         }
         ("linear", _) if runtime != Rope::Latent => {
             keys.set("rope.scaling.type", "linear");
-            keys.set("rope.scaling.factor", positive(&rope, "factor", None)? as f32);
+            keys.set(FACTOR_KEY, positive(&rope, "factor", None)? as f32);
         }
-        ("yarn", _) => yarn::write(config, &rope, keys, losses)?,
+        ("yarn", _) => return yarn::write(config, &rope, base, keys, losses),
         ("llama3", Rope::Llama) => return factors::write_llama3(config, &rope, base),
         _ => losses.lose("rope_scaling", format!("llama.cpp runs a plain rope, not '{kind}'")),
     }
@@ -133,14 +135,18 @@ pub(super) fn read(model: &Model, keys: KeyReader, config: &mut Config) -> Resul
     if runtime == Rope::None {
         return Ok(());
     }
-    let base = keys.real("rope.freq_base")?.unwrap_or(USUAL_BASE);
+    // Ollama's Gemma 3 files have their own names for the two bases.
+    let base = keys.real("rope.freq_base")?.or(keys.real("rope.global.freq_base")?);
+    let base = base.unwrap_or(USUAL_BASE);
+    let sliding_base = keys.real(SLIDING_BASE_KEY)?.or(keys.real("rope.local.freq_base")?);
     if runtime == Rope::Proportional {
-        return read_proportional(model, keys, config, base);
+        return read_proportional(model, keys, config, [base, sliding_base.unwrap_or(USUAL_BASE)]);
     }
     config.settings.set("rope_theta", base);
     if runtime == Rope::Gemma3 {
-        let sliding_base = keys.real(SLIDING_BASE_KEY)?.unwrap_or(USUAL_BASE);
-        config.settings.set("rope_local_base_freq", sliding_base);
+        config.settings.set("rope_local_base_freq", sliding_base.unwrap_or(USUAL_BASE));
+    } else if sliding_base.is_some_and(|other| other != base) {
+        return Err(keys.refusal(SLIDING_BASE_KEY, "this model's config has one base for RoPE"));
     }
     let head_size = config.dim(Dim::HeadSize)?;
     let fits = |&size: &u64| size == head_size || (runtime.may_be_partial() && size < head_size);
@@ -150,10 +156,9 @@ pub(super) fn read(model: &Model, keys: KeyReader, config: &mut Config) -> Resul
         config.settings.set("partial_rotary_factor", rotary as f64 / head_size as f64);
     }
 
-    let mut scaling = match factors::read(model, keys, config, base, rotary / 2)? {
-        Some(scaling) => scaling,
-        None => read_scaling(keys, runtime)?.unwrap_or_default(),
-    };
+    let divided = factors::read(model, keys, config, base, rotary / 2)?;
+    let scaled = read_scaling(keys, runtime, divided.is_some())?;
+    let mut scaling = divided.or(scaled).unwrap_or_default();
     if runtime == Rope::Ministral {
         let context = keys.count(ORIGINAL_CONTEXT_KEY)?.or(keys.count("context_length")?);
         scaling.set(ORIGINAL_CONTEXT, context);
@@ -171,9 +176,14 @@ pub(super) fn read(model: &Model, keys: KeyReader, config: &mut Config) -> Resul
     Ok(())
 }
 
-fn read_proportional(model: &Model, keys: KeyReader, config: &mut Config, base: f64) -> Result<()> {
-    if read_scaling(keys, Rope::Proportional)?.is_some() {
-        return Err(keys.refusal("rope.scaling.factor", "this model's config has no scaled rope"));
+fn read_proportional(
+    model: &Model,
+    keys: KeyReader,
+    config: &mut Config,
+    [base, sliding_base]: [f64; 2],
+) -> Result<()> {
+    if read_scaling(keys, Rope::Proportional, false)?.is_some() {
+        return Err(keys.refusal(FACTOR_KEY, "this model's config has no scaled rope"));
     }
     let ropes = json!({
         "full_attention": {
@@ -182,29 +192,37 @@ fn read_proportional(model: &Model, keys: KeyReader, config: &mut Config, base: 
         },
         "sliding_attention": {
             "rope_type": "default",
-            "rope_theta": keys.real(SLIDING_BASE_KEY)?.unwrap_or(USUAL_BASE),
+            "rope_theta": sliding_base,
         },
     });
     config.settings.set("rope_parameters", ropes);
     Ok(())
 }
 
-fn read_scaling(keys: KeyReader, runtime: Rope) -> Result<Option<Settings>> {
-    let is_known = |&kind: &&str| {
-        ["none", "yarn"].contains(&kind) || (kind == "linear" && runtime != Rope::Latent)
-    };
+/// The scaling that the keys state. If the model `has_divisors`, those take the attention factor.
+fn read_scaling(keys: KeyReader, runtime: Rope, has_divisors: bool) -> Result<Option<Settings>> {
+    let is_known = |kind: &&str| ["none", "linear", "yarn", "longrope"].contains(kind);
     let kind = keys.get("rope.scaling.type", |kind| kind.as_str().filter(is_known))?;
-    let kind = kind.unwrap_or("linear");
-    let factor = keys.real("rope.scaling.factor")?.or(keys.real("rope.scale_linear")?);
-    let Some(factor) = factor.filter(|&factor| kind != "none" && factor != 0.0 && factor != 1.0)
-    else {
+    let factor = keys.real(FACTOR_KEY)?.or(keys.real("rope.scale_linear")?);
+    let factor = factor.filter(|&factor| kind != Some("none") && factor != 0.0).unwrap_or(1.0);
+    let stated_gain = keys.real(ATTENTION_FACTOR_KEY)?;
+    let has_gain = !has_divisors && stated_gain.is_some_and(|gain| gain != 1.0);
+    if factor == 1.0 && !has_gain {
         return Ok(None);
-    };
+    }
+    // YaRN with a factor of one is plain RoPE with an attention factor.
+    let is_yarn = kind == Some("yarn") || factor == 1.0;
+    if has_divisors || (!is_yarn && runtime == Rope::Latent) {
+        return Err(keys.refusal(FACTOR_KEY, "no config of this model gives such a scaling"));
+    }
+    if has_gain && (!is_yarn || matches!(runtime, Rope::Gemma3 | Rope::Phi3 | Rope::Proportional)) {
+        return Err(keys.refusal(ATTENTION_FACTOR_KEY, "no config of this model gives this factor"));
+    }
     let mut scaling = Settings::default();
-    scaling.set("rope_type", kind);
+    scaling.set("rope_type", if is_yarn { "yarn" } else { "linear" });
     scaling.set("factor", factor);
-    if kind == "yarn" {
-        yarn::read(keys, runtime, factor, &mut scaling)?;
+    if is_yarn {
+        yarn::read(keys, runtime, (factor, stated_gain), &mut scaling)?;
     }
     Ok(Some(scaling))
 }

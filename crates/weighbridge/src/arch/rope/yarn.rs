@@ -1,17 +1,22 @@
 //! YaRN, which slows the long waves and raises attention to make up for it.
 
+use std::f64::consts::TAU;
+
 use super::{
-    ATTENTION_FACTOR_KEY, ORIGINAL_CONTEXT, ORIGINAL_CONTEXT_KEY, original_context, positive,
+    ATTENTION_FACTOR_KEY, ORIGINAL_CONTEXT, ORIGINAL_CONTEXT_KEY, factors, original_context,
+    positive,
 };
 use crate::arch::config::{Config, Settings};
 use crate::arch::dim::Dim;
 use crate::arch::family::Rope;
 use crate::arch::keys::{KeyReader, KeyWriter, shortest};
 use crate::error::Result;
-use crate::model::{Losses, Value};
+use crate::model::{Losses, Tensor, Value};
 
 /// Holds `mscale_all_dim`.
 const WEIGHT_KEY: &str = "rope.scaling.yarn_log_multiplier";
+/// The reference converter writes it, and llama.cpp does not read it.
+const UNREAD_FACTOR_KEY: &str = "rope.scaling.yarn_attn_factor";
 /// With latent attention, the key holds this share of it.
 const LATENT_UNIT: f64 = 0.1;
 /// YaRN's optional settings: name, key and default.
@@ -31,41 +36,78 @@ fn unasked_gain(factor: f64, weight: Option<f64>) -> f64 {
     gain(factor, 1.0) / weight.map_or(1.0, |weight| gain(factor, weight))
 }
 
+/// How far each frequency is interpolated, from 0 for the highest to 1 for the lowest. See section
+/// 3.2 of the YaRN paper (arXiv 2309.00071).
+fn ramp(size: u64, base: f64, context: u32, betas: [f64; 2], truncates: bool) -> Vec<f64> {
+    let index_with =
+        |turns: f64| size as f64 / 2.0 * (f64::from(context) / (turns * TAU)).log(base);
+    let [first, last] = betas.map(index_with);
+    let (first, last) = if truncates { (first.floor(), last.ceil()) } else { (first, last) };
+    let (first, last) = (first.max(0.0), last.min(size as f64 - 1.0));
+    let width = if first == last { 0.001 } else { last - first };
+    (0..size / 2).map(|index| ((index as f64 - first) / width).clamp(0.0, 1.0)).collect()
+}
+
+/// Returns the divisors, if only they can express the ramp.
 pub(super) fn write(
     config: &Config,
     rope: &Settings,
+    base: f64,
     keys: &mut KeyWriter,
     losses: &mut Losses,
-) -> Result<()> {
+) -> Result<Vec<Tensor>> {
     let context = original_context(config, rope)?;
     let stretch = config.dim(Dim::Positions)? as f64 / f64::from(context);
     let factor = positive(rope, "factor", Some(stretch))?;
-    keys.set("rope.scaling.type", "yarn");
-    keys.set("rope.scaling.factor", factor as f32);
-    keys.set(ORIGINAL_CONTEXT_KEY, context);
-    if let Some(truncate) = rope.flag("truncate") {
-        keys.set("rope.scaling.yarn_truncate", truncate);
-        if !truncate {
-            losses.unheeded("YaRN's truncate = false");
-        }
-    }
-    for (name, key, default) in RAMP {
-        if let Some(value) = rope.real(name)? {
-            keys.set(key, value as f32);
-            if value != default && config.family.rope != Rope::Ministral {
-                losses.unheeded(&format!("YaRN's {name} = {value}"));
-            }
-        }
-    }
     let stated = rope.real("attention_factor")?;
-    if let Some(stated) = stated.or(rope.real("attn_factor")?) {
-        keys.set("rope.scaling.yarn_attn_factor", stated as f32);
-    }
     let own_weight = rope.real("mscale")?.filter(|&weight| weight != 0.0);
     let all_weight = rope.real("mscale_all_dim")?;
     let dividing = all_weight.filter(|&weight| weight != 0.0);
     let ratio = own_weight.zip(dividing).map(|(own, all)| gain(factor, own) / gain(factor, all));
     let wanted = stated.or(ratio);
+
+    let usual = [RAMP[0].2, RAMP[1].2];
+    let beta = |(name, _, usual): (&str, _, f64)| {
+        rope.real(name).map(|beta| beta.filter(|&beta| beta != 0.0).unwrap_or(usual))
+    };
+    let (betas, truncates) =
+        ([beta(RAMP[0])?, beta(RAMP[1])?], rope.flag("truncate") != Some(false));
+    let size = config.dim(Dim::Rotary)?;
+    let own_ramp = ramp(size, base, context, betas, truncates);
+    // llama.cpp always truncates, and reads the betas for few architectures.
+    let heeded = if config.family.name == "mistral3" { betas } else { usual };
+    let their_ramp = ramp(size, base, context, heeded, true);
+    if factor != 1.0 && own_ramp != their_ramp {
+        if config.family.rope == Rope::Llama {
+            keys.set(ATTENTION_FACTOR_KEY, wanted.unwrap_or(gain(factor, 1.0)) as f32);
+            let divisor = |share: f64| (1.0 - share + share / factor).recip() as f32;
+            return factors::divisors(&Vec::from_iter(own_ramp.into_iter().map(divisor)));
+        } else if ramp(size, base, context, betas, true) != their_ramp {
+            let name = if betas[0] == usual[0] { RAMP[1].0 } else { RAMP[0].0 };
+            losses.lose(name, "llama.cpp runs this YaRN with beta_fast 32 and beta_slow 1");
+        } else if config.family.name == "gpt-oss" {
+            losses
+                .notes
+                .push("llama.cpp rounds the ends of YaRN's ramp, as for every gpt-oss model");
+        } else {
+            losses.lose("truncate", "llama.cpp rounds the ends of YaRN's ramp to whole dimensions");
+        }
+    }
+
+    keys.set("rope.scaling.type", "yarn");
+    keys.set("rope.scaling.factor", factor as f32);
+    keys.set(ORIGINAL_CONTEXT_KEY, context);
+    if let Some(truncate) = rope.flag("truncate") {
+        keys.set("rope.scaling.yarn_truncate", truncate);
+    }
+    for (name, key, _) in RAMP {
+        if let Some(value) = rope.real(name)? {
+            keys.set(key, value as f32);
+        }
+    }
+    if let Some(stated) = stated.or(rope.real("attn_factor")?) {
+        keys.set(UNREAD_FACTOR_KEY, stated as f32);
+    }
     match config.family.rope {
         Rope::Latent => {
             if let Some(weight) = all_weight {
@@ -87,19 +129,22 @@ pub(super) fn write(
         }
         // This key is the one that llama.cpp acts on, on top of its own gain.
         _ => {
-            if let Some(wanted) = wanted {
-                keys.set(ATTENTION_FACTOR_KEY, (wanted / unasked_gain(factor, None)) as f32);
+            if let Some(rest) = wanted.map(|wanted| (wanted / unasked_gain(factor, None)) as f32) {
+                keys.set(ATTENTION_FACTOR_KEY, rest);
+                if rest != 1.0 && config.family.rope == Rope::Gemma3 {
+                    losses.lose("attention_factor", "llama.cpp applies it to sliding layers too");
+                }
             }
         }
     }
-    Ok(())
+    Ok(Vec::new())
 }
 
 /// Adds YaRN's settings to `scaling`.
 pub(super) fn read(
     keys: KeyReader,
     runtime: Rope,
-    factor: f64,
+    (factor, rest): (f64, Option<f64>),
     scaling: &mut Settings,
 ) -> Result<()> {
     let context = keys.count(ORIGINAL_CONTEXT_KEY)?.or(keys.count("context_length")?);
@@ -108,7 +153,7 @@ pub(super) fn read(
         scaling.set(name, keys.real(key)?);
     }
     scaling.set("truncate", keys.get("rope.scaling.yarn_truncate", Value::as_bool)?);
-    let (weight, rest) = (keys.real(WEIGHT_KEY)?, keys.real(ATTENTION_FACTOR_KEY)?);
+    let weight = keys.real(WEIGHT_KEY)?;
     let weight = weight.filter(|&weight| weight != 0.0);
     if runtime == Rope::Latent {
         let weight = weight.filter(|_| rest.is_none_or(|rest| rest == 1.0));
@@ -117,12 +162,28 @@ pub(super) fn read(
         scaling.set("mscale", weight);
         scaling.set("mscale_all_dim", weight);
     } else {
-        let weight = weight.filter(|_| runtime == Rope::Ministral);
+        if weight.is_some() && runtime != Rope::Ministral {
+            return Err(keys.refusal(WEIGHT_KEY, "no config gives this YaRN"));
+        }
         scaling.set("mscale", weight.map(|_| 1.0));
         scaling.set("mscale_all_dim", weight);
         let whole = rest.map(|rest| rest * unasked_gain(factor, weight));
-        scaling.set("attention_factor", keys.real("rope.scaling.yarn_attn_factor")?.or(whole));
+        // This key has the same number without the rounding of a quotient.
+        let stated = keys.real(UNREAD_FACTOR_KEY)?;
+        let exact = stated.filter(|stated| whole.is_some_and(|w| (stated / w - 1.0).abs() < 1e-6));
+        scaling.set("attention_factor", exact.or(whole));
+        scaling.set("attn_factor", stated.filter(|_| whole.is_none()));
     }
     scaling.0.retain(|_, value| !value.is_null());
     Ok(())
+}
+
+/// Whether a key of YaRN is one that llama.cpp never reads, or says what it assumes anyway.
+pub(in crate::arch) fn is_idle_key(key: &str, value: &Value) -> bool {
+    let is_usual =
+        |&(_, name, usual): &(_, &str, f64)| key.ends_with(name) && value.as_f64() == Some(usual);
+    RAMP.iter().any(is_usual)
+        || [UNREAD_FACTOR_KEY, RAMP[2].1, "rope.scaling.yarn_truncate"]
+            .iter()
+            .any(|name| key.ends_with(name))
 }

@@ -236,7 +236,9 @@ fn write_query_latent(config: &Config, keys: &mut KeyWriter, losses: &mut Losses
         matches!((config.layers()?, config.dim(Vocabulary)?), (26 | 27, _) | (48, 128_256));
     match (config.settings.is_on("q_lora_rank"), is_lite) {
         (false, false) => keys.set(QUERY_LATENT_KEY, 0_u32),
-        (true, true) => losses.unheeded("at this depth, q_lora_rank"),
+        (true, true) => {
+            losses.lose("q_lora_rank", "at this depth, llama.cpp expects plain queries")
+        }
         _ => {}
     }
     Ok(())

@@ -174,7 +174,9 @@ fn write(config: &Config, keys: &mut KeyWriter, losses: &mut Losses) -> Result<(
     let leading = own.iter().take_while(|&&is_linear| is_linear).count() as u64;
     match [config.settings.size(INTERVAL)?, leading + 1].into_iter().find(repeats) {
         Some(period) => keys.set_size(INTERVAL, period)?,
-        None => losses.unheeded("layer_types without a period"),
+        None => losses
+            .notes
+            .push("layer_types has no period, so llama.cpp build 9222 is too old for it"),
     }
     keys.set(LINEAR_LAYERS_KEY, Array::from_iter(linear));
     Ok(())

@@ -21,7 +21,7 @@ pub(super) fn compare(before: &Model, after: &Model) -> Vec<KeyChange> {
     changes
 }
 
-fn changes(
+pub(super) fn changes(
     tensor: Option<&str>,
     before: &Metadata,
     after: &Metadata,

@@ -5,11 +5,13 @@ mod error_sums;
 mod keys;
 mod tensors;
 
+use std::collections::BTreeMap;
+
 pub(crate) use tensors::compare_tensors;
 
 use crate::error::Result;
 use crate::exec::Workers;
-use crate::model::{Format, Model, Tensor, Value};
+use crate::model::{Model, SideFile, Tensor, Value};
 use crate::{arch, schemes};
 
 /// What changes from one model to another.
@@ -87,7 +89,7 @@ impl Diff {
 /// Compares two models by their decoded values, across types and formats.
 ///
 /// A Hugging Face checkpoint and a GGUF of its architecture are compared through that
-/// architecture's names and row order, and by their tensors alone.
+/// architecture's names, row order and keys, the tokenizer's included.
 pub fn diff(before: &Model, after: &Model, workers: &Workers) -> Result<Diff> {
     let mut notes = Vec::new();
     let [before, after] = match [before, after].map(|model| model.provenance.training.is_some()) {
@@ -112,29 +114,31 @@ pub fn diff(before: &Model, after: &Model, workers: &Workers) -> Result<Diff> {
         })
     });
     keep_runtime_scales(stored.each_ref(), [&mut before, &mut after], &mut notes)?;
-    let is_mapped = if maps_to(&before, &after) {
-        before = crate::quant::typed_for_ggml(arch::gguf_tensors(before)?, None)?;
-        true
-    } else if maps_to(&after, &before) {
-        after = crate::quant::typed_for_ggml(arch::gguf_tensors(after)?, None)?;
-        true
-    } else {
-        false
-    };
+    for (stored, decoded) in stored.iter().zip([&mut before, &mut after]) {
+        let adapter = stored.provenance.adapter.iter().flat_map(|adapter| adapter.tensors());
+        decoded.extend(adapter.cloned().map(Ok))?;
+    }
+    let is_reversed = maps_to(&after, &before);
+    if is_reversed || maps_to(&before, &after) {
+        let (checkpoint, gguf) = if is_reversed { (after, before) } else { (before, after) };
+        let [checkpoint, gguf] = arch::compare(checkpoint, gguf, &mut notes)?;
+        let mut checkpoint = crate::quant::typed_for_ggml(checkpoint, None)?;
+        checkpoint.metadata.remove("general.file_type");
+        let (before, after) = if is_reversed { (gguf, checkpoint) } else { (checkpoint, gguf) };
+        notes.push("compared under GGUF's names, row order and keys".into());
+        let keys = keys::changes(None, &before.metadata, &after.metadata, false);
+        return Ok(Diff { keys, notes, ..compare_tensors(&before, &after, workers)? });
+    }
 
-    let mut diff = Diff { notes, ..compare_tensors(&before, &after, workers)? };
-    if is_mapped {
-        diff.notes
-            .push("compared under GGUF's names and row order; keys and side files are not".into());
-        return Ok(diff);
+    let are_both_full = !before.side_files.is_empty() && !after.side_files.is_empty();
+    if before.side_files.is_empty() != after.side_files.is_empty() {
+        notes.push("only one has side files, so only those that hold weights count".into());
     }
-    diff.keys = keys::compare(&before, &after);
-    match (before.side_files.is_empty(), after.side_files.is_empty()) {
-        (false, false) => diff.side_files = changed_side_files(&before, &after)?,
-        (true, true) => {}
-        _ => diff.notes.push("only one has side files, so they are not compared".into()),
-    }
-    Ok(diff)
+    let side_files = changed_side_files([&before, &after], |name| {
+        are_both_full || name.ends_with(".safetensors") || name.ends_with(".bin")
+    })?;
+    let keys = keys::compare(&before, &after);
+    Ok(Diff { keys, side_files, notes, ..compare_tensors(&before, &after, workers)? })
 }
 
 /// Decoding drops the scales for activations and caches. Between two quantized checkpoints they
@@ -168,20 +172,21 @@ fn keep_runtime_scales(
 
 /// Whether `gguf` looks like what mapping `checkpoint` to its architecture gives.
 fn maps_to(checkpoint: &Model, gguf: &Model) -> bool {
-    const EMBEDDING: &str = "token_embd.weight";
-    checkpoint.side_file("config.json").is_some()
-        && checkpoint.get(EMBEDDING).is_none()
-        && gguf.get(EMBEDDING).is_some()
-        && (gguf.format() == Some(Format::GGUF)
-            || gguf.metadata.get("general.architecture").is_some())
+    arch::has_config(checkpoint)
+        && checkpoint.get(arch::EMBEDDINGS).is_none()
+        && arch::is_mapped(gguf)
 }
 
-fn changed_side_files(before: &Model, after: &Model) -> Result<Vec<String>> {
-    let names = before.side_files.iter().chain(&after.side_files).map(|file| file.name());
+fn changed_side_files(models: [&Model; 2], counts: impl Fn(&str) -> bool) -> Result<Vec<String>> {
+    let mut pairs = BTreeMap::<&str, [Option<&SideFile>; 2]>::new();
+    for (side, model) in models.into_iter().enumerate() {
+        for file in model.side_files.iter().filter(|file| counts(file.name())) {
+            pairs.entry(file.name()).or_default()[side] = Some(file);
+        }
+    }
     let mut changed = Vec::new();
-    for name in std::collections::BTreeSet::from_iter(names) {
-        let read = |model: &Model| model.side_file(name).map(|file| file.read()).transpose();
-        if read(before)? != read(after)? {
+    for (name, pair) in pairs {
+        if !matches!(pair, [Some(a), Some(b)] if a.read()? == b.read()?) {
             changed.push(name.to_owned());
         }
     }
