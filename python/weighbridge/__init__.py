@@ -5,7 +5,6 @@ Importing this module imports neither NumPy nor torch, so that the `weigh` comma
 """
 
 from . import _native
-from ._commands import Diff, Report, Verification, convert, diff, id, stats, verify
 from ._errors import (
     Error,
     ExistsError,
@@ -17,10 +16,11 @@ from ._errors import (
     NotFoundError,
     SafetensorError,
 )
+from ._jobs import convert, diff, id, stats, verify
 from ._model import Model, open
 from ._quantize import dequantize, quantize
+from ._reports import Diff, Report, Verification
 from ._safe_open import Slice, safe_open
-from ._safe_open import _safe_open_handle as _safe_open_handle
 from ._serialize import TensorSpec, deserialize, serialize, serialize_file
 from ._tensor import Tensor
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import numpy.ma  # NumPy would import it at first use, outside the lock of `_importing`.
 from numpy.typing import NDArray
 
 from . import _native

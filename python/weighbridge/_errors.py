@@ -8,6 +8,8 @@ from collections.abc import Iterable, Sequence
 from types import ModuleType
 from typing import Any
 
+from ._importing import importing
+
 
 class Error(Exception):
     """Whatever went wrong. Its text is safe to print."""
@@ -68,7 +70,7 @@ class ExistsError(IoError, FileExistsError):
 
 
 class Note(UserWarning):
-    """The work succeeded, but something was left out or stored in another way."""
+    """The result is right, and there is something to know about it."""
 
     __module__ = "weighbridge"
 
@@ -117,10 +119,17 @@ def unsupported(rule: str, message: str, tensor: str | None = None) -> Error:
     return error
 
 
+def refused(rule: str, message: str, tensor: str | None = None) -> Error:
+    error = fault(rule, message, tensor, Error)
+    error.kind = "refused"
+    return error
+
+
 def require(module: str, purpose: str) -> ModuleType:
     """Imports an optional dependency."""
     try:
-        return importlib.import_module(module)
+        with importing:
+            return importlib.import_module(module)
     except ImportError as error:
         package = module.partition(".")[0]
         message = f"{purpose} needs the package {package}: pip install {package}"

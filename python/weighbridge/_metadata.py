@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ._errors import fault
-from ._types import BY_ARRAY_NAME
+from ._types import BY_ARRAY_NAME, PLAIN
 
 _RANGES = {
     "u32": range(2**32),
@@ -18,6 +18,7 @@ _RANGES = {
     "u64": range(2**64),
     "i64": range(-(2**63), 2**63),
 }
+_NUMBERS = {"f32", "f64", *(f"{sign}{bits}" for sign in "iu" for bits in (8, 16, 32, 64))}
 _DEEPEST = 32
 
 
@@ -43,6 +44,23 @@ def typed(key: str, value: Any, depth: int = 0) -> tuple[str, Any]:
     if name := _common_type([value], tuple(_RANGES)):
         return name, value
     raise fault("python.metadata", f"key {key!r}: no format can store this {type(value).__name__}")
+
+
+def retyped(key: str, value: Any, stored_type: str | None) -> tuple[str, Any]:
+    """Like `typed`, but Python's numbers take the width that the key is stored in."""
+    name, plain = typed(key, value)
+    stored, given = (stored_type or "").strip("[]"), name.removesuffix("[]")
+    if isinstance(value, np.ndarray | np.generic) or not {stored, given} <= _NUMBERS:
+        return name, plain
+    try:
+        with np.errstate(over="raise", invalid="raise"):
+            array = np.array(value, PLAIN[stored][0])
+        if stored.startswith("f") or array.tolist() == plain:
+            return typed(key, array)
+    except (ArithmeticError, ValueError):
+        pass
+    message = f"key {key!r} is stored as {stored_type}, which cannot hold this value"
+    raise fault("python.metadata", f"{message}; for another type, assign a NumPy value")
 
 
 def _common_type(values: Sequence[Any], integers: Sequence[str]) -> str | None:

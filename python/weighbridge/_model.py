@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from . import _native
 from ._errors import MissingTensorError, fault
+from ._importing import importing
 from ._progress import listening
 from ._tensor import Tensor, as_bytes, borrowed
 from ._types import DType, Path, Progress, float_name
@@ -25,6 +26,9 @@ class Model(Mapping[str, Tensor]):
     __eq__ = object.__eq__
     __hash__ = object.__hash__
     _held: _native.Model | None
+    #: What `metadata` and `side_files` have handed out, which the caller may have changed.
+    _keys: dict[str, Any] | None = None
+    _files: dict[str, bytes] | None = None
 
     def __init__(
         self, tensors: Mapping[str, Any], metadata: Mapping[str, Any] | None = None
@@ -51,17 +55,44 @@ class Model(Mapping[str, Tensor]):
 
     @property
     def architecture(self) -> str | None:
-        return self._native.architecture
+        return self._edited().architecture
 
     @property
     def metadata(self) -> dict[str, Any]:
-        """A copy of the keys, in stored order."""
-        return self._native.metadata()
+        """The keys, in stored order. Changes reach every later job, but not the source's files."""
+        native = self._native
+        if self._keys is None:
+            self._keys = native.metadata()
+        return self._keys
 
     @property
     def side_files(self) -> dict[str, bytes]:
-        """The files that came with the weights, such as `config.json`."""
-        return dict(self._native.side_files())
+        """The files that came with the weights, such as `config.json`. They may be changed too."""
+        native = self._native
+        if self._files is None:
+            self._files = dict(native.side_files())
+        return self._files
+
+    def _edited(self) -> "_NativeModel":
+        """The model with the changes that were made to `metadata` and `side_files`."""
+        native = self._native
+        keys: list[tuple[str, Any]] = []
+        files: list[tuple[str, bytes | None]] = []
+        if self._keys is not None:
+            with importing:
+                from ._metadata import retyped
+
+            gone, changed = _changes(native.metadata(), self._keys)
+            keys += [(key, None) for key in gone]
+            keys += [(k, retyped(k, self._keys[k], native.key_type(str(k)))) for k in changed]
+        if self._files is not None:
+            gone, changed = _changes(dict(native.side_files()), self._files)
+            files += [(name, None) for name in gone]
+            for name in changed:
+                if not isinstance(name, str) or not isinstance(self._files[name], bytes):
+                    raise fault("python.type", f"side file {name!r} needs a name and bytes")
+                files.append((name, self._files[name]))
+        return native.edited(keys, files) if keys or files else native
 
     @property
     def notes(self) -> list[str]:
@@ -70,7 +101,7 @@ class Model(Mapping[str, Tensor]):
 
     def decoded(self) -> Self:
         """The model with each weight that is stored as several tensors, as GPTQ's are, as one."""
-        return self._of(self._native.decoded())
+        return self._of(self._edited().decoded())
 
     def numpy(
         self,
@@ -84,7 +115,8 @@ class Model(Mapping[str, Tensor]):
 
         `dtype` loads the decoded model with every float cast to it, and leaves integers alone.
         """
-        from . import _arrays
+        with importing:
+            from . import _arrays
 
         chosen = self._chosen(names, dtype)
         arrays = _arrays.load(list(chosen.values()), float_name(dtype), threads, progress)
@@ -100,7 +132,8 @@ class Model(Mapping[str, Tensor]):
         progress: Progress = None,
     ) -> "dict[str, pytorch.Tensor]":
         """Like `numpy`, into a state dict on `device`."""
-        from . import _torch
+        with importing:
+            from . import _torch
 
         chosen = self._chosen(names, dtype)
         tensors = _torch.load(list(chosen.values()), device, float_name(dtype), threads, progress)
@@ -109,7 +142,7 @@ class Model(Mapping[str, Tensor]):
     def _chosen(
         self, names: Iterable[str] | None, dtype: DType | None
     ) -> "dict[str, _NativeTensor]":
-        model = self._native if dtype is None else self._native.decoded()
+        model = self._native if dtype is None else self._edited().decoded()
         names = [names] if isinstance(names, str) else names
         tensors = model.tensors() if names is None else map(model.tensor, names)
         return {tensor.name: tensor for tensor in tensors}
@@ -139,18 +172,37 @@ class Model(Mapping[str, Tensor]):
         return f"Model({self.format}, {len(self)} tensors)" if self._held else "Model(closed)"
 
 
+_NativeModel = _native.Model
 _NativeTensor = _native.Tensor
 
 
+def _changes(stored: Mapping[str, Any], now: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+    """The names that are gone, and those that are new or have another value."""
+    changed = [name for name in now if name not in stored or not _is_same(stored[name], now[name])]
+    return [name for name in stored if name not in now], changed
+
+
+def _is_same(stored: Any, now: Any) -> bool:
+    """Unlike `==`, this tells 1 from True, takes NaN for itself, and has an answer for arrays."""
+    if type(stored) is not type(now):
+        return False
+    if isinstance(now, dict):
+        stored, now = list(stored.items()), list(now.items())
+    if isinstance(now, list | tuple):
+        return len(stored) == len(now) and all(map(_is_same, stored, now))
+    return bool(stored == now or (stored != stored and now != now))
+
+
 def for_one_call(tensors: Mapping[str, Any], metadata: Mapping[str, Any] | None = None) -> Model:
-    """A model that ends with the user's call, and so leaves torch's storages resizable."""
+    """A model that ends with the user's call, and so may read torch's memory directly."""
     return Model._of(_built(tensors, metadata, is_kept=False))
 
 
 def _built(
     tensors: Mapping[str, Any], metadata: Mapping[str, Any] | None, is_kept: bool
 ) -> _native.Model:
-    from ._metadata import typed
+    with importing:
+        from ._metadata import typed
 
     if not isinstance(tensors, Mapping) or not isinstance(metadata or {}, Mapping):
         raise fault("python.type", "tensors and metadata must be mappings from names")
@@ -170,8 +222,8 @@ def open(
     `store` is where else to look for the shards of a `.zt`. `progress` hears of downloads.
     `stream` reads an `hf://` source in place, as `https://` and `s3://` ones always are.
     """
+    keywords = {"store": store if isinstance(store, str | os.PathLike) else list(store)}
     if not isinstance(source, str | os.PathLike):
-        return Model._of(_native.Model.from_bytes(as_bytes(source)))
-    stores = [store] if isinstance(store, str | os.PathLike) else list(store)
+        return Model._of(_native.Model.from_bytes(as_bytes(source), keywords))
     with listening(progress) as listener:
-        return Model._of(_native.Model.open(source, stores, stream, listener))
+        return Model._of(_native.Model.open(source, keywords, stream, listener))

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import _native
 from ._errors import fault
+from ._importing import importing
 from ._progress import listening
 from ._tensor import borrowed
 from ._types import DType, Progress, float_name, type_name
@@ -25,7 +26,8 @@ def quantize(
 
     `importance` has a number for each column of each matrix, as an importance matrix does.
     """
-    import numpy as np
+    with importing:
+        import numpy as np
 
     qtype, source = type_name(qtype), borrowed("values", values)
     block_values, block_bytes = _native.block_of(qtype)
@@ -47,9 +49,10 @@ def dequantize(
     progress: Progress = None,
 ) -> "Array":
     """The values of `blocks`, which are bytes or what `quantize` gives, as floats of `dtype`."""
-    import numpy as np
+    with importing:
+        import numpy as np
 
-    from . import _arrays
+        from . import _arrays
 
     qtype = type_name(qtype)
     raw = np.ascontiguousarray(memoryview(blocks) if isinstance(blocks, bytes) else blocks)

@@ -3,14 +3,14 @@
 Messages that safetensors' tests compare are part of its interface, so they are kept to the letter.
 """
 
-import mmap
 import operator
 import os
 from collections.abc import Sequence
-from typing import IO, Any, Self
+from typing import Any, Self
 
 from . import _model, _native
 from ._errors import Error, NotFoundError, fault, warn
+from ._importing import importing
 from ._types import DType, Path, Progress, float_name, header_name, loadable
 
 _IS_TORCH = {"np": False, "numpy": False, "pt": True, "torch": True, "pytorch": True}
@@ -42,7 +42,8 @@ class safe_open:
             raise fault("python.backend", f'the backends are "mmap" and "pread", not {backend!r}')
         self._is_torch, self._device = _IS_TORCH[framework], "cpu" if device is None else device
         if self._is_torch:
-            from . import _torch
+            with importing:
+                from . import _torch
 
             self._device = _torch.resolve(self._device)
         elif self._device != "cpu":
@@ -52,7 +53,7 @@ class safe_open:
         warn(model.notes)
         self._model = model if dtype is None else model.decoded()
 
-    def _open(self, filename: Any) -> _model.Model:
+    def _open(self, filename: Path) -> _model.Model:
         path = os.fsdecode(filename)
         try:
             return _model.open(path, progress=self._progress)
@@ -72,7 +73,7 @@ class safe_open:
 
     def metadata(self) -> dict[str, Any] | None:
         """The keys, if there are any. Those of a safetensors file are all strings."""
-        return self._model.metadata or None
+        return self._model._native.metadata() or None
 
     def get_tensor(self, name: str) -> Any:
         return self._load([self._model._native.tensor(name)], None)[0]
@@ -88,10 +89,12 @@ class safe_open:
 
     def _load(self, tensors: Sequence[_native.Tensor], progress: Progress) -> list[Any]:
         if self._is_torch:
-            from . import _torch
+            with importing:
+                from . import _torch
 
             return _torch.load(tensors, self._device, self._dtype, self._threads, progress)
-        from . import _arrays
+        with importing:
+            from . import _arrays
 
         return _arrays.load(tensors, self._dtype, self._threads, progress)
 
@@ -100,16 +103,6 @@ class safe_open:
 
     def __exit__(self, *_: object) -> None:
         self._model.close()
-
-
-class _safe_open_handle(safe_open):
-    """`safe_open` for a file that is open already."""
-
-    def __init__(self, file: IO[Any], framework: str, device: Any = "cpu", **options: Any) -> None:
-        super().__init__(file.fileno(), framework, device, **options)  # type: ignore[arg-type]
-
-    def _open(self, filename: Any) -> _model.Model:
-        return _model.open(memoryview(mmap.mmap(filename, 0, access=mmap.ACCESS_READ)))
 
 
 class Slice:

@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from . import _commands, _model, _native
+from . import _jobs, _model, _native
+from ._importing import importing
 from ._tensor import Tensor
 from ._types import FLOAT4_PAIR, Path, header_name, type_name
 
@@ -22,7 +23,8 @@ class TensorSpec:
 
 
 def _model_of(specs: Mapping[str, TensorSpec], metadata: Mapping[str, Any] | None) -> _model.Model:
-    from ._arrays import at_address
+    with importing:
+        from ._arrays import at_address
 
     def tensor(name: str, spec: TensorSpec) -> Tensor:
         if not isinstance(spec, TensorSpec):
@@ -37,14 +39,14 @@ def serialize(
     tensor_dict: Mapping[str, TensorSpec], metadata: Mapping[str, Any] | None = None
 ) -> bytes:
     """The bytes of a safetensors file."""
-    return _commands.save(_model_of(tensor_dict, metadata), "safetensors")
+    return _jobs.save(_model_of(tensor_dict, metadata), "safetensors")
 
 
 def serialize_file(
     tensor_dict: Mapping[str, TensorSpec], filename: Path, metadata: Mapping[str, Any] | None = None
 ) -> None:
     """Writes a file, whose extension names the format."""
-    _commands.save_file(_model_of(tensor_dict, metadata), filename, {})
+    _jobs.save_file(_model_of(tensor_dict, metadata), filename, {})
 
 
 def deserialize(bytes: bytes) -> list[tuple[str, dict[str, Any]]]:

@@ -1,7 +1,4 @@
-"""Which of torch's tensors share memory, and which name of each group a file should keep.
-
-The functions have the names that `safetensors.torch` gives them, since other packages import those.
-"""
+"""Which of torch's tensors share memory, and which name of each group a file should keep."""
 
 from collections.abc import Collection, Mapping
 
@@ -45,8 +42,8 @@ def _is_complete(tensor: torch.Tensor) -> bool:
     return bool(tensor.storage_offset() == 0 and tensor.nbytes == span == storage_size(tensor))
 
 
-def _find_shared_tensors(state_dict: StateDict) -> list[set[str]]:
-    """The names of the tensors that have memory, grouped where they overlap in one storage."""
+def shared_groups(state_dict: StateDict) -> list[set[str]]:
+    """Each group of two or more names whose tensors overlap in one storage."""
     storages: dict[tuple[torch.device, int, int], list[str]] = {}
     for name, tensor in state_dict.items():
         if tensor.layout == torch.strided and not tensor.is_meta and storage_size(tensor) > 0:
@@ -60,31 +57,17 @@ def _find_shared_tensors(state_dict: StateDict) -> list[set[str]]:
                 groups.append(set())
             groups[-1].add(name)
             covered = max(covered, _end_ptr(state_dict[name]))
-    return groups
+    return [group for group in groups if len(group) > 1]
 
 
-def _remove_duplicate_names(
-    state_dict: StateDict,
-    *,
-    preferred_names: Collection[str] | None = None,
-    discard_names: Collection[str] | None = None,
-) -> dict[str, list[str]]:
-    """For each group that shares memory, the name to keep and the names that it stands for."""
-    preferred, discarded = set(preferred_names or ()), set(discard_names or ())
-    duplicates = {}
-    for group in _find_shared_tensors(state_dict):
+def duplicates_of(state_dict: StateDict, preferred: Collection[str] = ()) -> dict[str, str]:
+    """For each name that a file need not store, the one that shares its memory and is kept."""
+    duplicates: dict[str, str] = {}
+    for group in shared_groups(state_dict):
         whole = [name for name in group if _is_complete(state_dict[name])]
         if not whole:
             message = f"none of {sorted(group)} is all of its storage; clone them first"
             raise fault("python.shared", message, family=MismatchError)
-        kept = min(whole, key=lambda name: (name not in preferred, name in discarded, name))
-        if len(group) > 1:
-            duplicates[kept] = sorted(group - {kept})
+        kept = min(whole, key=lambda name: (name not in preferred, name))
+        duplicates |= dict.fromkeys(sorted(group - {kept}), kept)
     return duplicates
-
-
-def duplicates_of(state_dict: StateDict, stored: Collection[str] = ()) -> dict[str, list[str]]:
-    """Like `_remove_duplicate_names`, but a lone view of a larger storage is no obstacle."""
-    groups = [group for group in _find_shared_tensors(state_dict) if len(group) > 1]
-    shared = {name: state_dict[name] for group in groups for name in sorted(group)}
-    return _remove_duplicate_names(shared, preferred_names=stored)

@@ -2,10 +2,11 @@
 
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from . import _native
 from ._errors import Error, fault
+from ._importing import importing
 from ._types import PLAIN, DType, float_name, loadable, no_array_type, type_name
 
 if TYPE_CHECKING:
@@ -15,6 +16,18 @@ if TYPE_CHECKING:
     from ._torch import Device
 
 _DLPACK_CPU = (1, 0)
+
+
+class _ReadOnly(dict[str, Any]):
+    """A dict, so that `json` takes it. Its copies are plain ones."""
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise fault("python.read_only", "a tensor's attributes cannot be changed")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
 
 
 class Tensor:
@@ -66,7 +79,8 @@ class Tensor:
 
     @property
     def attributes(self) -> dict[str, Any]:
-        return self._native.attributes()
+        """The tensor's own keys, which cannot be changed."""
+        return _ReadOnly(self._native.attributes())
 
     @property
     def members(self) -> list[Self]:
@@ -83,19 +97,22 @@ class Tensor:
 
     def numpy(self, dtype: DType | None = None) -> "Array":
         """A writable dense copy. `dtype` casts floats and decodes quantized values."""
-        from . import _arrays
+        with importing:
+            from . import _arrays
 
         return _arrays.load([self._native], float_name(dtype))[0]
 
     def torch(self, dtype: DType | None = None, device: "Device" = "cpu") -> "pytorch.Tensor":
         """A copy on `device`. A sparse tensor stays sparse."""
-        from . import _torch
+        with importing:
+            from . import _torch
 
         return _torch.load([self._native], device, float_name(dtype))[0]
 
     def scipy(self, dtype: DType | None = None) -> Any:
         """A copy as SciPy's `csr_array` or `csc_array` if it is stored so, or else `coo_array`."""
-        from . import _arrays
+        with importing:
+            from . import _arrays
 
         return _arrays.to_scipy(self._native, float_name(dtype))
 
@@ -110,7 +127,8 @@ class Tensor:
 
     def view(self) -> "Array":
         """A read-only array over the mapped file, which it keeps alive. Nothing is copied."""
-        from . import _arrays
+        with importing:
+            from . import _arrays
 
         buffer = self._native.view()
         if self.dtype not in PLAIN:
@@ -186,10 +204,12 @@ def borrowed(name: str, array: Any, is_kept: bool = False) -> _native.Tensor:
         return array._native.renamed(name)
     # A package that has not been imported has made no arrays.
     if (torch := sys.modules.get("torch")) and isinstance(array, torch.Tensor):
-        from . import _torch
+        with importing:
+            from . import _torch
 
         return _torch.borrowed(name, array, is_kept)
-    from . import _arrays
+    with importing:
+        from . import _arrays
 
     if (sparse := sys.modules.get("scipy.sparse")) and sparse.issparse(array):
         return _arrays.from_scipy(name, array)

@@ -141,11 +141,10 @@ def borrowed(name: str, tensor: torch.Tensor, is_kept: bool) -> _native.Tensor:
     if array_name == FLOAT4_PAIR:
         shape[-1] *= 2
     tensor = tensor.resolve_conj().resolve_neg().contiguous()
-    raw = _arrays.at_address(tensor.data_ptr(), tensor.nbytes, tensor)
     if is_kept and tensor.nbytes:
-        # Resizing would free the memory under us. After `numpy()` torch refuses that for good,
-        # which is too much to ask of a tensor that is only being saved.
-        tensor.as_strided((1,), (1,)).view(torch.uint8).numpy()
+        span = tensor.storage_offset() * tensor.element_size(), tensor.nbytes
+        return _native.Tensor.in_storage(name, dtype, shape, tensor.untyped_storage(), span)
+    raw = _arrays.at_address(tensor.data_ptr(), tensor.nbytes, tensor)
     return _native.Tensor(name, dtype, shape, raw)
 
 
@@ -153,7 +152,7 @@ def _borrowed_sparse(name: str, tensor: torch.Tensor, is_kept: bool) -> _native.
     if tensor.dense_dim() > 0:
         raise fault("python.type", "no format has sparse tensors with dense axes", name)
     coo = tensor.to_sparse(layout=torch.sparse_coo).coalesce()
-    values, where = borrowed(name, coo.values(), is_kept), coo.indices().numpy()
+    values, where = borrowed(name, coo.values(), is_kept), coo.indices().clone().numpy()
     if tensor.layout not in (torch.sparse_csr, torch.sparse_csc) or tensor.ndim != 2:
         return _arrays.sparse(tensor.shape, values, where)
     starts = np.searchsorted(where[0], np.arange(tensor.shape[0] + 1))

@@ -1,13 +1,19 @@
 """What each element type is called by the library, NumPy, torch, safetensors and DLPack."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final
 
 from . import _native
 from ._errors import fault, unsupported
+from ._importing import importing
 
 Path = str | os.PathLike[str]
+#: A path, an address, a `Model` or a dict of arrays.
+Source = Path | Mapping[str, Any]
+#: Bytes, or a string such as `"500MB"` or `"64KiB"`.
+Size = int | float | str
+Words = str | Sequence[str]
 #: One of the library's type names, or a dtype of NumPy or torch, or its name.
 DType = Any
 #: `True` for a bar on standard error, or a function of the bytes done and the bytes in all.
@@ -53,7 +59,8 @@ def type_name(dtype: DType) -> str:
     if isinstance(dtype, str) or type(dtype).__module__ == "torch":
         name = str(dtype).removeprefix("torch.").lower()
     else:
-        import numpy as np
+        with importing:
+            import numpy as np
 
         name = np.dtype(dtype).name
     name = BY_ARRAY_NAME.get(name, name)

@@ -1,10 +1,11 @@
 """The functions of `safetensors.numpy`, for every format."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Unpack
 
-from . import _commands, _model
+from . import _jobs, _model
 from ._arrays import Array
+from ._options import SaveOptions
 from ._safe_open import safe_open
 from ._types import DType, Path, Progress
 
@@ -39,10 +40,10 @@ def save_file(
     tensor_dict: Mapping[str, Any],
     filename: Path,
     metadata: Mapping[str, Any] | None = None,
-    **options: Any,
+    **options: Unpack[SaveOptions],
 ) -> None:
     """Writes or replaces a file, whose extension names the format. `options` are `convert`'s."""
-    _commands.save_file(_model.for_one_call(tensor_dict, metadata), filename, options)
+    _jobs.save_file(_model.for_one_call(tensor_dict, metadata), filename, options)
 
 
 def save(
@@ -50,6 +51,7 @@ def save(
     metadata: Mapping[str, Any] | None = None,
     *,
     format: str = "safetensors",
+    raw: bool = False,
 ) -> bytes:
     """The bytes that `save_file` would write."""
-    return _commands.save(_model.for_one_call(tensor_dict, metadata), format)
+    return _jobs.save(_model.for_one_call(tensor_dict, metadata), format, raw)

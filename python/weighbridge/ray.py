@@ -9,12 +9,13 @@ import dataclasses
 import os
 from collections.abc import Iterator, Mapping
 from types import ModuleType
-from typing import Any
+from typing import Any, Unpack
 
-from . import _commands
-from ._commands import Report
+from . import _jobs
 from ._errors import Error, IoError, fault, require
+from ._options import ConvertOptions
 from ._progress import listening
+from ._reports import Report
 from ._types import Path, Progress
 
 __all__ = ["convert"]
@@ -27,7 +28,7 @@ def convert(
     threads: int | None = None,
     task_options: Mapping[str, Any] | None = None,
     progress: Progress = None,
-    **options: Any,
+    **options: Unpack[ConvertOptions],
 ) -> Report:
     """Writes the same files as `weighbridge.convert`, whose `options` it takes.
 
@@ -72,6 +73,8 @@ def _check(source: object, options: Mapping[str, Any]) -> None:
     for name in ("worker", "finish"):
         if name in options:
             raise fault("python.option", f"weighbridge.ray.convert sets {name} itself")
+    if not options.get("resume", True):
+        raise fault("python.option", "weighbridge.ray.convert always resumes")
     adapters = options.get("lora")
     inputs = [source, options.get("base")]
     inputs += adapters if isinstance(adapters, list | tuple) else [adapters]
@@ -108,6 +111,6 @@ def _run(folder: str, source: str, destination: str, options: dict[str, Any]) ->
             raise fault("python.option", f"a node has no folder {folder!r}: give absolute paths")
         folder = os.curdir
     with contextlib.chdir(folder):
-        report = _commands.convert(source, destination, **options)
+        report = _jobs.convert(source, destination, **options)
     # Every worker would send the whole model's list.
     return dataclasses.replace(report, tensors=[], fallbacks=[]) if "worker" in options else report

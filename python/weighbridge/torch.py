@@ -3,19 +3,17 @@
 Messages that safetensors' tests compare are part of its interface, so they are kept to the letter.
 """
 
+import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 
-from . import _commands, _model, _sharing
-from ._errors import MismatchError, fault
+from . import _jobs, _model, _sharing
+from ._errors import MismatchError, fault, refused
+from ._options import SaveOptions
 from ._safe_open import safe_open
 from ._sharing import StateDict, storage_ptr, storage_size
-from ._sharing import _end_ptr as _end_ptr
-from ._sharing import _find_shared_tensors as _find_shared_tensors
-from ._sharing import _is_complete as _is_complete
-from ._sharing import _remove_duplicate_names as _remove_duplicate_names
 from ._torch import Device
 from ._types import DType, Path, Progress
 
@@ -56,19 +54,26 @@ def load(data: bytes, *, dtype: DType | None = None) -> dict[str, torch.Tensor]:
 
 
 def save_file(
-    tensors: StateDict, filename: Path, metadata: Mapping[str, Any] | None = None, **options: Any
+    tensors: StateDict,
+    filename: Path,
+    metadata: Mapping[str, Any] | None = None,
+    **options: Unpack[SaveOptions],
 ) -> None:
     """Writes or replaces a file, whose extension names the format. `options` are `convert`'s."""
-    _check(tensors, _commands.format_for(filename, options))
-    _commands.save_file(_model.for_one_call(tensors, metadata), filename, options)
+    _check(tensors, _jobs.format_for(filename, options.get("format")))
+    _jobs.save_file(_model.for_one_call(tensors, metadata), filename, options)
 
 
 def save(
-    tensors: StateDict, metadata: Mapping[str, Any] | None = None, *, format: str = "safetensors"
+    tensors: StateDict,
+    metadata: Mapping[str, Any] | None = None,
+    *,
+    format: str = "safetensors",
+    raw: bool = False,
 ) -> bytes:
     """The bytes that `save_file` would write."""
     _check(tensors, format.lower())
-    return _commands.save(_model.for_one_call(tensors, metadata), format)
+    return _jobs.save(_model.for_one_call(tensors, metadata), format, raw)
 
 
 def save_model(
@@ -76,18 +81,43 @@ def save_model(
     filename: Path,
     metadata: Mapping[str, Any] | None = None,
     force_contiguous: bool = True,
-    **options: Any,
+    **options: Unpack[SaveOptions],
 ) -> None:
-    """Saves a module's state, with shared tensors once. A key notes each name that was left out."""
+    """Saves a module's state, with shared tensors once. A key notes each name that was left out.
+
+    A transformers model becomes a GGUF for llama.cpp by way of its config. That needs `tokenizer=`,
+    the folder of its tokenizer's files. `raw=True` keeps its own names instead.
+    """
+    is_gguf = _jobs.format_for(filename, options.get("format")) == "gguf"
+    has_config = hasattr(getattr(model, "config", None), "to_json_string")
+    if is_gguf and has_config and not (options.get("raw") or options.get("wrap")):
+        return _jobs.save_file(_with_config(model, metadata, options), filename, options)
     state = model.state_dict()
-    duplicates = _sharing.duplicates_of(state)
-    left_out = {name: kept for kept, names in duplicates.items() for name in names}
+    left_out = _sharing.duplicates_of(state)
     tensors = {
         name: tensor.contiguous() if force_contiguous and _is_strided(tensor) else tensor
         for name, tensor in state.items()
         if name not in left_out
     }
     save_file(tensors, filename, {**left_out, **(metadata or {})}, **options)
+
+
+def _with_config(model: Any, keys: Mapping[str, Any] | None, options: SaveOptions) -> _model.Model:
+    """The tensors and side files that `save_pretrained` would write."""
+    if options.get("tokenizer") is None:
+        raise refused(
+            "python.unmapped",
+            "a GGUF for llama.cpp needs the tokenizer: pass the folder of its files as tokenizer=. "
+            "To store the tensors under their own names for another reader, pass raw=True",
+        )
+    state = model.state_dict()
+    tied = _sharing.duplicates_of(state, [name for name in state if "lm_head" not in name])
+    whole = _model.for_one_call({name: state[name] for name in state if name not in tied}, keys)
+    config = json.loads(model.config.to_json_string()) | {"architectures": [type(model).__name__]}
+    whole.side_files["config.json"] = json.dumps(config).encode()
+    if generation := getattr(model, "generation_config", None):
+        whole.side_files["generation_config.json"] = generation.to_json_string().encode()
+    return whole
 
 
 def load_model(
@@ -109,9 +139,8 @@ def load_model(
     stored = load_file(
         filename, device, backend=backend, dtype=dtype, threads=threads, progress=progress
     )
-    duplicates = _sharing.duplicates_of(model.state_dict(), stored)
+    covered = _sharing.duplicates_of(model.state_dict(), stored)
     outcome = model.load_state_dict(stored, strict=False)
-    covered = {name: kept for kept, names in duplicates.items() for name in names}
     missing = sorted(set(outcome.missing_keys) - set(covered))
     rivals = [
         name
@@ -156,7 +185,7 @@ def _check(tensors: StateDict, format: str) -> None:
             "support. You can make it a dense tensor before saving with `.to_dense()` but be aware "
             "this might make a much larger file than needed.",
         )
-    if shared := [sorted(group) for group in _find_shared_tensors(tensors) if len(group) > 1]:
+    if shared := [sorted(group) for group in _sharing.shared_groups(tensors)]:
         message = f"{shared} share memory, which safetensors cannot say; use save_model, or a .zt"
         raise fault("python.shared", message, family=MismatchError)
     for name, tensor in tensors.items():

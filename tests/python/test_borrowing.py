@@ -43,17 +43,66 @@ def test_a_meta_tensor_is_named():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.bool, torch.complex64])
-def test_a_kept_tensor_cannot_be_resized_but_a_saved_one_can(tmp_path, dtype):
+def test_a_kept_tensor_follows_its_storage(tmp_path, dtype):
     for keep in wb.Tensor, lambda tensor: wb.Model({"w": tensor})["w"]:
         tensor = torch.ones(3, 2, dtype=dtype)
         wt.save({"w": tensor})
         wt.save_file({"w": tensor}, tmp_path / "m.zt")
         wb.id({"w": tensor})
-        assert tensor.untyped_storage().resizable()
-        kept = keep(tensor)
-        with pytest.raises(RuntimeError, match="not resizable"):
-            tensor.resize_(1000)
-        assert torch.equal(kept.torch(), torch.ones(3, 2, dtype=dtype))
+        kept = keep(tensor[1:])
+        tensor.resize_(1000, 2)
+        tensor[2] = 0
+        assert kept.torch().tolist() == [[1, 1], [0, 0]]
+        tensor.untyped_storage().resize_(0)
+        with pytest.raises(wb.IoError, match="freed or shortened"):
+            kept.torch()
+
+
+def run(program):
+    """In a process of its own, where a crash or a hang fails only this test."""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=120)
+
+
+def test_torch_may_move_a_kept_tensor_to_shared_memory():
+    run("""
+import torch, torch.multiprocessing, weighbridge
+# So large that freeing it unmaps it.
+values = torch.arange(10_000_000, dtype=torch.int32)
+moved, queued = values.clone(), values.clone()
+model = weighbridge.Model({"moved": moved, "queued": queued})
+earlier = model["moved"].bytes()
+moved.share_memory_()
+assert torch.equal(model["moved"].torch(), values) and earlier == values.numpy().tobytes()
+# The queue's own thread moves the tensor while it is being read.
+queue = torch.multiprocessing.Queue()
+queue.put(queued)
+while True:
+    is_moved = queued.is_shared()
+    assert torch.equal(model["queued"].torch(), values)
+    if is_moved:
+        break
+""")
+
+
+def test_a_child_forked_during_the_first_load_can_load():
+    run("""
+import os, signal, sys, threading, time, weighbridge
+tensor, has_begun = weighbridge.Tensor.from_bytes(bytes(4), "f32", [1]), threading.Event()
+
+class SlowImport:
+    def find_spec(self, name, *_):
+        if name == "numpy":
+            has_begun.set()
+            time.sleep(0.2)
+
+sys.meta_path.insert(0, SlowImport())
+threading.Thread(target=tensor.numpy).start()
+assert has_begun.wait(60)
+if os.fork() == 0:
+    signal.alarm(20)
+    os._exit(int(tensor.numpy()[0]))
+assert os.wait()[1] == 0
+""")
 
 
 def test_weights_may_be_loaded_over_themselves():

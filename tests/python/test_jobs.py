@@ -1,8 +1,10 @@
 """The commands as functions, errors, progress, interrupts and the `weigh` script."""
 
+import inspect
 import json
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -15,6 +17,7 @@ import pytest
 
 import weighbridge as wb
 import weighbridge.numpy as wn
+from weighbridge import _options, _reports
 
 VALUES = np.random.default_rng(0).standard_normal((8, 256), dtype="f4")
 WEIGH = Path(sys.executable).with_name("weigh")
@@ -48,14 +51,61 @@ def test_several_mixes_at_once(path, tmp_path):
 
 def test_options_are_checked(path, tmp_path):
     for options, text in [
-        ({"quantt": "q8_0"}, "try quant"),
         ({"quant": "q9"}, "q9"),
         ({"force": "no"}, "True or False"),
-        ({"pure": True}, "--quant"),
+        ({"pure": True}, "^pure needs quant$"),
+        ({"sync": "no"}, "True or False"),
+        ({"max_shard_size": "big"}, "^max_shard_size .* such as 4096"),
+        ({"append": True, "resume": True}, "^append cannot be used with resume$"),
+        ({"allow_requantize": True}, "needs quant or lora"),
     ]:
         with pytest.raises(wb.InvalidArgumentError, match=text):
             wb.convert(path, tmp_path / "out.gguf", **options)
     assert os.listdir(tmp_path) == [path.name]
+
+
+def test_hints_name_keywords(path):
+    with pytest.raises(wb.ExistsError, match="to replace it, pass force=True$"):
+        wb.convert({"w": VALUES}, path)
+
+
+@pytest.mark.parametrize("job", [wb.convert, wb.verify, wb.diff, wb.stats, wb.id])
+def test_every_flag_is_a_keyword(job):
+    text = subprocess.check_output([WEIGH, job.__name__, "-h"], text=True)
+    flags = {flag.replace("-", "_") for flag in re.findall(r"^ +(?:-\w, )?--(\S+)", text, re.M)}
+    opposites = {flag[3:] for flag in flags if flag.startswith("no_")}
+    parameters = inspect.signature(job).parameters.values()
+    keywords = {p.name: p.annotation for p in parameters if p.kind == p.KEYWORD_ONLY}
+    assert set(keywords) == flags - {"json", "quiet", "help"} | opposites | {"progress"}
+    if job is wb.convert:
+        assert keywords == _options.SaveOptions.__annotations__
+        assert [name for name in keywords if name not in job.__doc__] == []
+
+
+def test_keywords_take_lists_dicts_and_the_flags_own_text(path, tmp_path):
+    def written(**options):
+        wb.convert(path, tmp_path / "m.gguf", force=True, quant="q4_0", **options)
+        return (tmp_path / "m.gguf").read_bytes()
+
+    typed = written(tensor_type={"w": "q8_0"}, override_kv={"k": "int:3"}, align=64, sync=False)
+    assert typed != written()
+    assert typed == written(
+        tensor_type=["w=q8_0"], override_kv="k=int:3", align="64", no_sync=True, raw=None
+    )
+
+
+def test_rows_have_the_fields_of_their_types(path, tmp_path):
+    def fits(row, kind):
+        return kind.__required_keys__ <= set(row) <= set(kind.__annotations__)
+
+    (mix,) = wb.convert(path, tmp_path / "{quant}.gguf", quant="q8_0").mixes
+    changes = wb.diff(path, wb.Model({"w": VALUES + np.inf, "n": np.arange(3)}, {"k": "v"}))
+    assert changes.changed[0]["max_error"] == np.inf
+    assert fits(mix, _reports.MixRow) and fits(mix["types"][0], _reports.TypeRow)
+    assert fits(mix["files"][0], _reports.FileRow) and fits(mix["tensors"][0], _reports.TensorRow)
+    assert fits(changes.changed[0], _reports.ChangedTensor)
+    assert fits(changes.keys[0], _reports.ChangedKey)
+    assert fits(wb.stats(path)["w"], _reports.TensorStats)
 
 
 def test_verify_diff_stats_and_id(path, tmp_path):

@@ -1,71 +1,35 @@
 //! Everything that reaches the user. Results go to standard output; progress, notes and errors go
 //! to standard error, with bars and colour only on a terminal.
 
-use std::fmt::{Display, Write as _};
-use std::io::{self, IsTerminal, Write};
+use std::fmt::Display;
+use std::io::{self, BufWriter, IsTerminal, StdoutLock, Write};
 use std::ops::ControlFlow;
+use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use anstyle::{AnsiColor, Style};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
-use signal_hook::consts::{SIGINT, SIGTERM};
-use weighbridge::{OpenOptions, Progress, escape};
+use weighbridge::{OpenOptions, escape};
 
-use crate::embedded::Host;
-use crate::failure::Outcome;
+use crate::failure::{Failure, Outcome};
+use crate::jobs::{Host, Listener};
+use crate::signals::Interrupt;
 
 const BAR: &str = "{msg}{wide_bar} {bytes}/{total_bytes}  {bytes_per_sec}  {eta} left";
 
 pub(crate) struct Console {
     /// How the global flags ask for every source to be opened.
-    pub(crate) opening: OpenOptions,
-    /// The program that the command runs inside. It gets the results, notes and progress.
-    pub(crate) host: Option<Arc<Host>>,
+    opening: OpenOptions,
     quiet: bool,
     bar: ProgressBar,
-    interrupted: Arc<AtomicBool>,
+    interrupt: Interrupt,
 }
 
-impl Console {
-    pub(crate) fn new(quiet: bool, opening: OpenOptions) -> Self {
-        let target =
-            if quiet { ProgressDrawTarget::hidden() } else { ProgressDrawTarget::stderr() };
-        let style = ProgressStyle::with_template(BAR).expect("the template is valid");
-        let bar = ProgressBar::with_draw_target(None, target).with_style(style);
-        Self { opening, host: None, quiet, bar, interrupted: Arc::default() }
-    }
-
-    /// Draws a job's progress, and stops the job after an interrupt.
-    pub(crate) fn listener(&self) -> impl Fn(Progress) -> ControlFlow<()> + Send + Sync + 'static {
-        let (bar, interrupted) = (self.bar.clone(), self.interrupted.clone());
-        let host = self.host.clone();
-        move |progress| {
-            if let Some(host) = &host {
-                return (host.listener)(progress.done, progress.total);
-            }
-            if bar.length() != Some(progress.total) || progress.done < bar.position() {
-                bar.set_length(progress.total);
-                bar.reset();
-            }
-            bar.set_position(progress.done);
-            if interrupted.load(Ordering::Relaxed) {
-                ControlFlow::Break(())
-            } else {
-                ControlFlow::Continue(())
-            }
-        }
-    }
-
+impl Host for Console {
     /// Draws a download's progress. Ctrl-C may kill one, since the next run resumes it.
-    pub(crate) fn download_listener(
-        &self,
-    ) -> impl Fn(&str, u64, u64) -> ControlFlow<()> + Send + Sync + 'static {
-        let (bar, host) = (self.bar.clone(), self.host.clone());
-        move |file, done, total| {
-            if let Some(host) = &host {
-                return (host.listener)(done, total);
-            }
+    fn opening(&self) -> OpenOptions {
+        let bar = self.bar.clone();
+        self.opening.clone().on_download(move |file, done, total| {
             let label = format!("{} ", escape(file));
             if bar.message() != label {
                 bar.set_length(total);
@@ -74,10 +38,27 @@ impl Console {
             }
             bar.set_position(done);
             ControlFlow::Continue(())
-        }
+        })
     }
 
-    pub(crate) fn downloads_ended(&self) {
+    /// Draws a job's progress, and stops the job after an interrupt.
+    fn listener(&self) -> Listener {
+        let (bar, interrupt) = (self.bar.clone(), self.interrupt.clone());
+        Arc::new(move |done, total| {
+            if bar.length() != Some(total) || done < bar.position() {
+                bar.set_length(total);
+                bar.reset();
+            }
+            bar.set_position(done);
+            if interrupt.has_come() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        })
+    }
+
+    fn notes(&self, notes: &[String]) {
+        Self::notes(self, notes);
+    }
+
+    fn opened(&self) {
         if !self.bar.message().is_empty() {
             self.bar.set_message("");
             self.bar.unset_length();
@@ -85,20 +66,40 @@ impl Console {
         }
     }
 
-    /// From now on the first Ctrl-C lets the job remove its temporary files. A second one kills.
-    pub(crate) fn stop_cleanly_on_interrupt(&self) -> io::Result<()> {
-        if self.host.is_some() {
-            return Ok(());
-        }
-        for signal in [SIGINT, SIGTERM] {
-            signal_hook::flag::register_conditional_default(signal, self.interrupted.clone())?;
-            signal_hook::flag::register(signal, self.interrupted.clone())?;
-        }
-        Ok(())
+    /// A pipe or a device leaves nothing to clean up and may block for ever, so there a signal
+    /// kills as usual.
+    fn before_writing(&self, destination: &Path) -> Outcome<()> {
+        let is_device = destination.metadata().is_ok_and(|it| !it.is_file() && !it.is_dir());
+        Ok(if is_device { Ok(()) } else { self.interrupt.catch() }?)
     }
 
-    pub(crate) fn is_interrupted(&self) -> bool {
-        self.interrupted.load(Ordering::Relaxed)
+    /// Past the line buffer that would split every write.
+    fn standard_output(&self) -> Outcome<Box<dyn Write + Send>> {
+        if io::stdout().is_terminal() {
+            return Err(Failure::usage(
+                "this is binary data, and standard output is a terminal: redirect it or name a file",
+            ));
+        }
+        #[cfg(unix)]
+        return Ok(Box::new(std::fs::File::from(
+            std::os::fd::AsFd::as_fd(&io::stdout()).try_clone_to_owned()?,
+        )));
+        #[cfg(not(unix))]
+        return Ok(Box::new(io::stdout()));
+    }
+}
+
+impl Console {
+    pub(crate) fn new(quiet: bool, opening: OpenOptions) -> Self {
+        let target =
+            if quiet { ProgressDrawTarget::hidden() } else { ProgressDrawTarget::stderr() };
+        let style = ProgressStyle::with_template(BAR).expect("the template is valid");
+        let bar = ProgressBar::with_draw_target(None, target).with_style(style);
+        Self { opening, quiet, bar, interrupt: Interrupt::default() }
+    }
+
+    pub(crate) fn stop_cleanly_on_interrupt(&self) -> io::Result<()> {
+        self.interrupt.catch()
     }
 
     /// Takes the bar off the screen.
@@ -107,9 +108,6 @@ impl Console {
     }
 
     pub(crate) fn notes(&self, notes: &[String]) {
-        if let Some(host) = &self.host {
-            host.printed().notes.extend_from_slice(notes);
-        }
         for note in notes.iter().filter(|_| !self.quiet) {
             self.labelled("note", AnsiColor::Yellow, &escape(note));
         }
@@ -121,31 +119,26 @@ impl Console {
     }
 
     /// Prints a result, which must be escaped already.
-    pub(crate) fn print(&self, text: &str) -> Outcome<()> {
-        if let Some(host) = &self.host {
-            host.printed().text.push_str(text);
-            return Ok(());
-        }
-        self.finish();
-        let mut out = io::stdout().lock();
-        out.write_all(text.as_bytes())?;
-        Ok(out.flush()?)
+    pub(crate) fn print(&self, text: &(impl Display + ?Sized)) -> Outcome<()> {
+        self.write(|out| write!(out, "{text}"))
     }
 
     /// Prints a result as one line of JSON, in which nothing can steer a terminal.
     pub(crate) fn json(&self, report: &impl serde::Serialize) -> Outcome<()> {
-        let json = serde_json::to_string(report).map_err(io::Error::from)?;
-        let mut safe = String::with_capacity(json.len() + 1);
-        for (at, c) in json.char_indices() {
-            if (' '..='~').contains(&c)
-                || escape(&json[at..at + c.len_utf8()]).len() == c.len_utf8()
-            {
-                safe.push(c);
-            } else {
-                let _ = write!(safe, "\\u{:04x}", u32::from(c));
-            }
-        }
-        self.print(&(safe + "\n"))
+        self.write(|out| {
+            report.serialize(&mut serde_json::Serializer::with_formatter(&mut *out, SafeJson))?;
+            writeln!(out)
+        })
+    }
+
+    fn write(
+        &self,
+        fill: impl FnOnce(&mut BufWriter<StdoutLock>) -> io::Result<()>,
+    ) -> Outcome<()> {
+        self.finish();
+        let mut out = BufWriter::new(io::stdout().lock());
+        fill(&mut out)?;
+        Ok(out.flush()?)
     }
 
     /// Prints a closing summary: on standard error if standard output carries the model.
@@ -167,17 +160,21 @@ impl Console {
     }
 }
 
-/// Standard output for binary data, past the line buffer that would split every write.
-pub(crate) fn binary_stdout() -> Outcome<Box<dyn Write + Send>> {
-    if io::stdout().is_terminal() {
-        return Err(crate::failure::Failure::usage(
-            "this is binary data, and standard output is a terminal: redirect it or name a file",
-        ));
+/// Compact JSON, with `\u` escapes for all that [`escape`] would change.
+struct SafeJson;
+
+impl serde_json::ser::Formatter for SafeJson {
+    fn write_string_fragment<W: Write + ?Sized>(
+        &mut self,
+        out: &mut W,
+        text: &str,
+    ) -> io::Result<()> {
+        if escape(text).len() == text.len() {
+            return out.write_all(text.as_bytes());
+        }
+        text.chars().try_for_each(|c| match escape(c.encode_utf8(&mut [0; 4])).len() {
+            len if len == c.len_utf8() => write!(out, "{c}"),
+            _ => write!(out, "\\u{:04x}", u32::from(c)),
+        })
     }
-    #[cfg(unix)]
-    return Ok(Box::new(std::fs::File::from(
-        std::os::fd::AsFd::as_fd(&io::stdout()).try_clone_to_owned()?,
-    )));
-    #[cfg(not(unix))]
-    return Ok(Box::new(io::stdout()));
 }

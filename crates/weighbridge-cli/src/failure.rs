@@ -2,16 +2,19 @@
 
 use std::{fmt, io};
 
-use crate::secrets::Secrets;
+use weighbridge::Spelling;
 
 pub(crate) const EXIT_NO: u8 = 1;
 pub(crate) const EXIT_FAILURE: u8 = 2;
 
-pub(crate) type Outcome<T = Answer> = Result<T, Failure>;
+/// What a job or a command gives.
+pub type Outcome<T = Answer> = Result<T, Failure>;
 
 /// A command that did its work. `No` is a difference found, or a file found wrong.
-pub(crate) enum Answer {
+pub enum Answer {
+    /// Exit code 0.
     Yes,
+    /// Exit code 1.
     No,
 }
 
@@ -29,8 +32,17 @@ impl Answer {
 pub enum Failure {
     /// The library said no.
     Library(weighbridge::Error),
-    /// The flags do not fit together or do not fit the input.
+    /// An argument does not fit the input.
     Usage(String),
+    /// An option cannot act as it was given. Each front end spells the names for itself.
+    Option {
+        /// Such as `allow_loss`.
+        name: &'static str,
+        /// What follows the name, such as "needs".
+        problem: String,
+        /// The options that end the sentence, with "or" between them.
+        others: Vec<&'static str>,
+    },
 }
 
 impl Failure {
@@ -38,11 +50,22 @@ impl Failure {
         Self::Usage(message.into())
     }
 
-    /// A library error keeps its fields. It has cleaned the name of its file.
-    pub(crate) fn without(self, secrets: &Secrets) -> Self {
+    /// Blames one option.
+    pub fn option(name: &'static str, problem: impl Into<String>) -> Self {
+        Self::Option { name, problem: problem.into(), others: Vec::new() }
+    }
+
+    /// Its text, escaped, with options as `spelling` writes them.
+    pub fn worded(&self, spelling: Spelling) -> String {
+        let bare = |name: &&str| spelling(name, None).split('=').take(1).collect::<String>();
         match self {
-            Self::Usage(message) => Self::Usage(secrets.removed_from(&message)),
-            library => library,
+            Self::Library(error) => error.worded(spelling),
+            Self::Usage(message) => weighbridge::escape(message).into(),
+            Self::Option { name, problem, others } => {
+                let others = Vec::from_iter(others.iter().map(bare)).join(" or ");
+                let text = format!("{} {problem} {others}", bare(name));
+                weighbridge::escape(text.trim_end()).into()
+            }
         }
     }
 
@@ -67,10 +90,7 @@ impl From<io::Error> for Failure {
 
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Library(error) => f.write_str(&error.worded(as_flag)),
-            Self::Usage(message) => f.write_str(&weighbridge::escape(message)),
-        }
+        f.write_str(&self.worded(as_flag))
     }
 }
 
@@ -78,4 +98,25 @@ impl fmt::Display for Failure {
 pub(crate) fn as_flag(option: &str, value: Option<&str>) -> String {
     let flag = format!("--{}", option.replace('_', "-"));
     value.map_or_else(|| flag.clone(), |value| format!("{flag} {value}"))
+}
+
+/// An option's name, and whether it was given.
+type Given = (&'static str, bool);
+
+/// Refuses each of `options` that is given without any of `needed`.
+pub(crate) fn need(options: &[Given], needed: &[Given]) -> Outcome<()> {
+    match options.iter().find(|option| option.1) {
+        Some(&(name, _)) if !needed.iter().any(|other| other.1) => {
+            let others = needed.iter().map(|other| other.0).collect();
+            Err(Failure::Option { name, problem: "needs".into(), others })
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Refuses an option that is given with one of `rivals`.
+pub(crate) fn exclude((name, is_given): Given, rivals: &[Given]) -> Outcome<()> {
+    rivals.iter().find(|rival| is_given && rival.1).map_or(Ok(()), |rival| {
+        Err(Failure::Option { name, problem: "cannot be used with".into(), others: vec![rival.0] })
+    })
 }

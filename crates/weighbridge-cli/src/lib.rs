@@ -1,14 +1,16 @@
 //! The `weigh` command: it parses flags, resolves them into the library's options, and prints.
 //!
-//! This crate has no API. Programs use the `weighbridge` crate.
+//! This crate has no API for programs, which use the `weighbridge` crate. The Python package
+//! shares its `jobs`.
 
 mod args;
 mod commands;
 mod console;
-#[doc(hidden)]
-pub mod embedded;
 mod failure;
+#[doc(hidden)]
+pub mod jobs;
 mod secrets;
+mod signals;
 mod table;
 mod units;
 
@@ -38,7 +40,8 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         }
     };
     let console = Console::new(cli.quiet, cli.opening());
-    let outcome = cli.command.run(&console);
+    let outcome =
+        signals::survive_size_limit().map_err(Into::into).and_then(|()| cli.run(&console));
     console.finish();
     match outcome {
         Ok(failure::Answer::Yes) => 0,

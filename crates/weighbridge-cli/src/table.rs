@@ -1,11 +1,10 @@
-//! Aligned columns, and the table of size by type that several commands print.
+//! Aligned columns, and the tables that several commands print.
 
-use std::collections::HashMap;
 use std::fmt::Write as _;
 
-use serde::Serialize;
-use weighbridge::{Tensor, escape};
+use weighbridge::escape;
 
+use crate::jobs::{Sizes, TensorRow};
 use crate::units;
 
 /// A cell wider than this does not widen its column for every other row.
@@ -37,68 +36,28 @@ pub(crate) fn render<const N: usize>(
     text
 }
 
-/// What a set of tensors adds up to.
-#[derive(Default, Serialize)]
-pub(crate) struct Totals {
-    #[serde(rename = "tensor_count")]
-    pub(crate) tensors: usize,
-    pub(crate) weights: u64,
-    #[serde(rename = "tensor_bytes")]
-    pub(crate) bytes: u64,
-    /// Of what is stored, scales and all.
-    pub(crate) bits_per_weight: f64,
+pub(crate) fn sizes(sizes: &Sizes) -> String {
+    let rows = sizes.types.iter().map(|row| {
+        [
+            row.dtype.clone(),
+            row.totals.tensors.to_string(),
+            units::weights(row.totals.weights),
+            units::size(row.totals.bytes),
+            format!("{:.2}", row.totals.bits_per_weight),
+        ]
+    });
+    render(["type", ">tensors", ">weights", ">size", ">bits/weight"], rows)
 }
 
-impl Totals {
-    fn add(&mut self, tensor: &Tensor) {
-        self.tensors += 1;
-        self.weights = self.weights.saturating_add(tensor.elements());
-        self.bytes = self.bytes.saturating_add(tensor.byte_len());
-        self.bits_per_weight = 8.0 * self.bytes as f64 / self.weights.max(1) as f64;
-    }
-}
-
-#[derive(Serialize)]
-pub(crate) struct Sizes {
-    #[serde(flatten)]
-    pub(crate) all: Totals,
-    /// Largest first.
-    types: Vec<TypeTotals>,
-}
-
-#[derive(Serialize)]
-struct TypeTotals {
-    #[serde(rename = "type")]
-    dtype: String,
-    #[serde(flatten)]
-    totals: Totals,
-}
-
-impl Sizes {
-    pub(crate) fn of(tensors: &[Tensor]) -> Self {
-        let (mut all, mut by_type) = (Totals::default(), HashMap::<_, Totals>::new());
-        for tensor in tensors {
-            all.add(tensor);
-            by_type.entry(tensor.storage()).or_default().add(tensor);
-        }
-        let types = by_type.into_iter().map(|(dtype, totals)| TypeTotals { dtype, totals });
-        let mut types = Vec::from_iter(types);
-        types.sort_by(|a, b| {
-            b.totals.bytes.cmp(&a.totals.bytes).then_with(|| a.dtype.cmp(&b.dtype))
-        });
-        Self { all, types }
-    }
-
-    pub(crate) fn table(&self) -> String {
-        let rows = self.types.iter().map(|TypeTotals { dtype, totals }| {
-            [
-                dtype.clone(),
-                totals.tensors.to_string(),
-                units::weights(totals.weights),
-                units::size(totals.bytes),
-                format!("{:.2}", totals.bits_per_weight),
-            ]
-        });
-        render(["type", ">tensors", ">weights", ">size", ">bits/weight"], rows)
-    }
+pub(crate) fn tensors(rows: &[TensorRow]) -> String {
+    let cells = rows.iter().map(|row| {
+        [
+            row.name.clone(),
+            row.storage().to_owned(),
+            format!("{:?}", row.shape),
+            units::size(row.bytes),
+            row.alias_of.as_ref().map_or_else(String::new, |first| format!("alias of {first}")),
+        ]
+    });
+    render(["name", "type", "shape", ">size", ""], cells)
 }

@@ -2,7 +2,7 @@
 
 /// Parses `500MB`, `1.5G` or `64KiB`. Without the `i`, units are powers of 1000, as they are for
 /// Hugging Face and llama.cpp.
-pub(crate) fn parse_size(text: &str) -> Result<u64, String> {
+pub fn parse_size(text: &str) -> Result<u64, String> {
     let size = || {
         let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
         let unit = unit.to_ascii_lowercase();

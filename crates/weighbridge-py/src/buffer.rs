@@ -1,12 +1,13 @@
 //! Bytes that cross between Rust and Python without a copy, by the buffer protocol.
 
 use std::ffi::c_int;
+use std::io;
 use std::sync::Arc;
 
 use pyo3::buffer::PyBuffer;
 use pyo3::ffi;
 use pyo3::prelude::*;
-use weighbridge::View;
+use weighbridge::{ByteSource, View};
 
 use crate::dlpack;
 use crate::error::{Failure, Result};
@@ -104,5 +105,34 @@ impl AsRef<[u8]> for Lent {
             // tells callers not to write to an array while it is being read.
             len => unsafe { std::slice::from_raw_parts(self.0.buf_ptr().cast(), len) },
         }
+    }
+}
+
+/// A run of a torch storage's bytes. torch may move those at any time, as `share_memory_()` and
+/// the thread behind a multiprocessing queue do, but only while it has the interpreter's lock. So
+/// each read asks for the address again, and copies before it lets go of that lock.
+pub(crate) struct Storage {
+    pub(crate) storage: Py<PyAny>,
+    pub(crate) start: u64,
+    pub(crate) len: u64,
+}
+
+impl ByteSource for Storage {
+    fn size(&self) -> u64 {
+        self.len
+    }
+
+    fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        Python::attach(|py| {
+            let ask = |method| self.storage.bind(py).call_method0(method)?.extract::<usize>();
+            let (address, len) = (ask("data_ptr")?, ask("nbytes")?);
+            if address == 0 || (len as u64) < self.start + self.len {
+                return Err(io::Error::other("its storage has been freed or shortened"));
+            }
+            let from = (address + (self.start + offset) as usize) as *const u8;
+            // SAFETY: the range lies in the storage, and no Python code has run since it was asked.
+            unsafe { from.copy_to_nonoverlapping(buffer.as_mut_ptr(), buffer.len()) };
+            Ok(())
+        })
     }
 }

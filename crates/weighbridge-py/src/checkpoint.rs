@@ -9,10 +9,10 @@ use pyo3::types::{PyBytes, PyDict};
 use weighbridge::checkpoint::{
     self, Algorithm, Checkpoint, Frame, LoadOptions, Optimizer, Slot, Target, TrainerState,
 };
-use weighbridge_cli::embedded::Listener;
+use weighbridge_cli::jobs::Listener;
 
+use crate::background;
 use crate::error::{Failure, Result};
-use crate::job;
 use crate::tensor::Tensor;
 
 /// One call to a Python stream moves at most this much, so that the lock is never held long.
@@ -70,14 +70,14 @@ pub(crate) fn save_state_dict(
     stream: Py<PyAny>,
     tensors: Vec<Py<Tensor>>,
 ) -> Result<()> {
-    job::run(py, None, |listener| {
+    background::run(py, None, |listener| {
         Ok(checkpoint::save_state_dict(Stream(&stream, listener), &unwrapped(&tensors))?)
     })
 }
 
 #[pyfunction]
 pub(crate) fn read_state_dict(py: Python<'_>, stream: Py<PyAny>) -> Result<Option<Vec<Tensor>>> {
-    job::run(py, None, |listener| {
+    background::run(py, None, |listener| {
         let model = weighbridge::OpenOptions::new().read_frame(Stream(&stream, listener))?;
         Ok(model.map(|model| model.tensors().iter().cloned().map(Tensor).collect()))
     })
@@ -104,7 +104,7 @@ pub(crate) fn load_weights(
     if spans.windows(2).any(|pair| pair[0].1 > pair[1].0) {
         return Err(Failure::Invalid("two targets share memory; pass only one of them".into()));
     }
-    job::run(py, None, |_| {
+    background::run(py, None, |_| {
         let mut targets = Vec::from_iter(targets.iter().map(|(tensor, memory)| {
             let bytes = match memory.len_bytes() {
                 0 => &mut [],
@@ -129,7 +129,7 @@ pub(crate) fn open_checkpoint(
     py: Python<'_>,
     folder: PathBuf,
 ) -> Result<(String, Vec<Tensor>, Option<FrameRow<'_, Tensor>>)> {
-    let opened = job::run(py, None, |_| Ok(Checkpoint::open(folder)?))?;
+    let opened = background::run(py, None, |_| Ok(Checkpoint::open(folder)?))?;
     let wrapped = |tensors: Vec<_>| Vec::from_iter(tensors.into_iter().map(Tensor));
     let rows =
         |all: Vec<_>| all.into_iter().map(|one| optimizer_row(py, one)).collect::<Result<_>>();
@@ -168,7 +168,9 @@ pub(crate) fn save_checkpoint(
             _ => Some(Frame::Tensors(unwrapped(&tensors))),
         };
     }
-    job::run(py, None, |listener| Ok(whole.save_with(&folder, &job::workers(None, listener))?))
+    background::run(py, None, |listener| {
+        Ok(whole.save_with(&folder, &background::workers(None, listener))?)
+    })
 }
 
 macro_rules! algorithms {

@@ -2,6 +2,7 @@
 
 use pyo3::prelude::*;
 use weighbridge::Error;
+use weighbridge_cli::jobs;
 
 pub(crate) type Result<T> = std::result::Result<T, Failure>;
 
@@ -14,6 +15,15 @@ pub(crate) enum Failure {
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         Self::Library(error)
+    }
+}
+
+impl From<jobs::Failure> for Failure {
+    fn from(failure: jobs::Failure) -> Self {
+        match failure {
+            jobs::Failure::Library(error) => Self::Library(error),
+            other => Self::Invalid(other.worded(as_keyword)),
+        }
     }
 }
 
@@ -38,6 +48,15 @@ impl From<Failure> for PyErr {
     }
 }
 
+/// One of the library's options as a keyword argument: `force=True`, `dtype="bf16"`, `sync=False`.
+pub(crate) fn as_keyword(option: &str, value: Option<&str>) -> String {
+    match (value, option.strip_prefix("no_")) {
+        (Some(value), _) => format!("{option}={value:?}"),
+        (None, Some(opposite)) => format!("{opposite}=False"),
+        (None, None) => format!("{option}=True"),
+    }
+}
+
 fn builder(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
     py.import("weighbridge._errors")?.getattr("from_native")
 }
@@ -51,7 +70,7 @@ fn exception<'py>(py: Python<'py>, error: &Error) -> PyResult<Bound<'py, PyAny>>
     let causes = error.causes().iter().map(|cause| exception(py, cause));
     builder(py)?.call1((
         format!("{:?}", error.kind()),
-        error.to_string(),
+        error.worded(as_keyword),
         error.rule(),
         error.file(),
         error.tensor(),

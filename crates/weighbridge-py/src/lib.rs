@@ -1,16 +1,17 @@
 //! `weighbridge._native`: the library as the Python package sees it.
 //!
 //! This layer knows bytes, names and shapes. NumPy, torch and SciPy are the Python half's business.
-//! `python/weighbridge/_native.pyi` lists what is here. Whatever can take long runs through `job`.
+//! `python/weighbridge/_native.pyi` lists what is here. Whatever can take long runs through `background`.
 
 #![cfg(feature = "extension")]
 
+mod background;
 mod buffer;
 mod checkpoint;
-mod command;
 mod dlpack;
 mod error;
-mod job;
+mod jobs;
+mod keywords;
 mod load;
 mod model;
 mod tensor;
@@ -25,7 +26,7 @@ mod _native {
             load_weights, open_checkpoint, read_state_dict, save_checkpoint, save_state_dict,
             trainer_state,
         },
-        command::{flags, format_of, main, run},
+        jobs::{convert, diff, format_of, id, main, stats, verify},
         load::{Cuda, load},
         model::Model,
         tensor::{Tensor, block_of},

@@ -3,9 +3,9 @@
 use pyo3::prelude::*;
 use weighbridge::{Part, Workers};
 
+use crate::background;
 use crate::buffer::Buffer;
 use crate::error::Result;
-use crate::job;
 use crate::tensor::Tensor;
 
 /// Borrowable bytes up to this many are read sooner than a thread starts.
@@ -27,8 +27,8 @@ pub(crate) fn load(
         [part] if progress.is_none() && part.byte_len() <= QUICK_LEN && part.view().is_ok() => {
             py.detach(|| weighbridge::load(&parts, &Workers::new().threads(1)))?
         }
-        _ => job::run(py, progress.as_ref(), |listener| {
-            Ok(weighbridge::load(&parts, &job::workers(threads, listener))?)
+        _ => background::run(py, progress.as_ref(), |listener| {
+            Ok(weighbridge::load(&parts, &background::workers(threads, listener))?)
         })?,
     };
     Ok(buffers.into_iter().map(Buffer::from).collect())
@@ -53,10 +53,10 @@ impl Cuda {
         progress: Option<Py<PyAny>>,
     ) -> Result<()> {
         let targets = Vec::from_iter(parts(&tensors)?.into_iter().zip(addresses));
-        job::run(py, progress.as_ref(), |listener| {
+        background::run(py, progress.as_ref(), |listener| {
             // SAFETY: the one caller, in `_torch.py`, has had torch allocate each part's bytes on
             // this device, has waited for its stream, and holds the tensors until this returns.
-            Ok(unsafe { self.0.load(&targets, &job::workers(threads, listener)) }?)
+            Ok(unsafe { self.0.load(&targets, &background::workers(threads, listener)) }?)
         })
     }
 }

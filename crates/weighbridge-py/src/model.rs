@@ -1,18 +1,25 @@
 //! One model: opened, or built from tensors and keys.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use pyo3::prelude::*;
-use pyo3::types::PyBytes;
+use pyo3::types::{PyBytes, PyDict};
 use weighbridge::{ConvertOptions, OpenOptions};
 
 use crate::buffer::Lent;
 use crate::error::Result;
+use crate::keywords::{Keywords, path};
 use crate::tensor::Tensor;
-use crate::{job, value};
+use crate::{background, value};
 
 #[pyclass(frozen, module = "weighbridge._native")]
-pub(crate) struct Model(pub(crate) weighbridge::Model);
+pub(crate) struct Model(pub(crate) Arc<weighbridge::Model>);
+
+/// Takes the keywords that say how to open a source.
+pub(crate) fn opening(given: &Keywords) -> Result<OpenOptions> {
+    Ok(given.list("store", path)?.into_iter().fold(OpenOptions::new(), OpenOptions::store))
+}
 
 #[pymethods]
 impl Model {
@@ -23,28 +30,53 @@ impl Model {
         for (key, typed) in keys {
             model.metadata_mut().set(&key, value::from_typed(&typed)?);
         }
-        Ok(Self(model))
+        Ok(Self(model.into()))
     }
 
     #[staticmethod]
     fn open(
         py: Python<'_>,
         source: PathBuf,
-        stores: Vec<PathBuf>,
+        keywords: Bound<'_, PyDict>,
         stream: bool,
         progress: Option<Py<PyAny>>,
     ) -> Result<Self> {
-        job::run_or_abandon(py, progress.as_ref(), move |listener| {
-            let options =
-                stores.into_iter().fold(OpenOptions::new().stream(stream), OpenOptions::store);
-            Ok(Self(options.on_download(move |_, done, total| listener(done, total)).open(source)?))
+        let options = opening(&Keywords(keywords))?.stream(stream);
+        background::run_or_abandon(py, progress.as_ref(), move |listener| {
+            Ok(Self(background::watched(options, &listener).open(source)?.into()))
         })
     }
 
     #[staticmethod]
-    fn from_bytes(py: Python<'_>, data: &Bound<'_, PyAny>) -> Result<Self> {
-        let bytes = Lent::of(data)?;
-        Ok(Self(py.detach(|| OpenOptions::new().open_bytes(bytes))?))
+    fn from_bytes(
+        py: Python<'_>,
+        data: &Bound<'_, PyAny>,
+        keywords: Bound<'_, PyDict>,
+    ) -> Result<Self> {
+        let (bytes, options) = (Lent::of(data)?, opening(&Keywords(keywords))?);
+        Ok(Self(py.detach(|| options.open_bytes(bytes))?.into()))
+    }
+
+    /// A copy with these keys and side files set, or removed where the value is `None`.
+    fn edited(
+        &self,
+        keys: Vec<(String, Option<Bound<'_, PyAny>>)>,
+        side_files: Vec<(String, Option<Vec<u8>>)>,
+    ) -> Result<Self> {
+        let mut model = weighbridge::Model::clone(&self.0);
+        for (key, typed) in keys {
+            match typed {
+                Some(typed) => model.metadata_mut().set(&key, value::from_typed(&typed)?),
+                None => drop(model.metadata_mut().remove(&key)),
+            }
+        }
+        side_files.into_iter().try_for_each(|(name, bytes)| model.set_side_file(&name, bytes))?;
+        Ok(Self(model.into()))
+    }
+
+    /// The stored type of a key, such as `u32` or `[f32]`.
+    fn key_type(&self, key: &str) -> Option<String> {
+        self.0.metadata().get(key).map(weighbridge::Value::type_name)
     }
 
     /// Gives the file's bytes and the notes.
@@ -52,10 +84,12 @@ impl Model {
         &self,
         py: Python<'py>,
         format: &str,
+        raw: bool,
     ) -> Result<(Bound<'py, PyBytes>, Vec<String>)> {
         let (format, mut bytes) = (format.parse()?, Vec::new());
-        let report = job::run(py, None, |listener| {
-            let options = ConvertOptions::new().workers(job::workers(None, listener));
+        let report = background::run(py, None, |listener| {
+            let options =
+                ConvertOptions::new().raw(raw).workers(background::workers(None, listener));
             Ok(weighbridge::write(&self.0, format, &mut bytes, &options)?)
         })?;
         Ok((PyBytes::new(py, &bytes), report.notes().to_vec()))
@@ -96,6 +130,6 @@ impl Model {
     }
 
     fn decoded(&self, py: Python<'_>) -> Result<Self> {
-        job::run(py, None, |_| Ok(Self(self.0.decoded()?)))
+        background::run(py, None, |_| Ok(Self(self.0.decoded()?.into())))
     }
 }

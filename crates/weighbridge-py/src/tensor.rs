@@ -3,9 +3,9 @@
 use pyo3::prelude::*;
 use weighbridge::Type;
 
-use crate::buffer::{Buffer, Lent};
+use crate::buffer::{Buffer, Lent, Storage};
 use crate::error::Result;
-use crate::{job, value};
+use crate::{background, value};
 
 #[pyclass(frozen, module = "weighbridge._native")]
 pub(crate) struct Tensor(pub(crate) weighbridge::Tensor);
@@ -17,6 +17,19 @@ impl Tensor {
         Ok(Self(weighbridge::Tensor::new(name, dtype.parse()?, &shape, Lent::of(data)?)?))
     }
 
+    /// Over the `span`, a start and a length, of a torch storage on the CPU.
+    #[staticmethod]
+    fn in_storage(
+        name: &str,
+        dtype: &str,
+        shape: Vec<u64>,
+        storage: Py<PyAny>,
+        span: (u64, u64),
+    ) -> Result<Self> {
+        let bytes = Storage { storage, start: span.0, len: span.1 };
+        Ok(Self(weighbridge::Tensor::from_source(name, dtype.parse()?, &shape, bytes)?))
+    }
+
     #[staticmethod]
     fn sparse(
         py: Python<'_>,
@@ -26,7 +39,7 @@ impl Tensor {
         pointers: Option<&Self>,
     ) -> Result<Self> {
         let (values, pointers) = (&values.0, pointers.map(|pointers| &pointers.0));
-        job::run(py, None, |_| {
+        background::run(py, None, |_| {
             Ok(Self(weighbridge::Tensor::sparse(
                 values.name(),
                 &shape,

@@ -7,11 +7,12 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use tempfile::NamedTempFile;
-use weighbridge::{ConvertOptions, Format, Model, Part, Tensor, Type, Workers};
+use weighbridge::{ConvertOptions, Format, Model, Part, Tensor, Type};
 
 use crate::args::{self, SOURCE_HELP};
-use crate::console::{Console, binary_stdout};
+use crate::console::Console;
 use crate::failure::{Answer, Failure, Outcome};
+use crate::jobs::{Host, Resources};
 
 const CHUNK_LEN: u64 = 1 << 20;
 const DRAFT_PREFIX: &str = ".weigh-cat-";
@@ -75,10 +76,10 @@ impl Cat {
         }
         let parts = self.parts(&tensor)?;
         match self.output.as_deref().filter(|path| *path != Path::new("-")) {
-            None => copy(&parts, &mut binary_stdout()?, console)?,
+            None => copy(&parts, &mut console.standard_output()?, console)?,
             Some(path) => {
                 self.check_spares_input(path, &model)?;
-                console.stop_cleanly_on_interrupt()?;
+                console.before_writing(path)?;
                 if path.extension().is_some_and(|extension| extension == "npy") {
                     self.save_array(path, tensor.reshaped(&shape)?, console)?;
                 } else {
@@ -126,7 +127,7 @@ impl Cat {
     fn save_array(&self, path: &Path, tensor: Tensor, console: &Console) -> Outcome<()> {
         let mut array = Model::new();
         array.push(tensor)?;
-        let workers = Workers::new().progress(console.listener());
+        let workers = Resources { threads: None, memory: None }.workers(console);
         let options = ConvertOptions::new().force(self.force).workers(workers);
         weighbridge::convert(&array, path, &options)?;
         Ok(())
@@ -174,10 +175,10 @@ fn draft_of(path: &Path) -> io::Result<NamedTempFile> {
 }
 
 fn copy(parts: &[&Part], out: &mut dyn Write, console: &Console) -> Outcome<()> {
-    let mut buffer = Vec::new();
+    let (mut buffer, listener) = (Vec::new(), console.listener());
     for part in parts {
         for offset in (0..part.byte_len()).step_by(CHUNK_LEN as usize) {
-            if console.is_interrupted() {
+            if listener(offset, part.byte_len()).is_break() {
                 return Err(Failure::usage("interrupted"));
             }
             buffer.resize((part.byte_len() - offset).min(CHUNK_LEN) as usize, 0);

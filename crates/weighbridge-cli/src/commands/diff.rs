@@ -1,80 +1,37 @@
 //! `weigh diff`.
 
 use std::fmt::Write as _;
-use std::path::PathBuf;
 
 use clap::Args;
-use serde_json::json;
-use weighbridge::{KeyChange, Tensor, TensorChange, Value, escape};
+use weighbridge::escape;
 
-use super::{ls, meta};
-use crate::args::{self, SOURCE_HELP, WorkerArgs};
+use super::meta;
 use crate::console::Console;
 use crate::failure::{Answer, Outcome};
+use crate::jobs::{self, ChangedTensor, DiffReport, TensorRow};
 use crate::{table, units};
 
 /// Compare two models by their values, across types and formats; exit 1 if they differ
 #[derive(Args)]
+#[group(skip)]
 pub(crate) struct Diff {
-    #[arg(value_name = "A", help = SOURCE_HELP)]
-    before: PathBuf,
-
-    /// The model to compare it with
-    #[arg(value_name = "B")]
-    after: PathBuf,
-
     /// Print JSON
     #[arg(long)]
     json: bool,
 
     #[command(flatten)]
-    workers: WorkerArgs,
+    request: jobs::Diff,
 }
 
 impl Diff {
     pub(crate) fn run(self, console: &Console) -> Outcome {
-        let (before, after) =
-            (args::open(&self.before, console)?, args::open(&self.after, console)?);
-        let diff = weighbridge::diff(&before, &after, &self.workers.workers(console))?;
-        console.notes(&diff.notes);
-        let printed =
-            if self.json { console.json(&json(&diff)) } else { console.print(&text(&diff)) };
-        Answer::after(printed, diff.is_empty())
+        let diff = self.request.run(console)?;
+        let printed = if self.json { console.json(&diff) } else { console.print(&text(&diff)) };
+        Answer::after(printed, diff.same)
     }
 }
 
-fn json(diff: &weighbridge::Diff) -> serde_json::Value {
-    let rows = |tensors: &[Tensor]| json!(Vec::from_iter(tensors.iter().map(ls::Row::of)));
-    let tensor = |change: &TensorChange| {
-        json!({
-            "name": change.before.name(),
-            "before": ls::Row::of(&change.before),
-            "after": ls::Row::of(&change.after),
-            "values_changed": change.size.map(|size| size.values),
-            "max_error": change.size.map(|size| meta::float_json(size.max_error)),
-            "relative_error": change.size.map(|size| meta::float_json(size.relative_error)),
-        })
-    };
-    let key = |change: &KeyChange| {
-        let typed =
-            |value: &Value| json!({"type": value.type_name(), "value": meta::value_json(value)});
-        let (before, after) = (change.before.as_ref().map(typed), change.after.as_ref().map(typed));
-        json!({"key": change.key, "tensor": change.tensor, "before": before, "after": after})
-    };
-    json!({
-        "same": diff.is_empty(),
-        "equal": diff.equal,
-        "retyped": diff.retyped,
-        "added": rows(&diff.added),
-        "removed": rows(&diff.removed),
-        "changed": Vec::from_iter(diff.changed.iter().map(tensor)),
-        "keys": Vec::from_iter(diff.keys.iter().map(key)),
-        "side_files": diff.side_files,
-        "notes": diff.notes,
-    })
-}
-
-fn text(diff: &weighbridge::Diff) -> String {
+fn text(diff: &DiffReport) -> String {
     let mut text = String::new();
     if !diff.changed.is_empty() {
         let headings = ["changed", "from", "to", ">values", ">max error", ">relative error"];
@@ -85,13 +42,14 @@ fn text(diff: &weighbridge::Diff) -> String {
             let _ = writeln!(
                 text,
                 "{sign} tensor {}",
-                escape(&format!("{}  {}", tensor.name(), described(tensor)))
+                escape(&format!("{}  {}", tensor.name, described(tensor)))
             );
         }
     }
-    for KeyChange { tensor, key, before, after, .. } in &diff.keys {
+    for change in &diff.keys {
+        let (tensor, key) = (&change.tensor, &change.key);
         let owner = tensor.as_ref().map_or_else(String::new, |tensor| format!(" of {tensor}"));
-        for (sign, value) in [('-', before), ('+', after)] {
+        for (sign, value) in [('-', &change.before), ('+', &change.after)] {
             if let Some(value) = value {
                 let line = format!("{key}{owner}  {} {}", value.type_name(), meta::abridged(value));
                 let _ = writeln!(text, "{sign} key {}", escape(&line));
@@ -112,7 +70,7 @@ fn text(diff: &weighbridge::Diff) -> String {
         .iter()
         .filter(|(count, _)| *count > 0)
         .map(|(count, what)| format!(", {count} {what}"));
-    let verdict = if diff.is_empty() { "same" } else { "different" };
+    let verdict = if diff.same { "same" } else { "different" };
     format!(
         "{text}{verdict}: {} equal{}\n",
         units::count(diff.equal, "tensor"),
@@ -120,15 +78,22 @@ fn text(diff: &weighbridge::Diff) -> String {
     )
 }
 
-fn changed_row(TensorChange { before, after, size, .. }: &TensorChange) -> [String; 6] {
-    let name = before.name().to_owned();
-    let Some(size) = size else {
-        return [name, described(before), described(after), "-".into(), "-".into(), "-".into()];
+fn changed_row(change: &ChangedTensor) -> [String; 6] {
+    let side = |tensor: &TensorRow| match change.values_changed {
+        Some(_) => tensor.storage().to_owned(),
+        None => described(tensor),
     };
-    let (max, relative) = (units::figure(size.max_error), units::figure(size.relative_error));
-    [name, before.storage(), after.storage(), size.values.to_string(), max, relative]
+    let figure = |value: Option<f64>| value.map_or("-".into(), units::figure);
+    [
+        change.name.clone(),
+        side(&change.before),
+        side(&change.after),
+        change.values_changed.map_or("-".into(), |count| count.to_string()),
+        figure(change.max_error),
+        figure(change.relative_error),
+    ]
 }
 
-fn described(tensor: &Tensor) -> String {
-    format!("{} {:?}", tensor.storage(), tensor.shape())
+fn described(tensor: &TensorRow) -> String {
+    format!("{} {:?}", tensor.storage(), tensor.shape)
 }

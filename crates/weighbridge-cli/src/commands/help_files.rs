@@ -2,10 +2,9 @@
 
 use std::io;
 
-use clap::{Args, CommandFactory};
+use clap::{Args, Command};
 use clap_complete::Shell;
 
-use super::Cli;
 use crate::console::Console;
 use crate::failure::{Answer, Outcome};
 
@@ -17,9 +16,9 @@ pub(crate) struct Completions {
 }
 
 impl Completions {
-    pub(crate) fn run(self, console: &Console) -> Outcome {
+    pub(crate) fn run(self, mut cli: Command, console: &Console) -> Outcome {
         let mut script = Vec::new();
-        clap_complete::generate(self.shell, &mut Cli::command(), "weigh", &mut script);
+        clap_complete::generate(self.shell, &mut cli, "weigh", &mut script);
         console.print(&String::from_utf8_lossy(&script))?;
         Ok(Answer::Yes)
     }
@@ -30,8 +29,8 @@ impl Completions {
 pub(crate) struct Man {}
 
 impl Man {
-    pub(crate) fn run(self, console: &Console) -> Outcome {
-        let mut cli = Cli::command().disable_help_subcommand(true);
+    pub(crate) fn run(self, cli: Command, console: &Console) -> Outcome {
+        let mut cli = cli.disable_help_subcommand(true);
         cli.build();
         let whole = clap_mangen::Man::new(cli.clone());
         let mut page = roff(|out| {

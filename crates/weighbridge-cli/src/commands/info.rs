@@ -10,8 +10,8 @@ use weighbridge::{SideFile, escape};
 use crate::args::{self, SOURCE_HELP};
 use crate::console::Console;
 use crate::failure::{Answer, Outcome};
-use crate::table::Sizes;
-use crate::units;
+use crate::jobs::Sizes;
+use crate::{table, units};
 
 /// Show a model on one screen: format, architecture, weights and size by type
 #[derive(Args)]
@@ -75,5 +75,5 @@ fn text(report: Report) -> String {
             let _ = writeln!(text, "{label:<14}{}", escape(&value));
         }
     }
-    text + "\n" + &report.sizes.table()
+    text + "\n" + &table::sizes(&report.sizes)
 }

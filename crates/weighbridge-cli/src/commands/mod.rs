@@ -10,16 +10,17 @@ mod info;
 mod ls;
 mod meta;
 mod stats;
+mod summary;
 mod upgrade;
 mod verify;
 
 use std::path::PathBuf;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use weighbridge::OpenOptions;
 
 use crate::console::Console;
-use crate::failure::Outcome;
+use crate::failure::{Failure, Outcome};
 
 /// Inspect, verify, compare, quantize and convert model weight files
 #[derive(Parser)]
@@ -29,7 +30,7 @@ use crate::failure::Outcome;
 )]
 pub(crate) struct Cli {
     #[command(subcommand)]
-    pub(crate) command: Command,
+    command: Command,
 
     /// Print no progress, notes or closing summary
     #[arg(short, long, global = true)]
@@ -37,22 +38,30 @@ pub(crate) struct Cli {
 
     /// Also look here for the shards or the base of a .zt, by digest
     #[arg(long, value_name = "FOLDER", global = true)]
-    pub(crate) store: Vec<PathBuf>,
+    store: Vec<PathBuf>,
 }
 
 impl Cli {
     pub(crate) fn opening(&self) -> OpenOptions {
-        let streams = match &self.command {
-            Command::Info(_) | Command::Ls(_) | Command::Meta(_) | Command::Cat(_) => true,
-            Command::Convert(convert) => convert.streams(),
-            _ => false,
-        };
-        self.store.iter().fold(OpenOptions::new().stream(streams), OpenOptions::store)
+        self.store.iter().fold(OpenOptions::new(), OpenOptions::store)
+    }
+
+    pub(crate) fn run(self, console: &Console) -> Outcome {
+        let opens_nothing =
+            matches!(self.command, Command::Upgrade(_) | Command::Completions(_) | Command::Man(_));
+        if opens_nothing && !self.store.is_empty() {
+            return Err(Failure::option("store", "has no use in a command that opens no .zt"));
+        }
+        if let Some(path) = self.store.iter().find(|path| !path.is_dir()) {
+            let problem = format!("needs a folder, and {} is none", path.display());
+            return Err(Failure::option("store", problem));
+        }
+        self.command.run(console)
     }
 }
 
 #[derive(Subcommand)]
-pub(crate) enum Command {
+enum Command {
     Convert(Box<convert::Convert>),
     Info(info::Info),
     Ls(ls::Ls),
@@ -69,7 +78,7 @@ pub(crate) enum Command {
 }
 
 impl Command {
-    pub(crate) fn run(self, console: &Console) -> Outcome {
+    fn run(self, console: &Console) -> Outcome {
         match self {
             Self::Convert(command) => command.run(console),
             Self::Info(command) => command.run(console),
@@ -82,8 +91,8 @@ impl Command {
             Self::Diff(command) => command.run(console),
             Self::Stats(command) => command.run(console),
             Self::Meta(command) => command.run(console),
-            Self::Completions(command) => command.run(console),
-            Self::Man(command) => command.run(console),
+            Self::Completions(command) => command.run(Cli::command(), console),
+            Self::Man(command) => command.run(Cli::command(), console),
         }
     }
 }

@@ -6,10 +6,10 @@ use std::time::Instant;
 use clap::Args;
 use weighbridge::ConvertOptions;
 
-use super::convert::summary;
-use crate::args::WorkerArgs;
+use super::summary;
 use crate::console::Console;
 use crate::failure::{Answer, Outcome};
+use crate::jobs::{ConvertReport, Host, Resources};
 
 /// Rewrite a .trit version 0 file as version 1, with every trit and scale kept
 #[derive(Args)]
@@ -31,19 +31,20 @@ pub(crate) struct Upgrade {
     json: bool,
 
     #[command(flatten)]
-    workers: WorkerArgs,
+    resources: Resources,
 }
 
 impl Upgrade {
     pub(crate) fn run(self, console: &Console) -> Outcome {
         let started = Instant::now();
         let options =
-            ConvertOptions::new().force(self.force).workers(self.workers.workers(console));
-        console.stop_cleanly_on_interrupt()?;
+            ConvertOptions::new().force(self.force).workers(self.resources.workers(console));
+        console.before_writing(&self.output)?;
         let report = weighbridge::upgrade(&self.input, &self.output, &options)?;
         console.notes(report.notes());
+        let report = ConvertReport::of(&report, None, false);
         match self.json {
-            true => console.json(&summary::json(&report, false)),
+            true => console.json(&report),
             false => console.summary(&summary::closing(&report, started.elapsed()), false),
         }?;
         Ok(Answer::Yes)

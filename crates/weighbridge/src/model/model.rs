@@ -102,6 +102,16 @@ impl Model {
         &self.side_files
     }
 
+    /// Adds or replaces a side file, or with `None` removes it.
+    pub fn set_side_file(&mut self, name: &str, bytes: Option<Vec<u8>>) -> Result<()> {
+        if bytes.is_some() && !SideFile::is_side_file(name) {
+            return Err(Error::invalid("no side file can have this name").in_file(name));
+        }
+        self.side_files.retain(|file| file.name != name);
+        self.side_files.extend(bytes.map(|bytes| SideFile::inline(name, bytes)));
+        Ok(())
+    }
+
     /// The side file called `name`, such as `config.json`.
     pub(crate) fn side_file(&self, name: &str) -> Option<&SideFile> {
         self.side_files.iter().find(|file| file.name == name)

@@ -4,9 +4,22 @@ use super::quantize;
 use crate::decode::elements::Listing;
 use crate::decode::{Values, densified};
 use crate::error::{Error, Result};
+use crate::io::{ByteSource, Source};
 use crate::model::{Layout, Part, Tensor, Type};
 
 impl Tensor {
+    /// Like [`new`](Self::new), over bytes that cannot be borrowed and are fetched at each read.
+    pub fn from_source(
+        name: &str,
+        dtype: Type,
+        shape: &[u64],
+        bytes: impl ByteSource + 'static,
+    ) -> Result<Self> {
+        let part = Part::whole(&Source::custom("memory", bytes)).with_dtype(dtype);
+        let tensor = Self::dense(name, shape.to_vec(), part);
+        tensor.validate().map(|()| tensor)
+    }
+
     /// A sparse tensor of `values`, after a check of all its indices, which are `u64`.
     ///
     /// Without `pointers` it is COO, and `indices` holds the coordinates, one whole axis after

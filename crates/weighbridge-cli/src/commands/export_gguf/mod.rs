@@ -10,10 +10,9 @@ use clap::Args;
 use weighbridge::{Format, Lora, Model, Plan, Ptqtp, Type};
 
 use self::memory::MemoryWatch;
-use super::convert;
-use crate::args::{self, OutputArgs, WorkerArgs};
 use crate::console::Console;
 use crate::failure::{Answer, Failure, Outcome};
+use crate::jobs::{self, Host, Output, Resources, Source};
 
 const DEFAULT_PLANES: usize = 2;
 
@@ -73,10 +72,14 @@ pub(crate) struct ExportGguf {
     dry_run: bool,
 
     #[command(flatten)]
-    output: OutputArgs,
+    output: Output,
+
+    /// Print the summary as JSON
+    #[arg(long)]
+    json: bool,
 
     #[command(flatten)]
-    workers: WorkerArgs,
+    resources: Resources,
 }
 
 fn parse_mode(text: &str) -> Result<Mode, String> {
@@ -90,7 +93,7 @@ impl ExportGguf {
     pub(crate) fn run(self, console: &Console) -> Outcome {
         let ptqtp = self.ptqtp();
         self.check_modes(ptqtp.is_some()).map_err(Failure::usage)?;
-        let model = args::open(&self.from_gguf, console)?;
+        let model = Source::Path(self.from_gguf.clone()).open(false, console)?;
         if model.format() != Some(Format::GGUF) {
             let path = self.from_gguf.display();
             return Err(Failure::usage(format!(
@@ -99,9 +102,9 @@ impl ExportGguf {
         }
         let memory = Arc::new(MemoryWatch::default());
         let (watch, listener) = (memory.clone(), console.listener());
-        let workers = self.workers.workers(console).progress(move |progress| {
+        let workers = self.resources.workers(console).progress(move |progress| {
             watch.sample();
-            listener(progress)
+            listener(progress.done, progress.total)
         });
         let mut options = self
             .output
@@ -123,11 +126,13 @@ impl ExportGguf {
 
         let out = self.out.as_deref().unwrap_or(Path::new("dry-run.gguf"));
         let plan = Plan::new(&model, out, &options).map_err(reworded)?;
-        let written = convert::run_plan(plan, self.dry_run, Plan::run, console)?;
+        let written = jobs::run_plan(plan, (!self.dry_run).then_some(out), Plan::run, console)?;
         let is_merged = |name: &&str| name.ends_with(".lora_a");
         let merged = adapter.iter().flat_map(Model::tensors).map(|t| t.name()).filter(is_merged);
-        let report = report::Report::new(&self, &model, &written, merged.count(), &memory);
-        match (self.output.json, self.dry_run) {
+        let paths = (&*self.from_gguf, self.out.as_deref());
+        let report =
+            report::Report::new(paths, self.dry_run, &model, &written, merged.count(), &memory);
+        match (self.json, self.dry_run) {
             (true, _) => console.json(&report),
             (false, true) => console.print(&report.plan()),
             (false, false) => console.summary(&report.closing(), false),
@@ -158,6 +163,8 @@ impl ExportGguf {
             Err("--alpha needs --adapters")
         } else if is_ptqtp && (transcodes || merges) {
             Err("--ptqtp cannot be combined with --dtype, --experts-dtype or --adapters")
+        } else if self.ptqtp.flatten().zip(self.ptqtp_planes).is_some_and(|(a, b)| a != b) {
+            Err("--ptqtp=K and --ptqtp-planes give different numbers of planes")
         } else if self.dry_run && !is_ptqtp {
             Err("--dry-run needs --ptqtp")
         } else {
@@ -168,7 +175,7 @@ impl ExportGguf {
     fn adapter(&self, console: &Console) -> Outcome<Option<Model>> {
         let Some((path, alpha)) = self.adapters.as_ref().zip(self.alpha) else { return Ok(None) };
         let file = if path.is_dir() { path.join("adapters.safetensors") } else { path.clone() };
-        let mut adapter = args::open(&file, console)?;
+        let mut adapter = Source::Path(file).open(false, console)?;
         adapter.metadata_mut().set("adapter.lora.alpha", alpha);
         Ok(Some(adapter))
     }

@@ -1,11 +1,11 @@
 //! What `weigh export-gguf` says of a plan or a finished run.
 
 use std::collections::HashMap;
+use std::path::Path;
 
 use serde::Serialize;
 use weighbridge::{Model, Tensor, escape};
 
-use super::ExportGguf;
 use super::memory::MemoryWatch;
 use crate::{table, units};
 
@@ -38,7 +38,8 @@ struct Row<'a> {
 
 impl<'a> Report<'a> {
     pub(super) fn new(
-        command: &ExportGguf,
+        (from, to): (&Path, Option<&Path>),
+        dry_run: bool,
         source: &'a Model,
         written: &'a weighbridge::Report,
         merged: usize,
@@ -63,9 +64,9 @@ impl<'a> Report<'a> {
             })
         };
         Self {
-            source: command.from_gguf.display().to_string(),
-            output: command.out.as_ref().map(|out| out.display().to_string()),
-            dry_run: command.dry_run,
+            source: from.display().to_string(),
+            output: to.map(|out| out.display().to_string()),
+            dry_run,
             bytes: written.byte_len(),
             tensors: source.tensors().iter().filter_map(row).collect(),
             merged,

@@ -12,8 +12,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
-use weighbridge::Workers;
-use weighbridge_cli::embedded::Listener;
+use weighbridge::{OpenOptions, Workers};
+use weighbridge_cli::jobs::Listener;
 
 use crate::error::Result;
 
@@ -83,6 +83,12 @@ pub(crate) fn run_or_abandon<T: Send + 'static>(
 
 pub(crate) fn workers(threads: Option<usize>, listener: Listener) -> Workers {
     Workers::new().threads(threads.unwrap_or(0)).progress(move |at| listener(at.done, at.total))
+}
+
+/// Lets `listener` hear of downloads, and stop them.
+pub(crate) fn watched(opening: OpenOptions, listener: &Listener) -> OpenOptions {
+    let listener = listener.clone();
+    opening.on_download(move |_, done, total| listener(done, total))
 }
 
 impl<'a> Watch<'a> {

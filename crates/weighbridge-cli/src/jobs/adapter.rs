@@ -1,17 +1,24 @@
-//! `--lora PATH[:SCALE]`.
+//! An adapter to merge: `PATH[:SCALE]`.
 
+use std::ffi::OsString;
 use std::path::Path;
 
-use weighbridge::Lora;
+use super::host::Source;
 
-use crate::args;
-use crate::console::Console;
-use crate::failure::Outcome;
+/// An adapter, and what its own scale is multiplied by.
+#[derive(Clone)]
+pub struct Adapter {
+    /// A PEFT folder, a GGUF adapter or a Fucina checkpoint.
+    pub source: Source,
+    /// 1 merges it as it was trained.
+    pub scale: f32,
+}
 
-/// Opens the adapter that `argument` names.
-pub(super) fn open(argument: &Path, console: &Console) -> Outcome<Lora> {
-    let (path, scale) = split(argument);
-    Ok(Lora::new(&args::open(path, console)?).scale(scale))
+impl From<OsString> for Adapter {
+    fn from(argument: OsString) -> Self {
+        let (path, scale) = split(Path::new(&argument));
+        Self { source: Source::Path(path.into()), scale }
+    }
 }
 
 /// What follows the last colon is a scale if it is a number, unless a file has the whole name.

@@ -1,0 +1,46 @@
+//! `weigh convert`.
+
+use std::time::Instant;
+
+use clap::Args;
+
+use super::summary;
+use crate::console::Console;
+use crate::failure::{Answer, Failure, Outcome};
+use crate::jobs;
+
+/// Convert a model to another format, casting or quantizing it on the way
+#[derive(Args)]
+#[group(skip)]
+pub(crate) struct Convert {
+    /// Print the summary as JSON
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    request: jobs::Convert,
+}
+
+impl Convert {
+    pub(crate) fn run(self, console: &Console) -> Outcome {
+        let (request, started) = (&self.request, Instant::now());
+        if self.json && request.is_piped() && !request.dry_run {
+            return Err(Failure::option("json", "needs standard output, where the model would go"));
+        }
+        let report = request.run(self.json, console)?;
+        if self.json {
+            return console.json(&report).map(|()| Answer::Yes);
+        }
+        let took = started.elapsed();
+        let text = match request.sharing.worker {
+            Some(worker) => summary::share(&report, worker, took),
+            None if report.mixes.is_empty() => summary::closing(&report, took),
+            None => summary::set(&report, request.quant.imatrix.is_some(), took),
+        };
+        match request.dry_run {
+            true => console.print(&text),
+            false => console.summary(&text, request.is_piped()),
+        }?;
+        Ok(Answer::Yes)
+    }
+}

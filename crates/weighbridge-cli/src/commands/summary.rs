@@ -1,0 +1,98 @@
+//! What the command says of a plan or a finished conversion.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use weighbridge::escape;
+
+use crate::jobs::{ConvertReport, FallbackRow};
+use crate::{table, units};
+
+/// One model: its sizes by type, after every tensor if it is a dry run.
+pub(super) fn closing(report: &ConvertReport, took: Duration) -> String {
+    let Some(contents) = &report.contents else { return String::new() };
+    let files = match &report.files[..] {
+        [only] => only.path.display().to_string(),
+        files => {
+            let folders = files.iter().filter_map(|file| file.path.parent());
+            let folder = folders.min_by_key(|folder| folder.as_os_str().len());
+            let folder =
+                folder.map(|folder| folder.display().to_string()).filter(|name| !name.is_empty());
+            format!("{} in {}", units::count(files.len(), "file"), folder.as_deref().unwrap_or("."))
+        }
+    };
+    let tensors =
+        if report.dry_run { table::tensors(&contents.tensors) + "\n" } else { String::new() };
+    let bits = format!(", {:.2} bits per weight", contents.sizes.all.bits_per_weight);
+    tensors
+        + &table::sizes(&contents.sizes)
+        + &fallbacks(&contents.fallbacks)
+        + &last_line(report, &escape(&files), &bits, took)
+}
+
+/// A set: a row for each mix.
+pub(super) fn set(report: &ConvertReport, is_weighted: bool, took: Duration) -> String {
+    let mixes = || report.mixes.iter().filter_map(|mix| Some((mix, mix.contents.as_ref()?)));
+    let rows = mixes().map(|(mix, contents)| {
+        let first = mix.files.first().map(|file| file.path.display().to_string());
+        let more = mix.files.len().saturating_sub(1);
+        let more = if more > 0 { format!(" and {more} more") } else { String::new() };
+        [
+            first.unwrap_or_default() + &more,
+            units::size(mix.bytes),
+            format!("{:.2}", contents.sizes.all.bits_per_weight),
+            contents.relative_error.map_or("-".into(), |error| format!("{:.2}%", 100.0 * error)),
+        ]
+    });
+    let error = if is_weighted { ">weighted error" } else { ">error" };
+    let mut text = table::render(["file", ">size", ">bits/weight", error], rows);
+    let fallen = mixes().filter(|(_, contents)| !contents.fallbacks.is_empty());
+    let fallen = fallen.filter_map(|(_, contents)| {
+        Some(format!("{} in {}", contents.fallbacks.len(), contents.quant.as_ref()?))
+    });
+    let fallen = Vec::from_iter(fallen).join(", ");
+    if !fallen.is_empty() {
+        text += &format!("tensors fell back, as rows do not divide: {fallen}\n");
+    }
+    text + &last_line(report, &units::count(report.files.len(), "file"), "", took)
+}
+
+/// One worker's share, in place of the summary of a whole model.
+pub(super) fn share(
+    report: &ConvertReport,
+    (worker, workers): (usize, usize),
+    took: Duration,
+) -> String {
+    format!(
+        "worker {worker} of {workers} has {} ready for --finish: {}, in {:.1} s\n",
+        units::count(report.files.len(), "shard"),
+        units::size(report.bytes),
+        took.as_secs_f64()
+    )
+}
+
+fn last_line(report: &ConvertReport, files: &str, detail: &str, took: Duration) -> String {
+    let (bound, size) = (if report.exact { "" } else { "at most " }, units::size(report.bytes));
+    match report.dry_run {
+        true => format!("would write {files}: {bound}{size}{detail} ({} bytes)\n", report.bytes),
+        false => format!("wrote {files}: {bound}{size}{detail}, in {:.1} s\n", took.as_secs_f64()),
+    }
+}
+
+/// A line for each change of type. Names that differ only in their numbers are shown once.
+fn fallbacks(fallbacks: &[FallbackRow]) -> String {
+    let mut changes = BTreeMap::<_, (usize, BTreeSet<String>)>::new();
+    for fallback in fallbacks {
+        let change = format!("{} to {}", fallback.wanted, fallback.given);
+        let (count, names) = changes.entry(change).or_default();
+        let parts = fallback.tensor.split('.');
+        let parts = parts.map(|part| if part.parse::<u64>().is_ok() { "*" } else { part });
+        names.insert(Vec::from_iter(parts).join("."));
+        *count += 1;
+    }
+    let line = |(change, (count, names)): (String, (usize, BTreeSet<String>))| {
+        let (tensors, names) = (units::count(count, "tensor"), Vec::from_iter(names).join(", "));
+        format!("{tensors} fell back from {change}, as rows do not divide: {}\n", escape(&names))
+    };
+    changes.into_iter().map(line).collect()
+}

@@ -1,0 +1,291 @@
+//! A conversion: its options, and how they become the library's.
+
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use weighbridge::{ConvertOptions, EmbedType, Format, Lora, Model, Plan, Report, SetPlan, Type};
+
+use super::adapter::Adapter;
+use super::convert_report::{ConvertReport, distinct_notes};
+use super::host::{Host, Resources, SOURCE_HELP, Source};
+use super::quant::Quant;
+use crate::failure::{Failure, Outcome, exclude, need};
+use crate::units;
+
+/// Convert a model to another format, casting or quantizing it on the way
+#[derive(Args)]
+pub struct Convert {
+    /// The model to convert.
+    #[arg(value_name = "SRC", help = SOURCE_HELP)]
+    pub source: Source,
+
+    /// A file, whose extension names the format; a folder, ending in /; either at s3://; or - with --format
+    #[arg(value_name = "DST")]
+    pub destination: PathBuf,
+
+    /// Write this format, whatever DST's extension
+    #[arg(long)]
+    pub format: Option<Format>,
+
+    /// Cast every float tensor, and decode every quantized one, to this type
+    #[arg(long, value_name = "TYPE")]
+    pub dtype: Option<Type>,
+
+    /// How a .trit file stores dense matrices; keep gives bf16 where the source is [default: f32]
+    #[arg(long, value_name = "f32|bf16|keep")]
+    pub embed_dtype: Option<EmbedType>,
+
+    /// Merge this adapter: a PEFT folder, a GGUF adapter or a Fucina checkpoint; may be repeated
+    #[arg(long, value_name = "PATH[:SCALE]")]
+    pub lora: Vec<Adapter>,
+
+    /// Keep the model's own tensor names instead of mapping its architecture
+    #[arg(long)]
+    pub raw: bool,
+
+    /// Convert although this is lost; the refusal gives its name
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    pub allow_loss: Vec<String>,
+
+    /// llama.cpp's name for the pre-tokenizer, where its structure is not recognised
+    #[arg(long, value_name = "NAME")]
+    pub pre_tokenizer: Option<String>,
+
+    /// Take the tokenizer's files from this folder
+    #[arg(long, value_name = "FOLDER")]
+    pub tokenizer: Option<PathBuf>,
+
+    /// Carry tensors that the format cannot hold as bytes, to come back exactly
+    #[arg(long)]
+    pub wrap: bool,
+
+    /// Leave out what the format cannot say natively, instead of keeping it in one extra key
+    #[arg(long)]
+    pub no_envelope: bool,
+
+    /// Split the output into files of at most this size
+    #[arg(long, value_name = "SIZE", value_parser = units::parse_size)]
+    pub max_shard_size: Option<u64>,
+
+    /// Start each tensor at a multiple of this many bytes
+    #[arg(long, value_name = "N", value_parser = units::parse_size)]
+    pub align: Option<u64>,
+
+    /// Compress a .zt with seekable zstd
+    #[arg(long)]
+    pub compress: bool,
+
+    /// Write a .zt overlay that stores only what this .zt lacks; or the model that a PEFT
+    /// adapter adapts, to write a GGUF adapter
+    #[arg(long, value_name = "BASE")]
+    pub base: Option<Source>,
+
+    /// Add to the existing .zt at DST, as a new generation
+    #[arg(long)]
+    pub append: bool,
+
+    /// Read an hf:// source in place, without filling the cache
+    #[arg(long)]
+    pub stream: bool,
+
+    /// Print the plan and its size, and write nothing
+    #[arg(long)]
+    pub dry_run: bool,
+
+    /// Read the output back and compare it with the plan before publishing it
+    #[arg(long)]
+    pub verify: bool,
+
+    /// How the output is published.
+    #[command(flatten)]
+    pub output: Output,
+
+    /// How to quantize.
+    #[command(flatten)]
+    pub quant: Quant,
+
+    /// Which part of the work this run does.
+    #[command(flatten)]
+    pub sharing: Sharing,
+
+    /// How much of the machine it may use.
+    #[command(flatten)]
+    pub resources: Resources,
+}
+
+/// How an output is published.
+#[derive(Args)]
+pub struct Output {
+    /// Replace an existing output
+    #[arg(long)]
+    pub force: bool,
+
+    /// Do not wait until the output is on the disk
+    #[arg(long)]
+    pub no_sync: bool,
+}
+
+impl Output {
+    pub(crate) fn options(&self) -> ConvertOptions {
+        ConvertOptions::new().force(self.force).sync(!self.no_sync)
+    }
+}
+
+/// Which part of a plan one run carries out.
+#[derive(Args)]
+#[command(next_help_heading = "Several workers, and resuming")]
+pub struct Sharing {
+    /// Write only the share of the shards that falls to worker I of N, and publish nothing
+    #[arg(long, value_name = "I/N", value_parser = parse_worker)]
+    pub worker: Option<(usize, usize)>,
+
+    /// Check the shards that the workers wrote, and publish them
+    #[arg(long)]
+    pub finish: bool,
+
+    /// Keep the finished shards of an earlier attempt at the same plan
+    #[arg(long)]
+    pub resume: bool,
+}
+
+/// Parses `I/N`.
+pub fn parse_worker(text: &str) -> Result<(usize, usize), String> {
+    let pair = text.split_once('/').and_then(|(i, n)| Some((i.parse().ok()?, n.parse().ok()?)));
+    pair.filter(|(worker, workers)| (1..=*workers).contains(worker))
+        .ok_or_else(|| "expected I/N with I from 1 to N, such as 1/4".to_owned())
+}
+
+impl Convert {
+    /// Runs it. A lone mix's error costs time, so it is reported only with `measure_error`.
+    pub fn run(&self, measure_error: bool, host: &dyn Host) -> Outcome<ConvertReport> {
+        self.check()?;
+        let options = self.options(measure_error, host)?;
+        let open = |source: &Source| source.open(self.stream || self.dry_run, host);
+        let model = open(&self.source)?;
+        let base = self.base.as_ref().map(open).transpose()?;
+        let mut options = base.iter().fold(options, ConvertOptions::base);
+        for Adapter { source, scale } in &self.lora {
+            let adapter = Lora::new(&open(source)?).scale(*scale);
+            options = options.lora(adapter.allow_requantize(self.quant.allow_requantize));
+        }
+        if self.is_set() {
+            let reports = self.run_set(&model, &options, host)?;
+            return Ok(ConvertReport::of_set(&reports, &self.quant.quant, self.dry_run));
+        }
+        let report = self.run_one(&model, &options, host)?;
+        Ok(ConvertReport::of(&report, self.quant.quant.first(), self.dry_run))
+    }
+
+    pub(crate) fn is_piped(&self) -> bool {
+        self.destination == Path::new("-")
+    }
+
+    /// Whether a set of mixes is asked for, be it of one.
+    fn is_set(&self) -> bool {
+        let name = self.destination.to_string_lossy();
+        self.quant.quant.len() > 1 || name.contains("{quant}") || name.contains("{QUANT}")
+    }
+
+    fn check(&self) -> Outcome<()> {
+        let worker = ("worker", self.sharing.worker.is_some());
+        let (finish, resume) = (("finish", self.sharing.finish), ("resume", self.sharing.resume));
+        let shards = ("max_shard_size", self.max_shard_size.is_some());
+        let base = ("base", self.base.is_some());
+        exclude(worker, &[finish, ("dry_run", self.dry_run)])?;
+        exclude(("append", self.append), &[worker, finish, resume, shards, base])?;
+        exclude(("wrap", self.wrap), &[("no_envelope", self.no_envelope)])?;
+        exclude(("keep_split", self.quant.keep_split), &[shards])?;
+        self.quant.check()?;
+        let quantizers = [("quant", !self.quant.quant.is_empty()), ("lora", !self.lora.is_empty())];
+        need(&[("allow_requantize", self.quant.allow_requantize)], &quantizers)?;
+        if self.pre_tokenizer.as_deref() == Some("") {
+            return Err(Failure::option("pre_tokenizer", "needs a name"));
+        }
+        if !self.is_piped() {
+            return Ok(());
+        }
+        match [worker, finish, resume].into_iter().find(|option| option.1) {
+            Some((option, _)) => Err(Failure::option(option, "needs a file or a folder to write")),
+            None if self.format.is_none() => {
+                Err(Failure::option("format", "is needed to write to standard output"))
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn options(&self, _measure_error: bool, host: &dyn Host) -> Outcome<ConvertOptions> {
+        let mut options = (self.output.options())
+            .raw(self.raw)
+            .compress(self.compress)
+            .append(self.append)
+            .wrap(self.wrap)
+            .envelope(!self.no_envelope)
+            .verify(self.verify)
+            .resume(self.sharing.resume)
+            .workers(self.resources.workers(host));
+        options = self.quant.quantization()?.into_iter().fold(options, ConvertOptions::quant);
+        options = self.allow_loss.iter().fold(options, ConvertOptions::allow_loss);
+        options = self.pre_tokenizer.iter().fold(options, ConvertOptions::pre_tokenizer);
+        options = self.tokenizer.iter().fold(options, ConvertOptions::tokenizer);
+        options = self.format.into_iter().fold(options, ConvertOptions::format);
+        options = self.dtype.into_iter().fold(options, ConvertOptions::dtype);
+        options = self.embed_dtype.into_iter().fold(options, ConvertOptions::embed_dtype);
+        options = self.max_shard_size.into_iter().fold(options, ConvertOptions::max_shard_size);
+        Ok(self.align.into_iter().fold(options, ConvertOptions::align))
+    }
+
+    fn run_one(&self, model: &Model, options: &ConvertOptions, host: &dyn Host) -> Outcome<Report> {
+        if let Some(format) = self.format.filter(|_| self.is_piped() && !self.dry_run) {
+            let report = weighbridge::write(model, format, host.standard_output()?, options)?;
+            host.notes(report.notes());
+            return Ok(report);
+        }
+        let run = |plan: Plan| match self.sharing.worker {
+            Some((worker, workers)) => plan.write_shards(worker, workers),
+            None if self.sharing.finish => plan.finish(),
+            None => plan.run(),
+        };
+        let plan = Plan::new(model, &self.destination, options)?;
+        run_plan(plan, (!self.dry_run).then_some(&self.destination), run, host)
+    }
+
+    fn run_set(
+        &self,
+        model: &Model,
+        options: &ConvertOptions,
+        host: &dyn Host,
+    ) -> Outcome<Vec<Report>> {
+        let plan = SetPlan::new(model, &self.destination, &self.quant.quant, options)?;
+        let told = distinct_notes(plan.reports());
+        host.notes(&told);
+        if self.dry_run {
+            return Ok(plan.reports().cloned().collect());
+        }
+        host.before_writing(&self.destination)?;
+        if self.sharing.worker.is_some() || self.sharing.finish {
+            return Err(Failure::usage("workers need one file or folder"));
+        }
+        let reports = plan.run()?;
+        let mut notes = distinct_notes(reports.iter());
+        notes.retain(|note| !told.contains(note));
+        host.notes(&notes);
+        Ok(reports)
+    }
+}
+
+/// Tells the plan's notes, has `run` carry it out, and tells the rest. Without a `destination` it
+/// is a dry run.
+pub(crate) fn run_plan(
+    plan: Plan,
+    destination: Option<&Path>,
+    run: impl FnOnce(Plan) -> weighbridge::Result<Report>,
+    host: &dyn Host,
+) -> Outcome<Report> {
+    host.notes(plan.report().notes());
+    let Some(destination) = destination else { return Ok(plan.report().clone()) };
+    let told = plan.report().notes().len();
+    host.before_writing(destination)?;
+    let report = run(plan)?;
+    host.notes(&report.notes()[told..]);
+    Ok(report)
+}

@@ -1,0 +1,27 @@
+//! The jobs that the command and the Python package share: a typed request in, a typed report out.
+//!
+//! The command fills a request from its flags and Python from its keywords, field by field. Whatever
+//! two fields cannot mean together is refused when the request runs, so both front ends refuse it.
+
+mod adapter;
+mod convert;
+mod convert_report;
+mod host;
+mod inspect;
+mod quant;
+mod rows;
+
+pub use self::adapter::Adapter;
+pub use self::convert::{Convert, Output, Sharing, parse_worker};
+pub use self::convert_report::ConvertReport;
+pub use self::host::{Host, Listener, Resources, Source};
+pub use self::inspect::{Diff, DiffReport, Id, IdReport, Stats, StatsReport, Verify, VerifyReport};
+pub use self::quant::{Quant, parse_override};
+pub use crate::failure::{Failure, Outcome};
+pub use crate::units::parse_size;
+
+pub(crate) use self::convert::run_plan;
+pub(crate) use self::convert_report::FallbackRow;
+pub(crate) use self::host::{PATTERN_HELP, SOURCE_HELP, name_filter};
+pub(crate) use self::inspect::{ChangedTensor, TensorStats};
+pub(crate) use self::rows::{Sizes, TensorRow};

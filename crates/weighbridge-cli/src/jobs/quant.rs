@@ -1,0 +1,157 @@
+//! The options of a conversion that choose types. They have `llama-quantize`'s names and forms.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use weighbridge::{Mix, Quantization, Type, Value};
+
+use crate::failure::{Failure, Outcome, exclude, need};
+
+/// How to quantize.
+#[derive(Args)]
+#[command(next_help_heading = "Quantizing")]
+pub struct Quant {
+    /// Quantize with this llama.cpp mix, such as q4_k_m, q5_k_m, q8_0 or iq4_xs; or with several,
+    /// each to the file that DST names with {quant} in it
+    #[arg(long, value_name = "MIX,...", value_delimiter = ',')]
+    pub quant: Vec<Mix>,
+
+    /// Give every matrix the mix's base type
+    #[arg(long)]
+    pub pure: bool,
+
+    /// Spend precision as this importance matrix from llama-imatrix says
+    #[arg(long, value_name = "FILE")]
+    pub imatrix: Option<PathBuf>,
+
+    /// Use the importance matrix only for tensors whose names hold this; may be repeated
+    #[arg(long, value_name = "TEXT")]
+    pub include_weights: Vec<String>,
+
+    /// Do not use the importance matrix for tensors whose names hold this; may be repeated
+    #[arg(long, value_name = "TEXT")]
+    pub exclude_weights: Vec<String>,
+
+    /// Quantize tensors that are quantized already, adding a second error to the first
+    #[arg(long)]
+    pub allow_requantize: bool,
+
+    /// Keep output.weight as it is
+    #[arg(long)]
+    pub leave_output_tensor: bool,
+
+    /// The type of output.weight, or of the embedding if it serves as the output too
+    #[arg(long, value_name = "TYPE")]
+    pub output_tensor_type: Option<Type>,
+
+    /// The type of token_embd.weight
+    #[arg(long, value_name = "TYPE")]
+    pub token_embedding_type: Option<Type>,
+
+    /// The type of matrices that match a regular expression; may be repeated, and the first wins
+    #[arg(long, value_name = "PATTERN=TYPE")]
+    pub tensor_type: Vec<String>,
+
+    /// More --tensor-type entries, separated by spaces or lines
+    #[arg(long, value_name = "FILE")]
+    pub tensor_type_file: Vec<PathBuf>,
+
+    /// Leave these layers out and renumber the rest
+    #[arg(long, value_name = "L0,L1,...", value_delimiter = ',')]
+    pub prune_layers: Vec<u64>,
+
+    /// Split the output as SRC is split
+    #[arg(long)]
+    pub keep_split: bool,
+
+    /// Set a key; TYPE is int, float, bool or str. May be repeated
+    #[arg(long, value_name = "KEY=TYPE:VALUE", value_parser = parse_override)]
+    pub override_kv: Vec<(String, Value)>,
+}
+
+impl Quant {
+    pub(super) fn check(&self) -> Outcome<()> {
+        let include = ("include_weights", !self.include_weights.is_empty());
+        let skip = ("exclude_weights", !self.exclude_weights.is_empty());
+        let imatrix = ("imatrix", self.imatrix.is_some());
+        need(&[include, skip], &[imatrix])?;
+        exclude(include, &[skip])?;
+        let of_a_mix = [
+            imatrix,
+            ("pure", self.pure),
+            ("leave_output_tensor", self.leave_output_tensor),
+            ("output_tensor_type", self.output_tensor_type.is_some()),
+            ("token_embedding_type", self.token_embedding_type.is_some()),
+            ("tensor_type", !self.tensor_type.is_empty()),
+            ("tensor_type_file", !self.tensor_type_file.is_empty()),
+            ("prune_layers", !self.prune_layers.is_empty()),
+            ("keep_split", self.keep_split),
+            ("override_kv", !self.override_kv.is_empty()),
+        ];
+        need(&of_a_mix, &[("quant", !self.quant.is_empty())])
+    }
+
+    pub(super) fn quantization(&self) -> Outcome<Option<Quantization>> {
+        let Some(&mix) = self.quant.first() else { return Ok(None) };
+        let mut options = Quantization::new(mix)
+            .pure(self.pure)
+            .allow_requantize(self.allow_requantize)
+            .leave_output_tensor(self.leave_output_tensor)
+            .prune_layers(self.prune_layers.iter().copied())
+            .keep_split(self.keep_split);
+        options = self.imatrix.iter().fold(options, Quantization::imatrix);
+        options =
+            self.output_tensor_type.into_iter().fold(options, Quantization::output_tensor_type);
+        options =
+            self.token_embedding_type.into_iter().fold(options, Quantization::token_embedding_type);
+        options = self
+            .include_weights
+            .iter()
+            .fold(options, |options, text| options.include_weights(text));
+        options = self
+            .exclude_weights
+            .iter()
+            .fold(options, |options, text| options.exclude_weights(text));
+        for (key, value) in &self.override_kv {
+            options = options.override_kv(key, value.clone());
+        }
+        options = self.tensor_type.iter().try_fold(options, |all, rule| with_rule(all, rule))?;
+        for path in &self.tensor_type_file {
+            let in_file = |fault: Failure| Failure::usage(format!("{}: {fault}", path.display()));
+            let text = weighbridge::read_text(path)?;
+            options = text.split_whitespace().try_fold(options, with_rule).map_err(in_file)?;
+        }
+        Ok(Some(options))
+    }
+}
+
+fn with_rule(options: Quantization, rule: &str) -> Outcome<Quantization> {
+    let (pattern, dtype) = rule
+        .rsplit_once('=')
+        .filter(|(pattern, _)| !pattern.is_empty())
+        .ok_or_else(|| Failure::usage(format!("'{rule}' is not PATTERN=TYPE")))?;
+    Ok(options.tensor_type(pattern, dtype.parse()?)?)
+}
+
+/// Parses `KEY=TYPE:VALUE`. The widths are the ones that `llama-quantize` writes.
+pub fn parse_override(text: &str) -> Result<(String, Value), String> {
+    let pair = || {
+        let (key, typed) = text.split_once('=').filter(|(key, _)| !key.is_empty())?;
+        let value = match typed.split_once(':')? {
+            ("int", number) => Value::U32(number.parse().ok()?),
+            ("float", number) => {
+                let wide: f64 = number.parse().ok()?;
+                let fits = (wide as f32).is_finite() || !wide.is_finite();
+                fits.then_some(Value::F32(wide as f32))?
+            }
+            ("bool", flag) => Value::Bool(flag.parse().ok()?),
+            ("str", text) => text.into(),
+            _ => return None,
+        };
+        Some((key.to_owned(), value))
+    };
+    pair().ok_or_else(|| {
+        "expected KEY=int:N (from 0 to 4294967295), KEY=float:X (of 32 bits), KEY=bool:true or KEY=str:TEXT"
+            .into()
+    })
+}

@@ -1,0 +1,118 @@
+//! The pieces that several reports have. Their field names are those of `--json` and of Python.
+
+use std::collections::HashMap;
+
+use serde::Serialize;
+use serde_json::{Value as Json, json};
+use weighbridge::{Tensor, Value};
+
+#[derive(Serialize)]
+pub(crate) struct TensorRow {
+    pub(crate) name: String,
+    #[serde(rename = "type")]
+    pub(crate) dtype: String,
+    /// The type with the layout and the scheme, if it has either.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) storage: Option<String>,
+    pub(crate) shape: Vec<u64>,
+    pub(crate) bytes: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) alias_of: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) relative_error: Option<f64>,
+}
+
+impl TensorRow {
+    pub(crate) fn of(tensor: &Tensor) -> Self {
+        let dtype = tensor.dtype().to_string();
+        Self {
+            name: tensor.name().to_owned(),
+            storage: Some(tensor.storage()).filter(|storage| *storage != dtype),
+            dtype,
+            shape: tensor.shape().to_vec(),
+            bytes: tensor.byte_len(),
+            alias_of: None,
+            relative_error: None,
+        }
+    }
+
+    pub(crate) fn storage(&self) -> &str {
+        self.storage.as_ref().unwrap_or(&self.dtype)
+    }
+}
+
+/// What a set of tensors adds up to.
+#[derive(Default, Serialize)]
+pub(crate) struct Totals {
+    #[serde(rename = "tensor_count")]
+    pub(crate) tensors: usize,
+    pub(crate) weights: u64,
+    #[serde(rename = "tensor_bytes")]
+    pub(crate) bytes: u64,
+    /// Of what is stored, scales and all.
+    pub(crate) bits_per_weight: f64,
+}
+
+impl Totals {
+    fn add(&mut self, tensor: &Tensor) {
+        self.tensors += 1;
+        self.weights = self.weights.saturating_add(tensor.elements());
+        self.bytes = self.bytes.saturating_add(tensor.byte_len());
+        self.bits_per_weight = 8.0 * self.bytes as f64 / self.weights.max(1) as f64;
+    }
+}
+
+#[derive(Serialize)]
+pub(crate) struct Sizes {
+    #[serde(flatten)]
+    pub(crate) all: Totals,
+    /// Largest first.
+    pub(crate) types: Vec<TypeTotals>,
+}
+
+#[derive(Serialize)]
+pub(crate) struct TypeTotals {
+    #[serde(rename = "type")]
+    pub(crate) dtype: String,
+    #[serde(flatten)]
+    pub(crate) totals: Totals,
+}
+
+impl Sizes {
+    pub(crate) fn of(tensors: &[Tensor]) -> Self {
+        let (mut all, mut by_type) = (Totals::default(), HashMap::<_, Totals>::new());
+        for tensor in tensors {
+            all.add(tensor);
+            by_type.entry(tensor.storage()).or_default().add(tensor);
+        }
+        let types = by_type.into_iter().map(|(dtype, totals)| TypeTotals { dtype, totals });
+        let mut types = Vec::from_iter(types);
+        types.sort_by(|a, b| {
+            b.totals.bytes.cmp(&a.totals.bytes).then_with(|| a.dtype.cmp(&b.dtype))
+        });
+        Self { all, types }
+    }
+}
+
+/// Bytes, and strings that are not UTF-8, become `{"bytes": [...]}`. A map becomes a list of pairs.
+pub(crate) fn value_json(value: &Value) -> Json {
+    match value {
+        // By way of its shortest digits, so that 1e-5 does not become 9.999999747378752e-6.
+        Value::F32(number) => float_json(number.to_string().parse().unwrap_or(f64::NAN)),
+        Value::F64(number) => float_json(*number),
+        Value::Bool(flag) => json!(flag),
+        Value::String(bytes) => value.as_str().map_or_else(|| json!({"bytes": bytes}), Json::from),
+        Value::Bytes(bytes) => json!({"bytes": bytes}),
+        Value::Array(array) => array.iter().map(|item| value_json(&item)).collect(),
+        Value::List(items) => items.iter().map(value_json).collect(),
+        Value::Map(pairs) => {
+            pairs.iter().map(|(key, value)| json!([value_json(key), value_json(value)])).collect()
+        }
+        _ => value.as_i64().map_or_else(|| json!(value.as_u64()), Json::from),
+    }
+}
+
+/// JSON has no number for `"NaN"`, `"inf"` and `"-inf"`.
+pub(crate) fn float_json(number: f64) -> Json {
+    if number.is_finite() { json!(number) } else { json!(number.to_string()) }
+}
