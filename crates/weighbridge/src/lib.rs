@@ -23,7 +23,7 @@
 //! | Read or borrow a tensor | [`Tensor`], [`Part`], [`View`] |
 //! | Load many tensors fast | [`load`](fn@load), [`Buffer`]; `Cuda`, with the feature `cuda` |
 //! | Read and set keys | [`Metadata`], [`Value`] |
-//! | Write or convert | [`convert`], [`Plan`], [`write`](fn@write), [`StreamWriter`] |
+//! | Write or convert | [`convert`], [`Plan`], [`write`](fn@write), [`StreamWriter`], [`HurrayWriter`] |
 //! | Quantize as llama.cpp does | [`Mix`], [`Quantization`]; [`SetPlan`] for several mixes at once |
 //! | Check, compare, summarise | [`verify`](fn@verify), [`diff`](fn@diff), [`stats`](fn@stats) |
 //! | Save and load state dicts and training checkpoints | [`checkpoint`] |
@@ -64,11 +64,11 @@ pub use convert::{
 };
 pub use error::{Error, ErrorKind, Result, Spelling, escape};
 pub use exec::{Progress, Workers};
-pub use format::hurray::StreamReader;
+pub use format::hurray::{HurrayWriter, StreamReader};
 pub use inspect::diff::{ChangeSize, Diff, KeyChange, TensorChange, diff};
-pub use inspect::identity::id;
+pub use inspect::identity::{id, id_by};
 pub use inspect::stats::{Stats, stats};
-pub use inspect::verify::{Verification, verify};
+pub use inspect::verify::verify;
 pub use io::{ByteSource, View};
 #[cfg(feature = "cuda")]
 pub use load::Cuda;
@@ -77,7 +77,7 @@ pub use lora::Lora;
 pub use matvec::{Activations, TernaryMatrix};
 pub use model::{
     Array, Digest, DigestAlgorithm, Format, Metadata, Model, Part, SideFile, Tensor, Type, Value,
-    read_text,
+    Verification, read_text,
 };
 pub use open::{OpenOptions, open};
 pub use quant::mix::{Fallback, Mix, Quantization};

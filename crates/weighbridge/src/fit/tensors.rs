@@ -5,7 +5,7 @@ use crate::decode::Values;
 use crate::error::Result;
 use crate::fit::envelope::Sealer;
 use crate::format::Writable;
-use crate::model::{Model, Notes, Tensor};
+use crate::model::{Model, Notes, Tensor, limits};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct FitOptions {
@@ -24,6 +24,8 @@ pub(crate) fn fit(
     container: &dyn Writable,
     options: FitOptions,
 ) -> Result<Model> {
+    model.check_describes_tensors()?;
+    limits::check_counts(&model)?;
     let mut sealer = Sealer::new(container, !options.no_envelope);
     let tensors = model.take_tensors();
     let fitted = Vec::from_iter(tensors.iter().map(|tensor| {
@@ -44,6 +46,7 @@ pub(crate) fn fit(
         model.notes.push(format!("left out, as neither weights nor side files: {strays}"));
     }
     sealer.seal(&mut model, options.is_folder, options.may_shard)?;
+    limits::check_counts(&model)?;
     for warning in container.warnings(&model).into_iter().chain(tied_note(&model, container)) {
         model.notes.push(warning);
     }
@@ -57,6 +60,7 @@ fn fit_tensor(
     options: FitOptions,
     notes: &mut Notes,
 ) -> Result<Tensor> {
+    tensor.check_readable()?;
     let refusal =
         match choose_form::check_values(tensor, container).and_then(|()| sealer.admit(tensor)) {
             Ok(admitted) => return Ok(admitted),
@@ -64,7 +68,7 @@ fn fit_tensor(
             Err(refusal) => refusal,
         };
     let repacked = ternary::repack(tensor, container.format(), notes);
-    let refusal = match repacked.or_else(|| choose_form::repack(tensor, container)) {
+    let mut refusal = match repacked.or_else(|| choose_form::repack(tensor, container)) {
         Some(Ok(repacked)) => return sealer.admit(&repacked),
         Some(Err(closer)) => closer,
         None => refusal,
@@ -73,13 +77,15 @@ fn fit_tensor(
         && Values::of(tensor).is_ok()
         && !(tensor.is_plain() && tensor.dtype.bits() >= Some(16));
     let densifies = !tensor.holds_floats() && !tensor.is_plain() && Values::of(tensor).is_ok();
-    let ways = [
-        (decodes, "--dtype TYPE decodes it to floats"),
-        (densifies, "--dtype TYPE makes it dense, and keeps its own type"),
-        (sealer.is_enabled(), "--wrap carries its raw bytes, so that they come back exactly"),
-    ];
-    let ways = Vec::from_iter(ways.into_iter().filter_map(|(works, way)| works.then_some(way)));
-    Err(if ways.is_empty() { refusal } else { refusal.with_hint(ways.join("; ")) })
+    if decodes {
+        refusal = refusal.with_option("to decode it to floats", "dtype", "TYPE");
+    } else if densifies {
+        refusal = refusal.with_option("to make it dense, with its own type", "dtype", "TYPE");
+    }
+    if sealer.is_enabled() {
+        refusal = refusal.with_switch("to carry its raw bytes, which come back exactly", "wrap");
+    }
+    Err(refusal)
 }
 
 fn tied_note(model: &Model, container: &dyn Writable) -> Option<String> {

@@ -1,7 +1,7 @@
 //! Parts made from other parts' bytes, for containers that store arrays as they lay in memory.
 
 use crate::error::Result;
-use crate::model::{Class, Fill, Part, Type};
+use crate::model::{Class, Fill, Inputs, Part, Stretch, Type};
 
 /// `len` bytes of `whole` from `offset` on, as `dtype`.
 pub(super) fn window(whole: &Part, dtype: Type, offset: u64, len: u64) -> Part {
@@ -28,6 +28,10 @@ struct Swapped {
 }
 
 impl Fill for Swapped {
+    fn inputs(&self, stretch: Stretch, inputs: Inputs) {
+        self.part.inputs(stretch.start..stretch.end, inputs);
+    }
+
     fn granule(&self) -> usize {
         self.width
     }
@@ -62,6 +66,10 @@ struct Flipped {
 }
 
 impl Fill for Flipped {
+    fn inputs(&self, stretch: Stretch, inputs: Inputs) {
+        self.part.inputs(stretch.start..stretch.end, inputs);
+    }
+
     fn granule(&self) -> usize {
         2 * self.width
     }

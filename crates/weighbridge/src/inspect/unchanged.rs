@@ -1,10 +1,20 @@
-//! Noticing an input that was written to while it was being read.
+//! Noticing an input that is no whole model: a lone data shard, or a file that changed while read.
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::io::Source;
 use crate::model::{Model, Part};
 
 impl Model {
+    /// Refuses a file whose bytes only another file describes: it would pass for an empty model.
+    pub(crate) fn check_describes_tensors(&self) -> Result<()> {
+        match self.provenance.sources.first().filter(|_| self.provenance.is_data_shard) {
+            None => Ok(()),
+            Some(file) => Err(Error::refused("zt.data_shard", "this is a data shard, not a model")
+                .in_file(file)
+                .with_hint("name its root, which alone says what it holds")),
+        }
+    }
+
     /// Fails if one of its files has been written to since it was opened: what was read from it
     /// may then be a mixture of two models.
     pub(crate) fn check_unchanged(&self) -> Result<()> {

@@ -1,13 +1,14 @@
 //! A named run of bytes that many threads can read at once.
 
 mod file;
+mod stamp;
 
 use std::fmt;
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
 use std::ops::Range;
 use std::path::Path;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use self::file::{FileId, LocalFile};
 use super::fault::{self, Operation};
@@ -33,13 +34,12 @@ struct Named {
     name: String,
     len: u64,
     store: Store,
-    observers: Mutex<Vec<Weak<dyn Observer>>>,
+    observers: Mutex<Vec<Weak<Observer>>>,
+    stated_sha256: OnceLock<String>,
 }
 
-/// Sees the bytes that others read from a source that is not local, and so need not fetch them.
-pub(crate) trait Observer: Send + Sync {
-    fn observe(&self, offset: u64, bytes: &[u8]);
-}
+/// Is shown the offset and the bytes of what others read, and so need not fetch them.
+type Observer = dyn Fn(u64, &[u8]) + Send + Sync;
 
 enum Store {
     File(LocalFile),
@@ -72,7 +72,8 @@ impl Source {
     }
 
     fn new(name: &str, len: u64, store: Store) -> Self {
-        Self(Arc::new(Named { name: name.to_owned(), len, store, observers: Mutex::default() }))
+        let (name, observers) = (name.to_owned(), Mutex::default());
+        Self(Arc::new(Named { name, len, store, observers, stated_sha256: OnceLock::new() }))
     }
 
     /// A file that is still being written, so that any range of it may be asked for.
@@ -145,6 +146,18 @@ impl Source {
         is_digest.then(|| hex.to_owned())
     }
 
+    /// Records the SHA-256, in hex, that a server states for this file.
+    #[allow(dead_code)]
+    pub(crate) fn state_sha256(&self, hex: &str) {
+        let _ = self.0.stated_sha256.set(hex.to_owned());
+    }
+
+    /// The SHA-256 that the file should have, by its name or by its server's word.
+    pub(crate) fn expected_sha256(&self) -> Option<String> {
+        let hex = self.0.stated_sha256.get().cloned().or_else(|| self.hub_blob())?;
+        (hex.len() == 64).then(|| hex.to_ascii_lowercase())
+    }
+
     /// The open file, if it is one and can still be opened. Reads here never use its cursor.
     pub(crate) fn file(&self) -> Option<Arc<File>> {
         self.local_file()?.descriptor().ok()
@@ -156,7 +169,6 @@ impl Source {
     }
 
     /// The device and inode of the file that was opened, on systems that have them.
-    #[allow(dead_code)]
     pub(crate) fn file_id(&self) -> Option<FileId> {
         self.local_file()?.id()
     }
@@ -175,8 +187,7 @@ impl Source {
     }
 
     /// Shows `observer` every later read for as long as it lives, unless the source is local.
-    #[allow(dead_code)]
-    pub(crate) fn add_observer(&self, observer: Weak<dyn Observer>) {
+    pub(crate) fn add_observer(&self, observer: Weak<Observer>) {
         let mut observers = locked(&self.0.observers);
         observers.retain(|other| other.strong_count() > 0);
         observers.push(observer);
@@ -207,7 +218,7 @@ impl Source {
         if !self.is_local() {
             let observers =
                 Vec::from_iter(locked(&self.0.observers).iter().flat_map(Weak::upgrade));
-            observers.iter().for_each(|observer| observer.observe(offset, buffer));
+            observers.iter().for_each(|observer| observer(offset, buffer));
         }
         Ok(())
     }

@@ -46,6 +46,7 @@ impl Buffer {
             MmapOptions::new().offset(*offset).len(len).no_reserve_swap().map_copy(&*file)
         };
         let map = map.map_err(|error| Error::from(error).in_file(source))?;
+        part.check_content(0, &map)?;
         Ok(Self { map: Arc::new(map.into()), start: 0, len })
     }
 

@@ -16,10 +16,11 @@ pub use cuda::Cuda;
 use self::chunks::{Chunk, Reader};
 use crate::error::Result;
 use crate::exec::Workers;
-use crate::model::Part;
+use crate::inspect::digests;
+use crate::model::{Model, Part};
 
-/// Reads each of `parts` into a buffer of its own, in parallel. As in any read, stated digests are
-/// not checked.
+/// Reads each of `parts` into a buffer of its own, in parallel. A part that states a digest is
+/// held to it. [`Model::load`] checks all other digests at hand too.
 ///
 /// ```
 /// use weighbridge::{Tensor, Type, Workers};
@@ -45,7 +46,26 @@ pub fn load(parts: &[&Part], workers: &Workers) -> Result<Vec<Buffer>> {
         let mut bounce = None;
         queue.serve(|chunk: &Chunk, out| reader.read(chunk, out, &mut bounce))
     })?;
+    let stated = parts.iter().zip(&buffers);
+    let stated = stated.filter_map(|(part, buffer)| Some((part, part.stated_algorithm()?, buffer)));
+    let stated = Vec::from_iter(stated);
+    if stated.is_empty() {
+        return Ok(buffers);
+    }
+    workers.in_order(
+        stated.into_iter(),
+        |(part, algorithm, buffer), _| part.check_digest(&algorithm.of(buffer)),
+        |(), _| Ok(()),
+    )?;
     Ok(buffers)
+}
+
+impl Model {
+    /// Like [`load`], for parts of this model or made from it, with the checks of
+    /// [`with_checks`](Self::with_checks).
+    pub fn load(&self, parts: &[&Part], workers: &Workers) -> Result<Vec<Buffer>> {
+        digests::check_during(&self.due_behind(parts, parts)?, workers, || load(parts, workers))
+    }
 }
 
 #[cfg(test)]

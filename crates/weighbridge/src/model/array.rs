@@ -95,6 +95,17 @@ impl Array {
         Self { element, items: Arc::new(items) }
     }
 
+    /// Like [`of`](Self::of), unless one of `values` is missing.
+    pub(crate) fn try_of(
+        element: ValueType,
+        values: impl IntoIterator<Item = Option<Value>>,
+    ) -> Option<Self> {
+        let mut is_whole = true;
+        let values = values.into_iter().inspect(|value| is_whole &= value.is_some());
+        let array = Self::of(element, values.map_while(|value| value));
+        is_whole.then_some(array)
+    }
+
     /// Takes packed little-endian numbers or bools. `None` unless all are whole and valid.
     pub(crate) fn from_le_bytes(element: ValueType, bytes: Vec<u8>) -> Option<Self> {
         let width = element.width()?;

@@ -3,7 +3,7 @@
 //! They bound the memory and the work that a file can ask for. `docs/limits.md` lists them, beside
 //! those that a format's own specification sets, which stay with that format.
 
-use super::{Layout, Model, Tensor};
+use super::{Layout, Model, Tensor, Value, ValueType};
 use crate::error::{Error, Result};
 use crate::io::Source;
 
@@ -30,6 +30,14 @@ limits! {
     /// Real headers are up to some 15 MB, nearly all of it vocabulary.
     GGUF_HEADER = 256 << 20, BYTES, "a GGUF header", "gguf.header_size";
     GGUF_NESTING = 16, "levels", "arrays within arrays in GGUF", "gguf.nesting";
+    HEADER = 256 << 20, BYTES, "a zTensor manifest, a .trit table, or Hurray's keys or index", "open.header_size";
+    /// Kimi K2 has 140 thousand.
+    TENSORS = 1 << 20, "tensors", "a model", "open.tensor_count";
+    KEY_VALUES = 1 << 20, "values", "a model's keys, apart from plain arrays", "open.key_count";
+    /// A vocabulary with its merges, scores and types has about a million.
+    KEY_ELEMENTS = 1 << 25, "elements", "the arrays in a model's keys", "open.key_count";
+    ENVELOPE = 1 << 22, "values", "an envelope", "envelope.size";
+    SAFETENSORS_RANK = 64, "axes", "a shape in safetensors", "safetensors.rank";
     /// NumPy itself stops at 10,000 bytes.
     NPY_HEADER = 1 << 20, BYTES, "an array's header in NumPy", "npy.header";
     PICKLE = 128 << 20, BYTES, "a pickle", "pickle.size";
@@ -100,10 +108,61 @@ impl Limit {
     }
 }
 
+/// Counts what a model's keys hold, since a value takes far more room in memory than in a file.
+#[derive(Default)]
+pub(crate) struct KeyCount {
+    values: u64,
+    elements: u64,
+}
+
+impl KeyCount {
+    /// For keys, and for the items of maps, lists and arrays of arrays.
+    pub(crate) fn add_values(&mut self, count: u64) -> Result<()> {
+        self.values = self.values.saturating_add(count);
+        KEY_VALUES.check(self.values)
+    }
+
+    /// For the elements of an array of numbers, bools or strings.
+    pub(crate) fn add_elements(&mut self, count: u64) -> Result<()> {
+        self.elements = self.elements.saturating_add(count);
+        KEY_ELEMENTS.check(self.elements)
+    }
+
+    fn add(&mut self, value: &Value) -> Result<()> {
+        self.add_values(1)?;
+        match value {
+            Value::Array(array) if array.element_type() == ValueType::Array => {
+                array.iter().try_for_each(|item| self.add(&item))
+            }
+            Value::Array(array) => self.add_elements(array.len() as u64),
+            Value::List(items) => items.iter().try_for_each(|item| self.add(item)),
+            Value::Map(pairs) => pairs.iter().try_for_each(|(k, v)| self.add(k).and(self.add(v))),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Refuses to write a model that has more tensors or keys than the readers take.
+pub(crate) fn check_counts(model: &Model) -> Result<()> {
+    fn count(tensor: &Tensor) -> u64 {
+        tensor.parts.len().max(1) as u64 + tensor.members.iter().map(count).sum::<u64>()
+    }
+    TENSORS.check(model.tensors().iter().map(count).sum())?;
+    let mut keys = KeyCount::default();
+    let attributes = model.tensors().iter().flat_map(|tensor| tensor.attributes().iter());
+    let mut all = model.metadata.iter().chain(attributes);
+    all.try_for_each(|(key, value)| keys.add(value).map_err(|error| error.at_key(key)))
+}
+
 /// Refuses files whose compression, sharing or strides make far more of them than any model's do.
 pub(crate) fn check_tensors_of_files(model: &Model) -> Result<()> {
     let stored = model.provenance.sources.iter().map(Source::len).fold(0, u64::saturating_add);
-    let expanded = model.tensors().iter().map(len_when_copied).fold(0, u64::saturating_add);
+    check_expansion(stored, model.tensors())
+}
+
+/// The same, for `tensors` in files of `stored` bytes.
+pub(crate) fn check_expansion(stored: u64, tensors: &[Tensor]) -> Result<()> {
+    let expanded = tensors.iter().map(len_when_copied).fold(0, u64::saturating_add);
     TENSORS_OF_A_SMALL_FILE.check_expansion(stored, expanded)
 }
 

@@ -25,8 +25,10 @@ mod quantization;
 mod settings;
 mod side_file;
 mod tensor;
+mod unreadable;
 mod validate;
 mod value;
+mod verification;
 
 pub use array::Array;
 pub(crate) use digest::Hasher;
@@ -54,3 +56,5 @@ pub(crate) use tensor::element_count;
 pub(crate) use validate::{MOST_COMPOSITE_LEVELS, box_fits};
 pub use value::Value;
 pub(crate) use value::ValueType;
+pub use verification::Verification;
+pub(crate) use verification::{ExtentCheck, SerialCheck};

@@ -24,6 +24,14 @@ pub(crate) struct Provenance {
     pub(crate) index: Option<Source>,
     /// Whether its file has an envelope that could not be restored, and that no copy will have.
     pub(crate) has_ignored_envelope: bool,
+    /// Why that envelope could not be read, unless it was merely stale.
+    pub(crate) envelope_fault: Option<String>,
+    /// Whether it is a file of bytes that only another file describes, and so has no tensors.
+    pub(crate) is_data_shard: bool,
+    /// The stored parts that state a digest, by file and offset.
+    pub(crate) digested: Arc<[Part]>,
+    /// Whether the caller has turned the checking of digests off.
+    pub(crate) skips_digests: bool,
     /// The name of its folder or repository, if it came from one.
     pub(crate) label: Option<String>,
     /// Whether the order of tensors and keys was stored on purpose, and so must be kept.

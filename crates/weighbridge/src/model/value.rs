@@ -19,6 +19,8 @@ pub enum Value {
     I32(i32),
     U64(u64),
     I64(i64),
+    /// Only zTensor has integers below `i64::MIN`.
+    I128(i128),
     F32(f32),
     F64(f64),
     Bool(bool),
@@ -46,6 +48,7 @@ pub(crate) enum ValueType {
     I32,
     U64,
     I64,
+    I128,
     F32,
     F64,
     Bool,
@@ -58,7 +61,7 @@ pub(crate) enum ValueType {
 }
 
 impl ValueType {
-    const NAMES: [(ValueType, &str); 17] = [
+    const NAMES: [(ValueType, &str); 18] = [
         (Self::U8, "u8"),
         (Self::I8, "i8"),
         (Self::U16, "u16"),
@@ -67,6 +70,7 @@ impl ValueType {
         (Self::I32, "i32"),
         (Self::U64, "u64"),
         (Self::I64, "i64"),
+        (Self::I128, "i128"),
         (Self::F32, "f32"),
         (Self::F64, "f64"),
         (Self::Bool, "bool"),
@@ -93,6 +97,7 @@ impl ValueType {
             Self::U16 | Self::I16 => Some(2),
             Self::U32 | Self::I32 | Self::F32 => Some(4),
             Self::U64 | Self::I64 | Self::F64 => Some(8),
+            Self::I128 => Some(16),
             _ => None,
         }
     }
@@ -164,7 +169,7 @@ macro_rules! numbers {
     };
 }
 
-numbers!(U8 u8, I8 i8, U16 u16, I16 i16, U32 u32, I32 i32, U64 u64, I64 i64, F32 f32, F64 f64);
+numbers!(U8 u8, I8 i8, U16 u16, I16 i16, U32 u32, I32 i32, U64 u64, I64 i64, I128 i128, F32 f32, F64 f64);
 
 impl Eq for Value {}
 
@@ -230,6 +235,7 @@ impl Value {
             Value::I32(number) => number.into(),
             Value::U64(number) => number.into(),
             Value::I64(number) => number.into(),
+            Value::I128(number) => number,
             _ => return None,
         })
     }

@@ -56,6 +56,7 @@ pub struct OpenOptions {
     on_download: Option<Arc<DownloadListener>>,
     stores: Vec<PathBuf>,
     stream: bool,
+    skips_digests: bool,
 }
 
 impl std::fmt::Debug for OpenOptions {
@@ -94,6 +95,15 @@ impl OpenOptions {
     #[must_use]
     pub fn stream(mut self, stream: bool) -> Self {
         self.stream = stream;
+        self
+    }
+
+    /// By default, whatever is converted, compared or loaded is held to the digests at hand: those
+    /// of a `.zt`, a `.trit` and a zip archive, and the name of a blob of the Hub or of Ollama. With
+    /// `false` the model is read as if it had none, so damage can pass.
+    #[must_use]
+    pub fn check_digests(mut self, check: bool) -> Self {
+        self.skips_digests = !check;
         self
     }
 
@@ -187,6 +197,7 @@ impl OpenOptions {
             .map_err(|error| error.in_file(&model.provenance.sources[0]))?;
         limits::check_tensors_of_files(&model)
             .map_err(|error| error.in_file(&model.provenance.sources[0]))?;
+        model.collect_digests(!self.skips_digests)?;
         Ok(model)
     }
 }

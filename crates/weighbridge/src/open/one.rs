@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use super::OpenOptions;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::format::{HEAD_LEN, containers};
 use crate::io::Source;
-use crate::model::Tensor;
+use crate::model::{Model, Tensor};
 
 impl OpenOptions {
     /// The tensor called `name` of the model at `source`. Where the format has an index, as
@@ -16,6 +16,18 @@ impl OpenOptions {
         match by_index(path, name).map_err(|error| error.in_file(path.display()))? {
             Some(tensor) => Ok(tensor),
             None => self.open(path)?.tensor(name).cloned(),
+        }
+    }
+}
+
+impl Model {
+    /// The tensor of a model that has exactly one, whatever it is called.
+    pub fn only_tensor(&self) -> Result<&Tensor> {
+        match self.tensors() {
+            [only] => Ok(only),
+            all => Err(Error::invalid(format!("the model has {} tensors, not one", all.len()))
+                .with_rule("tensor.ambiguous")
+                .with_hint("name the tensor")),
         }
     }
 }

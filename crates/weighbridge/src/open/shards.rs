@@ -27,7 +27,10 @@ pub(super) fn is_indexed(listing: &dyn Listing, index: &str, file: &str) -> Resu
 pub(super) fn read_indexed(listing: &dyn Listing, name: &str) -> Result<(Model, Vec<String>)> {
     let (Index { weight_map }, source) = read_index(listing, name)?;
     let files = Vec::from_iter(BTreeSet::from_iter(weight_map.values().cloned()));
-    if let Some(file) = files.iter().find(|file| !SideFile::is_contained(file)) {
+    // A colon, as in Ollama's `llama3:8b`, names a drive or a stream only on Windows.
+    let colon = if cfg!(windows) { ":" } else { "_" };
+    let is_contained = |file: &&String| SideFile::is_contained(&file.replace(':', colon));
+    if let Some(file) = files.iter().find(|file| !is_contained(file)) {
         let message = format!("the shard '{file}' lies outside the index's folder");
         return Err(Error::malformed("index.path", message).in_file(&source));
     }
@@ -69,13 +72,17 @@ pub(super) fn read_indexed(listing: &dyn Listing, name: &str) -> Result<(Model, 
 /// Reads every file, and reports all that fail together.
 pub(super) fn read_each(listing: &dyn Listing, names: &[String]) -> Result<Vec<Model>> {
     limits::SHARDS.check(names.len() as u64).map_err(|error| error.in_file(listing))?;
-    let (mut shards, mut faults) = (Vec::new(), Vec::new());
+    let (mut shards, mut faults, mut tensors) = (Vec::new(), Vec::new(), 0);
     for (position, name) in names.iter().enumerate() {
         if position % PREPARED_AT_ONCE == 0 {
             listing.prepare(&names[position..names.len().min(position + PREPARED_AT_ONCE)]);
         }
         match detect::read_in(listing, name) {
-            Ok(shard) => shards.push(shard),
+            Ok(shard) => {
+                tensors += shard.tensors().len() as u64;
+                limits::TENSORS.check(tensors).map_err(|error| error.in_file(listing))?;
+                shards.push(shard);
+            }
             Err(fault) if fault.kind() == crate::error::ErrorKind::Cancelled => return Err(fault),
             Err(fault) => faults.push(fault),
         }
@@ -111,6 +118,7 @@ pub(super) fn join(mut shards: Vec<Model>) -> Result<Model> {
         }
         model.provenance.sources.extend(shard.provenance.sources);
         model.provenance.backing.extend(shard.provenance.backing);
+        model.provenance.is_data_shard |= shard.provenance.is_data_shard;
         model.notes.append(shard.notes);
     }
     Ok(model)

@@ -96,7 +96,7 @@ impl Absent {
 
     fn fault(&self) -> Error {
         let error = self.rejected.as_ref().map_or_else(|| self.shard.missing(), Error::restated);
-        error.with_hint("put the shard beside its root, or name its folder with --store")
+        error.with_option("put the shard beside its root, or to look elsewhere", "store", "FOLDER")
     }
 }
 

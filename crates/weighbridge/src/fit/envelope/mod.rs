@@ -14,7 +14,8 @@ use serde::{Deserialize, Serialize};
 
 use self::tensor::{Annotated, Wrapped};
 use self::value::{Blob, Entry};
-use crate::model::{DigestAlgorithm, Model};
+use crate::error::Result;
+use crate::model::{DigestAlgorithm, Model, limits};
 
 pub(crate) const KEY: &str = "weighbridge.envelope";
 const VERSION: u64 = 1;
@@ -56,6 +57,11 @@ pub(crate) fn may_change_tensors(model: &Model) -> bool {
         let text = stored.as_str();
         text.is_none_or(|text| text.contains("\"wrapped\"") || text.contains("\"annotated\""))
     })
+}
+
+/// A value takes far more room in memory than as text. Commas within strings count too.
+fn check_size(text: &str) -> Result<()> {
+    limits::ENVELOPE.check(text.bytes().filter(|&byte| byte == b',').count() as u64)
 }
 
 /// A digest of the stored tensors' names, types and shapes. Other tools copy keys blindly while

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use serde::Deserialize;
 
-use super::{Envelope, KEY, VERSION, fingerprint, value};
+use super::{Envelope, KEY, VERSION, check_size, fingerprint, value};
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::{Metadata, Model, SideFile, Value};
 
@@ -26,6 +26,9 @@ pub(crate) fn restore(model: &mut Model) -> Result<()> {
         }
         Err(error) => {
             model.provenance.has_ignored_envelope = true;
+            // What a stale one holds belonged to other tensors, so nothing is lost with it.
+            let is_stale = error.rule() == Some("envelope.stale");
+            model.provenance.envelope_fault = (!is_stale).then(|| error.to_string());
             model.notes.push(format!("{KEY} is ignored: {error}"));
         }
     }
@@ -43,6 +46,7 @@ fn parse(text: &str) -> Result<Envelope> {
             format!("the envelope has version {version}, and this release reads {VERSION}");
         return Err(Error::new(ErrorKind::UnknownVersion, message).with_rule("envelope.version"));
     }
+    check_size(text)?;
     serde_json::from_str(text).map_err(damaged)
 }
 

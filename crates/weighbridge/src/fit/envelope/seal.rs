@@ -2,10 +2,10 @@
 
 use super::tensor::{Annotated, Wrapped};
 use super::value::{self, Blob, Entry};
-use super::{EnclosedFile, Envelope, KEY, VERSION, fingerprint};
+use super::{EnclosedFile, Envelope, KEY, VERSION, check_size, fingerprint};
 use crate::error::{Error, Result};
 use crate::format::{Writable, abridged};
-use crate::model::{Format, Metadata, Model, SideFile, Tensor, Type, Value};
+use crate::model::{Format, Metadata, Model, SideFile, Tensor, Type, Value, limits};
 
 /// Builds the envelope for one output. Tensors go through it first, then the model.
 pub(crate) struct Sealer<'a> {
@@ -92,8 +92,25 @@ impl<'a> Sealer<'a> {
             return Ok(());
         }
 
+        if let Some(fault) = &model.provenance.envelope_fault {
+            let message =
+                format!("the keys and files in the source's envelope would be lost: {fault}");
+            return Err(Error::refused("envelope.ignored", message)
+                .with_switch("to do without them", "no_envelope"));
+        }
         let mut envelope = self.envelope;
+        // In base64 they would pass every format's limit, so they are not even read.
+        let enclosed = side_files.iter().map(|file| file.data.len).fold(0, u64::saturating_add);
+        limits::HEADER.check(enclosed.saturating_mul(4) / 3).map_err(|_| {
+            Error::over_limit("envelope.size", "the side files are too large for one file's header")
+                .with_hint("write a folder, which keeps them beside the weights")
+                .with_switch("to leave them out", "no_envelope")
+        })?;
         for file in side_files {
+            if !SideFile::is_side_file(&file.name) {
+                let message = "no envelope holds a side file of this name";
+                return Err(Error::refused("envelope.side_file", message).in_file(&file.name));
+            }
             envelope.side_files.push(EnclosedFile { base64: Blob(file.read()?), name: file.name });
         }
         if model.provenance.is_ordered {
@@ -114,7 +131,9 @@ impl<'a> Sealer<'a> {
             }
             (envelope.version, envelope.ordered) = (VERSION, model.provenance.is_ordered);
             envelope.tensors = fingerprint(model);
-            model.metadata.set(KEY, to_text(&envelope));
+            let text = to_text(&envelope);
+            check_size(&text)?;
+            model.metadata.set(KEY, text);
         }
         Ok(())
     }

@@ -5,6 +5,7 @@ use serde_json::Value as Json;
 
 use super::value::{self, Entry};
 use crate::error::{Error, Result};
+use crate::format::trit::planes;
 use crate::model::{Layout, Part, Quantization, Tensor, Type};
 use crate::ops;
 
@@ -92,7 +93,10 @@ impl Description {
     fn new(tensor: &Tensor, pieces: &mut Vec<Tensor>) -> Result<Self> {
         for part in &tensor.parts {
             part.check_decodable()?;
-            pieces.push(Tensor::dense("", vec![part.len], part.clone().with_dtype(Type::U8)));
+            // Every consumer of bit planes must check them.
+            let is_planes = tensor.layout == Layout::BitPlanes && part.role() == Part::DATA;
+            let bytes = if is_planes { planes::checked(tensor)? } else { part.clone() };
+            pieces.push(Tensor::dense("", vec![part.len], bytes.with_dtype(Type::U8)));
         }
         let describe = |part: &Part| (part.role().to_owned(), part.dtype.to_string(), part.len);
         Ok(Self {

@@ -74,12 +74,14 @@ pub(super) fn narrow(native: &Value, type_name: &str) -> Option<Value> {
     let Some(element) = element_type(type_name) else {
         return narrow_one(native, ValueType::from_name(type_name)?);
     };
-    let items: Option<Vec<_>> = match native {
-        Value::Array(array) => array.iter().map(|item| narrow_one(&item, element)).collect(),
-        Value::List(items) => items.iter().map(|item| narrow_one(item, element)).collect(),
+    let array = match native {
+        Value::Array(array) => {
+            Array::try_of(element, array.iter().map(|v| narrow_one(&v, element)))
+        }
+        Value::List(items) => Array::try_of(element, items.iter().map(|v| narrow_one(v, element))),
         _ => None,
     };
-    Some(Array::of(element, items?).into())
+    array.map(Value::Array)
 }
 
 fn narrow_one(native: &Value, to: ValueType) -> Option<Value> {
@@ -120,7 +122,7 @@ fn encode(value: &Value) -> Json {
         number => {
             let integer = number.as_i64().map(Json::from).or(number.as_u64().map(Json::from));
             let finite = number.as_f64().filter(|number| number.is_finite()).map(Json::from);
-            integer.or(finite).unwrap_or_else(|| {
+            integer.or(finite.filter(|_| number.as_integer().is_none())).unwrap_or_else(|| {
                 let mut bytes = Vec::new();
                 number.write_le_bytes(&mut bytes);
                 encode_bytes(&bytes)
@@ -198,6 +200,7 @@ mod tests {
             Value::U64(u64::MAX),
             Value::I64(i64::MIN),
             Value::I8(-1),
+            Value::I128(-(1 << 64) + 1),
             Value::F32(1e-5),
             Value::F32(-0.0),
             Value::F32(f32::from_bits(0xffc0_1234)),

@@ -190,7 +190,11 @@ impl Parser<'_> {
 
     /// A count and that many items. Room is taken only for those that are there.
     fn counted<T>(&mut self, mut item: impl FnMut(&mut Self, u32) -> Result<T>) -> Result<Vec<T>> {
-        (0..u32::from_le_bytes(self.array()?)).map(|position| item(self, position)).collect()
+        let items = (0..u32::from_le_bytes(self.array()?)).map(|position| {
+            crate::model::limits::TENSORS.check(u64::from(position) + 1)?;
+            item(self, position)
+        });
+        items.collect()
     }
 
     fn array<const N: usize>(&mut self) -> Result<[u8; N]> {

@@ -8,11 +8,13 @@ use crate::model::{Array, Value, ValueType, limits};
 pub(super) struct Fields<'a> {
     reader: Reader<'a>,
     pub(super) big_endian: bool,
+    pub(super) key_count: limits::KeyCount,
 }
 
 impl<'a> Fields<'a> {
     pub(super) fn new(source: &'a Source) -> Self {
-        Self { reader: Reader::new(source, 0, "gguf.truncated"), big_endian: false }
+        let reader = Reader::new(source, 0, "gguf.truncated");
+        Self { reader, big_endian: false, key_count: Default::default() }
     }
 
     pub(super) fn position(&self) -> u64 {
@@ -66,7 +68,14 @@ impl<'a> Fields<'a> {
             return Err(limits::GGUF_NESTING.refusal());
         }
         let element = self.value_type()?;
-        let len = self.count("array elements", element.width().unwrap_or(8) as u64)?;
+        // A string has at least its length, and an array its type and its length.
+        let is_nested = element == ValueType::Array;
+        let least_bytes = element.width().unwrap_or(if is_nested { 12 } else { 8 });
+        let len = self.count("array elements", least_bytes as u64)?;
+        match is_nested {
+            true => self.key_count.add_values(len)?,
+            false => self.key_count.add_elements(len)?,
+        }
         match element {
             ValueType::String => {
                 let (mut bytes, mut ends) = (Vec::new(), Vec::new());

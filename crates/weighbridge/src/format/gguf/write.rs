@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use super::{ALIGNMENT_KEY, MAGIC, alignment, wire};
 use crate::error::{Error, Result};
 use crate::format::{Script, Step, WriteOptions};
-use crate::model::{Model, Tensor, Type, Value, ValueType};
+use crate::model::{Model, Tensor, Type, Value, ValueType, limits};
 
 const VERSION: u32 = 3;
 
@@ -22,7 +22,7 @@ pub(super) fn script(model: &Model, options: &WriteOptions) -> Result<Script> {
             "llama.cpp reads the alignment only as a u32",
         )
         .at_key(ALIGNMENT_KEY)
-        .with_hint(format!("pass --align {alignment}")));
+        .with_option("to store it as one", "align", alignment));
     }
 
     check_one_type_for_each_number(model)?;
@@ -49,8 +49,10 @@ pub(super) fn script(model: &Model, options: &WriteOptions) -> Result<Script> {
         })?;
     }
 
+    limits::GGUF_HEADER.check(header.0.len() as u64)?;
+    check_type_shows(model, alignment)?;
+
     let mut script = Script::default();
-    script.warning = hidden_type(model, alignment);
     script.push(Step::Bytes(header.0));
     script.align(alignment);
     for tensor in model.tensors() {
@@ -75,8 +77,8 @@ fn check_one_type_for_each_number(model: &Model) -> Result<()> {
     Ok(())
 }
 
-/// A warning if padding gives every tensor of a `q2_0` type the extent that the other would have.
-fn hidden_type(model: &Model, alignment: u64) -> Option<String> {
+/// Refuses padding that gives every tensor of a `q2_0` type the extent that the other would have.
+fn check_type_shows(model: &Model, alignment: u64) -> Result<()> {
     const TYPES: [Type; 2] = [Type::Q2_0, Type::Q2_0_128];
     let is_ambiguous = |tensor: &Tensor| {
         let padded = |dtype| {
@@ -85,13 +87,20 @@ fn hidden_type(model: &Model, alignment: u64) -> Option<String> {
         padded(TYPES[0]) == padded(TYPES[1])
     };
     let mut tensors = model.tensors().iter().filter(|t| TYPES.contains(&t.dtype)).peekable();
-    let Tensor { name, dtype, .. } = *tensors.peek()?;
-    tensors.all(is_ambiguous).then(|| {
-        format!(
-            "'{name}' will open as ggml_42, which cannot be decoded: the {dtype} tensors of its \
-             file are so small that padding hides their type; a smaller --align may help"
-        )
-    })
+    let Some(&first) = tensors.peek() else { return Ok(()) };
+    if !tensors.all(is_ambiguous) {
+        return Ok(());
+    }
+    let message = format!(
+        "the {} tensors of its file are so small that padding would hide their type, and no \
+         reader could decode them",
+        first.dtype
+    );
+    Err(Error::refused("gguf.hidden_type", message).in_tensor(&first.name).with_option(
+        "for less padding",
+        "align",
+        2,
+    ))
 }
 
 struct Header(Vec<u8>);

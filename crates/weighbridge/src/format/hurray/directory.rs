@@ -6,7 +6,7 @@ use super::keys;
 use super::wire::{self, Fields, HEADER_LEN, Put, TRAILER_LEN, WORD};
 use crate::error::{Error, Result, require};
 use crate::io::Source;
-use crate::model::Metadata;
+use crate::model::{Metadata, limits};
 
 #[derive(Clone, Copy)]
 pub(super) struct Header {
@@ -122,6 +122,7 @@ impl Directory {
             })?),
         };
 
+        limits::HEADER.check(index_len.max(keys_len))?;
         let index_bytes = source.read_vec(index_start, index_len)?;
         if header.flags & wire::HAS_CRC == 0 {
             require(stated_crc == 0, "hurray.crc_flag", "it has a CRC but not the flag for one")?;
@@ -148,7 +149,8 @@ impl Directory {
     pub(super) fn for_each<'a>(&'a self, mut visit: impl FnMut(&'a str, Place)) -> Result<()> {
         let mut fields = Fields::new(&self.index_bytes, "hurray.index_length");
         let (is_sorted, mut last) = (self.header.flags & wire::IS_SORTED != 0, "");
-        for _ in 0..fields.get::<u64>()? {
+        for count in 1..=fields.get::<u64>()? {
+            limits::TENSORS.check(count)?;
             let name = fields.name("hurray.name")?;
             let place = Place {
                 descriptor: fields.get()?,

@@ -2,6 +2,7 @@
 
 use super::wire::{Fields, Put};
 use crate::error::{Error, Result, require};
+use crate::model::limits::{self, KeyCount};
 use crate::model::{Array, Metadata, Value, ValueType};
 
 const ARRAY: u8 = 7;
@@ -17,9 +18,11 @@ const SCALARS: [ValueType; 6] = [
 
 pub(super) fn parse(bytes: &[u8]) -> Result<Metadata> {
     let (mut fields, mut metadata) = (Fields::new(bytes, "hurray.kv_length"), Metadata::new());
+    let mut key_count = KeyCount::default();
     for _ in 0..fields.get::<u32>()? {
+        key_count.add_values(1)?;
         let key = fields.name("hurray.kv_key")?;
-        let value = value(&mut fields).map_err(|error| error.at_key(key))?;
+        let value = value(&mut fields, &mut key_count).map_err(|error| error.at_key(key))?;
         if metadata.insert(key.into(), value).is_some() {
             return Err(Error::malformed("hurray.kv_duplicate", "it appears twice").at_key(key));
         }
@@ -39,18 +42,22 @@ fn bad_bool() -> Error {
     Error::malformed("hurray.kv_value", "a bool is neither 0 nor 1")
 }
 
-fn value(fields: &mut Fields) -> Result<Value> {
+fn value(fields: &mut Fields, key_count: &mut KeyCount) -> Result<Value> {
     let tag = fields.get()?;
     if tag != ARRAY {
         return scalar(fields, scalar_type(tag)?);
     }
     let (element, count) = (scalar_type(fields.get()?)?, fields.get::<u32>()? as usize);
     if let Some(width) = element.width() {
-        let bytes = fields.take(count.saturating_mul(width))?.to_vec();
-        return Array::from_le_bytes(element, bytes).map(Value::Array).ok_or_else(bad_bool);
+        let bytes = fields.take(count.saturating_mul(width))?;
+        key_count.add_elements(count as u64)?;
+        return Array::from_le_bytes(element, bytes.to_vec())
+            .map(Value::Array)
+            .ok_or_else(bad_bool);
     }
     let mut fault = Ok(());
-    let items = (0..count).map_while(|_| scalar(fields, element).map_err(|e| fault = Err(e)).ok());
+    let mut next = || key_count.add_elements(1).and_then(|()| scalar(fields, element));
+    let items = (0..count).map_while(|_| next().map_err(|error| fault = Err(error)).ok());
     let array = Array::of(element, items);
     fault.map(|()| array.into())
 }
@@ -79,16 +86,17 @@ fn widened_type(of: ValueType) -> Option<ValueType> {
 
 /// The value with its numbers widened to 64 bits, if the section can hold it.
 pub(super) fn stored(value: &Value) -> Option<Value> {
-    let array = |element, items: Option<Vec<Value>>| Some(Array::of(element, items?).into());
     match value {
-        Value::Array(items) => array(
-            widened_type(items.element_type())?,
-            items.iter().map(|item| stored(&item)).collect(),
-        ),
+        Value::Array(items) => match widened_type(items.element_type())? {
+            element if element.width().is_some() && element == items.element_type() => {
+                Some(value.clone())
+            }
+            element => Array::try_of(element, items.iter().map(|v| stored(&v))).map(Value::Array),
+        },
         Value::List(items) => {
             let element = widened_type(items.first()?.value_type())?;
             let alike = |item| stored(item).filter(|item| item.value_type() == element);
-            array(element, items.iter().map(alike).collect())
+            Array::try_of(element, items.iter().map(alike)).map(Value::Array)
         }
         _ => match widened_type(value.value_type())? {
             ValueType::I64 => value.as_i64().map(Value::I64),
@@ -116,11 +124,8 @@ pub(super) fn encode(metadata: &Metadata) -> Result<Vec<u8>> {
             scalar => put_scalar(bytes.put(tag(scalar.value_type()).ok_or_else(unfit)?), &scalar),
         }
     }
-    // No count or length within the section can have overflowed if its own has not.
-    match u32::try_from(bytes.len()) {
-        Ok(_) => Ok(bytes),
-        Err(_) => Err(Error::over_limit("hurray.kv_length", "the keys take more than 4 GiB")),
-    }
+    // No count or length within the section can have overflowed if it is this short.
+    limits::HEADER.check(bytes.len() as u64).map(|()| bytes)
 }
 
 fn put_scalar(bytes: &mut Vec<u8>, value: &Value) {

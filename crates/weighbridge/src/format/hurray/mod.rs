@@ -19,6 +19,7 @@ mod write;
 
 pub use forward::StreamReader;
 pub(crate) use read::check_padding;
+pub use write::HurrayWriter;
 
 use super::{Container, Script, Writable, WriteOptions};
 use crate::error::{Error, Result};

@@ -7,7 +7,7 @@ use super::wire::{TRAILER_LEN, WORD};
 use super::{groups, sections};
 use crate::error::{Error, Result, require};
 use crate::io::Source;
-use crate::model::{Format, Model};
+use crate::model::{Format, Model, limits};
 
 pub(super) fn file(source: &Source) -> Result<Model> {
     let directory = Directory::read(source)?;
@@ -59,6 +59,7 @@ pub(super) fn stream(source: &Source) -> Result<Model> {
         }
         let name = number.to_string();
         number += 1;
+        limits::TENSORS.check(number)?;
         let mut take = |len: u64| {
             let (start, end) = (position, u128::from(position) + u128::from(len));
             if end > source.len().into() {

@@ -3,13 +3,16 @@
 //! An object that is shared is visited once for each way to it, which a small file can make
 //! endless. So the walk has a budget, and a depth.
 
+use std::collections::HashSet;
+
 use indexmap::{IndexMap, IndexSet};
 
 use super::pickle::{Item, Kind, Object, Pickle};
+use super::storage::Reference;
 use super::tensor::{Rebuilder, Rebuilt, is_rebuilder};
 use crate::error::{Error, Result};
 use crate::format::{LONE_TENSOR, abridged};
-use crate::model::{Model, limits};
+use crate::model::{Model, Tensor, limits};
 
 /// In bytes of memory, roughly.
 const COST_OF_ENTRY: u64 = 64;
@@ -55,16 +58,20 @@ pub(super) fn flatten(rebuilder: Rebuilder, model: &mut Model) -> Result<()> {
     };
     walk.visit(None, root)?;
     let Walk { plain, unknown, .. } = walk;
-    if model.tensors().is_empty() && !(foreign.is_empty() && unknown.is_empty()) {
-        let causes = unknown.into_iter().map(|(_, cause)| cause).chain(foreign);
+    let unreadable = Vec::from_iter(model.tensors().iter().filter_map(Tensor::why_unreadable));
+    let unreadable = Vec::from_iter(unreadable.into_iter().map(str::to_owned));
+    if unreadable.len() == model.tensors().len()
+        && !(foreign.is_empty() && unknown.is_empty() && unreadable.is_empty())
+    {
+        let causes = unknown.into_iter().map(|(_, cause)| cause).chain(unreadable).chain(foreign);
         return Err(refusal(&Vec::from_iter(IndexSet::<_>::from_iter(causes))));
     }
-    let named: IndexSet<_> = unknown.iter().map(|(_, cause)| cause).collect();
+    let named: IndexSet<_> = unknown.iter().map(|(_, cause)| cause).chain(&unreadable).collect();
     foreign.retain(|callable| !named.contains(callable));
     let unknown = Vec::from_iter(unknown.iter().map(|(name, cause)| format!("{name} ({cause})")));
     let notes = [
         ("skipped, as they are not tensors", plain),
-        ("skipped, as only running the pickle would make them", unknown),
+        ("skipped, as they are objects that hold no tensor", unknown),
         ("its pickle also calls these, which were not run", foreign),
     ];
     for (what, names) in notes.iter().filter(|(_, names)| !names.is_empty()) {
@@ -153,10 +160,37 @@ impl Walk<'_> {
             }
             Rebuilt::Unknown(cause) => {
                 self.spend(cause.len() as u64)?;
+                // A NumPy array or a meta tensor has no storage, and is a weight all the same.
+                let is_weight = cause.starts_with("torch._utils._rebuild")
+                    || matches!(name.rsplit('.').next(), Some("weight" | "bias"));
+                let stored_len = self.storage_len(object)?;
+                if is_weight || stored_len > 0 {
+                    self.spend(COST_OF_TENSOR)?;
+                    return self.model.push(Tensor::unreadable(name, cause, stored_len));
+                }
                 self.unknown.push((name.to_owned(), cause));
                 Ok(())
             }
         }
+    }
+
+    /// The bytes of all storages within `object`.
+    fn storage_len(&mut self, object: &Object) -> Result<u64> {
+        let pickle = self.rebuilder.pickle;
+        let (mut waiting, mut seen, mut len) = (vec![object], HashSet::new(), 0_u64);
+        while let Some(object) = waiting.pop() {
+            self.spend(1 + object.items.len() as u64)?;
+            len = len.saturating_add(Reference::of(pickle, &object.kind).map_or(0, |r| r.len));
+            let arguments = match object.kind {
+                Kind::Call { arguments, .. } => Some(arguments),
+                _ => None,
+            };
+            let inner = object.items.iter().copied().chain(arguments).chain(object.state);
+            let unseen = inner.filter(|item| matches!(item, Item::Object(at) if seen.insert(*at)));
+            waiting.extend(unseen.filter_map(|item| pickle.object(item)));
+        }
+        // The stated sizes have not been checked.
+        Ok(len.min(self.model.provenance.sources[0].len()))
     }
 
     /// A dictionary's pairs. As in Python, a repeated key keeps its first place and its last value.

@@ -46,8 +46,8 @@ pub(super) struct Object {
     pub(super) kind: Kind,
     /// What was added to it: elements, or keys and values in turn.
     pub(super) items: Vec<Item>,
-    /// Whether the pickle sets its state after making it.
-    pub(super) is_built: bool,
+    /// The state that the pickle sets after making it.
+    pub(super) state: Option<Item>,
 }
 
 pub(super) struct Pickle {
@@ -214,8 +214,8 @@ impl Machine {
                 target.items.extend(items);
             }
             b'b' => {
-                self.pop()?;
-                self.top_object()?.is_built = true;
+                let state = self.pop()?;
+                self.top_object()?.state = Some(state);
             }
             _ => {
                 let offset = reader.position() - 1;
@@ -267,7 +267,7 @@ impl Machine {
 
     fn make(&mut self, kind: Kind, items: Vec<Item>) -> Result<Item> {
         self.charge(size_of::<Object>() as u64)?;
-        self.objects.push(Object { kind, items, is_built: false });
+        self.objects.push(Object { kind, items, state: None });
         Ok(Item::Object(self.objects.len() - 1))
     }
 

@@ -80,7 +80,7 @@ impl Rebuilder<'_> {
         let Kind::Call { callable, .. } = object.kind else { return Err("no tensor".into()) };
         let named = || self.pickle.global(callable).unwrap_or("a computed callable").to_owned();
         match self.pickle.call(object) {
-            Some(call) if !object.is_built && object.items.is_empty() => Ok(call),
+            Some(call) if object.state.is_none() && object.items.is_empty() => Ok(call),
             Some((name, _)) if is_rebuilder(name) => Err("a tensor that is then changed".into()),
             _ => Err(named()),
         }

@@ -10,7 +10,7 @@ use serde_json::value::RawValue;
 
 use super::{LARGEST_HEADER, METADATA_KEY, TYPES};
 use crate::error::{Error, Result};
-use crate::model::{Metadata, Tensor, Type};
+use crate::model::{Metadata, Name, Tensor, Type, limits};
 
 pub(super) struct Header {
     pub(super) metadata: Metadata,
@@ -20,7 +20,7 @@ pub(super) struct Header {
 }
 
 pub(super) struct Entry {
-    pub(super) name: String,
+    pub(super) name: Name,
     pub(super) dtype: Type,
     pub(super) shape: Vec<u64>,
     pub(super) start: u64,
@@ -47,10 +47,11 @@ impl Header {
         let text = str::from_utf8(bytes)
             .map_err(|_| Error::malformed("safetensors.utf8", "the header is not UTF-8"))?;
         let Pairs::<&RawValue>(pairs) = serde_json::from_str(text).map_err(bad_json)?;
+        limits::TENSORS.check(pairs.iter().filter(|pair| pair.0 != METADATA_KEY).count() as u64)?;
         if let Some(name) = repeated(&pairs) {
             return Err(Error::malformed("tensor.duplicate", "it is listed twice").in_tensor(name));
         }
-        let (mut metadata, mut entries) = (Metadata::new(), Vec::new());
+        let (mut metadata, mut entries) = (Metadata::new(), Vec::with_capacity(pairs.len()));
         for (name, json) in pairs {
             if name == METADATA_KEY {
                 metadata = parse_metadata(json)?;
@@ -74,6 +75,7 @@ impl Header {
 fn parse_entry(name: &str, json: &RawValue) -> Result<Entry> {
     let EntryJson { dtype, shape, data_offsets: [start, end] } =
         serde_json::from_str(json.get()).map_err(bad_json)?;
+    limits::SAFETENSORS_RANK.check(shape.len() as u64)?;
     let Some(&(_, dtype)) = TYPES.iter().find(|row| row.0 == dtype) else {
         return Err(Error::malformed("safetensors.dtype", format!("there is no type '{dtype}'")));
     };
@@ -88,7 +90,7 @@ fn parse_entry(name: &str, json: &RawValue) -> Result<Entry> {
         let message = format!("{dtype} {shape:?} takes {len} bytes, not {}", end - start);
         return Err(Error::malformed("safetensors.length", message));
     }
-    Ok(Entry { name: name.to_owned(), dtype, shape, start, end })
+    Ok(Entry { name: name.into(), dtype, shape, start, end })
 }
 
 fn parse_metadata(json: &RawValue) -> Result<Metadata> {
@@ -96,6 +98,7 @@ fn parse_metadata(json: &RawValue) -> Result<Metadata> {
     let pairs: Option<Pairs<String>> = serde_json::from_str(json.get())
         .map_err(|error| invalid(format!("{METADATA_KEY} must map strings to strings: {error}")))?;
     let pairs = pairs.map_or_else(Vec::new, |pairs| pairs.0);
+    limits::KEY_VALUES.check(pairs.len() as u64)?;
     if let Some(key) = repeated(&pairs) {
         return Err(invalid("it is set twice".into()).at_key(key));
     }

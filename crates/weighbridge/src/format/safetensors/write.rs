@@ -5,7 +5,7 @@ use serde_json::{Map, json};
 use super::{LARGEST_HEADER, METADATA_KEY, TYPES, type_position, upstream_order};
 use crate::error::{Error, Result};
 use crate::format::{Script, Step};
-use crate::model::Model;
+use crate::model::{Model, limits};
 
 pub(super) fn script(model: &Model) -> Result<Script> {
     let mut tensors: Vec<_> = model.tensors().iter().collect();
@@ -20,6 +20,8 @@ pub(super) fn script(model: &Model) -> Result<Script> {
     }
     let mut start = 0_u64;
     for tensor in &tensors {
+        let rank = limits::SAFETENSORS_RANK.check(tensor.shape.len() as u64);
+        rank.map_err(|error| error.in_tensor(tensor.name()))?;
         let end = start.saturating_add(tensor.byte_len());
         let dtype = TYPES[type_position(tensor.dtype).expect("the tensor was checked")].0;
         let entry = json!({"dtype": dtype, "shape": tensor.shape, "data_offsets": [start, end]});
@@ -34,7 +36,8 @@ pub(super) fn script(model: &Model) -> Result<Script> {
             header.len()
         );
         return Err(Error::over_limit("safetensors.header_too_large", message)
-            .with_hint("write a folder or shards (--max-shard-size), or pass --no-envelope"));
+            .with_hint("write a folder, which keeps side files out of the header")
+            .with_option("to divide the tensors among shards", "max_shard_size", "5GB"));
     }
 
     let mut script = Script::default();

@@ -3,7 +3,7 @@
 //! A *beat* is 64 columns of one row: a `u64` that marks each +1, then one that marks each -1.
 
 use crate::error::{Error, Result};
-use crate::model::{Data, Fill, Layout, Name, Part, Tensor, Type};
+use crate::model::{Data, Fill, Inputs, Layout, Name, Part, Stretch, Tensor, Type};
 
 pub(crate) const BEAT_COLUMNS: usize = 64;
 pub(crate) const BEAT_BYTES: usize = 16;
@@ -147,6 +147,10 @@ struct Checked {
 }
 
 impl Fill for Checked {
+    fn inputs(&self, stretch: Stretch, inputs: Inputs) {
+        self.planes.inputs(stretch.start..stretch.end, inputs);
+    }
+
     fn granule(&self) -> usize {
         BEAT_BYTES
     }

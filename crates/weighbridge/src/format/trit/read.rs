@@ -6,7 +6,7 @@ use super::{
 };
 use crate::error::{Error, ErrorKind, Result};
 use crate::io::{Reader, Source};
-use crate::model::{Format, Model, Name, Part, SideFile, Tensor, Type, element_count};
+use crate::model::{Format, Model, Name, Part, SideFile, Tensor, Type, element_count, limits};
 
 /// What verification needs beside the tensors.
 pub(super) struct Payload {
@@ -83,6 +83,7 @@ impl<'a> Fields<'a> {
             return Err(Error::malformed("trit.tensor_count", message));
         }
         let record = |index| {
+            limits::HEADER.check(self.position())?;
             let name = self.name(index)?;
             rest(self, name.clone()).map_err(|error| error.in_tensor(&name))
         };

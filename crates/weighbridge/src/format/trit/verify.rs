@@ -1,84 +1,93 @@
 //! Checks 17 to 19, which read the whole payload.
 
+use std::collections::VecDeque;
+use std::ops::Range;
+
 use super::hash::{StandardHash, UpstreamHash};
-use super::{planes, read};
+use super::planes::{self, BEAT_BYTES};
+use super::read;
 use crate::error::{Error, Result};
 use crate::io::Source;
-use crate::model::{Data, Layout, Part, Tensor, Type};
+use crate::model::{Data, ExtentCheck, Layout, Part, SerialCheck, Tensor, Type, Verification};
 
-/// Which hash a file turned out to store.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum HashMatch {
-    Upstream,
-    Standard,
-    Absent,
-}
-
-/// Check 19, to be fed the payload in order.
-pub(crate) struct HashCheck {
-    stored: u64,
+struct PayloadCheck {
+    source: Source,
+    stored_hash: u64,
     hashes: (UpstreamHash, StandardHash),
+    /// The ternary tensors that have not gone by, each with its extent.
+    ternary: VecDeque<(Range<u64>, Tensor)>,
+    /// The bytes from `position` on that do not yet make a whole beat.
+    pending: Vec<u8>,
+    position: u64,
+    faults: Vec<Error>,
 }
 
-/// A run of the payload: one ternary tensor's planes, or whatever lies between two.
-pub(crate) struct Stretch {
-    pub(crate) bytes: Part,
-    ternary: Option<Tensor>,
-}
-
-impl Stretch {
-    /// Checks 17 and 18 on `bytes`, which are whole beats from byte `start` of the stretch.
-    pub(crate) fn check(&self, start: u64, bytes: &[u8]) -> Result<()> {
-        let Some(tensor) = &self.ternary else { return Ok(()) };
-        planes::check(bytes, start / planes::BEAT_BYTES as u64, tensor.row_len())
-            .map_err(|error| error.in_tensor(&tensor.name))
-    }
-}
-
-/// All of the payload in order, and the check of its hash.
-pub(crate) fn payload(source: &Source) -> Result<(Vec<Stretch>, HashCheck)> {
+pub(crate) fn payload_check(source: &Source) -> Result<ExtentCheck> {
     let (model, read::Payload { start, hash }) = read::read(source)?;
     let mut ternary = Vec::new();
     for tensor in model.tensors().iter().filter(|tensor| tensor.layout == Layout::BitPlanes) {
-        if let Part { data: Data::Extent { offset, .. }, len: len @ 1.., .. } =
-            tensor.part(Part::DATA)?
-        {
-            ternary.push((*offset, offset + len, tensor));
+        let planes = tensor.part(Part::DATA)?;
+        if let Data::Extent { offset, .. } = planes.data {
+            ternary.push((offset..offset + planes.len, tensor.clone()));
         }
     }
-    ternary.sort_by_key(|&(from, ..)| from);
-    let stretch = |from: u64, to: u64, ternary| Stretch {
-        bytes: Part::extent(Type::U8, source, from, to - from),
-        ternary,
+    ternary.retain(|(extent, _)| !extent.is_empty());
+    ternary.sort_by_key(|(extent, _)| extent.start);
+    let check = PayloadCheck {
+        source: source.clone(),
+        stored_hash: hash,
+        hashes: (UpstreamHash::EMPTY, StandardHash::EMPTY),
+        ternary: ternary.into(),
+        pending: Vec::new(),
+        position: start,
+        faults: Vec::new(),
     };
-    let (mut stretches, mut at) = (Vec::new(), start);
-    for (from, to, tensor) in ternary {
-        stretches.extend([stretch(at, from, None), stretch(from, to, Some(tensor.clone()))]);
-        at = to;
-    }
-    stretches.push(stretch(at, source.len(), None));
-    Ok((stretches, HashCheck { stored: hash, hashes: (UpstreamHash::EMPTY, StandardHash::EMPTY) }))
+    let extent = Part::extent(Type::U8, source, start, source.len() - start);
+    Ok(ExtentCheck { extent, check: Box::new(check) })
 }
 
-impl HashCheck {
-    pub(crate) fn update(&mut self, bytes: &[u8]) {
-        if self.stored != 0 {
+impl SerialCheck for PayloadCheck {
+    fn update(&mut self, bytes: &[u8]) {
+        if self.stored_hash != 0 {
             // Each hash waits on its own multiplications, so two take as long as one.
             let both = |(a, b): (UpstreamHash, StandardHash), &byte| (a.with(byte), b.with(byte));
             self.hashes = bytes.iter().fold(self.hashes, both);
         }
+        // Tensors start on multiples of 64, so beats lie on multiples of their own size.
+        self.pending.extend_from_slice(bytes);
+        let whole = self.pending.len() / BEAT_BYTES * BEAT_BYTES;
+        let (start, end) = (self.position, self.position + whole as u64);
+        while let Some((extent, tensor)) = self.ternary.front().filter(|next| next.0.start < end) {
+            let (from, to) = (extent.start.max(start), extent.end.min(end));
+            let beats = &self.pending[(from - start) as usize..(to - start) as usize];
+            let first = (from - extent.start) / BEAT_BYTES as u64;
+            match planes::check(beats, first, tensor.row_len()) {
+                Ok(()) if to < extent.end => break,
+                Ok(()) => {}
+                Err(fault) => self.faults.push(fault.in_tensor(&tensor.name).in_file(&self.source)),
+            }
+            self.ternary.pop_front();
+        }
+        self.pending.drain(..whole);
+        self.position = end;
     }
 
-    pub(crate) fn finish(&self) -> Result<HashMatch> {
+    fn finish(&mut self, found: &mut Verification) -> bool {
+        found.faults.append(&mut self.faults);
+        found.checks.push("ternary planes: no weight in both, no padding bit set".into());
         let (upstream, standard) = (self.hashes.0.0, self.hashes.1.0);
-        match self.stored {
-            0 => Ok(HashMatch::Absent),
-            stored if stored == upstream => Ok(HashMatch::Upstream),
-            stored if stored == standard => Ok(HashMatch::Standard),
+        let verdict = match self.stored_hash {
+            0 => "absent (stored as 0)",
+            stored if stored == upstream => "matches upstream's variant of FNV-1a",
+            stored if stored == standard => "matches standard FNV-1a, which upstream would reject",
             stored => {
                 let message = format!("the payload hashes to {upstream:#018x}, not {stored:#018x}");
-                Err(Error::malformed("trit.hash", message).with_hint("download or copy it again"))
+                let fault = Error::malformed("trit.hash", message).in_file(&self.source);
+                found.faults.push(fault.with_hint("download or copy it again"));
+                "does not match"
             }
-        }
+        };
+        found.checks.push(format!("payload hash: {verdict}"));
+        self.stored_hash != 0
     }
 }

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::error::{Error, Result};
 use crate::format::{FileHash, Script, Step, WriteOptions};
-use crate::model::{Fill, Layout, Model, Part, Tensor, Type};
+use crate::model::{Fill, Layout, Model, Part, Tensor, Type, limits};
 
 /// Where the header holds the payload's hash.
 const HASH_OFFSET: u64 = 12;
@@ -46,7 +46,7 @@ pub(super) fn check_tensor(tensor: &Tensor) -> Result<()> {
 pub(super) fn script(model: &Model, options: &WriteOptions) -> Result<Script> {
     if options.alignment.is_some_and(|alignment| alignment != ALIGNMENT) {
         let error = Error::invalid(format!(".trit always aligns to {ALIGNMENT} bytes"));
-        return Err(error.with_hint("leave out --align"));
+        return Err(error.about_option("align"));
     }
     let mut tensors = Vec::from_iter(model.tensors());
     if tensors.len() > MOST_TENSORS {
@@ -83,6 +83,7 @@ pub(super) fn script(model: &Model, options: &WriteOptions) -> Result<Script> {
         ));
         payload.push(data);
     }
+    limits::HEADER.check(script.len())?;
     script.align(ALIGNMENT);
     let start = || Box::new(UpstreamHash::EMPTY) as _;
     script.hash = Some(FileHash::Field { at: HASH_OFFSET, from: script.len(), start });

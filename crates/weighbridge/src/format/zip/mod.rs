@@ -54,6 +54,7 @@ pub(super) fn entries(source: &Source) -> Result<IndexMap<Name, Part>> {
     let mut records = archive.entries(&mut buffer);
     while let Some(record) = records.next_entry().map_err(fault)? {
         count += 1;
+        crate::model::limits::TENSORS.check(count)?;
         if record.is_dir() {
             continue;
         }

@@ -101,8 +101,12 @@ impl<'a> Description<'a> {
     }
 }
 
-/// The SHA-256 content digest of `tensors`, whose parts have `digests`, one after another.
-pub(crate) fn content_digest(tensors: &[Tensor], digests: &[Digest]) -> Result<Digest> {
+/// The content digest of `tensors`, whose parts have `digests`, one after another.
+pub(crate) fn content_digest(
+    tensors: &[Tensor],
+    digests: &[Digest],
+    algorithm: DigestAlgorithm,
+) -> Result<Digest> {
     let mut digests = digests.iter().map(|digest| Cbor::text(digest.as_str()));
     let objects = tensors.iter().map(|tensor| {
         let object =
@@ -110,7 +114,7 @@ pub(crate) fn content_digest(tensors: &[Tensor], digests: &[Digest]) -> Result<D
         Ok((Cbor::text(&tensor.name), object))
     });
     let objects = objects.collect::<Result<MapBuilder>>()?.finish();
-    Ok(DigestAlgorithm::SHA256.of(Cbor::array([Cbor::text("zt.content/1"), objects]).as_bytes()))
+    Ok(algorithm.of(Cbor::array([Cbor::text("zt.content/1"), objects]).as_bytes()))
 }
 
 pub(super) fn holds_name(name: &Name) -> bool {

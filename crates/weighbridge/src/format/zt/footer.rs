@@ -103,6 +103,7 @@ impl Footer {
             return Err(Error::malformed("zt.manifest_too_large", message));
         }
         self.manifest.check("the manifest", source.len(), "zt.manifest_bounds")?;
+        crate::model::limits::HEADER.check(len)?;
         let bytes = source.read_vec(offset, len)?;
         if XxHash3_64::oneshot(&bytes) != self.hash {
             let message = "the manifest is damaged: it does not match the footer's hash";

@@ -8,10 +8,11 @@ use super::describe::{self, Leftover};
 use super::manifest::Object;
 use super::profile::{LAYOUT_RULE, Profile, broken};
 use crate::error::{Error, Result};
+use crate::model::limits::KeyCount;
 use crate::model::{Layout, Metadata, Part, Quantization, Tensor, Type, Value};
 
-/// `parts` are the object's, in its order. See [`cbor::to_value`] for `rounded`.
-pub(super) fn tensor(object: &Object, parts: Vec<Part>, rounded: &mut bool) -> Result<Tensor> {
+/// `parts` are the object's, in its order.
+pub(super) fn tensor(object: &Object, parts: Vec<Part>, count: &mut KeyCount) -> Result<Tensor> {
     let name = object.layout.to_owned();
     let elements = parts.iter().find(|part| [Part::DATA, Part::VALUES].contains(&part.role()));
     let dtype = elements.or(parts.first()).map_or(Type::U8, Part::dtype);
@@ -24,7 +25,7 @@ pub(super) fn tensor(object: &Object, parts: Vec<Part>, rounded: &mut bool) -> R
         None => None,
     };
     let own_keys = interpreted.map_or(&[][..], Profile::keys);
-    tensor.attributes = attributes(object.attributes, own_keys, rounded);
+    tensor.attributes = attributes(object.attributes, own_keys, count)?;
     if interpreted.is_none() {
         keep_structure(object, &mut tensor);
     }
@@ -36,14 +37,18 @@ pub(super) fn tensor(object: &Object, parts: Vec<Part>, rounded: &mut bool) -> R
 }
 
 /// The entries of a checked attribute map, but for those in `skip`.
-pub(super) fn attributes(map: Option<Item>, skip: &[&str], rounded: &mut bool) -> Metadata {
+pub(super) fn attributes(
+    map: Option<Item>,
+    skip: &[&str],
+    count: &mut KeyCount,
+) -> Result<Metadata> {
     let mut metadata = Metadata::new();
     for (key, value) in map.and_then(Item::map).into_iter().flatten() {
         if let Some(key) = key.text().filter(|key| !skip.contains(key)) {
-            metadata.set(key, cbor::to_value(value, rounded));
+            metadata.set(key, cbor::read_value(value, count)?);
         }
     }
-    metadata
+    Ok(metadata)
 }
 
 /// Checks an opaque `tensor` by the profile's rules, and gives it the profile's meaning if this

@@ -4,7 +4,7 @@ use super::cbor::Item;
 use super::footer::{Extent, FOOTER_LEN, MAGIC};
 use super::types::PartType;
 use crate::error::{Error, Result};
-use crate::model::{Digest, element_count};
+use crate::model::{Digest, element_count, limits};
 
 pub(super) const LONGEST_NAME: usize = 1024;
 pub(super) const HIGHEST_RANK: usize = 64;
@@ -55,10 +55,12 @@ impl<'a> Manifest<'a> {
         check_attributes(attributes)?;
         let shards = shards.map(parse_shards).transpose()?;
         let table = shards.as_deref().unwrap_or_default();
+        let mut part_count = 0;
         let mut objects = required(objects, "objects", "a map", Item::map)?
             .map(|(name, object)| {
                 let name = parse_name(name, "a tensor's name")?;
-                Object::parse(name, object, table, file_len).map_err(|error| error.in_tensor(name))
+                Object::parse(name, object, table, file_len, &mut part_count)
+                    .map_err(|error| error.in_tensor(name))
             })
             .collect::<Result<Vec<_>>>()?;
         objects.sort_unstable_by_key(|object| object.name);
@@ -92,7 +94,13 @@ impl<'a> Manifest<'a> {
 }
 
 impl<'a> Object<'a> {
-    fn parse(name: &'a str, object: Item<'a>, shards: &[Shard], file_len: u64) -> Result<Self> {
+    fn parse(
+        name: &'a str,
+        object: Item<'a>,
+        shards: &[Shard],
+        file_len: u64,
+        part_count: &mut u64,
+    ) -> Result<Self> {
         let [shape, layout, attributes, parts] = object
             .fields(["shape", "layout", "attributes", "parts"])
             .ok_or_else(|| schema("its description is not a map"))?;
@@ -111,6 +119,8 @@ impl<'a> Object<'a> {
         // Nearly every object has one part, and a growing vector would start at four.
         let mut parts = Vec::with_capacity(1);
         for (name, part) in entries {
+            *part_count += 1;
+            limits::TENSORS.check(*part_count)?;
             let name = parse_name(name, "a part's name")?;
             parts.push(StoredPart::parse(name, part, shards, file_len)?);
         }
@@ -153,8 +163,10 @@ impl<'a> StoredPart<'a> {
 }
 
 fn parse_shards(table: Item) -> Result<Vec<Shard>> {
-    let entries = required(Some(table), "shards", "a map", Item::map)?.map(|(name, entry)| {
+    let entries = required(Some(table), "shards", "a map", Item::map)?.enumerate();
+    let entries = entries.map(|(position, (name, entry))| {
         let name = name.text().ok_or_else(|| schema("a shard's name is not text"))?;
+        limits::SHARDS.check(position as u64 + 1)?;
         if !is_shard_name(name) {
             return Err(Error::malformed("zt.shard_name", format!("'{name}' cannot name a shard")));
         }

@@ -7,6 +7,7 @@ use super::manifest::{Manifest, Shard, StoredPart};
 use super::{interpret, seekable, shard};
 use crate::error::Result;
 use crate::io::Source;
+use crate::model::limits::KeyCount;
 use crate::model::{Format, Model, Part, PartIdentity};
 
 /// A file's footer and its manifest's bytes, which have passed their hash.
@@ -39,6 +40,7 @@ pub(crate) fn read(source: &Source, find: impl Fn(&Shard, ShardCheck) -> Source)
     let mut model = Model::read_from(Format::ZT, source);
     let Some(manifest) = root.manifest()? else {
         model.notes.push(format!("{source} is a data shard: only its root says what it holds"));
+        model.provenance.is_data_shard = true;
         return Ok(model);
     };
     for (index, entry) in manifest.shards.iter().flatten().enumerate() {
@@ -48,16 +50,13 @@ pub(crate) fn read(source: &Source, find: impl Fn(&Shard, ShardCheck) -> Source)
             .push(find(entry, &|file| shard::check_headers(&manifest, index, file)));
     }
 
-    let mut rounded = false;
+    let mut count = KeyCount::default();
     let mut parts = Parts::new(model.provenance.sources.clone());
-    model.metadata = interpret::attributes(manifest.attributes, &[], &mut rounded);
+    model.metadata = interpret::attributes(manifest.attributes, &[], &mut count)?;
     for object in &manifest.objects {
         let own = object.parts.iter().map(|stored| parts.make(stored)).collect();
-        let tensor = interpret::tensor(object, own, &mut rounded);
+        let tensor = interpret::tensor(object, own, &mut count);
         model.push(tensor.map_err(|error| error.in_tensor(object.name))?)?;
-    }
-    if rounded {
-        model.notes.push("an attribute holds an integer below -2^63, which is read as a float");
     }
     Ok(model)
 }

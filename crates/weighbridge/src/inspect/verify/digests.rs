@@ -3,10 +3,11 @@
 use std::collections::HashSet;
 
 use super::{Verification, with_members};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::exec::Workers;
+use crate::inspect::digests;
 use crate::io::Source;
-use crate::model::{Digest, DigestAlgorithm, Model, Part, Tensor};
+use crate::model::{Model, Part, Tensor};
 
 /// Checks the parts that state a digest or have a rule, and returns the tensors that no digest
 /// vouches for.
@@ -45,33 +46,22 @@ pub(super) fn check_parts<'a>(
     Ok(model.tensors().iter().filter(lacks_digest).collect())
 }
 
-/// The files of `model` that the Hugging Face cache names by their SHA-256, each with that digest.
+/// The files of `model` that are named by their SHA-256, each with that digest.
 pub(crate) fn hub_blobs(model: &Model) -> impl Iterator<Item = Part> {
-    model.provenance.sources.iter().filter_map(hub_blob)
+    model.provenance.sources.iter().filter_map(digests::blob)
 }
 
-fn hub_blob(source: &Source) -> Option<Part> {
-    let digest = Digest::parse(&format!("sha256:{}", source.hub_blob()?))?;
-    Some(Part::whole(source).with_digest(Some(digest)))
-}
-
-pub(super) fn check_hub_blobs(
+/// Checks the digests of whole files, even of those that have passed before.
+pub(super) fn check_files(
     model: &Model,
     workers: &Workers,
     found: &mut Verification,
 ) -> Result<()> {
-    let blobs =
-        model.provenance.sources.iter().filter_map(|source| Some((source, hub_blob(source)?)));
-    let blobs = Vec::from_iter(blobs);
-    if blobs.is_empty() {
-        return Ok(());
-    }
-    let requests =
-        Vec::from_iter(blobs.iter().map(|(_, part)| (part, Some(DigestAlgorithm::SHA256))));
-    for ((source, _), outcome) in blobs.iter().zip(workers.digests(&requests)?) {
-        found.record(outcome.map_err(|error| error.in_file(source)))?;
-        found.checks.push(format!("the SHA-256 of {source}, against its name in the Hub's cache"));
-    }
-    found.content_checked |= blobs.len() == model.provenance.sources.len();
+    let sources = &model.provenance.sources;
+    let due = sources.iter().flat_map(|source| digests::of_file(model, source));
+    let checks = due.filter_map(|due| due.extent_check().transpose()).collect::<Result<_>>()?;
+    let ((), covered) = digests::run_during(checks, workers, found, || Ok::<_, Error>(()))?;
+    let is_covered = |source: &Source| covered.contains(&source.identity());
+    found.content_checked |= !sources.is_empty() && sources.iter().all(is_covered);
     Ok(())
 }

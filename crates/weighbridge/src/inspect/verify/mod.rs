@@ -5,64 +5,22 @@
 mod checkpoint;
 mod digests;
 mod hurray;
-mod trit;
 mod values;
 mod ztensor;
 
 pub(crate) use self::digests::hub_blobs;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::Result;
 use crate::exec::Workers;
-use crate::model::{Format, Model, Tensor};
+use crate::model::{Format, Model, Tensor, Verification};
 
 type Check = fn(&Model, &Workers, &mut Verification) -> Result<()>;
 
 /// The checks that only one format has.
 const FORMAT_CHECKS: &[(Format, Check)] = &[
-    (Format::TRIT, trit::check),
     (Format::ZT, ztensor::check),
     (Format::HURRAY, hurray::check_file),
     (Format::HURRAY_STREAM, hurray::check_stream),
 ];
-
-/// What [`verify`] checked and found.
-#[derive(Debug, Default)]
-#[non_exhaustive]
-pub struct Verification {
-    /// A line for each check that ran. The text may quote the input, here and in `warnings`:
-    /// [`escape`](crate::escape) it for a terminal.
-    pub checks: Vec<String>,
-    /// What is wrong.
-    pub faults: Vec<Error>,
-    /// What could not be checked, and what is legal but looks like damage.
-    pub warnings: Vec<String>,
-    /// Whether a digest vouches for every tensor's bytes. Without one, damage can go unseen.
-    pub content_checked: bool,
-    /// For a `.zt`, whether it is in canonical form.
-    pub canonical: Option<bool>,
-}
-
-impl Verification {
-    /// Whether nothing is wrong. There may be warnings.
-    pub fn is_ok(&self) -> bool {
-        self.faults.is_empty()
-    }
-
-    /// Notes a fault of the file. Any other error means that the check could not run.
-    fn record<T>(&mut self, outcome: Result<T>) -> Result<Option<T>> {
-        match outcome {
-            Ok(value) => return Ok(Some(value)),
-            Err(error) if error.kind() == ErrorKind::Malformed => self.faults.push(error),
-            Err(error)
-                if error.kind() == ErrorKind::Unsupported
-                    || error.rule() == Some("tensor.expansion") =>
-            {
-                self.warnings.push(format!("not checked: {error}"));
-            }
-            Err(error) => return Err(error),
-        }
-        Ok(None)
-    }
-}
 
 /// Checks the data of `model`. Faults in it are part of the result; an error means that it could
 /// not be read.
@@ -82,7 +40,7 @@ pub fn verify(model: &Model, workers: &Workers) -> Result<Verification> {
     {
         check(model, workers, &mut found)?;
     }
-    digests::check_hub_blobs(model, workers, &mut found)?;
+    digests::check_files(model, workers, &mut found)?;
     let unvouched = digests::check_parts(model, workers, &mut found)?;
     found.content_checked |= unvouched.is_empty();
     // The planes are all that a `.trit` file has rules for, and its own check has seen them.

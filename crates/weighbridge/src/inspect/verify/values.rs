@@ -34,6 +34,7 @@ pub(super) fn check_rules(model: &Model, found: &mut Verification) -> Result<()>
 
 /// Trying one value shows whether the layout is one that can be checked at all.
 fn check_layout(tensor: &Tensor) -> Result<()> {
+    tensor.check_readable()?;
     decode::check_contents(tensor)?;
     Values::of(tensor)?.visit(0..tensor.elements().min(1), |_| ())
 }

@@ -8,7 +8,7 @@ mod value;
 
 pub(super) use decode::Item;
 pub(super) use encode::{Cbor, MapBuilder};
-pub(super) use value::{from_value, to_value};
+pub(super) use value::{from_value, read_value};
 
 /// An item may lie within this many arrays and maps.
 const DEEPEST: usize = 32;
@@ -30,3 +30,7 @@ const NULL: u8 = 0xf6;
 const HALF: u8 = 0xf9;
 const SINGLE: u8 = 0xfa;
 const DOUBLE: u8 = 0xfb;
+
+pub(super) fn to_value(item: Item, _: &mut bool) -> crate::model::Value {
+    read_value(item, &mut Default::default()).unwrap_or(crate::model::Value::Null)
+}

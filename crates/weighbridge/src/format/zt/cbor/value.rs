@@ -3,20 +3,19 @@
 //! CBOR has no widths. A number reads as the type that GGUF's writers would give it, so that most
 //! of a GGUF's keys come back as they were and need no place in the envelope.
 
-use super::{Cbor, FALSE, Item, MapBuilder, NULL, TRUE};
+use super::{Cbor, FALSE, Item, MapBuilder, NULL, TAG, TRUE};
+use crate::error::Result;
+use crate::model::limits::KeyCount;
 use crate::model::{Array, Value, ValueType};
 
-/// An integer below `i64::MIN` has no neutral type. It reads as the nearest float, and sets
-/// `rounded`.
-pub(crate) fn to_value(item: Item, rounded: &mut bool) -> Value {
-    if let Some(text) = item.text() {
+/// `count` bounds the memory that all the attributes of a file take.
+pub(crate) fn read_value(item: Item, count: &mut KeyCount) -> Result<Value> {
+    count.add_values(1)?;
+    Ok(if let Some(text) = item.text() {
         text.into()
     } else if let Some(number) = item.integer() {
         let types = [ValueType::U32, ValueType::I32, ValueType::U64, ValueType::I64];
-        types.into_iter().find_map(|of| integer(of, number)).unwrap_or_else(|| {
-            *rounded = true;
-            Value::F64(number as f64)
-        })
+        types.into_iter().find_map(|of| integer(of, number)).unwrap_or(Value::I128(number))
     } else if let Some(number) = item.float() {
         single(number).unwrap_or(Value::F64(number))
     } else if let Some(flag) = item.bool() {
@@ -24,12 +23,16 @@ pub(crate) fn to_value(item: Item, rounded: &mut bool) -> Value {
     } else if let Some(bytes) = item.bytes() {
         Value::Bytes(bytes.to_vec())
     } else if let Some(items) = item.array() {
-        packed(items.clone()).map_or_else(|| list(items, rounded), Value::Array)
+        match packed(items.clone(), count)? {
+            Some(array) => array.into(),
+            None => list(items, count)?,
+        }
     } else if let Some(pairs) = item.map() {
-        Value::Map(pairs.map(|(k, v)| (to_value(k, rounded), to_value(v, rounded))).collect())
+        let pairs = pairs.map(|(k, v)| Ok((read_value(k, count)?, read_value(v, count)?)));
+        Value::Map(pairs.collect::<Result<_>>()?)
     } else {
         Value::Null
-    }
+    })
 }
 
 /// Text that is not UTF-8 becomes a byte string.
@@ -46,6 +49,8 @@ pub(crate) fn from_value(value: &Value) -> Cbor {
             MapBuilder::from_iter(pairs.iter().map(|(k, v)| (from_value(k), from_value(v))))
                 .finish()
         }
+        // It would need a tag, which no reader of zTensor takes, and so neither does `Item::parse`.
+        Value::I128(number) if !(-(1 << 64)..1 << 64).contains(number) => Cbor(vec![TAG << 5]),
         _ => value.as_integer().map_or_else(|| Cbor(vec![NULL]), Cbor::integer),
     }
 }
@@ -66,7 +71,10 @@ fn single(number: f64) -> Option<Value> {
 }
 
 /// The items as an array of the first plain type that holds them all.
-fn packed<'a>(items: impl Iterator<Item = Item<'a>> + Clone) -> Option<Array> {
+fn packed<'a>(
+    items: impl Iterator<Item = Item<'a>> + Clone,
+    count: &mut KeyCount,
+) -> Result<Option<Array>> {
     use ValueType::{Bool, Bytes, F32, F64, I32, I64, String, U64};
     let convert = |of, item: Item| match of {
         String => item.text().map(Value::from),
@@ -76,18 +84,20 @@ fn packed<'a>(items: impl Iterator<Item = Item<'a>> + Clone) -> Option<Array> {
         Bytes => item.bytes().map(|bytes| Value::Bytes(bytes.to_vec())),
         _ => integer(of, item.integer()?),
     };
-    items.clone().next()?;
+    let len = items.clone().count() as u64;
     let holds_all = |&of: &ValueType| items.clone().all(|item| convert(of, item).is_some());
-    let of = [String, I32, I64, U64, F32, F64, Bool, Bytes].into_iter().find(holds_all)?;
-    Some(Array::of(of, items.filter_map(|item| convert(of, item))))
+    let of = [String, I32, I64, U64, F32, F64, Bool, Bytes].into_iter().find(holds_all);
+    let Some(of) = of.filter(|_| len > 0) else { return Ok(None) };
+    count.add_elements(len)?;
+    Ok(Some(Array::of(of, items.filter_map(|item| convert(of, item)))))
 }
 
-fn list<'a>(items: impl Iterator<Item = Item<'a>>, rounded: &mut bool) -> Value {
-    let values: Vec<_> = items.map(|item| to_value(item, rounded)).collect();
+fn list<'a>(items: impl Iterator<Item = Item<'a>>, count: &mut KeyCount) -> Result<Value> {
+    let values = items.map(|item| read_value(item, count)).collect::<Result<Vec<_>>>()?;
     if !values.is_empty() && values.iter().all(|value| value.as_array().is_some()) {
-        return Array::of(ValueType::Array, values).into();
+        return Ok(Array::of(ValueType::Array, values).into());
     }
-    Value::List(values)
+    Ok(Value::List(values))
 }
 
 #[cfg(test)]
@@ -100,6 +110,7 @@ mod tests {
         let leaf = prop_oneof![
             any::<i64>().prop_map(Value::I64),
             any::<u64>().prop_map(Value::U64),
+            (-(1_i128 << 64)..-(1 << 63)).prop_map(Value::I128),
             any::<i8>().prop_map(Value::I8),
             any::<u32>().prop_map(|bits| Value::F32(f32::from_bits(bits))),
             any::<u64>().prop_map(|bits| Value::F64(f64::from_bits(bits))),
@@ -124,7 +135,7 @@ mod tests {
         #[test]
         fn what_is_written_passes_the_checks_and_is_written_the_same_again(value in values()) {
             let written = from_value(&value);
-            let read = to_value(Item::parse(written.as_bytes()).unwrap(), &mut false);
+            let read = read_value(Item::parse(written.as_bytes()).unwrap(), &mut KeyCount::default()).unwrap();
             prop_assert_eq!(from_value(&read), written);
         }
     }
@@ -134,7 +145,11 @@ mod tests {
         let arrays = [Array::from_iter([1, -3]), Array::from_iter([0.1_f32, -1e3])];
         for value in [7_u32.into(), 1e-5_f32.into(), Array::from_iter(arrays).into()] {
             let written = from_value(&value);
-            assert_eq!(to_value(Item::parse(written.as_bytes()).unwrap(), &mut false), value);
+            assert_eq!(
+                read_value(Item::parse(written.as_bytes()).unwrap(), &mut KeyCount::default())
+                    .unwrap(),
+                value
+            );
         }
     }
 }
