@@ -2,9 +2,10 @@
 cmake_minimum_required(VERSION 3.18)
 project(reference C CXX)
 
-# Only ggml computes values. The rest is not optimised, which makes the build much shorter.
+# ggml's C computes the values, and gets the flags of a release. The rest is not optimised, which
+# makes the build much shorter.
 set(CMAKE_BUILD_TYPE None)
-set(CMAKE_C_FLAGS -O2)
+set(CMAKE_C_FLAGS "-O3 -DNDEBUG")
 set(CMAKE_CXX_FLAGS "-O0 -ffunction-sections -fdata-sections")
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
@@ -15,13 +16,14 @@ set(GGML_CPU OFF CACHE BOOL "")
 set(LLAMA_ALL_WARNINGS OFF CACHE BOOL "")
 add_subdirectory(${SOURCE} llama.cpp EXCLUDE_FROM_ALL)
 
-# Of the large `common` library, the tool needs three files. The linker drops their other functions.
+# Of the large `common` library, the tool needs four files. The linker drops their other functions.
 set(LLAMA_BUILD_NUMBER 0)
 set(LLAMA_BUILD_COMMIT f5e6915c2)
 configure_file(${SOURCE}/common/build-info.cpp.in build-info.cpp)
 add_executable(llama-quantize
     ${SOURCE}/tools/quantize/main.cpp ${SOURCE}/tools/quantize/quantize.cpp build-info.cpp
-    ${SOURCE}/common/common.cpp ${SOURCE}/common/imatrix-loader.cpp ${SOURCE}/common/log.cpp)
+    ${SOURCE}/common/common.cpp ${SOURCE}/common/imatrix-loader.cpp ${SOURCE}/common/log.cpp
+    ${SOURCE}/common/json.cpp)
 target_include_directories(llama-quantize PRIVATE ${SOURCE}/common ${SOURCE}/vendor)
 target_link_options(llama-quantize PRIVATE -Wl,--gc-sections)
 target_link_libraries(llama-quantize PRIVATE llama)
