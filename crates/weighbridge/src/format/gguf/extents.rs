@@ -3,7 +3,7 @@
 //! GGUF stores no lengths: they follow from type and shape. For a type that is unknown, or whose
 //! number is shared, the room up to the next tensor is the only evidence.
 
-use super::wire::{self, PRIVATE_NUMBER, SHARED_NUMBER};
+use super::wire::{self, FP8_NUMBER, SHARED_NUMBER};
 use crate::error::{Error, Result};
 use crate::io::Source;
 use crate::model::{Name, Part, Tensor, Type, element_count};
@@ -22,6 +22,7 @@ pub(super) fn locate(
     source: &Source,
     data_start: u64,
     alignment: u64,
+    has_fucina_keys: bool,
 ) -> Result<Vec<Part>> {
     let data_len = source.len().saturating_sub(data_start);
     let mut starts: Vec<_> = entries.iter().map(|entry| entry.offset).collect();
@@ -32,13 +33,17 @@ pub(super) fn locate(
     };
     let meaning = |number, types| meaning(number, types, entries, alignment, room);
     let shared_type = meaning(SHARED_NUMBER, &[Type::Q2_0, Type::Q2_0_128]);
-    let private_type = meaning(PRIVATE_NUMBER, &[Type::TQ2_0_FX4]);
+    let fp8_type = match meaning(FP8_NUMBER, &[Type::TQ2_0_FX4]) {
+        // Wide padding can make room for either.
+        Type::TQ2_0_FX4 if has_fucina_keys => Type::TQ2_0_FX4,
+        _ => meaning(FP8_NUMBER, &[Type::F8_E4M3, Type::TQ2_0_FX4]),
+    };
 
     let mut extents = Vec::with_capacity(entries.len());
     for entry in entries {
         let dtype = match entry.type_number {
             SHARED_NUMBER => shared_type,
-            PRIVATE_NUMBER => private_type,
+            FP8_NUMBER => fp8_type,
             number => wire::tensor_type(number),
         };
         let len = byte_len(entry, dtype, alignment, room(entry));

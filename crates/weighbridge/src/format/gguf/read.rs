@@ -31,7 +31,8 @@ pub(super) fn read(source: &Source) -> Result<Model> {
         (0..tensor_count).map(|_| read_entry(&mut fields)).collect::<Result<_>>()?;
 
     let data_start = fields.position().next_multiple_of(alignment);
-    let parts = extents::locate(&entries, source, data_start, alignment)?;
+    let has_fucina_keys = model.metadata.iter().any(|(key, _)| key.starts_with("fucina."));
+    let parts = extents::locate(&entries, source, data_start, alignment, has_fucina_keys)?;
     for (entry, part) in entries.into_iter().zip(parts) {
         let part = if fields.big_endian { from_big_endian(part) } else { part };
         model.push(Tensor::dense(entry.name, entry.shape, part))?;

@@ -21,8 +21,8 @@ const VALUE_TYPES: [ValueType; 13] = [
 
 /// ggml and Fucina gave this number to blocks of different sizes.
 pub(super) const SHARED_NUMBER: u32 = 42;
-/// Fucina's own, which ggml may yet give to another type.
-pub(super) const PRIVATE_NUMBER: u32 = 43;
+/// Fucina's folded planes had this number before ggml gave it to `f8_e4m3`.
+pub(super) const FP8_NUMBER: u32 = 43;
 
 #[rustfmt::skip]
 const TENSOR_TYPES: &[(u32, Type)] = &[
@@ -33,7 +33,8 @@ const TENSOR_TYPES: &[(u32, Type)] = &[
     (21, Type::IQ3_S), (22, Type::IQ2_S), (23, Type::IQ4_XS), (24, Type::I8), (25, Type::I16),
     (26, Type::I32), (27, Type::I64), (28, Type::F64), (29, Type::IQ1_M), (30, Type::BF16),
     (34, Type::TQ1_0), (35, Type::TQ2_0), (39, Type::MXFP4), (40, Type::NVFP4), (41, Type::Q1_0),
-    (SHARED_NUMBER, Type::Q2_0), (SHARED_NUMBER, Type::Q2_0_128), (PRIVATE_NUMBER, Type::TQ2_0_FX4),
+    (SHARED_NUMBER, Type::Q2_0), (SHARED_NUMBER, Type::Q2_0_128),
+    (FP8_NUMBER, Type::F8_E4M3), (FP8_NUMBER, Type::TQ2_0_FX4),
 ];
 
 pub(super) fn value_type(number: u32) -> Option<ValueType> {

@@ -52,9 +52,8 @@ pub const KINDS: &[Kind] = &[
     ("`u2`, `u4`", |m| m.plain(&[Type::U2, Type::U4])),
     ("`bool`: a byte", |m| m.plain(&[Type::BOOL])),
     ("`bit`: a bool in one bit", |m| m.plain(&[Type::BIT])),
-    ("`f8_e4m3`, `f8_e5m2`, `f4_e2m1`", |m| {
-        m.plain(&[Type::F8_E4M3, Type::F8_E5M2, Type::F4_E2M1])
-    }),
+    ("`f8_e4m3`", |m| m.plain(&[Type::F8_E4M3])),
+    ("`f8_e5m2`, `f4_e2m1`", |m| m.plain(&[Type::F8_E5M2, Type::F4_E2M1])),
     ("`f8_e4m3fnuz`, `f8_e5m2fnuz`", |m| m.plain(&[Type::F8_E4M3FNUZ, Type::F8_E5M2FNUZ])),
     ("`f8_e8m0`", |m| m.filled(Type::F8_E8M0, 130)),
     ("`f8_e8m0` with a byte 0x00 or 0xFF", |m| m.filled(Type::F8_E8M0, 0)),
