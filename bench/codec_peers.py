@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
-import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable
@@ -23,7 +22,7 @@ Bytes = NDArray[np.uint8]
 GGML_TYPES = {
     "f16": 1, "bf16": 30, "q1_0": 41, "q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8,
     "q2_k": 10, "q3_k": 11, "q4_k": 12, "q5_k": 13, "q6_k": 14, "iq4_nl": 20, "iq4_xs": 23,
-    "tq1_0": 34, "tq2_0": 35, "mxfp4": 39, "nvfp4": 40,
+    "tq1_0": 34, "tq2_0": 35, "mxfp4": 39, "nvfp4": 40, "q2_0": 42,
     "iq3_s": 21, "iq3_xxs": 18, "iq2_s": 22, "iq2_xs": 17, "iq2_xxs": 16, "iq1_m": 29, "iq1_s": 19,
 }  # fmt: skip
 DECODE_ONLY = {"q8_k": 15}
@@ -41,11 +40,8 @@ ENCODERS = [(name, False) for name in GGML_TYPES if name not in NEED_IMPORTANCE]
 
 @functools.cache
 def libggml() -> ctypes.CDLL:
-    """The libggml-base of the `llama-quantize` on PATH."""
-    program = shutil.which("llama-quantize")
-    if program is None:
-        raise FileNotFoundError("llama-quantize is not on PATH, so libggml-base cannot be found")
-    library = ctypes.CDLL(str(Path(program).resolve().parents[1] / "lib" / "libggml-base.so"))
+    """The current reference's libggml-base, which `.ci/install` builds."""
+    library = ctypes.CDLL(str(Path(os.environ["LLAMA_CPP_BUILD"]) / "libggml-base.so"))
     pointer, count = ctypes.c_void_p, ctypes.c_int64
     library.ggml_quantize_chunk.argtypes = [ctypes.c_int, *[pointer] * 2, *[count] * 3, pointer]
     library.ggml_row_size.argtypes = [ctypes.c_int, count]

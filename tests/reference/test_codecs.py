@@ -189,7 +189,7 @@ def test_wide_types_decode_like_numpy(name):
 
 @pytest.mark.parametrize(("name", "size"), [("q2_0", 64), ("q2_0_128", 128)])
 def test_q2_0_follows_its_formula(name, size):
-    """libggml's build 9222 does not have this type yet."""
+    """libggml lacks Fucina's longer blocks."""
     blocks = np.r_[real_rows()[::8], edge_rows(5, [-30, -7, 0, 1])].reshape(-1, size)
     scale = np.abs(blocks).max(axis=1, keepdims=True)
     position = blocks * np.divide(1, scale, out=np.zeros_like(scale), where=scale > 0)

@@ -161,7 +161,8 @@ def test_non_finite_weights_are_named(weigh, tmp_path):
     source, output = write_gguf(tmp_path / "in.gguf", {"w.weight": matrix}), tmp_path / "out.gguf"
     refused = export(weigh, source, output, "--dtype=q8_0", code=2).stderr
     assert b"'w.weight'" in refused and b"codec.non_finite" in refused and not output.exists()
-    assert b"1 NaN or infinite" in export(weigh, source, output, "--ptqtp").stderr
+    refused = export(weigh, source, output, "--ptqtp", code=2).stderr
+    assert b"'w.weight'" in refused and b"codec.non_finite" in refused and not output.exists()
 
 
 @pytest.mark.parametrize(

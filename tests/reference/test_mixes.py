@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import os
 import re
 import shutil
 import struct
@@ -14,7 +15,7 @@ import pytest
 from tiny_models import read_gguf
 
 PLAIN = """F32 F16 BF16 COPY Q8_0 Q6_K Q5_K_M Q5_K_S Q5_1 Q5_0 Q4_K_M Q4_K_S Q4_1 Q4_0 IQ4_NL IQ4_XS
-    MXFP4_MOE Q3_K_L Q3_K_M Q3_K_S IQ3_M IQ3_S Q2_K TQ2_0 TQ1_0 Q1_0""".split()
+    MXFP4_MOE Q3_K_L Q3_K_M Q3_K_S IQ3_M IQ3_S Q2_K TQ2_0 TQ1_0 Q1_0 Q2_0""".split()
 # libggml spends seconds on search tables for these in every process, so they run in this one.
 SLOW_TO_START = ["IQ3_XXS", "IQ2_M", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S"]
 NEED_IMATRIX = ["Q2_K_S", "IQ3_XS", *SLOW_TO_START]
@@ -93,7 +94,7 @@ def write_imatrices(folder, shapes):
     """The same kind of sums in both formats. In the newer, one expert has seen no token."""
     random = np.random.default_rng(1)
     writer = gguf.GGUFWriter(folder / "imatrix.gguf", "imatrix")
-    writer.add_array("imatrix.datasets", ["texts/first.txt", "second.txt"])
+    writer.add_array("imatrix.datasets", ["first.txt", "second.txt"])
     writer.add_uint32("imatrix.chunk_count", 7)
     writer.add_uint32("imatrix.chunk_size", 64)
     older = struct.pack("<i", len(shapes))
@@ -119,7 +120,8 @@ def models(tmp_path_factory):
 
 
 def llama_quantize(*arguments):
-    run = subprocess.run(["llama-quantize", *map(str, arguments), "1"], capture_output=True)
+    program = Path(os.environ["LLAMA_CPP_BUILD"]) / "llama-quantize"
+    run = subprocess.run([program, *map(str, arguments), "1"], capture_output=True)
     log = run.stderr.decode(errors="replace")
     assert run.returncode == 0, log[-2000:]
     return log
@@ -173,13 +175,14 @@ class Importances(ctypes.Structure):
 
 
 class Parameters(ctypes.Structure):
-    """`llama_model_quantize_params` of build 9222."""
+    """`llama_model_quantize_params` of the current reference."""
 
     _fields_ = [
         *[(name, ctypes.c_int32) for name in ["threads", "file_type", "output", "embedding"]],
         ("switches", ctypes.c_bool * 6),
         ("imatrix", ctypes.POINTER(Importances)),
         ("overrides", ctypes.c_void_p * 3),
+        ("buffer", ctypes.c_size_t),
     ]
 
 
@@ -191,8 +194,7 @@ def quantize_in_process(source, matrix, mix, output):
         means[name] = np.divide(sums, counts, out=np.ones_like(sums), where=counts > 0)
     entries = [Importances(name.encode(), m.ctypes.data, m.size) for name, m in means.items()]
 
-    prefix = Path(shutil.which("llama-quantize")).resolve().parents[1]
-    llama = ctypes.CDLL(str(prefix / "lib" / "libllama.so"))
+    llama = ctypes.CDLL(str(Path(os.environ["LLAMA_CPP_BUILD"]) / "libllama.so"))
     llama.llama_model_quantize_default_params.restype = Parameters
     parameters = llama.llama_model_quantize_default_params()
     parameters.threads, parameters.file_type = 1, gguf.LlamaFileType[f"MOSTLY_{mix}"]
@@ -258,13 +260,12 @@ def test_options_give_the_same_file(compare, models, model, line):
 
 
 def test_pruning_keeps_the_weights_of_the_layers_that_stay(weigh, models, tmp_path):
-    """Build 9222 names and types them so too, but fills them from the first layers."""
     source = models["dense"] / "model.gguf"
     whole, ours, theirs = (tmp_path / f"{name}.gguf" for name in ["whole", "ours", "theirs"])
     matrix = ["--imatrix", models["dense"] / "imatrix.gguf"]
     weigh("convert", source, ours, "--quant", "q4_k_m", "--prune-layers", "5,0,8", *matrix)
     llama_quantize("--prune-layers", "5,0,8", *matrix, source, theirs, "Q4_K_M")
-    assert [entry[:3] for entry in contents(ours)] == [entry[:3] for entry in contents(theirs)]
+    assert contents(ours) == contents(theirs)
 
     llama_quantize(*matrix, source, whole, "Q4_K_M")
     before, after = ({entry[0]: entry[-1] for entry in contents(path)} for path in [whole, ours])
@@ -370,3 +371,92 @@ def test_the_matrix_is_never_replaced_by_the_output(weigh, models):
         "convert", source, matrix, "--quant", "q4_0", "--imatrix", matrix, "--force", code=2
     )
     assert b"output.is_input" in run.stderr
+
+
+def write_named(path, arch, shapes, **keys):
+    """A model of 16 layers with just these matrices."""
+    writer = gguf.GGUFWriter(path, arch)
+    keys = {"block_count": 16, "context_length": 64, "embedding_length": 256} | keys
+    for key, value in keys.items():
+        writer.add_key_value(f"{arch}.{key}", value, gguf.GGUFValueType.UINT32)
+    writer.add_head_count(8)
+    writer.add_layer_norm_rms_eps(1e-5)
+    random = np.random.default_rng(0)
+    for name, shape in shapes.items():
+        writer.add_tensor(name, random.standard_normal(shape).astype(np.float32))
+    save(writer)
+    return path
+
+
+SPARED = """ffn_gate_tid2eid engram_gate conv2d_spatial conv_dw indexer.k_proj indexer.q_proj
+    a.rvq.codebook mm.a.code_embd""".split()
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "Q4_K_M",
+        "MXFP4_MOE",
+        "Q4_K_M --token-embedding-type q8_0 --tensor-type token_embd=q4_0",
+        "Q4_0 --pure --tensor-type attn_k_b=q8_0",
+        "Q8_0 --tensor-type attn_k_b=f8_e4m3",
+    ],
+)
+def test_newer_names_give_the_same_file(compare, tmp_path, line):
+    names = ["token_embd", "per_layer_token_embd", "output", "a.conv1d.0", "a.gen.wav.quant.0"]
+    names += [f"blk.{n}.{'attn_v' if n % 4 == 3 else 'attn_qkv_gate'}" for n in range(16)]
+    names += [f"blk.0.{name}" for name in [*SPARED, "a.conv1d.0", "ffn_up_chexps"]]
+    shapes = {f"{name}.weight": (2, 256) for name in names}
+    shapes |= {f"blk.1.{name}.weight": (3, 2, 256) for name in ["attn_k_b", "ffn_up_exps"]}
+    compare(write_named(tmp_path / "in.gguf", "llama", shapes), *line.split())
+
+
+def test_rules_for_one_architecture_are_those_in_the_source(weigh, tmp_path):
+    """llama-quantize loads these only with many keys of their own, so its rules are read."""
+    source = Path(os.environ["LLAMA_CPP_SOURCE"]) / "src"
+    names = dict(
+        re.findall(r'\{ (LLM_ARCH_\w+), +"(.+?)"', (source / "llama-arch.cpp").read_text())
+    )
+    text = (source / "llama-quant.cpp").read_text()
+    blocks = re.findall(r"if \((arch == [^{]*?)\) \{\n( +quantize &=.*?)\}", text, re.S)
+    expected = {
+        names[arch]: dict.fromkeys(re.findall(r'"(.+?)"', body), "f32")
+        for condition, body in blocks
+        for arch in re.findall(r"LLM_ARCH_\w+", condition)
+    }
+    expected["glm5-next"] |= dict.fromkeys(["attn_q_a", "attn_q_b", "nextn.eh_proj"], "q8_0")
+    expected["muse-spark"] = dict.fromkeys(["ffn_latent", "attn_gate.weight"], "q8_0")
+    assert len(expected) == 10
+    for arch, marks in expected.items():
+        types = {m if m.endswith("weight") else f"{m}x.weight": t for m, t in marks.items()}
+        for name, wanted in [(arch, types), ("other", dict.fromkeys(types, "q4_0"))]:
+            model = write_named(tmp_path / "in.gguf", name, dict.fromkeys(types, (2, 256)))
+            plan = weigh.json("convert", model, tmp_path / "o.gguf", "--quant", "q4_0", "--dry-run")
+            assert {row["name"]: row["type"] for row in plan["tensors"]} == wanted, arch
+
+
+@pytest.mark.parametrize("mix", ["q4_k_m", "q4_0", "iq4_xs"])
+def test_an_expert_with_zero_importances_has_them_alike(weigh, tmp_path, mix):
+    name = "blk.9.ffn_up_exps.weight"
+    source, results = write_named(tmp_path / "in.gguf", "llama", {name: (3, 2, 256)}), []
+    for unvisited in [0, 1]:
+        sums = np.full((3, 256), 7, np.float32)
+        sums[1] = unvisited
+        entry = struct.pack(f"<i{len(name)}sii", len(name), name.encode(), 1, sums.size)
+        dataset = struct.pack("<ii17s", 1, 17, b"/home/ann/own.txt")
+        (tmp_path / "m.dat").write_bytes(struct.pack("<i", 1) + entry + sums.tobytes() + dataset)
+        weigh("convert", source, output := tmp_path / f"{unvisited}.gguf", "--quant", mix,
+              "--imatrix", tmp_path / "m.dat")  # fmt: skip
+        results.append({entry[0]: entry[-1] for entry in contents(output)})
+    assert results[0] == results[1]
+    recorded = [results[0][f"quantize.imatrix.{key}"] for key in ["file", "dataset"]]
+    assert recorded == ["m.dat", "own.txt"]
+
+
+def test_a_bare_parameter_keeps_its_type(weigh, tmp_path):
+    writer = gguf.GGUFWriter(source := tmp_path / "in.gguf", "wan")
+    for name in ["q.weight", "modulation"]:
+        writer.add_tensor(name, np.ones((6, 256), np.float32))
+    save(writer)
+    report = weigh.json("convert", source, tmp_path / "out.gguf", "--quant", "q4_k_m")
+    assert [row["type"] for row in report["tensors"]] == ["q4_k", "f32"]

@@ -59,6 +59,7 @@ pub fn encode(dtype: Type, values: &[f32], out: &mut [u8]) -> Result<()> {
 /// importance matrix.
 ///
 /// `importance` has a finite number of at least zero for each column, and `values` is whole rows.
+/// If all are zero, as for an expert that no token reached, the columns count alike.
 /// A type with no choices to make, such as [`Type::Q8_0`], gives the same bytes as without it.
 pub fn encode_weighted(
     dtype: Type,
@@ -105,6 +106,10 @@ fn encode_on(
     })?;
     check_lengths(dtype, values.len(), out.len())?;
     check_importance(dtype, values.len(), importance)?;
+    // With no weight on any column, every block would fit as well as zeros.
+    let alike =
+        importance.filter(|row| row.iter().all(|&x| x == 0.0)).map(|row| vec![1.0; row.len()]);
+    let importance = alike.as_deref().or(importance);
     match encoder {
         Encoder::Cast(cast) => cast(path, values, out),
         Encoder::Blocks(encode) => encode(path, values, importance, out).map_err(|_| {

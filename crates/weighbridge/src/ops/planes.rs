@@ -53,10 +53,8 @@ impl PlaneSolver {
     pub(crate) fn new(method: Method, notes: &mut Notes) -> Arc<Self> {
         let (waiting, losses) = Default::default();
         let solver = Arc::new(Self { method, most_waiting: MOST_WAITING, waiting, losses });
-        for finding in [Self::error_note, Self::non_finite_note, Self::clipping_note] {
-            let solver = solver.clone();
-            notes.push_finding(move || finding(&solver.losses_by_weight()));
-        }
+        let finished = solver.clone();
+        notes.push_finding(move || Self::error_note(&finished.losses_by_weight()));
         solver
     }
 
@@ -96,18 +94,6 @@ impl PlaneSolver {
         let (all, worst) = (relative(&sum(losses.iter().map(|row| &row.1))), relative(worst));
         Some(format!("PTQTP's relative error is {all:.4}, and at most {worst:.4}, in '{name}'"))
     }
-
-    fn non_finite_note(losses: &[(Name, Loss)]) -> Option<String> {
-        let (name, _) = losses.iter().find(|(_, loss)| loss.non_finite > 0)?;
-        let count = sum(losses.iter().map(|row| &row.1)).non_finite;
-        Some(format!("{count} NaN or infinite weights became zero, the first in '{name}'"))
-    }
-
-    fn clipping_note(losses: &[(Name, Loss)]) -> Option<String> {
-        let (name, _) = losses.iter().find(|(_, loss)| loss.clipped_groups > 0)?;
-        let count = sum(losses.iter().map(|row| &row.1)).clipped_groups;
-        Some(format!("{count} groups were too large for an f16 scale, the first in '{name}'"))
-    }
 }
 
 fn sum<'a>(losses: impl Iterator<Item = &'a Loss>) -> Loss {
@@ -130,7 +116,9 @@ impl Plane {
         let mut scratch = Scratch::for_floats(out.len() / PLANE_BYTES * GROUP);
         let values = scratch.floats();
         self.values.read(piece * (PIECE_GROUPS * GROUP) as u64, values)?;
-        let scales = waiting.scales.get_or_insert_with(|| method.fit(self.path, values));
+        let fitted = waiting.scales.take().map_or_else(|| method.fit(self.path, values), Ok);
+        let blame = |error: crate::Error| error.in_tensor(&locked(&solver.losses)[self.weight].0);
+        let scales = waiting.scales.insert(fitted.map_err(blame)?);
         let loss = method.pack(self.path, values, scales, self.index, out);
         locked(&solver.losses)[self.weight].1.insert(piece, loss);
         waiting.planes_served += 1;

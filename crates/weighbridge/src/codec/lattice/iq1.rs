@@ -177,52 +177,38 @@ fn cut_whole<S: Simd>(sorted: &Sorted<S, 32>) -> Cuts<S> {
     cuts
 }
 
-/// A shift for each of two runs: the sums are taken value by value, in sorted order.
+/// A shift for each of two runs, which have running sums of their own.
+///
+/// Below a cut the level is one less. So a run's sum of `w * level * x` is that at the top level,
+/// less the running sum at each cut, and likewise for `w * level * level`.
 #[inline(always)]
 fn cut_halves<S: Simd>(sorted: &Sorted<S, 16>) -> Cuts<S> {
-    const DOWNS: [usize; 4] = [0b00, 0b10, 0b01, 0b11];
-
-    #[inline(always)]
-    fn add<S: Simd>(sums: &mut [Sums<S>; 4], terms: &[Sums<S>; 4]) {
-        for k in 0..4 {
-            sums[k].lx += terms[k].lx;
-            sums[k].ll += terms[k].ll;
+    // By run, and by how many sorted values are summed.
+    let (mut wx, mut w) = ([[Floats::zero(); 17]; 2], [[Floats::zero(); 17]; 2]);
+    for run in 0..2 {
+        for i in 0..16 {
+            let is_in_run = (sorted.sources[i] >> 3).eq(run as i32);
+            wx[run][i + 1] = is_in_run.select(wx[run][i] + sorted.w[i] * sorted.x[i], wx[run][i]);
+            w[run][i + 1] = is_in_run.select(w[run][i] + sorted.w[i], w[run][i]);
         }
     }
-
-    // By code, sorted value and pair of shifts.
-    let mut terms = [[[Sums::zero(); 4]; 16]; 3];
-    for i in 0..16 {
-        let in_first_run = (sorted.sources[i] >> 3).eq(0);
-        for (k, &downs) in DOWNS.iter().enumerate() {
-            let downs = Ints::splat(downs as i32);
-            let lowest = in_first_run.select(lowest_level(downs, 0), lowest_level(downs, 1));
-            for (code, terms) in terms.iter_mut().enumerate() {
-                let level = lowest + code as f32;
-                let weighted = sorted.w[i] * level;
-                terms[i][k] = Sums { lx: weighted * sorted.x[i], ll: weighted * level };
-            }
-        }
-    }
-
     let mut cuts = Cuts::new();
-    let mut below_low = [Sums::zero(); 4];
     for low in 0..17 {
-        let mut below_high = below_low;
         for high in low..17 {
-            let mut sums = below_high;
-            for terms in &terms[2][high..] {
-                add(&mut sums, terms);
+            let mut runs = [[Sums::zero(); 2]; 2];
+            for (run, by_shift) in runs.iter_mut().enumerate() {
+                let (wx, w) = (&wx[run], &w[run]);
+                for (sums, b) in by_shift.iter_mut().zip([IQ1_SHIFT, -IQ1_SHIFT]) {
+                    let (a, c) = (b - 1.0, b + 1.0);
+                    sums.lx = wx[16] * c - (wx[low] + wx[high]);
+                    sums.ll = w[16] * c * c + w[low] * (a * a - b * b) + w[high] * (b * b - c * c);
+                }
             }
-            for k in 0..4 {
-                cuts.consider(sums[k], low, high, DOWNS[k]);
+            for downs in [0b00, 0b10, 0b01, 0b11] {
+                let (first, second) = (runs[0][downs & 1], runs[1][downs >> 1]);
+                let sums = Sums { lx: first.lx + second.lx, ll: first.ll + second.ll };
+                cuts.consider(sums, low, high, downs);
             }
-            if high < 16 {
-                add(&mut below_high, &terms[1][high]);
-            }
-        }
-        if low < 16 {
-            add(&mut below_low, &terms[0][low]);
         }
     }
     cuts

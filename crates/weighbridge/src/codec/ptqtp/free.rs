@@ -5,7 +5,7 @@
 
 use super::ridge::Moments;
 use super::search::{Levels, trit};
-use super::{GROUP, MOST_PLANES, Scales, WideSums, finite_or_zero, lanes, load_batch};
+use super::{GROUP, MOST_PLANES, Scales, WideSums, lanes, load_batch};
 use crate::codec::simd::{Floats, Kernel, MAX_LANES, Simd};
 
 const MOST_ROUNDS: u32 = 50;
@@ -41,7 +41,7 @@ impl<const PLANES: usize> Kernel for Fit<'_, PLANES> {
                 {
                     *task = Some(Task { group, rounds: 1 });
                     for (to, &weight) in weights.chunks_exact_mut(S::LANES).zip(&groups[group]) {
-                        to[lane] = if weight.is_finite() { weight } else { 0.0 };
+                        to[lane] = weight;
                     }
                 }
                 for (plane, to) in lane_scales.iter_mut().enumerate() {
@@ -76,9 +76,8 @@ fn first_round<S: Simd, const PLANES: usize>(values: &[f32]) -> Vec<Scales> {
         load_batch(batch, &mut x);
         let (mut signs, mut magnitudes) = (Floats::zero(), WideSums::default());
         for &x in &x {
-            // Here alone an infinity counts, as in Fucina.
             signs += x.abs().gt(0.0).select(Floats::splat(1.0), Floats::zero());
-            magnitudes.add(finite_or_zero(x).abs());
+            magnitudes.add(x.abs());
         }
         for (signs, sum) in lanes(signs).into_iter().zip(magnitudes.0).take(batch.len() / GROUP) {
             let gram = [[signs.into(); MOST_PLANES]; MOST_PLANES];

@@ -18,12 +18,14 @@ pub(crate) use folded::{FOLDED_BYTES, FOLDED_ROWS, unfold_row};
 pub(crate) use pack::Loss;
 
 use super::simd::{self, Floats, MAX_LANES, Simd, SimdPath};
+use crate::error::{Error, Result};
 
 /// The weights that share scales.
 pub(crate) const GROUP: usize = 256;
 /// One plane of one group: a `tq2_0` block.
 pub(crate) const PLANE_BYTES: usize = 66;
 pub(crate) const MOST_PLANES: usize = 3;
+const LARGEST_HALF: f32 = 65504.0;
 
 /// A group's scales before they are rounded. Those of absent planes are zero.
 pub(crate) type Scales = [f32; MOST_PLANES];
@@ -37,14 +39,24 @@ pub(crate) struct Method {
 }
 
 impl Method {
-    /// The scales of each group of `values`.
-    pub(crate) fn fit(self, path: SimdPath, values: &[f32]) -> Vec<Scales> {
-        match (self.planes, self.is_tied) {
+    /// The scales of each group of `values`. Fucina makes zeros of NaN and infinity and clips a scale
+    /// that binary16 cannot hold. Both would hide a broken model, so they are errors here.
+    pub(crate) fn fit(self, path: SimdPath, values: &[f32]) -> Result<Vec<Scales>> {
+        if !values.iter().fold(true, |all, value| all & value.is_finite()) {
+            return Err(Error::refused("codec.non_finite", "PTQTP cannot hold NaN or infinity"));
+        }
+        let scales = match (self.planes, self.is_tied) {
             (planes, true) => simd::dispatch(path, tied::Fit { values, planes }),
             (1, _) => simd::dispatch(path, free::Fit::<1>(values)),
             (2, _) => simd::dispatch(path, free::Fit::<2>(values)),
             _ => simd::dispatch(path, free::Fit::<3>(values)),
+        };
+        // Far above any scale's reach, the search's sums overflow and can leave zeros.
+        let is_vast = values.iter().fold(false, |any, value| any | (value.abs() > 1e9));
+        if is_vast || scales.as_flattened().iter().any(|scale| scale.abs() > LARGEST_HALF) {
+            return Err(Error::refused("codec.overflow", "some values are too large for PTQTP"));
         }
+        Ok(scales)
     }
 
     /// Writes `plane` of each group to `out`, and says what all planes together lose.
@@ -76,12 +88,6 @@ fn load_batch<S: Simd>(values: &[f32], x: &mut [Floats<S>; GROUP]) {
     for (i, x) in x.as_chunks_mut().0.iter_mut().enumerate() {
         *x = Floats::load_columns(&values[4 * i..], GROUP);
     }
-}
-
-/// Fucina leaves NaN and infinity out of every sum and gives them zero trits, as it does to zero.
-#[inline(always)]
-fn finite_or_zero<S: Simd>(x: Floats<S>) -> Floats<S> {
-    x.zero_where(!x.is_finite())
 }
 
 /// The lanes, and zeros after them.

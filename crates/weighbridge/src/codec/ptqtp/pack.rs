@@ -1,11 +1,10 @@
 //! From scales to blocks. The trits are chosen once more, for the scales as they will be stored.
 
 use super::search::{Levels, trit};
-use super::{GROUP, PLANE_BYTES, Scales, WideSums, finite_or_zero, lanes, load_batch};
+use super::{GROUP, LARGEST_HALF, PLANE_BYTES, Scales, WideSums, load_batch};
 use crate::codec::packing::Packer;
 use crate::codec::simd::{Floats, Ints, Kernel, MAX_LANES, Simd};
 
-const LARGEST_HALF: f32 = 65504.0;
 const SCALE_AT: usize = 64;
 
 /// What the planes lose of some weights.
@@ -13,18 +12,12 @@ const SCALE_AT: usize = 64;
 pub(crate) struct Loss {
     pub(crate) squared_error: f64,
     pub(crate) squared_weights: f64,
-    /// Weights that became zero, and are in neither sum.
-    pub(crate) non_finite: u64,
-    /// Groups with a scale that was cut down to fit binary16.
-    pub(crate) clipped_groups: u64,
 }
 
 impl std::ops::AddAssign for Loss {
     fn add_assign(&mut self, other: Self) {
         self.squared_error += other.squared_error;
         self.squared_weights += other.squared_weights;
-        self.non_finite += other.non_finite;
-        self.clipped_groups += other.clipped_groups;
     }
 }
 
@@ -51,16 +44,14 @@ impl<const PLANES: usize> Kernel for Pack<'_, PLANES> {
             let stored = as_stored::<S, PLANES>(scales);
             let levels = Levels::new(&stored);
             let (mut errors, mut squares) = (WideSums::default(), WideSums::default());
-            let mut non_finite = Floats::zero();
-            for (code, &x) in codes.iter_mut().zip(&x) {
-                let (weight, mut decoded) = (finite_or_zero(x), Floats::zero());
+            for (code, &weight) in codes.iter_mut().zip(&x) {
+                let mut decoded = Floats::zero();
                 *code = levels.nearest(weight);
                 for (plane, &scale) in stored.iter().enumerate() {
                     decoded += scale * trit(*code, plane);
                 }
                 errors.add_square(weight - decoded);
                 squares.add_square(weight);
-                non_finite += Floats::splat(1.0).zero_where(x.is_finite());
             }
 
             let mut packer = Packer::new(&mut words);
@@ -68,14 +59,8 @@ impl<const PLANES: usize> Kernel for Pack<'_, PLANES> {
             packer.half(SCALE_AT, stored[self.plane]);
             packer.store::<PLANE_BYTES>(&mut blocks);
             out.copy_from_slice(&blocks[..out.len()]);
-            let non_finite = lanes(non_finite);
-            for (lane, scales) in scales.iter().enumerate() {
-                loss += Loss {
-                    squared_error: errors.0[lane],
-                    squared_weights: squares.0[lane],
-                    non_finite: non_finite[lane] as u64,
-                    clipped_groups: scales.iter().any(|scale| scale.abs() > LARGEST_HALF).into(),
-                };
+            for lane in 0..scales.len() {
+                loss += Loss { squared_error: errors.0[lane], squared_weights: squares.0[lane] };
             }
         }
         loss

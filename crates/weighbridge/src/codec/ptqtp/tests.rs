@@ -5,7 +5,7 @@ use crate::model::Type;
 const METHODS: [(usize, bool); 5] = [(1, false), (2, false), (3, false), (2, true), (3, true)];
 
 fn solve(method: Method, path: SimdPath, values: &[f32]) -> (Vec<Vec<u8>>, Loss) {
-    let scales = method.fit(path, values);
+    let scales = method.fit(path, values).unwrap();
     let mut planes = vec![vec![0xaa; scales.len() * PLANE_BYTES]; method.planes];
     let packed = planes.iter_mut().enumerate();
     let loss = packed.map(|(plane, out)| method.pack(path, values, &scales, plane, out)).last();
@@ -25,7 +25,7 @@ fn decode(planes: &[Vec<u8>]) -> Vec<f32> {
 #[test]
 fn bytes_depend_on_neither_the_path_nor_the_neighbours() {
     let mut values = awkward_rows();
-    (values[5000], values[23_000], values[23_001]) = (f32::NAN, f32::INFINITY, -f32::INFINITY);
+    values.iter_mut().for_each(|value| *value = value.clamp(-1e3, 1e3));
     for (planes, is_tied) in METHODS {
         let method = Method { planes, is_tied };
         let expected = solve(method, SimdPath::Scalar, &values);
@@ -35,8 +35,6 @@ fn bytes_depend_on_neither_the_path_nor_the_neighbours() {
             assert_eq!(part[0], expected.0[0][87 * PLANE_BYTES..92 * PLANE_BYTES]);
         }
         assert!(decode(&expected.0).iter().all(|value| value.is_finite()));
-        assert_eq!(expected.1.non_finite, 3);
-        assert!(expected.1.clipped_groups > 0);
     }
 }
 
@@ -49,15 +47,25 @@ fn each_plane_cuts_the_error_that_is_reported() {
         let squared_error: f64 = errors.map(|error| error * error).sum();
         assert!((loss.squared_error / squared_error - 1.0).abs() < 1e-9);
         assert!((loss.squared_error / loss.squared_weights).sqrt() < bound);
-        assert_eq!((loss.non_finite, loss.clipped_groups), (0, 0));
     }
 }
 
 #[test]
-fn ternary_weights_survive_and_non_finite_ones_become_zero() {
-    let expected = Vec::from_iter((0..GROUP).map(|i| (i % 3) as f32 * 0.5 - 0.5));
-    let mut values = expected.clone();
-    (values[1], values[4]) = (f32::NAN, f32::INFINITY);
+fn ternary_weights_survive_and_those_out_of_range_are_refused() {
+    let mut values = Vec::from_iter((0..GROUP).map(|i| (i % 3) as f32 * 0.5 - 0.5));
     let (planes, _) = solve(Method { planes: 1, is_tied: false }, SimdPath::Scalar, &values);
-    assert_eq!(decode(&planes), expected);
+    assert_eq!(decode(&planes), values);
+    let bad = [
+        (f32::NAN, "non_finite"),
+        (f32::INFINITY, "non_finite"),
+        (1e7, "overflow"),
+        (1e30, "overflow"),
+    ];
+    for (value, rule) in bad {
+        values[4] = value;
+        for (planes, is_tied) in METHODS {
+            let error = Method { planes, is_tied }.fit(SimdPath::Scalar, &values).unwrap_err();
+            assert_eq!(error.rule(), Some(format!("codec.{rule}").as_str()));
+        }
+    }
 }

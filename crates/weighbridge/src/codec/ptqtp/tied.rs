@@ -1,6 +1,6 @@
 //! The tied fit: scales in the ratio 3 make one uniform grid, and the best of 65 steps is taken.
 
-use super::{GROUP, Scales, WideSums, finite_or_zero, lanes, load_batch};
+use super::{GROUP, Scales, WideSums, lanes, load_batch};
 use crate::codec::blocks::magnitude;
 use crate::codec::simd::{Floats, Kernel, MAX_LANES, Simd};
 
@@ -24,7 +24,7 @@ impl Kernel for Fit<'_> {
             load_batch(batch, &mut x);
             // The grid is symmetric, so signs change no error.
             for x in &mut x {
-                *x = finite_or_zero(*x).abs();
+                *x = x.abs();
             }
             let largest = magnitude(&x);
             let mut best = [(f64::INFINITY, 0.0); MAX_LANES];

@@ -60,6 +60,8 @@ pub(super) struct Chooser<'a> {
     weighted: bool,
     /// The embedding serves as the head too.
     tied: bool,
+    /// Some name ends in `weight`, so the matrices with other names are not layers' weights.
+    names_weights: bool,
     value_tensors: u64,
     seen: HashMap<Role, u64>,
 }
@@ -71,10 +73,20 @@ impl<'a> Chooser<'a> {
         weighted: bool,
         names: impl Iterator<Item = &'n str>,
     ) -> Self {
+        let mut names_weights = false;
+        let names = names.inspect(|name| names_weights |= name.ends_with("weight"));
         let roles: Vec<_> = names.map(Role::of).collect();
         let tied = !roles.contains(&Role::Head);
         let value_tensors = roles.iter().filter(|&&role| role == Role::Value).count() as u64;
-        Self { options, architecture, weighted, tied, value_tensors, seen: HashMap::new() }
+        Self {
+            options,
+            architecture,
+            weighted,
+            tied,
+            names_weights,
+            value_tensors,
+            seen: HashMap::new(),
+        }
     }
 
     /// The type that `tensor` should get if its rows allow. `None` if it is to stay as it is.
@@ -85,6 +97,9 @@ impl<'a> Chooser<'a> {
         let role = Role::of(&tensor.name);
         let asked = match role {
             Role::Head => options.output_tensor_type,
+            Role::Embedding if tensor.name() == role::PER_LAYER_EMBEDDING => {
+                options.type_by_pattern(&tensor.name).or(options.token_embedding_type)
+            }
             Role::Embedding => options.token_embedding_type,
             _ => None,
         };
@@ -96,6 +111,7 @@ impl<'a> Chooser<'a> {
             Some(model) if role == Role::Head || (role == Role::Embedding && self.tied) => {
                 options.output_tensor_type.unwrap_or_else(|| self.head_type(model, tensor, base))
             }
+            Some(model) if role::needs_eight_bits(&model.name, &tensor.name) => Type::Q8_0,
             Some(model) => self.body_type(model, tensor, role, base),
             None => base,
         })
@@ -107,7 +123,11 @@ impl<'a> Chooser<'a> {
         let is_real =
             matches!(tensor.dtype.class(), Class::Float | Class::Quantized | Class::Unknown);
         let by_name = match self.architecture {
-            Some(_) => role::is_quantizable(name),
+            Some(model) => role::is_quantizable(&model.name, name),
+            // A runtime decodes only its layers' weights, and uses other parameters as they are.
+            None if self.names_weights && !name.ends_with("weight") => {
+                self.options.type_by_pattern(name).is_some()
+            }
             None => !name.contains("norm") && !name.ends_with("bias"),
         };
         is_matrix && is_real && by_name && !(self.options.leave_output_tensor && name == role::HEAD)
@@ -123,8 +143,7 @@ impl<'a> Chooser<'a> {
     fn body_type(&mut self, model: &Architecture, tensor: &Tensor, role: Role, base: Type) -> Type {
         let family = self.options.mix.recipe().family;
         if family == Family::ExpertsOnly {
-            let stacked = tensor.shape.iter().rev().nth(2).is_some_and(|&experts| experts > 1);
-            return if stacked { base } else { Type::Q8_0 };
+            return if role::is_stack_of_experts(&tensor.name) { base } else { Type::Q8_0 };
         }
         let seen = self.seen.entry(role).or_default();
         let mut place = Place { index: *seen, count: model.layers };

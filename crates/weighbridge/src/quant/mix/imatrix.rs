@@ -11,7 +11,7 @@ use crate::decode::Values;
 use crate::error::{Error, Result};
 use crate::format;
 use crate::io::{Reader, Source};
-use crate::model::{Format, Metadata, Model, Part, Tensor, Type, Value};
+use crate::model::{Format, Metadata, Model, Part, Tensor, Type, Value, publishable};
 
 /// llama.cpp cuts the paths that it records to this many bytes.
 const LONGEST_RECORDED_PATH: usize = 127;
@@ -165,6 +165,7 @@ impl Imatrix {
     /// Records in the output which matrix shaped it.
     pub(super) fn describe(&self, metadata: &mut Metadata) {
         let path = |bytes: &[u8]| {
+            let bytes = publishable(bytes);
             let cut = &bytes[..bytes.len().min(LONGEST_RECORDED_PATH)];
             Value::from(cut.utf8_chunks().map(|chunk| chunk.valid()).collect::<String>())
         };
@@ -195,7 +196,8 @@ fn check_numbers(values: &Values) -> Result<()> {
         if let Some(bad) = piece.iter().find(|value| !(0.0..=f32::MAX).contains(*value)) {
             let fault = format!("the importance matrix holds {bad}");
             return Err(Error::malformed("imatrix.number", fault)
-                .with_hint("measure it again, or leave this entry out with --exclude-weights"));
+                .with_hint("measure it again")
+                .with_option("to leave this entry out", "exclude_weights", "NAME"));
         }
     }
     Ok(())
@@ -215,5 +217,5 @@ fn text(reader: &mut Reader<'_>) -> Result<Vec<u8>> {
 
 fn not_a_matrix(reason: &str) -> Error {
     Error::malformed("imatrix.format", format!("this is no importance matrix: {reason}"))
-        .with_hint("--imatrix takes a file that llama-imatrix wrote")
+        .with_hint("give a file that llama-imatrix wrote")
 }

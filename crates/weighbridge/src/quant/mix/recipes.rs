@@ -1,6 +1,6 @@
 //! The mixes: for each, a base type and the exceptions to it.
 //!
-//! The names, numbers and choices of type are llama.cpp's, as of build 9222. Among a mix's rules
+//! The names, numbers and choices of type are llama.cpp's, as of commit f5e6915c2. Among a mix's rules
 //! the first that fits a tensor wins.
 
 use std::fmt;
