@@ -16,9 +16,43 @@ pub(crate) use values::{PIECE, Values, from_rows};
 
 use self::elements::Elements;
 use crate::error::Result;
-use crate::model::Tensor;
+use crate::model::{Fill, Inputs, Part, Stretch, Tensor};
 
 /// The elements of a tensor without quantization, as one row-major array of its own type.
 pub(crate) fn densified(tensor: &Tensor) -> Result<Tensor> {
-    Ok(tensor.with_data(Elements::of(tensor)?.into_part()?))
+    Ok(made_from(tensor.with_data(Elements::of(tensor)?.into_part()?), [tensor]))
+}
+
+/// `computed`, which now says that it reads `stored`, roughly in step. Reading ahead and checking
+/// digests go by that.
+pub(crate) fn made_from<'a>(
+    mut computed: Tensor,
+    stored: impl IntoIterator<Item = &'a Tensor>,
+) -> Tensor {
+    let stored = stored.into_iter().flat_map(|tensor| tensor.members.iter().chain([tensor]));
+    let stored = stored.flat_map(|tensor| tensor.parts().to_vec()).collect();
+    let part = computed.parts[0].clone();
+    let role = part.role.clone();
+    computed.parts[0] =
+        Part::computed(part.dtype, part.len, Traced { part, stored }).with_role(role);
+    computed
+}
+
+struct Traced {
+    part: Part,
+    stored: Vec<Part>,
+}
+
+impl Fill for Traced {
+    fn granule(&self) -> usize {
+        self.part.granule()
+    }
+
+    fn fill(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+        self.part.read_at(offset, out)
+    }
+
+    fn inputs(&self, stretch: Stretch, inputs: Inputs) {
+        self.stored.iter().for_each(|part| part.inputs(stretch.of(part), inputs));
+    }
 }

@@ -2,7 +2,7 @@
 //!
 //! The weight becomes bit planes, so that a ternary target keeps it exactly.
 
-use super::{Joined, Stored, misfit, missing};
+use super::{Joined, Settings, Stored, misfit, missing};
 use crate::decode::Values;
 use crate::decode::trits::{OFFSET_CODES, Trits, decode_in_place};
 use crate::error::{Error, Result};
@@ -11,15 +11,22 @@ use crate::model::{Layout, Tensor, Type};
 
 const SCHEME: &str = "BitNet";
 
-pub(super) fn join(stored: &Stored<'_>, weight: &Tensor) -> Result<Option<Joined>> {
-    let is_bitnet = stored.settings.is("bitnet");
+/// A `.trit` file, and whatever is made from one, has its checkpoint's config, whose settings no
+/// longer apply.
+pub(super) fn is_decoded(settings: &Settings, weight: &Tensor) -> bool {
     let has_own_scales = weight.quantization.is_some() || weight.dtype.is_quantized();
-    if weight.layout == Layout::BitPlanes || (is_bitnet && has_own_scales) {
-        // A `.trit` file, and whatever is made from one, has its checkpoint's config, whose
-        // settings no longer apply.
-        return Ok(Some(Joined { weight: weight.clone(), companions: Vec::new() }));
+    weight.layout == Layout::BitPlanes || (settings.is("bitnet") && has_own_scales)
+}
+
+pub(super) fn join(stored: &Stored<'_>, weight: &Tensor) -> Result<Option<Joined>> {
+    if is_decoded(stored.settings, weight) {
+        return Ok(Some(Joined {
+            weight: weight.clone(),
+            companions: Vec::new(),
+            code_bits: None,
+        }));
     }
-    if !is_bitnet || !weight.name.ends_with(".weight") {
+    if !stored.settings.is("bitnet") || !weight.name.ends_with(".weight") {
         return Ok(None);
     }
     let (scale_name, is_packed) = (format!("{}_scale", weight.name), weight.dtype == Type::U8);
@@ -37,20 +44,19 @@ pub(super) fn join(stored: &Stored<'_>, weight: &Tensor) -> Result<Option<Joined
     let factor = planes::check_scale(factor(stored, Values::of(scale)?.to_vec()?[0])?)?;
     let (data, factor) = (trits.into_planes()?, planes::scale_part(factor));
     let weight = planes::tensor(weight.name.clone(), shape.to_vec(), data, factor);
-    Ok(Some(Joined { weight, companions: vec![scale.name.clone()] }))
+    Ok(Some(Joined { weight, companions: vec![scale.name.clone()], code_bits: None }))
 }
 
 /// What a trit is multiplied by. One class of layer divides by the stored scale.
 fn factor(stored: &Stored<'_>, scale: f32) -> Result<f32> {
-    let setting = |key, default| stored.settings.get(&[key]).as_str().unwrap_or(default);
-    match (setting("linear_class", "bitlinear"), setting("quantization_mode", "offline")) {
-        ("bitlinear", _) => Ok(1.0 / scale),
-        ("autobitlinear", "offline") => Ok(scale),
-        (class, mode) => {
-            let message = format!("a weight_scale has no known meaning for {mode} {class} layers");
-            Err(Error::unsupported("decoded.scheme", message))
-        }
+    if !stored.settings.says("linear_class", "autobitlinear") {
+        return Ok(1.0 / scale);
     }
+    if stored.settings.says("quantization_mode", "online") {
+        let message = "a weight_scale has no known meaning for online autobitlinear layers";
+        return Err(Error::unsupported("decoded.scheme", message));
+    }
+    Ok(scale)
 }
 
 /// Field `i` of the stored bytes is the `i`th quarter of the matrix.

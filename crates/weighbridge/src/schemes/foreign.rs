@@ -1,23 +1,10 @@
 //! Recognising the schemes that are not decoded, so that their words never pass for values.
 
-use super::Stored;
-use super::settings::Settings;
-use crate::error::{Error, Result};
-use crate::model::{Tensor, Type};
+use std::collections::{HashMap, HashSet};
 
-/// Values of `quant_method` under which a checkpoint may hold weights that are decoded. The tensors
-/// then have the last word.
-const METHODS: [&str; 9] = [
-    "fp8",
-    "fbgemm_fp8",
-    "mxfp8",
-    "compressed-tensors",
-    "modelopt",
-    "mxfp4",
-    "gptq",
-    "awq",
-    "bitnet",
-];
+use super::{Stored, is_ggml, is_narrow, is_runtime_scale};
+use crate::error::{Error, Result};
+use crate::model::{Model, Name, Tensor, Type};
 
 /// The end of a tensor's name, and the scheme that gives it away.
 const MARKS: &[(&str, &str)] = &[
@@ -32,6 +19,7 @@ const MARKS: &[(&str, &str)] = &[
     (".weight_g_idx", "compressed-tensors with reordered groups"),
     (".pre_quant_scale", "SmoothQuant"),
     (".q_weight", "EXL2"),
+    (".wscales", "Nunchaku's SVDQuant"),
     (".trellis", "EXL3"),
     (".W_q", "HQQ"),
     (".weight._data", "quanto"),
@@ -42,14 +30,15 @@ const MARKS: &[(&str, &str)] = &[
 ];
 
 /// For a tensor of integers: the end of its name, that of a sibling's, and the scheme.
-const PAIRS: [(&str, &str, &str); 6] = [
+const PAIRS: [(&str, &str, &str); 4] = [
     (".weight", ".scales", "MLX"),
+    (".weight", ".weight.scale", "MLX"),
     (".codes", ".codebooks", "AQLM"),
     (".B", ".s", "Marlin"),
-    (".weight", ".weight_scale", "scaled integer"),
-    (".weight", ".weight_scale_inv", "scaled integer"),
-    (".weight", ".scale", "scaled integer"),
 ];
+
+/// A name with one of these in it tells how to read the codes beside it.
+const PARAMETERS: [&str; 6] = ["scale", "zero", "absmax", "quant", "offset", "codebook"];
 
 pub(super) fn refusal(scheme: &str) -> Error {
     Error::unsupported("decoded.scheme", format!("{scheme} weights cannot be decoded")).with_hint(
@@ -57,55 +46,78 @@ pub(super) fn refusal(scheme: &str) -> Error {
     )
 }
 
-pub(super) fn check_method(settings: &Settings) -> Result<()> {
-    let has = |key| !settings.get(&[key]).as_object().is_none_or(|fields| fields.is_empty());
-    match &settings.method {
-        Some(method) if !METHODS.iter().any(|known| settings.is(known)) => Err(refusal(method)),
-        // Such weights are right only together with a rotation of the activations.
-        Some(method) if has("transform_config") => Err(refusal(&format!("rotated {method}"))),
-        _ => Ok(()),
-    }
+/// Refuses a model in which a tensor's name gives a scheme away.
+pub(super) fn check_marks(model: &Model) -> Result<()> {
+    let scheme_of = |tensor: &Tensor| {
+        let name = tensor.name();
+        let is_paired = |(end, sibling, _): &&(&str, &str, &str)| {
+            let stem = name.strip_suffix(end).filter(|_| tensor.dtype.is_integer());
+            stem.is_some_and(|stem| model.get(&format!("{stem}{sibling}")).is_some())
+        };
+        let marked = MARKS.iter().find(|(end, _)| name.ends_with(end)).map(|row| row.1);
+        let scheme = marked.or_else(|| PAIRS.iter().find(is_paired).map(|row| row.2))?;
+        Some(refusal(scheme).in_tensor(name))
+    };
+    model.tensors().iter().find_map(scheme_of).map_or(Ok(()), Err)
 }
 
 /// Refuses if any tensor that no joiner took is part of a quantized weight.
 pub(super) fn check_leftovers(
     stored: &Stored<'_>,
     left: &[&Tensor],
-    any_joined: bool,
+    joined: &HashMap<Name, Tensor>,
 ) -> Result<()> {
-    let named =
-        |tensor: &&Tensor| Some(refusal(scheme_of(stored, tensor)?).in_tensor(&tensor.name));
-    let expects_scales = any_joined || stored.settings.method.is_some();
+    let Stored { model, settings, .. } = stored;
+    let is_quantized =
+        !joined.is_empty() || settings.method.is_some() || model.get("scaled_fp8").is_some();
+    let modules = joined.values().filter(|weight| weight.dtype == Type::F32);
+    let modules: HashSet<_> = modules.filter_map(|w| w.name.strip_suffix(".weight")).collect();
+    let stray = |tensor: &&Tensor| {
+        let name = tensor.name();
+        let (module, leaf) = name.rsplit_once('.').unwrap_or(("", name));
+        let is_in_joined = module.strip_suffix(".weight").is_some_and(|m| modules.contains(m))
+            || (modules.contains(module) && !leaf.ends_with("bias") && !is_runtime_scale(name));
+        let fault = if is_in_joined {
+            refusal("with this unknown tensor beside them, quantized")
+        } else {
+            refusal(match codes_described_by(model, name, joined)?.dtype {
+                Type::U8 if leaf == "weight_scale" => "packed BitNet or FP4",
+                dtype if dtype.is_integer() => "scaled integer",
+                _ => "with this unknown tensor beside them, FP8 or FP4",
+            })
+        };
+        Some(fault.in_tensor(name))
+    };
     let incomplete = |tensor: &&Tensor| {
         let name = tensor.name();
-        let fault = if expects_scales && super::fp8::is_weight(tensor) {
+        let fault = if is_quantized && super::fp8::is_weight(tensor) && !is_ggml(model) {
             super::missing("FP8", &format!("{name}_scale_inv' or '{name}_scale"))
         } else if let Some(weight) = name.strip_suffix("weight_scale_inv") {
             let fault = format!("it scales '{weight}weight', which is missing or not FP8");
             Error::malformed("decoded.missing", fault)
-        } else if any_joined && name.ends_with(".weight") && tensor.dtype.is_integer() {
-            refusal(stored.settings.method.as_deref().unwrap_or("packed"))
+        } else if is_quantized && name.ends_with(".weight") && is_narrow(tensor) && !is_ggml(model)
+        {
+            refusal(settings.method.as_deref().unwrap_or("packed"))
         } else {
             super::missing("GPTQ or AWQ", &format!("{}.qweight", name.strip_suffix(".qzeros")?))
         };
         Some(fault.in_tensor(name))
     };
-    left.iter().find_map(named).or_else(|| left.iter().find_map(incomplete)).map_or(Ok(()), Err)
+    let strays = left.iter().filter(|_| !is_ggml(model)).find_map(stray);
+    strays.or_else(|| left.iter().find_map(incomplete)).map_or(Ok(()), Err)
 }
 
-fn scheme_of(stored: &Stored<'_>, tensor: &Tensor) -> Option<&'static str> {
-    let name = tensor.name();
-    if let Some((_, scheme)) = MARKS.iter().find(|(end, _)| name.ends_with(end)) {
-        return Some(scheme);
-    }
-    let has = |end: &str, sibling: &str| {
-        let stem = name.strip_suffix(end);
-        stem.is_some_and(|stem| stored.model.get(&format!("{stem}{sibling}")).is_some())
-    };
-    let is_packed = tensor.dtype.is_integer() || tensor.dtype == Type::F4_E2M1;
-    match PAIRS.iter().find(|(end, sibling, _)| is_packed && has(end, sibling))? {
-        _ if has(".weight", ".weight_scale_2") => Some("NVFP4"),
-        (_, ".weight_scale", _) if tensor.dtype == Type::U8 => Some("packed BitNet or FP4"),
-        (_, _, scheme) => Some(scheme),
-    }
+/// The undecoded codes that a tensor called `name` is a scale, a zero or the like for: the weight of
+/// its module, or the tensor whose name it extends.
+fn codes_described_by<'a>(
+    model: &'a Model,
+    name: &str,
+    joined: &HashMap<Name, Tensor>,
+) -> Option<&'a Tensor> {
+    let leaf = name.rfind('.').map_or(0, |dot| dot + 1);
+    let word = leaf + PARAMETERS.iter().filter_map(|word| name[leaf..].find(word)).min()?;
+    let owners =
+        [format!("{}weight", &name[..leaf]), name[..word].trim_end_matches(['.', '_']).into()];
+    let mut owners = owners.iter().filter_map(|owner| model.get(owner));
+    owners.find(|owner| is_narrow(owner) && !joined.contains_key(&owner.name))
 }

@@ -5,24 +5,37 @@
 //! the inputs and its zeros along the outputs. AWQ packs both along the outputs, even ones first.
 
 use super::settings::Settings;
-use super::{Joined, Stored, foreign, misfit, missing};
+use super::{Joined, NEEDS_CONFIG, Stored, misfit, missing};
 use crate::decode::{Values, from_rows};
 use crate::error::{Error, Result};
 use crate::io::Scratch;
-use crate::model::{Model, Part, Tensor, Type};
+use crate::model::{Fill, Part, Tensor, Type};
 use crate::ops::transpose;
 
 /// A row's scales and zeros are held at once.
 const MOST_GROUPS: u64 = 1 << 18;
 /// Where in an AWQ word each of its eight outputs lies.
 const AWQ_NIBBLES: [u64; 8] = [0, 4, 1, 5, 2, 6, 3, 7];
+/// Models whose layers of these names are transformers' `Conv1D`, which has the outputs last.
+const CONV1D_MODELS: [&str; 7] =
+    ["gpt2", "openai-gpt", "imagegpt", "decision_transformer", "jais", "btlm", "crystalcoder"];
+const CONV1D_LAYERS: [&str; 5] = ["c_attn", "q_attn", "c_proj", "c_fc", "c_fc2"];
+
+/// How GPTQ's zeros are stored.
+#[derive(Clone, Copy, PartialEq)]
+enum Zeros {
+    /// The format `gptq_v2`.
+    Plain,
+    /// The format `gptq`: each less one, wrapped to its width.
+    LessOne,
+    /// That format from GPTQModel, which subtracts from whole words, so that a zero of 0 borrows
+    /// from the next.
+    Borrowing,
+}
 
 #[derive(Clone, Copy, PartialEq)]
 enum Scheme {
-    /// The first GPTQ format stores each zero less one, wrapped to its width.
-    Gptq {
-        zero_offset: u8,
-    },
+    Gptq(Zeros),
     Awq,
 }
 
@@ -51,7 +64,6 @@ pub(super) fn join(stored: &Stored<'_>, codes: &Tensor) -> Result<Option<Joined>
         let name = format!("{stem}{end}");
         stored.model.get(&name).ok_or_else(|| missing(label, &name))
     };
-    check_layout(stored.settings)?;
     let (zeros, scales, listed) = (find("qzeros")?, find("scales")?, find("g_idx").ok());
     let companions: Vec<_> = [zeros, scales].into_iter().chain(listed).collect();
     let misfit = || misfit(label, &[&[codes], companions.as_slice()].concat());
@@ -72,9 +84,9 @@ pub(super) fn join(stored: &Stored<'_>, codes: &Tensor) -> Result<Option<Joined>
         && (1..=MOST_GROUPS).contains(&group_count);
     let bits = bits.filter(|_| well_formed).ok_or_else(misfit)?;
     let (scheme, inputs) = if code_columns == outputs && !stored.settings.is("awq") {
-        let zero_offset = u8::from(gptq_format(stored.settings) != "gptq_v2");
+        let form = form_of_zeros(stored.settings, zeros.data()?, bits)?;
         let inputs = code_rows.saturating_mul(32) / bits;
-        holds(code_rows, inputs, bits).then_some((Scheme::Gptq { zero_offset }, inputs))
+        holds(code_rows, inputs, bits).then_some((Scheme::Gptq(form), inputs))
     } else {
         (bits == 4 && code_columns == zero_words && !stored.settings.is("gptq"))
             .then_some((Scheme::Awq, code_rows))
@@ -84,7 +96,7 @@ pub(super) fn join(stored: &Stored<'_>, codes: &Tensor) -> Result<Option<Joined>
     let groups = match listed {
         Some(listed) if listed.shape == [inputs] => Groups::Listed(listed.data()?.clone()),
         Some(_) => return Err(misfit()),
-        None if stored.settings.get(&["desc_act"]) == true && group_count > 1 => {
+        None if stored.settings.all("desc_act").any(|flag| flag == true) && group_count > 1 => {
             return Err(missing("GPTQ", &format!("{stem}g_idx")));
         }
         None => {
@@ -98,56 +110,94 @@ pub(super) fn join(stored: &Stored<'_>, codes: &Tensor) -> Result<Option<Joined>
         group_count,
         groups,
         codes: match scheme {
-            Scheme::Gptq { .. } => transpose(codes)?.data()?.clone(),
+            Scheme::Gptq(_) => transpose(codes)?.data()?.clone(),
             Scheme::Awq => transposed_bytes(codes)?,
         },
-        zeros: transposed_bytes(zeros)?,
+        zeros: match scheme {
+            Scheme::Gptq(Zeros::Borrowing) => {
+                let (words, ones) = (zeros.data()?.clone(), u32::MAX / ((1 << bits) - 1));
+                let sums = Part::computed(words.dtype, words.len, Added { words, ones });
+                transposed_bytes(&zeros.with_data(sums))?
+            }
+            _ => transposed_bytes(zeros)?,
+        },
         scales: Values::of(&transpose(scales)?)?,
     };
     let decode = move |output, input, out: &mut [f32]| weight.decode(output, input, out);
+    let weight = from_rows(&format!("{stem}weight"), vec![outputs, inputs], decode)?;
     Ok(Some(Joined {
-        weight: from_rows(&format!("{stem}weight"), vec![outputs, inputs], decode)?,
+        weight: if is_conv1d(stored.settings, stem)? { transpose(&weight)? } else { weight },
         companions: companions.iter().map(|tensor| tensor.name.clone()).collect(),
+        code_bits: Some(bits as u32),
     }))
 }
 
-/// Shapes do not tell GPTQ's two formats apart.
-pub(super) fn note_assumptions(model: &mut Model, settings: &Settings) {
-    let is_gptq = |codes: &Tensor| {
-        let scales = model.get(&format!("{}scales", codes.name.strip_suffix("qweight")?))?;
-        Some(scales.row_len() == codes.row_len())
-    };
-    if settings.method.is_none() && model.tensors().iter().find_map(is_gptq) == Some(true) {
-        model
-            .notes
-            .push("without config.json, GPTQ zeros are read in the usual format, not gptq_v2");
+fn undecided(question: &str) -> Error {
+    Error::refused("decoded.settings", format!("nothing shows {question}"))
+}
+
+fn is_conv1d(settings: &Settings, stem: &str) -> Result<bool> {
+    let is_named_so = stem.rsplit('.').nth(1).is_some_and(|layer| CONV1D_LAYERS.contains(&layer));
+    match &settings.model_type {
+        Some(model) => Ok(is_named_so && CONV1D_MODELS.contains(&model.as_str())),
+        None if is_named_so => {
+            Err(undecided("whether this layer is a Conv1D").with_hint(NEEDS_CONFIG))
+        }
+        None => Ok(false),
     }
 }
 
-fn gptq_format(settings: &Settings) -> String {
-    settings.get(&["checkpoint_format", "format"]).as_str().unwrap_or("gptq").to_lowercase()
+/// Shapes do not tell GPTQ's formats apart. Without settings, only a symmetric weight does: its
+/// zeros are all the middle code.
+fn form_of_zeros(settings: &Settings, zeros: &Part, bits: u64) -> Result<Zeros> {
+    let start_with_all = |zero: u64| -> Result<bool> {
+        let mut bytes = vec![0; zeros.len.min(3 << 10) as usize];
+        zeros.read_at(0, &mut bytes)?;
+        let agrees = |bit: u64| {
+            u64::from(bytes[bit as usize / 8] >> (bit % 8) & 1) == zero >> (bit % bits) & 1
+        };
+        Ok((0..8 * bytes.len() as u64).all(agrees))
+    };
+    let middle = 1 << (bits - 1);
+    let says = |format| settings.says("checkpoint_format format", format);
+    let is_gptqmodel =
+        settings.all("meta").any(|meta| meta["quantizer"].to_string().contains("gptqmodel"));
+    match (says("gptq"), says("gptq_v2")) {
+        (true, true) => Err(undecided("which of the two formats that the settings name is right")),
+        (_, true) => Ok(Zeros::Plain),
+        _ if is_gptqmodel && bits != 3 => Ok(Zeros::Borrowing),
+        _ if !is_gptqmodel && settings.method.is_some() => Ok(Zeros::LessOne),
+        _ if start_with_all(middle - 1)? => Ok(Zeros::LessOne),
+        _ if is_gptqmodel => Err(undecided("how this version of GPTQModel offsets 3-bit zeros")),
+        _ if start_with_all(middle)? => Ok(Zeros::Plain),
+        _ => Err(undecided("whether its format is gptq or gptq_v2").with_hint(NEEDS_CONFIG)),
+    }
 }
 
-/// Refuses the layouts that kernels have made of the same tensors.
-fn check_layout(settings: &Settings) -> Result<()> {
-    let text = |keys| settings.get(keys).as_str().map(str::to_lowercase);
-    let layout = if settings.is("awq") {
-        let backend = text(&["backend"]).filter(|backend| backend == "llm-awq");
-        let version = text(&["version", "format"]).filter(|version| version != "gemm");
-        backend.or(version).map(|layout| format!("AWQ {layout}"))
-    } else if settings.get(&["is_marlin_format"]) == true {
-        Some("GPTQ marlin".to_owned())
-    } else {
-        let format = Some(gptq_format(settings)).filter(|name| name != "gptq" && name != "gptq_v2");
-        format.map(|format| format!("GPTQ {format}"))
-    };
-    layout.map_or(Ok(()), |layout| Err(foreign::refusal(&layout)))
+/// Each of `words` plus `ones`.
+struct Added {
+    words: Part,
+    ones: u32,
+}
+
+impl Fill for Added {
+    fn granule(&self) -> usize {
+        4
+    }
+
+    fn fill(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+        self.words.read_at(offset, out)?;
+        for word in out.as_chunks_mut().0 {
+            *word = u32::from_le_bytes(*word).wrapping_add(self.ones).to_le_bytes();
+        }
+        Ok(())
+    }
 }
 
 fn group_size(settings: &Settings, inputs: u64, groups: u64) -> Option<u64> {
-    let stated = settings.get(&["group_size", "q_group_size"]).as_u64();
+    let stated = settings.all("group_size q_group_size").filter_map(|size| size.as_u64());
     let even = inputs.is_multiple_of(groups).then_some(inputs / groups);
-    stated.into_iter().chain(even).find(|&size| size > 0 && inputs.div_ceil(size) == groups)
+    stated.chain(even).find(|&size| size > 0 && inputs.div_ceil(size) == groups)
 }
 
 /// The transpose of a matrix of words, taken byte by byte.
@@ -169,8 +219,8 @@ impl Weight {
             Scheme::Awq => {
                 self.unpack_across(&self.codes, self.inputs, output, first_input, codes)?
             }
-            Scheme::Gptq { zero_offset } => {
-                let mask = self.mask();
+            Scheme::Gptq(form) => {
+                let (mask, zero_offset) = (self.mask(), u8::from(form == Zeros::LessOne));
                 zeros.iter_mut().for_each(|zero| *zero = zero.wrapping_add(zero_offset) & mask);
                 self.unpack_along(output, first_input, codes)?;
             }
@@ -222,7 +272,7 @@ impl Weight {
         out: &mut [u8],
     ) -> Result<()> {
         let bit = match self.scheme {
-            Scheme::Gptq { .. } => output * self.bits,
+            Scheme::Gptq(_) => output * self.bits,
             Scheme::Awq => output / 8 * 32 + AWQ_NIBBLES[(output % 8) as usize] * 4,
         };
         let (start, shift, mask) = (bit / 8 * row_len + first, bit % 8, self.mask());

@@ -7,9 +7,11 @@
 mod bitnet;
 mod foreign;
 mod fp8;
+mod ggml;
 mod grouped;
 mod mxfp4;
 mod ptqtp;
+mod rotation;
 mod settings;
 #[cfg(test)]
 mod tests;
@@ -17,8 +19,11 @@ mod tests;
 use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 
+pub(crate) use ggml::{decoded_where, with_original_shapes};
+pub(crate) use rotation::is_rotated;
 use settings::Settings;
 
+use crate::decode::made_from;
 use crate::error::{Error, Result};
 use crate::model::{Model, Name, Tensor};
 
@@ -29,9 +34,10 @@ const JOINERS: &[Joiner] = &[bitnet::join, fp8::join, mxfp4::join, grouped::join
 
 /// Scales for activations and the key-value cache. They say nothing about weights, and mean nothing
 /// once the weights are floats.
-const RUNTIME_SCALES: [&str; 10] = [
+const RUNTIME_SCALES: [&str; 11] = [
     "input_scale",
     "input_scale_ub",
+    "input_zero_point",
     "activation_scale",
     "scale_input",
     "qscale_act",
@@ -41,6 +47,8 @@ const RUNTIME_SCALES: [&str; 10] = [
     "kv_scale",
     "scaled_fp8",
 ];
+
+const NEEDS_CONFIG: &str = "put the checkpoint's config.json beside its weights";
 
 /// What a [`Joiner`] may look at.
 struct Stored<'a> {
@@ -55,12 +63,15 @@ struct Joined {
     weight: Tensor,
     /// The other stored tensors that went into it.
     companions: Vec<Name>,
+    /// The width of the codes that a weight of floats was decoded from.
+    code_bits: Option<u32>,
 }
 
 impl Model {
     /// The decoded view: each weight that is stored as several tensors, such as FP8 numbers and
     /// their scales or GPTQ's packed words, becomes one `f32` tensor that is computed as it is read.
-    /// Packed BitNet becomes a ternary tensor.
+    /// Packed BitNet becomes a ternary tensor. A GGUF's `NAME.scale` tensors, and the keys that state
+    /// a rotation or an original shape, are applied.
     ///
     /// A scheme that cannot be decoded is an error that names it. A model with no such weights comes
     /// back unchanged.
@@ -72,10 +83,21 @@ impl Model {
 /// `model` with each quantized weight as one lazy `f32` or ternary tensor, without the settings that
 /// described them. A model that has none comes back as it is.
 pub(crate) fn decoded(model: Model) -> Result<Model> {
+    let stored_count = model.tensors().len();
+    let mut model = decoded_where(model, |_| true)?;
+    if model.tensors().len() < stored_count {
+        drop_runtime_scales(&mut model)?;
+    }
+    joined(model)
+}
+
+/// Like [`decoded`], for a GGUF that is to stay one: the scales and keys that llama.cpp applies by
+/// itself are left as they are.
+pub(crate) fn joined(model: Model) -> Result<Model> {
     join_all(model, false)
 }
 
-/// Like [`decoded`], but MXFP4 weights are repacked into ggml's type, without a change of value.
+/// Like [`joined`], but MXFP4 weights are repacked into ggml's type, without a change of value.
 /// They keep their stored axes, with the inputs last.
 pub(crate) fn decoded_for_ggml(model: Model) -> Result<Model> {
     join_all(model, true)
@@ -89,16 +111,27 @@ fn join_all(mut model: Model, as_ggml_blocks: bool) -> Result<Model> {
         _ => Ok(tensor),
     }))?;
     let settings = Settings::of(&model)?;
-    foreign::check_method(&settings)?;
+    settings.check_method()?;
+    foreign::check_marks(&model)?;
+    if !model.tensors().iter().any(|tensor| bitnet::is_decoded(&settings, tensor)) {
+        settings.check_fields()?;
+    }
     let stored = Stored { model: &model, settings: &settings, as_ggml_blocks };
     let (mut weights, mut used, mut faults) = (HashMap::new(), HashSet::new(), Vec::new());
+    let mut widths = Vec::new();
     for tensor in model.tensors() {
         match JOINERS.iter().find_map(|join| join(&stored, tensor).transpose()) {
-            Some(Ok(Joined { weight, companions })) => {
+            Some(Ok(Joined { mut weight, companions, code_bits })) => {
+                if !bitnet::is_decoded(&settings, tensor) {
+                    let others = companions.iter().filter_map(|name| model.get(name));
+                    weight = made_from(weight, others.chain([tensor]));
+                }
                 weights.insert(tensor.name.clone(), weight);
                 used.extend(companions);
+                widths.extend(code_bits);
             }
             Some(Err(fault)) => faults.push(fault.in_tensor(&tensor.name)),
+            None if settings::is_marker(tensor) => drop(used.insert(tensor.name.clone())),
             None => {}
         }
     }
@@ -106,28 +139,53 @@ fn join_all(mut model: Model, as_ggml_blocks: bool) -> Result<Model> {
     let is_left =
         |tensor: &&Tensor| !weights.contains_key(&tensor.name) && !used.contains(&tensor.name);
     let left: Vec<_> = model.tensors().iter().filter(is_left).collect();
-    foreign::check_leftovers(&stored, &left, !weights.is_empty())?;
-    if weights.is_empty() {
-        if let Some(name) = left.iter().find(|t| fp8::is_weight(t)).map(|t| t.name.clone()) {
-            model
-                .notes
-                .push(format!("FP8 weights such as '{name}' have no scale, so none is applied"));
+    foreign::check_leftovers(&stored, &left, &weights)?;
+    if weights.is_empty() && used.is_empty() {
+        let unscaled = left.iter().find(|t| fp8::is_weight(t) && !is_ggml(&model));
+        if let Some(name) = unscaled.map(|tensor| tensor.name.clone()) {
+            let note = format!("no scale is stored or stated for FP8 weights such as '{name}'");
+            model.notes.push(note + ", so their numbers are their values");
         }
         return Ok(model);
     }
 
-    grouped::note_assumptions(&mut model, &settings);
+    widths.into_iter().for_each(|bits| note_code_bits(&mut model, bits));
+    let kept = model.take_tensors().into_iter().filter(|tensor| !used.contains(&tensor.name));
+    model.extend(kept.map(|tensor| Ok(weights.remove(&tensor.name).unwrap_or(tensor))))?;
+    drop_runtime_scales(&mut model)?;
+    ptqtp::remove_keys(&mut model.metadata);
+    if settings.method.is_some() {
+        settings::remove(&mut model)?;
+    }
+    Ok(model)
+}
+
+fn drop_runtime_scales(model: &mut Model) -> Result<()> {
     let (runtime, kept): (Vec<_>, Vec<_>) =
         model.take_tensors().into_iter().partition(|tensor| is_runtime_scale(&tensor.name));
     if let Some(first) = runtime.first() {
         let (count, name) = (runtime.len(), &first.name);
         model.notes.push(format!("left out {count} scales for activations, such as '{name}'"));
     }
-    let kept = kept.into_iter().filter(|tensor| !used.contains(&tensor.name));
-    model.extend(kept.map(|tensor| Ok(weights.remove(&tensor.name).unwrap_or(tensor))))?;
-    ptqtp::remove_keys(&mut model.metadata);
-    settings::remove(&mut model)?;
-    Ok(model)
+    model.extend(kept.into_iter().map(Ok))
+}
+
+/// Records the narrowest codes that weights were decoded from.
+fn note_code_bits(model: &mut Model, bits: u32) {
+    if bits < model.provenance.code_bits.unwrap_or(8) {
+        model.provenance.code_bits = Some(bits);
+    }
+}
+
+/// Whether the model has a GGUF's keys, in whatever container.
+fn is_ggml(model: &Model) -> bool {
+    model.metadata.get("general.architecture").is_some()
+}
+
+/// Whether `tensor` is a matrix of integers or of very short floats, which may be codes.
+fn is_narrow(tensor: &Tensor) -> bool {
+    let is_short = tensor.dtype.is_float() && tensor.dtype.bits() <= Some(8);
+    tensor.is_plain() && tensor.shape.len() >= 2 && (tensor.dtype.is_integer() || is_short)
 }
 
 pub(crate) fn is_runtime_scale(name: &str) -> bool {

@@ -43,7 +43,8 @@ pub(super) fn join(stored: &Stored<'_>, blocks: &Tensor) -> Result<Option<Joined
     } else {
         with_inputs_last(name, shape, blocks, scales)?
     };
-    Ok(Some(Joined { weight, companions: vec![scales.name.clone()] }))
+    let code_bits = (!stored.as_ggml_blocks).then_some(4);
+    Ok(Some(Joined { weight, companions: vec![scales.name.clone()], code_bits }))
 }
 
 fn powers_of_two(scales: &Tensor) -> Result<Values> {

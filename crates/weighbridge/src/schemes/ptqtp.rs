@@ -46,7 +46,8 @@ pub(super) fn join(stored: &Stored<'_>, tensor: &Tensor) -> Result<Option<Joined
         })
     });
     let weight = tensor.with_data(sum.into_part()?).renamed(name);
-    Ok(Some(Joined { weight, companions: planes[1..].iter().map(|p| p.name.clone()).collect() }))
+    let companions = planes[1..].iter().map(|plane| plane.name.clone()).collect();
+    Ok(Some(Joined { weight, companions, code_bits: Some(2 * planes.len() as u32) }))
 }
 
 /// Removes the keys that describe planes.

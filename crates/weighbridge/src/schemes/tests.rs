@@ -23,6 +23,7 @@ fn checkpoint(config: Option<&str>, entries: Entries<'_>) -> Model {
 const FP8: Entries<'_> =
     &[("l.weight", Type::F8_E4M3, &[5, 7]), ("l.weight_scale_inv", Type::F32, &[3, 2])];
 const FP8_CONFIG: &str = r#""quant_method": "fp8", "weight_block_size": [2, 4]"#;
+const GPTQ_CONFIG: &str = r#""quant_method": "gptq""#;
 const AWQ: Entries<'_> = &[
     ("l.qweight", Type::I32, &[12, 2]),
     ("l.qzeros", Type::I32, &[3, 2]),
@@ -43,7 +44,7 @@ fn any_range_of_a_weight_agrees_with_the_whole() {
     let cases = [
         (Some(FP8_CONFIG), FP8),
         (None, AWQ),
-        (None, GPTQ_3_BITS),
+        (Some(GPTQ_CONFIG), GPTQ_3_BITS),
         (None, MXFP4),
         (None, lone_mxfp4),
     ];
@@ -81,6 +82,19 @@ fn the_settings_and_the_scales_of_activations_go() {
 }
 
 #[test]
+fn the_width_of_narrow_codes_is_recorded() {
+    let cases = [
+        (Some(FP8_CONFIG), FP8, None),
+        (None, AWQ, Some(4)),
+        (Some(GPTQ_CONFIG), GPTQ_3_BITS, Some(3)),
+        (None, MXFP4, Some(4)),
+    ];
+    for (config, entries, bits) in cases {
+        assert_eq!(decoded(checkpoint(config, entries)).unwrap().provenance.code_bits, bits);
+    }
+}
+
+#[test]
 fn a_plain_model_is_untouched() {
     let entries: Entries<'_> = &[
         ("a.weight", Type::F8_E4M3, &[2, 2]),
@@ -98,11 +112,11 @@ fn other_schemes_are_refused_by_name() {
     let cases: [(Option<&str>, Entries<'_>, &str); 10] = [
         (Some(r#""quant_method": "bitsandbytes""#), &[], "bitsandbytes"),
         (Some(r#""quant_method": "brand-new""#), &[], "brand-new"),
-        (Some(r#""quant_method": "awq", "version": "GEMV""#), AWQ, "AWQ gemv"),
+        (Some(r#""quant_method": "awq", "version": "GEMV""#), AWQ, "version = GEMV"),
         (
             Some(r#""quant_method": "gptq", "checkpoint_format": "marlin""#),
             GPTQ_3_BITS,
-            "GPTQ marlin",
+            "format = marlin",
         ),
         (None, &pair(Type::U32, "l.scales"), "MLX"),
         (None, &pair(Type::U8, "l.weight.absmax"), "bitsandbytes"),
@@ -123,7 +137,7 @@ fn other_schemes_are_refused_by_name() {
 #[test]
 fn a_weight_with_a_piece_missing_or_misshapen_is_refused() {
     for (config, entries) in
-        [(Some(FP8_CONFIG), FP8), (None, AWQ), (None, GPTQ_3_BITS), (None, MXFP4)]
+        [(Some(FP8_CONFIG), FP8), (None, AWQ), (Some(GPTQ_CONFIG), GPTQ_3_BITS), (None, MXFP4)]
     {
         for index in 0..entries.len() {
             let mut changed = entries.to_vec();
@@ -143,7 +157,7 @@ fn a_weight_with_a_piece_missing_or_misshapen_is_refused() {
 #[test]
 fn a_group_that_does_not_exist_is_an_error() {
     let entries = [GPTQ_3_BITS, &[("l.g_idx", Type::I32, &[32])]].concat();
-    let model = decoded(checkpoint(None, &entries)).unwrap();
+    let model = decoded(checkpoint(Some(GPTQ_CONFIG), &entries)).unwrap();
     let error = Values::of(&model.tensors()[0]).unwrap().to_vec().unwrap_err();
     assert_eq!(error.rule(), Some("decoded.group"));
 }
