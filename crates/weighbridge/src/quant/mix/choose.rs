@@ -60,7 +60,7 @@ pub(super) struct Chooser<'a> {
     weighted: bool,
     /// The embedding serves as the head too.
     tied: bool,
-    /// Some name ends in `weight`, so the matrices with other names are not layers' weights.
+    /// Some layer's matrix is named `weight`, so those with other names are bare parameters.
     names_weights: bool,
     value_tensors: u64,
     seen: HashMap<Role, u64>,
@@ -74,7 +74,8 @@ impl<'a> Chooser<'a> {
         names: impl Iterator<Item = &'n str>,
     ) -> Self {
         let mut names_weights = false;
-        let names = names.inspect(|name| names_weights |= name.ends_with("weight"));
+        let names = names
+            .inspect(|name| names_weights |= name.ends_with("weight") && !name.contains("norm"));
         let roles: Vec<_> = names.map(Role::of).collect();
         let tied = !roles.contains(&Role::Head);
         let value_tensors = roles.iter().filter(|&&role| role == Role::Value).count() as u64;
