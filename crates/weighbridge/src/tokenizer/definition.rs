@@ -6,7 +6,7 @@ use std::collections::HashSet;
 use std::fmt;
 
 use serde::Deserialize;
-use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::{Value as Json, json};
 
 use super::vocabulary::{TokenType, Vocabulary};
@@ -21,6 +21,7 @@ pub(super) enum Kind {
     Pieces,
     /// The same, run from its merges and not from scores.
     MergedPieces,
+    Unigram,
     WordPiece,
     Other,
 }
@@ -31,6 +32,7 @@ impl Kind {
             Self::ByteLevel => "gpt2",
             Self::Pieces => "llama",
             Self::MergedPieces => "gemma4",
+            Self::Unigram => "t5",
             Self::WordPiece => "bert",
             Self::Other => "none",
         }
@@ -63,9 +65,10 @@ pub(super) struct Algorithm<'a> {
     /// Old files have none.
     r#type: Option<String>,
     #[serde(borrow)]
-    pub vocab: Entries<'a>,
+    pub vocab: Vocab<'a>,
     pub merges: Merges,
-    byte_fallback: bool,
+    pub byte_fallback: bool,
+    pub unk_id: Option<u32>,
     pub ignore_merges: bool,
     continuing_subword_prefix: Option<String>,
     end_of_word_suffix: Option<String>,
@@ -92,7 +95,7 @@ impl<'a> Definition<'a> {
         let files = ["vocab.json", "merges.txt", "vocab.txt"].map(|name| model.side_file(name));
         if let [Some(vocabulary), Some(merges), _] = files {
             let ids: std::collections::BTreeMap<String, u32> = vocabulary.json()?;
-            definition.model.vocab.0 =
+            definition.model.vocab.tokens =
                 ids.into_iter().map(|(text, id)| (text.into(), id)).collect();
             let merges = merges.text()?;
             let lines = token_lines(&merges, "merges.txt")?
@@ -103,7 +106,7 @@ impl<'a> Definition<'a> {
             definition.decoder = json!({"type": "ByteLevel"});
         } else if let [.., Some(vocabulary)] = files {
             let text = vocabulary.text()?;
-            definition.model.vocab.0 = token_lines(&text, "vocab.txt")?
+            definition.model.vocab.tokens = token_lines(&text, "vocab.txt")?
                 .map(|line| line.to_owned().into())
                 .zip(0..)
                 .collect();
@@ -116,7 +119,8 @@ impl<'a> Definition<'a> {
         // These files do not say which tokens are special; transformers' classes have their own.
         let usual = ["<|endoftext|>", "[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"];
         let named: HashSet<_> = special::named_tokens(settings).chain(usual).collect();
-        let special = definition.model.vocab.0.iter().filter(|(text, _)| named.contains(&**text));
+        let special =
+            definition.model.vocab.tokens.iter().filter(|(text, _)| named.contains(&**text));
         definition.added_tokens = special
             .map(|(text, id)| Added { id: *id, content: text.to_string(), special: Some(true) })
             .collect();
@@ -134,12 +138,20 @@ impl<'a> Definition<'a> {
                 Kind::ByteLevel
             }
             (Some("BPE") | None, "", "") if model.byte_fallback => Kind::Pieces,
+            (Some("Unigram") | None, "", "") if self.is_scored_by_words() => Kind::Unigram,
             _ => Kind::Other,
         }
     }
 
+    /// Whether it has scores, and splits text only at spaces, as llama.cpp's Unigram does.
+    fn is_scored_by_words(&self) -> bool {
+        let at_spaces =
+            |step: &&Json| step["type"] == "Metaspace" || step["type"] == "WhitespaceSplit";
+        !self.model.vocab.scores.is_empty() && steps(&self.pre_tokenizer).iter().all(at_spaces)
+    }
+
     pub(super) fn fill<'b>(&'b self, vocabulary: &mut Vocabulary<'b>) {
-        for (text, id) in &self.model.vocab.0 {
+        for (text, id) in &self.model.vocab.tokens {
             vocabulary.put(*id as usize, Cow::Borrowed(text), TokenType::Normal, 0.0);
         }
     }
@@ -167,17 +179,20 @@ pub(super) fn steps(stage: &Json) -> Vec<&Json> {
 #[derive(Deserialize)]
 struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
 
-/// Tokens and their ids. A Unigram model's list of scores reads as empty.
+/// Tokens with their ids and, in a Unigram model, their scores.
 #[derive(Default)]
-pub(super) struct Entries<'a>(pub Vec<(Cow<'a, str>, u32)>);
+pub(super) struct Vocab<'a> {
+    pub tokens: Vec<(Cow<'a, str>, u32)>,
+    pub scores: Vec<f32>,
+}
 
-impl<'de: 'a, 'a> Deserialize<'de> for Entries<'a> {
+impl<'de: 'a, 'a> Deserialize<'de> for Vocab<'a> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(Entries::default())
+        deserializer.deserialize_any(Vocab::default())
     }
 }
 
-impl<'de: 'a, 'a> Visitor<'de> for Entries<'a> {
+impl<'de: 'a, 'a> Visitor<'de> for Vocab<'a> {
     type Value = Self;
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -186,13 +201,17 @@ impl<'de: 'a, 'a> Visitor<'de> for Entries<'a> {
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
         while let Some((Text(text), id)) = map.next_entry()? {
-            self.0.push((text, id));
+            self.tokens.push((text, id));
         }
         Ok(self)
     }
 
-    fn visit_seq<A: SeqAccess<'de>>(self, list: A) -> Result<Self, A::Error> {
-        IgnoredAny.visit_seq(list).map(|_| self)
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut list: A) -> Result<Self, A::Error> {
+        while let Some((Text(text), score)) = list.next_element()? {
+            self.tokens.push((text, self.scores.len() as u32));
+            self.scores.push(score);
+        }
+        Ok(self)
     }
 }
 

@@ -1,10 +1,11 @@
 //! A folder's tokenizer files as GGUF's `tokenizer.*` keys, and back.
 //!
-//! llama.cpp has four tokenizers that matter here: byte-level BPE (`gpt2`), SentencePiece's BPE by
-//! scores (`llama`) or by merges (`gemma4`), and WordPiece (`bert`). The list of tokens always has
-//! one entry per embedding row.
+//! llama.cpp has five tokenizers that matter here: byte-level BPE (`gpt2`), SentencePiece's BPE by
+//! scores (`llama`) or by merges (`gemma4`), Unigram (`t5`) and WordPiece (`bert`). The list of
+//! tokens always has one entry per embedding row.
 
 mod definition;
+mod normalizer;
 mod rebuild;
 mod sentencepiece;
 mod special;
@@ -14,10 +15,9 @@ mod vocabulary;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use serde_json::Value as Json;
-
 use self::definition::{Added, Definition, Kind, Merges};
 pub(crate) use self::rebuild::read;
+use self::sentencepiece::ModelProto;
 pub(crate) use self::splitter::splits_alike;
 use self::vocabulary::{TokenType, Vocabulary};
 use crate::error::{Error, ErrorKind, Result};
@@ -25,6 +25,7 @@ use crate::model::{Array, Losses, Metadata, Model, Settings, SideFile, Value};
 
 const DEFINITION: &str = "tokenizer.json";
 const SETTINGS: &str = "tokenizer_config.json";
+const GENERATION: &str = "generation_config.json";
 const SENTENCEPIECE: &str = "tokenizer.model";
 
 const MODEL: &str = "tokenizer.ggml.model";
@@ -37,6 +38,8 @@ const SPACE_PREFIX: &str = "tokenizer.ggml.add_space_prefix";
 const PREPEND_SCHEME: &str = "tokenizer.ggml.metaspace.prepend_scheme";
 const CLEAN_SPACES: &str = "tokenizer.ggml.clean_spaces";
 pub(crate) const SUPPRESSED: &str = "tokenizer.ggml.suppress_tokens";
+const MERGES_SPACES: &str = "tokenizer.ggml.remove_extra_whitespaces";
+const CHARSMAP: &str = "tokenizer.ggml.precompiled_charsmap";
 const NFC: &str = "tokenizer.ggml.normalizer.nfc";
 const LOWERCASE: &str = "tokenizer.ggml.normalizer.lowercase";
 const STRIP_ACCENTS: &str = "tokenizer.ggml.normalizer.strip_accents";
@@ -123,6 +126,7 @@ pub(crate) fn write(
     let files = Files { model, target, settings: &settings, definition: definition.as_ref() };
 
     let kind = definition.as_ref().map_or(Kind::Other, Definition::kind);
+    let mut proto = None;
     let (kind, usual_pre, space_prefix) = match (&definition, kind, pieces) {
         (Some(definition), Kind::ByteLevel | Kind::WordPiece, _) => {
             definition.fill(&mut vocabulary);
@@ -142,20 +146,37 @@ pub(crate) fn write(
             files.fill_for_merging(definition, &mut vocabulary)?;
             (Kind::MergedPieces, "", Some(false))
         }
+        (Some(definition), Kind::Unigram, _) => {
+            files.fill_from_scores(definition, &mut vocabulary)?;
+            (kind, "default", Some(definition.has_space_prefix()))
+        }
         (_, _, Some(file)) => {
-            let space_prefix = files.fill_from_pieces(file, &mut vocabulary, losses)?;
-            (Kind::Pieces, "default", Some(space_prefix))
+            let pieces = proto.insert(sentencepiece::read(file)?);
+            let kind = files.fill_from_pieces(pieces, &mut vocabulary)?;
+            (kind, "default", Some(pieces.normalizer_spec.add_dummy_prefix))
         }
         (Some(definition), Kind::Pieces, None) => {
             files.fill_from_merges(definition, &mut vocabulary)?;
             (kind, "default", Some(definition.has_space_prefix()))
         }
         _ => {
-            let message = "it is none of byte-level BPE, BPE with byte fallback and WordPiece";
+            let message =
+                "it is none of byte-level BPE, BPE with byte fallback, Unigram and WordPiece";
             return Err(Error::unsupported("tokenizer.kind", message).in_file(DEFINITION));
         }
     };
     vocabulary.report_excess(losses);
+    match (kind, vocabulary.has_bytes()) {
+        (Kind::Unigram, true) => losses.lose(
+            "byte_fallback",
+            "llama.cpp's Unigram reads a character without a token as unknown",
+        ),
+        (Kind::Pieces, false) => losses.lose(
+            "byte_fallback",
+            "the vocabulary has no byte tokens, so llama.cpp aborts at a character without a token",
+        ),
+        _ => {}
+    }
 
     metadata.set(MODEL, kind.gguf_name());
     if kind != Kind::MergedPieces {
@@ -172,10 +193,22 @@ pub(crate) fn write(
     let stated = if never_spaces { Some(false) } else { settings.flag("add_prefix_space") };
     set_flag(metadata, SPACE_PREFIX, stated.or(space_prefix));
     set_flag(metadata, CLEAN_SPACES, settings.flag("clean_up_tokenization_spaces"));
-    if let Some(definition) = &definition {
-        write_normalizer(definition, kind, metadata, losses);
+    // transformers goes by tokenizer.json where there is one of the same kind.
+    let is_stale = |definition: &Definition| proto.is_some() && definition.kind() != kind;
+    match (definition.as_ref().filter(|definition| !is_stale(definition)), &proto) {
+        (Some(definition), _) => normalizer::write(definition, kind, metadata, losses)?,
+        (None, Some(proto)) => normalizer::write_pieces(proto, kind, metadata, losses),
+        (None, None) => {}
     }
     Ok(())
+}
+
+/// Changes the keys of a GGUF by the files of `model`, which has a tokenizer's settings or templates
+/// but no vocabulary.
+pub(crate) fn update(model: &Model, metadata: &mut Metadata, losses: &mut Losses) -> Result<()> {
+    let settings = Settings::read(model, SETTINGS)?;
+    special::update(model, &settings, metadata, losses)?;
+    template::write(model, &settings, metadata, &mut losses.notes)
 }
 
 fn set_flag(metadata: &mut Metadata, key: &str, flag: Option<bool>) {
@@ -187,7 +220,7 @@ fn set_flag(metadata: &mut Metadata, key: &str, flag: Option<bool>) {
 pub(crate) fn missing() -> Error {
     Error::new(ErrorKind::NotFound, "there is no tokenizer.json, tokenizer.model or vocab file")
         .with_rule("tokenizer.missing")
-        .with_hint("name a folder that has the tokenizer with --tokenizer, or use --raw")
+        .with_option("to take it from another folder", "tokenizer", "FOLDER")
 }
 
 /// The tokenizer's files, the two that are always wanted already parsed.
@@ -234,26 +267,20 @@ impl Files<'_> {
         }))
     }
 
-    /// Fills `vocabulary` from `tokenizer.model`, and says whether that puts a space before text.
+    /// Fills `vocabulary` from `tokenizer.model`, and gives its kind.
     fn fill_from_pieces(
         &self,
-        file: &SideFile,
+        model: &mut ModelProto,
         vocabulary: &mut Vocabulary,
-        losses: &mut Losses,
-    ) -> Result<bool> {
-        let bytes = file.read()?;
-        let pieces = sentencepiece::parse(&bytes).ok_or_else(|| match file.text() {
-            Err(error) if error.rule() == Some("open.lfs_pointer") => error,
-            _ => Error::malformed("tokenizer.sentencepiece", "this is no SentencePiece model")
-                .in_file(file.name()),
-        })?;
-        if !pieces.is_bpe {
-            losses
-                .notes
-                .push("tokenizer.model is no BPE model: llama.cpp may split text otherwise");
-        }
-        for (id, piece) in pieces.pieces.into_iter().enumerate() {
-            vocabulary.put(id, piece.text.to_owned().into(), piece.kind, piece.score);
+    ) -> Result<Kind> {
+        for (id, piece) in model.pieces.drain(..).enumerate() {
+            // The reference converter takes a user-defined piece for a normal one, unless the
+            // tokenizer's other files list it too.
+            let kind = match TokenType::from_number(piece.r#type) {
+                TokenType::UserDefined => TokenType::Normal,
+                kind => kind,
+            };
+            vocabulary.put(id, piece.piece.into(), kind, piece.score);
         }
         let tidies = !self.target.has(Capability::VerbatimAddedTokens);
         self.added_by_settings()?.iter().for_each(|added| vocabulary.add(added, tidies));
@@ -263,7 +290,31 @@ impl Files<'_> {
                 vocabulary.add(&added, tidies);
             }
         }
-        Ok(pieces.has_space_prefix)
+        match model.trainer_spec.model_type {
+            sentencepiece::BPE => Ok(Kind::Pieces),
+            sentencepiece::UNIGRAM => Ok(Kind::Unigram),
+            _ => Err(Error::unsupported("tokenizer.kind", "it is neither BPE nor Unigram")
+                .in_file(SENTENCEPIECE)),
+        }
+    }
+
+    /// Fills `vocabulary` from the `tokenizer.json` of a Unigram model.
+    fn fill_from_scores<'a>(
+        &self,
+        definition: &'a Definition,
+        vocabulary: &mut Vocabulary<'a>,
+    ) -> Result<()> {
+        let model = &definition.model;
+        for ((text, id), score) in model.vocab.tokens.iter().zip(&model.vocab.scores) {
+            let kind = match model.byte_fallback {
+                _ if model.unk_id == Some(*id) => TokenType::Unknown,
+                true => piece_type(text),
+                false => TokenType::Normal,
+            };
+            vocabulary.put(*id as usize, (**text).into(), kind, *score);
+        }
+        self.added()?.for_each(|added| vocabulary.add(&added, true));
+        Ok(())
     }
 
     /// Fills `vocabulary` from a `tokenizer.json` that stands for a SentencePiece model. llama.cpp
@@ -278,7 +329,7 @@ impl Files<'_> {
         for (rank, merge) in merges.iter().enumerate() {
             ranks.entry(merge.replacen(' ', "", 1)).or_insert(rank);
         }
-        for (text, id) in &definition.model.vocab.0 {
+        for (text, id) in &definition.model.vocab.tokens {
             let rank = ranks.get(&**text).copied().unwrap_or(merges.len());
             vocabulary.put(*id as usize, (**text).into(), piece_type(text), -(rank as f32));
         }
@@ -292,7 +343,7 @@ impl Files<'_> {
         definition: &'a Definition,
         vocabulary: &mut Vocabulary<'a>,
     ) -> Result<()> {
-        for (text, id) in &definition.model.vocab.0 {
+        for (text, id) in &definition.model.vocab.tokens {
             vocabulary.put(*id as usize, (**text).into(), piece_type(text), ADDED_SCORE);
         }
         for added in self.added()? {
@@ -307,38 +358,6 @@ impl Files<'_> {
 fn piece_type(text: &str) -> TokenType {
     let is_byte = text.len() == 6 && text.starts_with("<0x") && text.ends_with('>');
     if is_byte { TokenType::Byte } else { TokenType::Normal }
-}
-
-fn write_normalizer(
-    definition: &Definition,
-    kind: Kind,
-    metadata: &mut Metadata,
-    losses: &mut Losses,
-) {
-    for step in definition::steps(&definition.normalizer) {
-        let name = step["type"].as_str().unwrap_or_default();
-        match name {
-            "NFC" => metadata.set(NFC, true),
-            "Lowercase" => metadata.set(LOWERCASE, true),
-            "StripAccents" => metadata.set(STRIP_ACCENTS, true),
-            _ => {
-                set_flag(metadata, LOWERCASE, step["lowercase"].as_bool());
-                set_flag(metadata, STRIP_ACCENTS, step["strip_accents"].as_bool());
-            }
-        }
-        if kind == Kind::ByteLevel && name != "NFC" {
-            losses.lose("normalizer", format!("llama.cpp does not apply the tokenizer's {name}"));
-        }
-    }
-    if kind == Kind::WordPiece && metadata.get(LOWERCASE) == Some(&Value::Bool(false)) {
-        losses.unheeded("the tokenizer's case sensitivity");
-    }
-    let mut splitters = definition::steps(&definition.pre_tokenizer).into_iter();
-    if let Some(scheme) =
-        splitters.find_map(|step| step.get("prepend_scheme").and_then(Json::as_str))
-    {
-        metadata.set(PREPEND_SCHEME, scheme);
-    }
 }
 
 /// `label` as a `general.name` that llama.cpp loads. A name that mentions Phi-3 makes it look up

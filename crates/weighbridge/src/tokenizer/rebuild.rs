@@ -3,6 +3,8 @@
 use std::borrow::Cow;
 use std::collections::HashMap;
 
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use serde::Serialize;
 use serde_json::{Value as Json, json};
 
@@ -10,8 +12,9 @@ use super::definition::Kind;
 use super::special::{ROLES, add_key, id_key};
 use super::vocabulary::TokenType;
 use super::{
-    CLEAN_SPACES, DEFINITION, LOWERCASE, MERGES, MODEL, NFC, PRE, PREPEND_SCHEME, SCORES, SETTINGS,
-    SPACE, SPACE_PREFIX, STRIP_ACCENTS, TOKENS, TYPES, splitter, template,
+    CHARSMAP, CLEAN_SPACES, DEFINITION, GENERATION, LOWERCASE, MERGES, MERGES_SPACES, MODEL, NFC,
+    PRE, PREPEND_SCHEME, SCORES, SETTINGS, SPACE, SPACE_PREFIX, STRIP_ACCENTS, SUPPRESSED, TOKENS,
+    TYPES, splitter, template,
 };
 use crate::error::{Error, Result};
 use crate::model::{Array, Metadata, Notes, Settings, SideFile, Value, json_file};
@@ -34,7 +37,8 @@ struct File<'a> {
 struct Algorithm<'a> {
     #[serde(flatten)]
     settings: Json,
-    #[serde(serialize_with = "as_map")]
+    /// Empty where the settings hold it.
+    #[serde(serialize_with = "as_map", skip_serializing_if = "<[_]>::is_empty")]
     vocab: &'a [Token<'a>],
     #[serde(skip_serializing_if = "Option::is_none")]
     merges: Option<Vec<(&'a str, &'a str)>>,
@@ -56,10 +60,10 @@ pub(crate) fn read(
         notes.push("the model has no tokenizer, so the folder gets none");
         return Ok(Vec::new());
     };
-    let kinds = [Kind::ByteLevel, Kind::Pieces, Kind::MergedPieces, Kind::WordPiece];
+    let kinds = [Kind::ByteLevel, Kind::Pieces, Kind::MergedPieces, Kind::Unigram, Kind::WordPiece];
     let kind = kinds.into_iter().find(|kind| kind.gguf_name() == name).ok_or_else(|| {
         Error::unsupported("tokenizer.kind", format!("cannot rebuild a '{name}' tokenizer"))
-            .with_hint("--raw converts the tensors under their own names")
+            .with_switch("to keep the tensors' own names, which transformers does not load", "raw")
     })?;
     let mut tokens = tokens(metadata, kind)?;
     let settings = settings(metadata, kind, &mut tokens, config);
@@ -68,13 +72,26 @@ pub(crate) fn read(
         Kind::ByteLevel => keys.byte_level(pre.or(metadata.string(PRE)).unwrap_or("default"))?,
         Kind::Pieces => keys.pieces(keys.merges_by_score()),
         Kind::MergedPieces => keys.pieces(keys.merges()?),
+        Kind::Unigram => keys.unigram(),
         _ => keys.word_piece(),
     };
     pipeline["version"] = "1.0".into();
     pipeline["added_tokens"] = tokens.iter().filter_map(added).collect();
     pipeline["post_processor"] = keys.post_processor();
     let definition = json_file(DEFINITION, &File { pipeline, model });
-    Ok([vec![definition, json_file(SETTINGS, &settings.0)], template::read(metadata)].concat())
+    let files = [definition, json_file(SETTINGS, &settings.0)].into_iter();
+    Ok(files.chain(generation(metadata, config)).chain(template::read(metadata)).collect())
+}
+
+/// `generation_config.json`, if some tokens are never to be sampled. transformers takes the special
+/// tokens from it too, once it is there.
+fn generation(metadata: &Metadata, config: &Settings) -> Option<SideFile> {
+    let ids = metadata.get(SUPPRESSED)?.as_array()?.iter().filter_map(|id| id.as_u64());
+    let mut settings = json!({"suppress_tokens": Vec::from_iter(ids)});
+    for name in ["bos_token_id", "eos_token_id", "pad_token_id"] {
+        settings[name] = config.get(name).cloned().into();
+    }
+    Some(json_file(GENERATION, &settings))
 }
 
 fn texts<'a>(metadata: &'a Metadata, key: &str) -> Result<Vec<&'a str>> {
@@ -98,7 +115,8 @@ fn tokens(metadata: &Metadata, algorithm: Kind) -> Result<Vec<Token<'_>>> {
             None => format!("##{text}").into(),
         };
         let is_filler = kind == TokenType::Unused && text.starts_with("[PAD");
-        (!is_filler).then_some(Token { id, text, kind })
+        // In a Unigram list a token's place is its id, so there the fillers stay.
+        (!is_filler || algorithm == Kind::Unigram).then_some(Token { id, text, kind })
     };
     Ok(texts(metadata, TOKENS)?.into_iter().zip(0..).filter_map(token).collect())
 }
@@ -251,6 +269,40 @@ impl<'a> Keys<'a> {
         merges.into_iter().map(|merge| merge.2).collect()
     }
 
+    fn unigram(&self) -> (Json, Algorithm<'a>) {
+        let merges_spaces = self.flag(MERGES_SPACES) == Some(true);
+        let charsmap =
+            self.metadata.get(CHARSMAP).and_then(Value::as_array).and_then(Array::le_bytes);
+        let charsmap = charsmap.map(|bytes| BASE64_STANDARD.encode(bytes));
+        let steps = [
+            (self.flag(NFC) == Some(true)).then(|| json!({"type": "NFC"})),
+            charsmap.map(|text| json!({"type": "Precompiled", "precompiled_charsmap": text})),
+            merges_spaces
+                .then(|| json!({"type": "Strip", "strip_left": true, "strip_right": true})),
+            merges_spaces
+                .then(|| json!({"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": " "})),
+        ];
+        let has_prefix = merges_spaces || self.flag(SPACE_PREFIX) == Some(true);
+        let scheme = if has_prefix { "always" } else { "never" };
+        let spaces = json!({
+            "type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": false,
+        });
+        let steps = Vec::from_iter(steps.into_iter().flatten());
+        let pipeline = json!({
+            "normalizer": {"type": "Sequence", "normalizers": steps},
+            "pre_tokenizer": spaces, "decoder": spaces,
+        });
+        let scores = self.metadata.get(SCORES).and_then(Value::as_array);
+        let score = |id: u32| scores.and_then(|scores| scores.get(id as usize)?.as_f64());
+        let scored =
+            self.tokens.iter().map(|token| json!([token.text, score(token.id).unwrap_or(0.0)]));
+        // llama.cpp's default.
+        let unknown = self.metadata.unsigned(&id_key("unknown")).unwrap_or(2);
+        let settings =
+            json!({"type": "Unigram", "unk_id": unknown, "vocab": Json::from_iter(scored)});
+        (pipeline, Algorithm { settings, vocab: &[], merges: None })
+    }
+
     fn word_piece(&self) -> (Json, Algorithm<'a>) {
         let pipeline = json!({
             "normalizer": {
@@ -275,8 +327,9 @@ impl<'a> Keys<'a> {
                 .metadata
                 .string(PRE)
                 .is_some_and(|pre| ["llama-bpe", "llama3", "llama-v3", "tekken"].contains(&pre)),
-            _ => true,
+            kind => kind != Kind::Unigram,
         };
+        let usually_ends = is_bert || self.kind == Kind::Unigram;
         let token = |role: &str, in_bert: &str, usually| {
             let adds = self.flag(&add_key(role)).unwrap_or(usually);
             let id = self.metadata.unsigned(&id_key(role));
@@ -284,7 +337,8 @@ impl<'a> Keys<'a> {
                 |token: &&Token| id.map_or(token.text == in_bert, |id| id == u64::from(token.id));
             self.tokens.iter().find(is_it).filter(|_| adds)
         };
-        let (first, last) = (token("bos", "[CLS]", usually_starts), token("eos", "[SEP]", is_bert));
+        let (first, last) =
+            (token("bos", "[CLS]", usually_starts), token("eos", "[SEP]", usually_ends));
         let framed = |first: Option<&Token>, name: &str, segment: u8| {
             let special =
                 |token: &Token| json!({"SpecialToken": {"id": token.text, "type_id": segment}});

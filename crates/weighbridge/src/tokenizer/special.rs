@@ -4,9 +4,9 @@ use serde_json::Value as Json;
 
 use super::definition::{Kind, steps};
 use super::vocabulary::Vocabulary;
-use super::{Capability, Files};
-use crate::error::Result;
-use crate::model::{Array, Losses, Metadata, Model, Settings};
+use super::{Capability, Files, GENERATION, SUPPRESSED, TOKENS};
+use crate::error::{Error, Result};
+use crate::model::{Array, Losses, Metadata, Model, Settings, Value};
 
 /// A role as transformers abbreviates it, as GGUF spells it (misspelling included), and BERT's
 /// token for it.
@@ -114,7 +114,10 @@ pub(super) fn write(
             _ => (None, None),
         };
         let stated = by_name(named(settings, role).or(stand_in));
-        let id = by_name(framing)
+        // llama.cpp's Unigram gives this id for unknown text, so no setting may move it.
+        let unknown = vocabulary.unknown.filter(|_| (role, kind) == ("unk", Kind::Unigram));
+        let id = unknown
+            .or(by_name(framing))
             .or(stated)
             .or_else(|| by_config(role))
             .or_else(|| by_name(named(&older, role)))
@@ -135,17 +138,20 @@ pub(super) fn write(
     }
 
     if files.target.has(Capability::SuppressedTokens) {
-        write_suppressed(files.model, metadata);
+        write_suppressed(files.model, metadata)?;
     }
 
     // Always written, since llama.cpp's defaults depend on the pre-tokenizer's name.
     let has_definition = files.model.side_file(super::DEFINITION).is_some();
-    let usually = [kind != Kind::ByteLevel, kind == Kind::WordPiece];
+    let is_t5 = settings.text("tokenizer_class").is_some_and(|class| class.starts_with("T5"));
+    let usually = [kind != Kind::ByteLevel && !is_t5, kind == Kind::WordPiece || is_t5];
     for ((role, token), usually) in
         [("bos", frame.first), ("eos", frame.last)].into_iter().zip(usually)
     {
         let stated = settings.flag(&format!("add_{role}_token")).filter(|_| !frame.is_whole);
         let adds = token.is_some() || stated.unwrap_or(usually && !has_definition);
+        // Its Unigram has no default start token, and aborts if it is to add one.
+        let adds = adds && (kind != Kind::Unigram || metadata.get(&id_key(role)).is_some());
         // Gemma 4 leaves its start token to the chat template, and llama.cpp adds it regardless.
         metadata.set(&add_key(role), adds || (role, kind) == ("bos", Kind::MergedPieces));
     }
@@ -163,11 +169,36 @@ pub(super) fn write(
     Ok(())
 }
 
-/// The tokens that are never to be sampled. A file that cannot be read is warned of elsewhere.
-fn write_suppressed(model: &Model, metadata: &mut Metadata) {
-    let generation = Settings::read(model, "generation_config.json").unwrap_or_default();
-    let ids = generation.get("suppress_tokens").cloned().map(serde_json::from_value::<Vec<i32>>);
-    if let Some(ids) = ids.and_then(Result::ok).filter(|ids| !ids.is_empty()) {
-        metadata.set(super::SUPPRESSED, Array::from_iter(ids));
+/// The tokens that are never to be sampled.
+fn write_suppressed(model: &Model, metadata: &mut Metadata) -> Result<()> {
+    let generation = Settings::read(model, GENERATION)?;
+    let Some(list) = generation.get("suppress_tokens") else { return Ok(()) };
+    let id = |id: &Json| id.as_f64().filter(|&id| f64::from(id as i32) == id).map(|id| id as i32);
+    let ids = list.as_array().and_then(|ids| ids.iter().map(id).collect::<Option<Array>>());
+    let ids = ids.ok_or_else(|| {
+        Error::malformed("tokenizer.key", "suppress_tokens is no list of ids").in_file(GENERATION)
+    })?;
+    if !ids.is_empty() {
+        metadata.set(SUPPRESSED, ids);
     }
+    Ok(())
+}
+
+/// Gives each role the token of `metadata` that the files of `model` name for it.
+pub(super) fn update(
+    model: &Model,
+    settings: &Settings,
+    metadata: &mut Metadata,
+    losses: &mut Losses,
+) -> Result<()> {
+    let older = Settings::read(model, "special_tokens_map.json")?;
+    for (role, spelling, _) in ROLES {
+        let Some(name) = named(settings, role).or(named(&older, role)) else { continue };
+        let tokens = metadata.get(TOKENS).and_then(Value::as_array).and_then(Array::strings);
+        match tokens.and_then(|mut tokens| tokens.position(|token| token == name.as_bytes())) {
+            Some(id) => metadata.set(&id_key(spelling), id as u32),
+            None => losses.lose("special_tokens", format!("the vocabulary has no '{name}'")),
+        }
+    }
+    Ok(())
 }

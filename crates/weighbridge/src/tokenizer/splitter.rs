@@ -127,7 +127,7 @@ pub(super) fn choose(
         let names: Vec<_> = SPLITTERS.iter().map(|splitter| splitter.names[0]).collect();
         let message = format!("its pre-tokenizer is none of {}", names.join(", "));
         Error::unsupported("tokenizer.pre", message)
-            .with_hint("give llama.cpp's name for it with --pre-tokenizer NAME")
+            .with_option("to give llama.cpp's name for it", "pre_tokenizer", "NAME")
             .in_file(DEFINITION)
     })?;
     let merges = &definition.model.merges;
@@ -176,11 +176,21 @@ pub(super) fn imply(class: &str, definition: &mut Definition) {
 }
 
 pub(super) fn named(name: &str) -> Result<&'static Splitter> {
-    SPLITTERS.iter().find(|splitter| splitter.names.contains(&name)).ok_or_else(|| {
-        let names: Vec<_> = SPLITTERS.iter().map(|splitter| splitter.names[0]).collect();
-        Error::unsupported("tokenizer.pre", format!("cannot rebuild the pre-tokenizer '{name}'"))
-            .with_hint(format!("--pre-tokenizer takes one of {}", names.join(", ")))
-    })
+    SPLITTERS
+        .iter()
+        .find(|splitter| splitter.names.contains(&&*name.to_ascii_lowercase()))
+        .ok_or_else(|| {
+            let names: Vec<_> = SPLITTERS.iter().map(|splitter| splitter.names[0]).collect();
+            Error::unsupported(
+                "tokenizer.pre",
+                format!("cannot rebuild the pre-tokenizer '{name}'"),
+            )
+            .with_option(
+                format!("to choose one of {}", names.join(", ")),
+                "pre_tokenizer",
+                "NAME",
+            )
+        })
 }
 
 /// Whether llama.cpp splits text alike under both names.

@@ -40,12 +40,19 @@ pub(super) struct Vocabulary<'a> {
     excess: usize,
     /// Added ones likewise. A text model may well lack an image token's row.
     excess_added: Vec<String>,
+    /// The token for text that has no other, if the vocabulary itself says which.
+    pub unknown: Option<u32>,
 }
 
 impl<'a> Vocabulary<'a> {
     pub(super) fn new(rows: u64) -> Result<Self> {
         limits::TOKENS.check(rows)?;
-        Ok(Self { rows: vec![None; rows as usize], excess: 0, excess_added: Vec::new() })
+        Ok(Self {
+            rows: vec![None; rows as usize],
+            excess: 0,
+            excess_added: Vec::new(),
+            unknown: None,
+        })
     }
 
     pub(super) fn len(&self) -> usize {
@@ -53,6 +60,9 @@ impl<'a> Vocabulary<'a> {
     }
 
     pub(super) fn put(&mut self, id: usize, text: Cow<'a, str>, kind: TokenType, score: f32) {
+        if kind == TokenType::Unknown && id < self.len() {
+            self.unknown = Some(id as u32);
+        }
         match self.rows.get_mut(id) {
             Some(row) => *row = Some(Token { text, kind, score }),
             None => self.excess += 1,
@@ -80,6 +90,10 @@ impl<'a> Vocabulary<'a> {
 
     pub(super) fn is_unused(&self, id: u32) -> bool {
         self.rows.get(id as usize).is_none_or(Option::is_none)
+    }
+
+    pub(super) fn has_bytes(&self) -> bool {
+        self.rows.iter().flatten().any(|token| token.kind == TokenType::Byte)
     }
 
     pub(super) fn id_of(&self, text: &str) -> Option<u32> {
@@ -119,7 +133,7 @@ impl<'a> Vocabulary<'a> {
         }
         metadata.set(TOKENS, Array::from_joined_strings(bytes, ends));
         let rows = self.rows.iter().map(Option::as_ref);
-        if matches!(kind, Kind::Pieces | Kind::MergedPieces) {
+        if matches!(kind, Kind::Pieces | Kind::MergedPieces | Kind::Unigram) {
             let scores = rows.clone().map(|row| row.map_or(UNUSED_SCORE, |token| token.score));
             metadata.set(SCORES, Array::from_iter(scores));
         }
