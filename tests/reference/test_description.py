@@ -122,5 +122,9 @@ def test_what_cannot_be_read_costs_a_note(weigh, llama, tmp_path, name, text, no
     folder = shutil.copytree(llama, tmp_path / "model")
     weigh("convert", folder, plain := tmp_path / "plain.gguf")
     (folder / name).write_text(text)
-    assert note in weigh("convert", folder, noted := tmp_path / "noted.gguf").stderr.decode()
+    convert = ["convert", folder, noted := tmp_path / "noted.gguf"]
+    if text == "{":
+        weigh(*convert, code=2)
+        convert += ["--allow-loss", "generation_config"]
+    assert note in weigh(*convert).stderr.decode()
     assert noted.read_bytes() == plain.read_bytes()

@@ -109,7 +109,7 @@ pub(crate) fn to_gguf(mut model: Model, options: &Options) -> Result<Model> {
     let target = config.tokenizer_target(options.pre_tokenizer.as_deref())?;
     tokenizer::write(&model, &target, &mut metadata, &mut losses)?;
     let unnamed = config.family.model_type;
-    let metadata = description::added(&metadata, &model, &tensors, unnamed, &mut losses.notes);
+    let metadata = description::added(&metadata, &model, &tensors, unnamed, &mut losses)?;
     model.notes.append(losses.settle(&options.allow_loss)?);
 
     let was_read = |name: &&str| {

@@ -16,11 +16,6 @@ impl Losses {
         self.lost.push((setting, effect.into()));
     }
 
-    /// GGUF has a key for `setting`, but llama.cpp may not act on it.
-    pub(crate) fn unheeded(&mut self, setting: &str) {
-        self.notes.push(format!("{setting} is recorded, but llama.cpp may run without it"));
-    }
-
     /// Refuses every loss that is not `allowed`. The others join the notes.
     pub(crate) fn settle(mut self, allowed: &[String]) -> Result<Notes> {
         let mut refused = Vec::new();

@@ -1,8 +1,8 @@
 //! The `general.*` keys that describe a model to people, as llama.cpp's converter writes them.
 //!
 //! They come from the model card, the name in the config, the folder's name and the weights, in
-//! that order of trust, and from `generation_config.json`. Nothing here fails a conversion: what
-//! cannot be read is left out, with a note. No key gets a home folder, a login or a query.
+//! that order of trust, and from `generation_config.json`. A card that cannot be read is left
+//! out, with a note. No key gets a home folder, a login or a query.
 
 mod card;
 mod naming;
@@ -12,10 +12,11 @@ use std::sync::LazyLock;
 use regex_lite::{Captures, Regex};
 use serde_json::{Map, Value as Json};
 
-use self::card::Node;
 use self::naming::{Naming, title};
-use super::{ARCHITECTURE, config, tokenizer};
-use crate::model::{Array, Metadata, Model, Notes, Tensor, Value, publishable};
+use super::ARCHITECTURE;
+use crate::error::Result;
+use crate::model::{Array, Losses, Metadata, Model, Tensor, Value, publishable};
+use crate::tokenizer;
 
 const GENERATION_FILE: &str = "generation_config.json";
 const HUB: &str = "https://huggingface.co/";
@@ -93,19 +94,20 @@ pub(super) fn added(
     model: &Model,
     tensors: &[Tensor],
     unnamed: &str,
-    notes: &mut Notes,
-) -> Metadata {
+    losses: &mut Losses,
+) -> Result<Metadata> {
     let mut all = keys.clone();
     all.retain(|key, _| [ARCHITECTURE, "general.type"].contains(&&**key));
     let mut set = |key: &str, value: Value| all.set(&format!("general.{key}"), value);
-    write_sampling(model, &mut set, notes);
+    write_sampling(model, &mut set, losses);
+    let notes = &mut losses.notes;
 
-    let card = model.side_file(card::FILE).map_or(Ok(Node::Null), card::read);
+    let card = model.side_file(card::FILE).map_or(Ok(Json::Null), card::read);
     let card = card.unwrap_or_else(|reason| {
         notes.push(format!("the model card is not used: {reason}"));
-        Node::Null
+        Json::Null
     });
-    let config = model.side_file(config::FILE).and_then(|file| file.json::<Json>().ok());
+    let config = model.config()?;
     let origin = config.as_ref().and_then(|config| config["_name_or_path"].as_str());
     // With more slashes it is a path on somebody's machine.
     let ids = [origin.filter(|id| id.matches('/').count() < 2), model.provenance.label.as_deref()];
@@ -124,13 +126,15 @@ pub(super) fn added(
         text.into_iter().for_each(|text| set(key, text.into()));
     }
     for (key, fields) in SOURCES {
-        let Some(sources) = fields.iter().find_map(|field| card.get(field)) else { continue };
-        if sources.items().len() > MOST_SOURCES {
+        let Some(sources) = fields.iter().find_map(|field| card.get(field).map(items)) else {
+            continue;
+        };
+        if sources.len() > MOST_SOURCES {
             notes.push(format!("the model card's {} is left out, as it is too long", fields[0]));
             continue;
         }
-        set(&format!("{key}.count"), Value::U32(sources.items().len() as u32));
-        for (number, source) in sources.items().iter().enumerate() {
+        set(&format!("{key}.count"), Value::U32(sources.len() as u32));
+        for (number, source) in sources.iter().enumerate() {
             let known =
                 source_keys(source, weights).into_iter().filter(|(_, text)| !text.is_empty());
             known.for_each(|(name, text)| set(&format!("{key}.{number}.{name}"), text.into()));
@@ -143,12 +147,30 @@ pub(super) fn added(
         }
     }
     all.copy_from(keys, &[]);
-    all
+    Ok(all)
 }
 
 /// The text of a field, or the texts in its list.
-fn texts<'a>(fields: &'a Node, name: &str) -> impl Iterator<Item = String> + use<'a> {
-    fields.get(name).into_iter().flat_map(Node::items).filter_map(Node::text).map(public)
+fn texts<'a>(fields: &'a Json, name: &str) -> impl Iterator<Item = String> + use<'a> {
+    items(&fields[name]).iter().filter_map(text)
+}
+
+/// A list's items. A lone scalar stands for a list of one.
+fn items(field: &Json) -> &[Json] {
+    match field {
+        Json::Array(items) => items,
+        Json::Null | Json::Object(_) => &[],
+        _ => std::slice::from_ref(field),
+    }
+}
+
+/// A scalar as text that may be published. Empty text counts as none.
+fn text(scalar: &Json) -> Option<String> {
+    match scalar {
+        Json::String(text) if !text.is_empty() => Some(public(text)),
+        Json::Number(_) | Json::Bool(_) => Some(scalar.to_string()),
+        _ => None,
+    }
 }
 
 /// `text` without private parts, whether it is a path or an address, or prose that mentions some.
@@ -166,8 +188,8 @@ fn public(text: &str) -> String {
 }
 
 /// A base model or a data set is a repository's name, an address, or the keys themselves.
-fn source_keys(source: &Node, weights: u64) -> Vec<(&'static str, String)> {
-    let Some(text) = source.text().map(public) else {
+fn source_keys(source: &Json, weights: u64) -> Vec<(&'static str, String)> {
+    let Some(text) = text(source) else {
         return SOURCE_KEYS.map(|key| (key, texts(source, key).collect())).into();
     };
     let is_address = ["http://", "https://", "ssh://"].iter().any(|start| text.starts_with(start));
@@ -190,12 +212,13 @@ fn source_keys(source: &Node, weights: u64) -> Vec<(&'static str, String)> {
     ]
 }
 
-fn write_sampling(model: &Model, set: &mut impl FnMut(&str, Value), notes: &mut Notes) {
+fn write_sampling(model: &Model, set: &mut impl FnMut(&str, Value), losses: &mut Losses) {
     let settings = match model.side_file(GENERATION_FILE).map(|file| file.json::<Map<_, _>>()) {
         None => return,
         Some(Ok(settings)) => settings,
         Some(Err(error)) => {
-            return notes.push(format!("no sampling defaults are written: {error}"));
+            return losses
+                .lose("generation_config", format!("no sampling defaults are written: {error}"));
         }
     };
     for (key, names, read) in SAMPLING {
@@ -203,7 +226,9 @@ fn write_sampling(model: &Model, set: &mut impl FnMut(&str, Value), notes: &mut 
         let Some((name, json)) = given.find(|(_, json)| !json.is_null()) else { continue };
         match read(json) {
             Some(value) => set(&format!("sampling.{key}"), value),
-            None => notes.push(format!("{GENERATION_FILE}: {name} is left out, as it is {json}")),
+            None => {
+                losses.notes.push(format!("{GENERATION_FILE}: {name} is left out, as it is {json}"))
+            }
         }
     }
 }

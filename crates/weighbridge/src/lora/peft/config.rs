@@ -41,6 +41,7 @@ const HARMLESS_STARTS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
 struct ByModule {
     usual: f64,
     patterns: Patterns,
+    numbers: Vec<f64>,
 }
 
 pub(super) struct Config {
@@ -86,12 +87,12 @@ impl Config {
 
     /// The scale of `module`, whose tensors have `rank`.
     pub(super) fn scale(&self, module: &str, rank: u64) -> Result<f64> {
-        let stated = self.rank.of(module);
+        let stated = self.rank.of(module)?;
         if stated != rank as f64 {
             let message = format!("it has rank {rank}, but {CONFIG} gives it {stated}");
             return Err(Error::malformed("lora.config", message));
         }
-        Ok(self.alpha.of(module) / if self.use_rslora { stated.sqrt() } else { stated })
+        Ok(self.alpha.of(module)? / if self.use_rslora { stated.sqrt() } else { stated })
     }
 
     /// Whether the tensor `name` lies in one of `modules_to_save`.
@@ -146,20 +147,17 @@ impl ByModule {
             Json::Null => None,
             other => return Err(fault(patterns, format!("{other} is no table of patterns"))),
         };
-        let mut found = Patterns::default();
-        for (pattern, value) in entries.into_iter().flatten() {
-            found
-                .push(pattern, number(patterns, value)?)
-                .map_err(|error| error.at_key(patterns))?;
-        }
+        let entries = entries.into_iter().flatten();
         Ok(Self {
             // Both default to 8 in peft.
             usual: settings.get(usual).map_or(Ok(8.0), |value| number(usual, value))?,
-            patterns: found,
+            patterns: Patterns::new(entries.clone().map(|entry| entry.0.as_str()))
+                .map_err(|error| error.at_key(patterns))?,
+            numbers: entries.map(|entry| number(patterns, entry.1)).collect::<Result<_>>()?,
         })
     }
 
-    fn of(&self, module: &str) -> f64 {
-        self.patterns.find(module).unwrap_or(self.usual)
+    fn of(&self, module: &str) -> Result<f64> {
+        Ok(self.patterns.find(module)?.map_or(self.usual, |first| self.numbers[first]))
     }
 }

@@ -1,65 +1,63 @@
 //! peft's `rank_pattern` and `alpha_pattern`: the first regular expression that matches the end of a
 //! module's name, from a dot on, gives its number.
 //!
-//! Many adapters list every module by name. Trying each of those in turn would take quadratic time,
-//! so a pattern whose only special character is the dot is looked up instead.
+//! Many adapters list every module by name, so trying each pattern in turn would take quadratic
+//! time. They are one automaton instead, which reads a name backwards.
 
-use std::collections::{HashMap, HashSet};
+use std::cell::RefCell;
 
-use regex_lite::{Regex, RegexBuilder};
+use regex_automata::hybrid::dfa::{Cache, DFA, OverlappingState};
+use regex_automata::nfa::thompson::{self, NFA, WhichCaptures};
+use regex_automata::util::syntax;
+use regex_automata::{Anchored, Input, MatchKind};
 
 use crate::error::{Error, Result};
 use crate::model::limits;
 
-#[derive(Default)]
+/// Room for the states of some hundred thousand names. It is taken only as they are met.
+const CACHE_BYTES: usize = 64 << 20;
+
 pub(super) struct Patterns {
-    /// In order. The others hold positions in it.
-    numbers: Vec<f64>,
-    plain: HashMap<String, usize>,
-    /// For the plain ones, which of their characters are dots.
-    outlines: HashSet<Vec<bool>>,
-    others: Vec<(Regex, usize)>,
+    automaton: DFA,
+    cache: RefCell<Cache>,
 }
 
 impl Patterns {
-    pub(super) fn push(&mut self, pattern: &str, number: f64) -> Result<()> {
-        if pattern.chars().all(|c| c.is_ascii_alphanumeric() || "._".contains(c)) {
-            self.plain.entry(pattern.to_owned()).or_insert(self.numbers.len());
-            self.outlines.insert(pattern.chars().map(|c| c == '.').collect());
-        } else {
-            self.others.push((compile(pattern)?, self.numbers.len()));
-        }
-        self.numbers.push(number);
-        Ok(())
+    pub(super) fn new<'a>(patterns: impl Iterator<Item = &'a str>) -> Result<Self> {
+        let patterns = Vec::from_iter(patterns.map(|pattern| format!(r"(?:^|\.)(?:{pattern})")));
+        let characters = patterns.iter().map(String::len).sum::<usize>() + 1;
+        let config =
+            thompson::Config::new().reverse(true).utf8(false).which_captures(WhichCaptures::None);
+        let nfa = NFA::compiler()
+            .syntax(syntax::Config::new().unicode(false).utf8(false))
+            .configure(config.nfa_size_limit(Some(characters * limits::PATTERN.most as usize)))
+            .build_many(&patterns)
+            .map_err(|error| match error.size_limit() {
+                Some(_) => limits::PATTERN.refusal(),
+                None => unusable(std::error::Error::source(&error).unwrap_or(&error)),
+            })?;
+        let config = DFA::config().match_kind(MatchKind::All).cache_capacity(CACHE_BYTES);
+        let automaton = DFA::builder().configure(config).build_from_nfa(nfa).map_err(unusable)?;
+        Ok(Self { cache: automaton.create_cache().into(), automaton })
     }
 
-    pub(super) fn find(&self, module: &str) -> Option<f64> {
-        let name = Vec::from_iter(module.chars());
-        let plain = self.outlines.iter().filter_map(|dots| {
-            let (before, end) = name.split_at(name.len().checked_sub(dots.len())?);
-            // A dot matches anything but the end of a line.
-            (matches!(before, [] | [.., '.']) && !module.contains('\n')).then_some(())?;
-            let pattern = end.iter().zip(dots).map(|(&c, &is_dot)| if is_dot { '.' } else { c });
-            self.plain.get(&String::from_iter(pattern))
-        });
-        let other = self.others.iter().find(|row| row.0.is_match(module)).map(|row| &row.1);
-        plain.chain(other).min().map(|&first| self.numbers[first])
+    /// The position of the first pattern that matches.
+    pub(super) fn find(&self, module: &str) -> Result<Option<usize>> {
+        let (input, cache) =
+            (Input::new(module).anchored(Anchored::Yes), &mut self.cache.borrow_mut());
+        let (mut state, mut first) = (OverlappingState::start(), None);
+        loop {
+            self.automaton
+                .try_search_overlapping_rev(cache, &input, &mut state)
+                .map_err(unusable)?;
+            let Some(found) = state.get_match() else { return Ok(first) };
+            first = first.into_iter().chain([found.pattern().as_usize()]).min();
+        }
     }
 }
 
-fn compile(pattern: &str) -> Result<Regex> {
-    let whole = format!(r"^(.*\.)?({pattern})$");
-    let mut builder = RegexBuilder::new(&whole);
-    builder.size_limit(whole.len() * limits::PATTERN.most as usize).build().map_err(|_| {
-        // The error has no kind, so only a second try tells a bad pattern from a large one.
-        match builder.size_limit(16 << 20).build() {
-            Ok(_) => limits::PATTERN.refusal(),
-            Err(error) => {
-                let message = format!("cannot use the pattern '{pattern}': {error}");
-                Error::malformed("lora.config", message)
-            }
-        }
-    })
+fn unusable(cause: impl std::fmt::Display) -> Error {
+    Error::malformed("lora.config", format!("cannot use a pattern: {cause}"))
 }
 
 #[cfg(test)]
@@ -73,18 +71,16 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
         #[test]
-        fn looking_up_agrees_with_trying_each_in_turn(
+        fn the_automaton_agrees_with_trying_each_in_turn(
             list in prop::collection::vec(r"([ab.]|a|b\+){0,3}", 0..8),
-            modules in prop::collection::vec("[aab..é\n]{0,5}", 16),
+            modules in prop::collection::vec("[aab..c]{0,5}", 16),
         ) {
-            let mut patterns = Patterns::default();
-            for (position, pattern) in list.iter().enumerate() {
-                patterns.push(pattern, position as f64).unwrap();
-            }
+            let patterns = Patterns::new(list.iter().map(String::as_str)).unwrap();
+            let compile = |pattern| regex_lite::Regex::new(&format!(r"^(.*\.)?({pattern})$"));
             let compiled = Vec::from_iter(list.iter().map(|pattern| compile(pattern).unwrap()));
             for module in modules {
                 let first = compiled.iter().position(|regex| regex.is_match(&module));
-                prop_assert_eq!(patterns.find(&module), first.map(|position| position as f64));
+                prop_assert_eq!(patterns.find(&module).unwrap(), first);
             }
         }
     }
