@@ -4,6 +4,7 @@
 //! memory, fault slowly on network file systems, and turn a shrinking file into a signal.
 
 pub(crate) mod fault;
+mod path;
 mod reader;
 pub(crate) mod remote;
 mod scratch;
@@ -13,6 +14,7 @@ mod view;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub(crate) use path::is_contained;
 pub(crate) use reader::Reader;
 pub(crate) use scratch::{Scratch, zeroed};
 pub use source::ByteSource;

@@ -41,8 +41,7 @@ impl SideFile {
 
     /// Whether a name from a file stays inside the folder that it is joined to, on any system.
     pub(crate) fn is_contained(name: &str) -> bool {
-        !name.contains(['\\', ':', '\0'])
-            && name.split('/').all(|part| !matches!(part, "" | "." | ".."))
+        crate::io::is_contained(name)
     }
 
     /// Whether a file of this name, in a model's folder, belongs to the model.

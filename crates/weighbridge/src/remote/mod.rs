@@ -3,6 +3,8 @@
 //! No error or name made here has a token, a password or the query of an address in it.
 
 mod http;
+#[cfg(feature = "hub")]
+pub(crate) mod hub;
 mod pinned;
 mod retry;
 pub(crate) mod s3;

@@ -15,7 +15,7 @@ use crate::remote::{Attempt, Failure, persistently};
 const BUFFER_LEN: usize = 256 << 10;
 
 /// Fetches `route` to `path`. `report` is told how many bytes are there, and may stop the work.
-pub(super) fn fetch(
+pub(crate) fn fetch(
     client: &Client,
     route: &str,
     blob: &Blob,

@@ -13,7 +13,7 @@ use crate::remote::{Attempt, Bearer, Failure, Http, Reply, WebFile, header};
 
 const LARGEST_LISTING: u64 = 64 << 20;
 
-pub(super) struct Client {
+pub(crate) struct Client {
     http: Http,
     endpoint: String,
     bearer: Option<Bearer>,
@@ -21,30 +21,30 @@ pub(super) struct Client {
 
 /// A revision as the server describes it.
 #[derive(Deserialize)]
-pub(super) struct Revision {
+pub(crate) struct Revision {
     #[serde(rename = "sha")]
-    pub(super) commit: String,
+    pub(crate) commit: String,
     #[serde(rename = "siblings")]
-    pub(super) files: Vec<Entry>,
+    pub(crate) files: Vec<Entry>,
 }
 
 #[derive(Deserialize)]
-pub(super) struct Entry {
+pub(crate) struct Entry {
     #[serde(rename = "rfilename")]
-    pub(super) path: String,
+    pub(crate) path: String,
     /// A mirror may not give it.
-    pub(super) size: Option<u64>,
+    pub(crate) size: Option<u64>,
 }
 
 /// A file's content, as the server announces it.
-pub(super) struct Blob {
+pub(crate) struct Blob {
     /// Its hash and its name in the cache. It is safe as a file name.
-    pub(super) tag: String,
-    pub(super) len: u64,
+    pub(crate) tag: String,
+    pub(crate) len: u64,
 }
 
 impl Client {
-    pub(super) fn from_environment() -> Result<Self> {
+    pub(crate) fn from_environment() -> Result<Self> {
         let endpoint = environment::endpoint();
         let home = endpoint.parse::<Uri>().ok().filter(|uri| remote::origin(uri).is_some());
         let home =
@@ -58,7 +58,7 @@ impl Client {
         Ok(Self { http, endpoint, bearer: token.map(|token| Bearer { home, token }) })
     }
 
-    pub(super) fn revision(&self, address: &Address) -> Attempt<Revision> {
+    pub(crate) fn revision(&self, address: &Address) -> Attempt<Revision> {
         let reply = self.ask(Method::GET, &(address.revision_route() + "?blobs=true"), 0)?;
         let body = reply.into_body().into_with_config().limit(LARGEST_LISTING).read_to_vec();
         let revision = serde_json::from_slice(&body.map_err(Failure::passing)?).ok();
@@ -67,7 +67,7 @@ impl Client {
             .ok_or_else(|| unexpected("its answer is no list of a commit's files"))?)
     }
 
-    pub(super) fn blob(&self, route: &str) -> Attempt<Blob> {
+    pub(crate) fn blob(&self, route: &str) -> Attempt<Blob> {
         let reply = self.ask(Method::HEAD, route, 0)?;
         let first = |names: [&str; 2]| names.iter().find_map(|name| header(&reply, name));
         let tag = first(["x-linked-etag", "etag"])
@@ -84,7 +84,7 @@ impl Client {
     }
 
     /// The content from `offset` on, or from 0 if the server will not skip; and which of the two.
-    pub(super) fn content(&self, route: &str, offset: u64) -> Attempt<(u64, impl Read + use<>)> {
+    pub(crate) fn content(&self, route: &str, offset: u64) -> Attempt<(u64, impl Read + use<>)> {
         let reply = self.ask(Method::GET, route, offset)?;
         let start = match reply.status() {
             StatusCode::PARTIAL_CONTENT => header(&reply, "content-range")
@@ -97,7 +97,7 @@ impl Client {
     }
 
     /// A file to read by ranges.
-    pub(super) fn file(&self, route: &str) -> Result<WebFile> {
+    pub(crate) fn file(&self, route: &str) -> Result<WebFile> {
         let bearer = self.bearer.clone();
         let explain = move |reply: &Reply| denial(reply, bearer.as_ref());
         Ok(WebFile::new(&self.http, self.uri(route)?, self.bearer.clone(), explain))

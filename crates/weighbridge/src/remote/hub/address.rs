@@ -3,24 +3,24 @@
 use std::fmt;
 
 use crate::error::{Error, Result};
-use crate::model::SideFile;
+use crate::io::is_contained;
 use crate::remote::encoded;
 
 const DEFAULT_REVISION: &str = "main";
 
 #[derive(Debug, PartialEq)]
-pub(super) struct Address {
-    pub(super) owner: String,
-    pub(super) name: String,
+pub(crate) struct Address {
+    pub(crate) owner: String,
+    pub(crate) name: String,
     /// A branch, a tag or a commit.
-    pub(super) revision: String,
+    pub(crate) revision: String,
     /// A file or a folder in the repository. Empty for its root.
-    pub(super) path: String,
+    pub(crate) path: String,
 }
 
 impl Address {
     /// Parses what follows `hf://`.
-    pub(super) fn parse(text: &str) -> Result<Self> {
+    pub(crate) fn parse(text: &str) -> Result<Self> {
         let invalid = || {
             Error::invalid(format!("'hf://{text}' is no address on the Hub"))
                 .with_rule("hub.address")
@@ -41,11 +41,11 @@ impl Address {
         let is_name = |name: &str| {
             // The cache joins owner and name with `--`.
             !name.contains("--")
-                && SideFile::is_contained(name)
+                && is_contained(name)
                 && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
         };
-        if !(is_name(owner) && is_name(name) && SideFile::is_contained(&revision))
-            || !(path.is_empty() || SideFile::is_contained(path))
+        if !(is_name(owner) && is_name(name) && is_contained(&revision))
+            || !(path.is_empty() || is_contained(path))
         {
             return Err(invalid());
         }
@@ -53,12 +53,12 @@ impl Address {
     }
 
     /// The path on the server that describes the revision.
-    pub(super) fn revision_route(&self) -> String {
+    pub(crate) fn revision_route(&self) -> String {
         format!("/api/models/{}/{}/revision/{}", self.owner, self.name, encoded(&self.revision))
     }
 
     /// The path on the server of a file's content.
-    pub(super) fn file_route(&self, commit: &str, file: &str) -> String {
+    pub(crate) fn file_route(&self, commit: &str, file: &str) -> String {
         let file = Vec::from_iter(file.split('/').map(encoded)).join("/");
         format!("/{}/{}/resolve/{commit}/{file}", self.owner, self.name)
     }
@@ -72,7 +72,7 @@ impl fmt::Display for Address {
     }
 }
 
-pub(super) fn is_commit(text: &str) -> bool {
+pub(crate) fn is_commit(text: &str) -> bool {
     text.len() == 40 && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }
 

@@ -8,7 +8,7 @@ use crate::remote::{is_on, variable};
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 
-pub(super) fn endpoint() -> String {
+pub(crate) fn endpoint() -> String {
     variable(&["HF_ENDPOINT"])
         .as_deref()
         .unwrap_or(DEFAULT_ENDPOINT)
@@ -16,11 +16,11 @@ pub(super) fn endpoint() -> String {
         .to_owned()
 }
 
-pub(super) fn is_offline() -> bool {
+pub(crate) fn is_offline() -> bool {
     is_on(&["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"])
 }
 
-pub(super) fn cache() -> Result<PathBuf> {
+pub(crate) fn cache() -> Result<PathBuf> {
     path(&["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"])
         .or_else(|| Some(home()?.join("hub")))
         .ok_or_else(|| {
@@ -28,7 +28,7 @@ pub(super) fn cache() -> Result<PathBuf> {
         })
 }
 
-pub(super) fn token() -> Option<String> {
+pub(crate) fn token() -> Option<String> {
     if is_on(&["HF_HUB_DISABLE_IMPLICIT_TOKEN"]) {
         return None;
     }

@@ -19,27 +19,27 @@ use crate::error::{Error, Result};
 
 const LOCK_POLL: Duration = Duration::from_millis(100);
 
-pub(super) struct Cache {
+pub(crate) struct Cache {
     folder: PathBuf,
     locks: PathBuf,
 }
 
 impl Cache {
-    pub(super) fn new(root: &Path, address: &Address) -> Self {
+    pub(crate) fn new(root: &Path, address: &Address) -> Self {
         let name = format!("models--{}--{}", address.owner, address.name);
         Self { folder: root.join(&name), locks: root.join(".locks").join(name) }
     }
 
-    pub(super) fn blob(&self, tag: &str) -> PathBuf {
+    pub(crate) fn blob(&self, tag: &str) -> PathBuf {
         self.folder.join("blobs").join(tag)
     }
 
-    pub(super) fn snapshot(&self, commit: &str) -> PathBuf {
+    pub(crate) fn snapshot(&self, commit: &str) -> PathBuf {
         self.folder.join("snapshots").join(commit)
     }
 
     /// The commit of `revision`, if there is a snapshot of it.
-    pub(super) fn commit(&self, revision: &str) -> Option<String> {
+    pub(crate) fn commit(&self, revision: &str) -> Option<String> {
         let commit = match address::is_commit(revision) {
             true => revision.to_owned(),
             false => {
@@ -49,7 +49,7 @@ impl Cache {
         (address::is_commit(&commit) && self.snapshot(&commit).is_dir()).then_some(commit)
     }
 
-    pub(super) fn set_commit(&self, revision: &str, commit: &str) -> io::Result<()> {
+    pub(crate) fn set_commit(&self, revision: &str, commit: &str) -> io::Result<()> {
         if self.commit(revision).is_some_and(|known| known == commit) {
             return Ok(());
         }
@@ -61,7 +61,7 @@ impl Cache {
     }
 
     /// The paths of all files in a snapshot.
-    pub(super) fn files(&self, commit: &str) -> io::Result<Vec<String>> {
+    pub(crate) fn files(&self, commit: &str) -> io::Result<Vec<String>> {
         let (mut files, mut folders) = (Vec::new(), vec![String::new()]);
         while let Some(folder) = folders.pop() {
             for entry in fs::read_dir(self.snapshot(commit).join(&folder))? {
@@ -79,7 +79,7 @@ impl Cache {
 
     /// Waits until no other process works on this blob, calling `waiting` meanwhile. The lock lasts
     /// as long as the file is open.
-    pub(super) fn lock(&self, tag: &str, waiting: impl Fn() -> Result<()>) -> Result<File> {
+    pub(crate) fn lock(&self, tag: &str, waiting: impl Fn() -> Result<()>) -> Result<File> {
         let path = self.locks.join(format!("{tag}.lock"));
         let open = || {
             create_parent(&path)?;
@@ -100,7 +100,7 @@ impl Cache {
     }
 
     /// Makes a whole blob appear in a snapshot.
-    pub(super) fn link(&self, tag: &str, commit: &str, path: &str) -> io::Result<()> {
+    pub(crate) fn link(&self, tag: &str, commit: &str, path: &str) -> io::Result<()> {
         let link = self.snapshot(commit).join(path);
         create_parent(&link)?;
         if link.is_symlink() {

@@ -4,23 +4,15 @@
 //! chooses them, and nothing that it passes over is fetched. When streaming, a file that the cache
 //! lacks is read in place instead, at the same commit, and the cache is left as it is.
 
-mod address;
-mod cache;
-mod client;
-mod download;
-mod environment;
-
 use std::collections::BTreeMap;
 use std::fmt;
 
-use self::address::Address;
-use self::cache::Cache;
-use self::client::Client;
 use super::listing::Listing;
 use super::{OpenOptions, folder, remote};
 use crate::error::{Error, ErrorKind, Result};
 use crate::io::Source;
 use crate::model::{Model, SideFile};
+use crate::remote::hub::{Address, Cache, Client, download, environment};
 use crate::remote::{Failure, Known, Listener, Session, persistently};
 
 /// The model at `hf://` followed by `address`.
