@@ -8,13 +8,13 @@ use crate::io::Source;
 /// What is known of a model's files. Edits of the model leave it as it is.
 #[derive(Clone, Default)]
 pub(crate) struct Provenance {
-    /// The files and folders beside it that are neither weights nor side files.
+    /// The files and folders beside it that no loader reads and nobody asked for.
     pub(crate) strays: Vec<String>,
     /// If one weights file was named, the side files beside it. They are no part of the model, so
     /// no copy has them, but they say what its tensors mean.
     pub(crate) neighbours: Vec<SideFile>,
-    /// What its weights are called as one file, such as `adapter_model.safetensors`.
-    pub(crate) weights_name: Option<String>,
+    /// The weight files in its folder that were not read, such as the same model in another format.
+    pub(crate) left_out: Vec<String>,
     /// The PEFT adapter in its folder, which transformers applies when it loads that folder.
     pub(crate) adapter: Option<Arc<Model>>,
     pub(crate) format: Option<Format>,

@@ -11,8 +11,28 @@ use super::{Fill, Part, Type, limits};
 use crate::error::{Error, ErrorKind, Result};
 use crate::io::{Source, decode_text};
 
-const EXTENSIONS: [&str; 11] =
-    ["json", "txt", "model", "tiktoken", "bpe", "spm", "jinja", "md", "py", "yaml", "yml"];
+/// What transformers, peft, sentence-transformers and their peers read by name, the most common
+/// first. A server that lists no files is asked for each.
+const LOADER_FILES: &str = "config.json adapter_config.json quantize_config.json \
+    quant_config.json hf_quant_config.json quantization_config.json generation_config.json \
+    tokenizer.json tokenizer_config.json tokenizer.model special_tokens_map.json \
+    added_tokens.json vocab.json vocab.txt merges.txt chat_template.jinja chat_template.json \
+    preprocessor_config.json processor_config.json video_preprocessor_config.json \
+    audio_tokenizer_config.json modules.json sentence_bert_config.json \
+    config_sentence_transformers.json router_config.json params.json tekken.json \
+    spiece.model sentencepiece.bpe.model sentencepiece.model spm.model tiktoken.model \
+    source.spm target.spm target_vocab.json normalizer.json";
+/// Those of a few older tokenizers and other loaders, which are taken only from a listing.
+const RARE_LOADER_FILES: &str = "bpe.codes byte_maps.json dict.txt emoji.json entity_vocab.json \
+    prophetnet.tokenizer vocab-src.json vocab-tgt.json word_pronunciation.json word_shape.json \
+    configuration.json model_index.json open_clip_config.json scheduler_config.json \
+    recipe.yaml quantization_map.json quanto_qmap.json speaker_embeddings_path.json";
+const VOCABULARY_ENDINGS: [&str; 4] = [".model", ".tiktoken", ".bpe", ".spm"];
+/// What loaders take for the weights, in any of their formats and variants.
+const WEIGHTS_STEMS: [&str; 4] =
+    ["model", "pytorch_model", "adapter_model", "diffusion_pytorch_model"];
+/// Git LFS allows its pointers no more.
+const LARGEST_POINTER: u64 = 1024;
 
 /// What Python writes for the floats that JSON lacks.
 const NON_FINITE: [&str; 3] = ["NaN", "Infinity", "-Infinity"];
@@ -27,6 +47,8 @@ pub struct SideFile {
 
 impl SideFile {
     pub(crate) const CONFIG: &str = "config.json";
+    /// The names of a sentence-transformers module's weights, in its own folder.
+    pub(crate) const MODULE_WEIGHTS: [&str; 2] = ["model.safetensors", "pytorch_model.bin"];
 
     /// Its path within the model's folder.
     pub fn name(&self) -> &str {
@@ -44,19 +66,83 @@ impl SideFile {
         crate::io::is_contained(name)
     }
 
-    /// Whether a file of this name, in a model's folder, belongs to the model.
+    /// Whether a side file may have this name: it is not hidden, and cannot pass for the weights.
     pub(crate) fn is_side_file(name: &str) -> bool {
+        let stem = name.split(['.', '-']).next().unwrap_or_default();
+        let is_weights = WEIGHTS_STEMS.contains(&stem)
+            && [".safetensors", ".bin", ".gguf", ".zt"].iter().any(|end| name.ends_with(end));
+        Self::is_contained(name)
+            && !name.split('/').any(|part| part.starts_with('.'))
+            && (name.contains('/') || !(is_weights || name.ends_with(".index.json")))
+    }
+
+    /// Whether a loader reads a file of this name in a model's folder, whatever its config says.
+    pub(crate) fn is_read_by_loaders(name: &str) -> bool {
         let (folder, file) = name.split_once('/').unwrap_or(("", name));
         // sentence-transformers keeps its modules in folders such as `1_Pooling`.
-        let is_module =
-            folder.split_once('_').is_some_and(|(number, _)| number.parse::<u8>().is_ok());
-        let is_known = file.rsplit_once('.').is_some_and(|(_, end)| EXTENSIONS.contains(&end));
-        Self::is_contained(name)
-            && (folder.is_empty() || is_module || folder == "additional_chat_templates")
-            && !(file.starts_with('.') || file.contains('/') || file.ends_with(".index.json"))
-            && (is_known
-                || file.starts_with("tokenizer.model.")
-                || matches!(file, "LICENSE" | "NOTICE"))
+        let is_module = folder
+            .split_once('_')
+            .is_some_and(|(number, _)| number.len() <= 2 && number.parse::<u8>().is_ok());
+        let is_known = Self::usual_names().chain(RARE_LOADER_FILES.split(' ')).any(|n| n == file)
+            || VOCABULARY_ENDINGS.iter().any(|ending| file.ends_with(ending))
+            || file.starts_with("tokenizer.model.");
+        match folder {
+            "" => is_known,
+            "additional_chat_templates" => file.ends_with(".jinja"),
+            _ => is_module && (is_known || file == Self::MODULE_WEIGHTS[0]),
+        }
+    }
+
+    /// The common names that [`Self::is_read_by_loaders`] knows.
+    pub(crate) fn usual_names() -> impl Iterator<Item = &'static str> {
+        LOADER_FILES.split(' ')
+    }
+
+    /// Whether the side file `name` holds weights: those of a sentence-transformers module.
+    pub(crate) fn is_module_weights(name: &str) -> bool {
+        name.rsplit_once('/').is_some_and(|(_, file)| Self::MODULE_WEIGHTS.contains(&file))
+    }
+
+    /// The file `name` of a local `folder`. A cloned repository may hold a link to any file of the
+    /// user's, so a link is followed only if it keeps its name or leads to a blob of the Hub's cache.
+    pub(crate) fn in_folder(folder: &Path, name: &str) -> Result<Self> {
+        let path = folder.join(name);
+        let (source, target) = (Source::open(&path)?, path.canonicalize()?);
+        let is_digest = |name: &str| {
+            name.len() >= 32 && name.bytes().all(|c| c.is_ascii_hexdigit() || c == b'-')
+        };
+        let is_blob = target.file_name().and_then(|name| name.to_str()).is_some_and(is_digest)
+            && target.iter().any(|part| part == "blobs");
+        // The file system may spell a name in another case.
+        let is_link = Path::new(name)
+            .ancestors()
+            .any(|part| part != Path::new("") && folder.join(part).is_symlink());
+        if !is_link || target.ends_with(name) || is_blob {
+            return Self::checked(name, &source);
+        }
+        let message = format!("this is a link to another file, {}", target.display());
+        let error = Error::refused("side_file.link", message).in_file(&source);
+        Ok(Self::unreadable(name, error.with_option("to follow it", "side_file", name)))
+    }
+
+    /// `source` as a side file, which cannot be read if Git left a pointer in its place.
+    pub(crate) fn checked(name: &str, source: &Source) -> Result<Self> {
+        Ok(match Self::lfs_pointer_in(source)? {
+            Some(pointer) => Self::unreadable(name, pointer),
+            None => Self::of_source(name, source),
+        })
+    }
+
+    pub(crate) fn lfs_pointer_in(source: &Source) -> Result<Option<Error>> {
+        if !Self::may_be_lfs_pointer(source) {
+            return Ok(None);
+        }
+        let text = decode_text(&source.read_vec(0, source.len())?).unwrap_or_default();
+        Ok(Self::lfs_pointer(&text).map(|error| error.in_file(source)))
+    }
+
+    pub(crate) fn may_be_lfs_pointer(source: &Source) -> bool {
+        (1..=LARGEST_POINTER).contains(&source.len())
     }
 
     pub(crate) fn of_source(name: &str, source: &Source) -> Self {

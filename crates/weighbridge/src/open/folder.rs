@@ -1,14 +1,12 @@
 //! Choosing a model's files among those of a folder.
 
-use std::collections::BTreeMap;
-use std::path::Path;
+use std::collections::{BTreeMap, HashSet};
 
 use super::listing::Listing;
-use super::{checkpoint, detect, shards, zt_shards};
+use super::{checkpoint, detect, shards, side_files, zt_shards};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::safetensors::index;
-use crate::format::{self, Numbered};
-use crate::io::Source;
+use crate::format::{self, Numbered, fucina};
 use crate::model::{Format, Model, SideFile};
 
 const WHOLE: &str = "model.safetensors";
@@ -30,76 +28,78 @@ const USUAL_NAMES: [&str; 5] = [
 const ADAPTER_CONFIG: &str = "adapter_config.json";
 const ADAPTER_WEIGHTS: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];
 /// One of these beside a named file says what its tensors mean.
-const CONFIGS: [&str; 5] = [
+pub(super) const CONFIGS: [&str; 6] = [
     SideFile::CONFIG,
     ADAPTER_CONFIG,
     "hf_quant_config.json",
     "quant_config.json",
+    "quantization_config.json",
     "quantize_config.json",
 ];
 
-/// Git LFS allows its pointers no more.
-const LARGEST_POINTER: u64 = 1024;
-
 /// The model in a folder, with its side files.
 pub(super) fn read(listing: &dyn Listing) -> Result<Model> {
-    let names = listing.names()?;
-    let (mut model, mut used) = match checkpoint::read(listing, &names)? {
+    let mut names = listing.names()?;
+    let (mut model, used) = match checkpoint::read(listing, &names)? {
         Some(checkpoint) => checkpoint,
         None => choose_weights(listing, &names)
             .map_err(|error| error.in_file(listing))
             .and_then(|start| read_weights(listing, &start))
             .map_err(|error| with_all_pointers(error, listing, &names))?,
     };
-    let has = |wanted: &str| names.iter().any(|name| name == wanted);
-    let adapter = ADAPTER_WEIGHTS.into_iter().find(|name| has(name) && has(ADAPTER_CONFIG));
-    if let Some(weights) = adapter.filter(|weights| !used.iter().any(|name| name == weights)) {
-        let (mut adapter, _) = read_weights(listing, weights)?;
-        adapter.side_files = side_files(listing, &[ADAPTER_CONFIG.into()])?;
+    let shards = model.provenance.sources.iter().map(|source| source.to_string());
+    let shards = shards.filter_map(|path| path.rsplit(['/', '\\']).next().map(str::to_owned));
+    let used: HashSet<_> = used.into_iter().chain(shards).collect();
+    names.retain(|name| !used.contains(name));
+
+    if let Some(weights) = adapter_among(&names).filter(|_| !used.contains(ADAPTER_WEIGHTS[0])) {
+        let mut adapter = detect::read_in(listing, weights)?;
+        adapter.side_files.push(side_files::open(listing, ADAPTER_CONFIG)?);
         model.provenance.adapter = Some(adapter.into());
-        used.extend([weights, ADAPTER_CONFIG].map(String::from));
-    }
-    let is_weights = |name: &str| {
-        format::by_extension(name).is_some() || OTHER_WEIGHTS.contains(&extension(name))
-    };
-    let is_read = |name: &String| {
-        used.contains(name)
-            || model.provenance.sources.iter().any(|s| Path::new(&s.to_string()).ends_with(name))
-    };
-    let left_out = names.iter().filter(|name| is_weights(name) && !is_read(name));
-    let left_out = Vec::from_iter(left_out.map(String::as_str));
-    if !left_out.is_empty() {
-        model
-            .notes
-            .push(format!("other weights in {listing} were left out: {}", left_out.join(", ")));
+        names.retain(|name| name != weights && name != ADAPTER_CONFIG);
     }
     // A GGUF has its config and tokenizer inside.
-    if model.provenance.format != Some(Format::GGUF) {
-        let unused = Vec::from_iter(names.into_iter().filter(|name| !used.contains(name)));
-        model.side_files.extend(side_files(listing, &unused)?);
+    let has_side_files = model.provenance.format != Some(Format::GGUF);
+    if has_side_files {
+        model.side_files.extend(side_files::choose(listing, &names)?);
         model.provenance.label = listing.label();
-        let is_stray = |name: &&String| {
-            !(is_weights(name) || SideFile::is_side_file(name) || name.ends_with(index::SUFFIX))
-        };
-        let outermost = |name: &String| name.split_inclusive('/').next().map(str::to_owned);
-        model.provenance.strays = unused.iter().filter(is_stray).filter_map(outermost).collect();
+    }
+    // Fucina's adapters mean nothing without the alpha in the trainer's state.
+    let is_state_needed = model.provenance.training.is_some() && !used.contains(fucina::STATE_FILE);
+    if is_state_needed && model.side_file(fucina::STATE_FILE).is_none() {
+        model.side_files.push(side_files::open(listing, fucina::STATE_FILE)?);
+    }
+    let taken: HashSet<_> = model.side_files.iter().map(SideFile::name).collect();
+    names.retain(|name| !taken.contains(name.as_str()) && !name.ends_with(index::SUFFIX));
+    let (left_out, others): (Vec<_>, Vec<_>) = names.into_iter().partition(|name| {
+        format::by_extension(name).is_some() || OTHER_WEIGHTS.contains(&extension(name))
+    });
+    if has_side_files {
+        // A folder is named once, unless some of its files were taken.
+        let folders: HashSet<_> = taken.iter().map(|name| outermost(name)).collect();
+        let shown = others.iter().map(|name| match outermost(name) {
+            folder if folders.contains(folder) => name.clone(),
+            folder => folder.to_owned(),
+        });
+        model.provenance.strays = shown.collect();
         model.provenance.strays.dedup();
     }
+    if !left_out.is_empty() {
+        let list = format::abridged(&left_out);
+        model.notes.push(format!("other weights in {listing} were left out: {list}"));
+    }
+    model.provenance.left_out = left_out;
     Ok(model)
 }
 
-/// The model that one named file stands for.
+/// The model that one named file stands for. An adapter beside it is no part of that.
 pub(super) fn read_named(listing: &dyn Listing, name: &str) -> Result<Model> {
     let (mut model, _) = read_weights(listing, name)?;
-    let is_set = name.ends_with(index::SUFFIX) || Numbered::parse(name).is_some();
     if !matches!(model.provenance.format, Some(Format::SAFETENSORS | Format::PYTORCH)) {
         return Ok(model);
     }
-    let beside = listing.names().and_then(|names| {
-        let is_described = names.iter().any(|name| CONFIGS.contains(&name.as_str()));
-        side_files(listing, if is_described { &names } else { &[] })
-    });
-    let beside = match beside {
+    let is_set = name.ends_with(index::SUFFIX) || Numbered::parse(name).is_some();
+    let beside = match files_beside(listing, name, &mut model) {
         // A plain copy of one file needs none of them.
         Err(error) if !is_set && error.kind() != ErrorKind::Cancelled => {
             vec![SideFile::unreadable(SideFile::CONFIG, error)]
@@ -114,11 +114,29 @@ pub(super) fn read_named(listing: &dyn Listing, name: &str) -> Result<Model> {
     Ok(model)
 }
 
-/// The model that starts from `name`, and the files that it takes.
-fn read_weights(listing: &dyn Listing, name: &str) -> Result<(Model, Vec<String>)> {
-    let (mut model, files) = read_files(listing, name)?;
-    model.provenance.weights_name = Some(single_name(name));
-    Ok((model, files))
+/// The side files beside the weights `name`, if one of them says what the weights are.
+fn files_beside(listing: &dyn Listing, name: &str, model: &mut Model) -> Result<Vec<SideFile>> {
+    listing.prepare(&CONFIGS.map(String::from));
+    let present: Result<Vec<_>> = CONFIGS.iter().map(|config| listing.has(config)).collect();
+    if !present?.contains(&true) {
+        return Ok(Vec::new());
+    }
+    let mut names = listing.names()?;
+    if let Some(adapter) = adapter_among(&names).filter(|_| !ADAPTER_WEIGHTS.contains(&name)) {
+        names.retain(|name| name != ADAPTER_CONFIG);
+        model.notes.push(format!("{adapter} is applied only if the folder is named, not {name}"));
+    }
+    side_files::choose(listing, &names)
+}
+
+fn adapter_among(names: &[String]) -> Option<&'static str> {
+    let has = |wanted: &str| names.iter().any(|name| name == wanted);
+    ADAPTER_WEIGHTS.into_iter().find(|name| has(name) && has(ADAPTER_CONFIG))
+}
+
+/// A file's own name, or that of its folder with the `/`.
+fn outermost(name: &str) -> &str {
+    name.split_inclusive('/').next().unwrap_or(name)
 }
 
 /// What the weights that `name` is a shard or the index of would be called as one file.
@@ -127,7 +145,8 @@ fn single_name(name: &str) -> String {
     Numbered::parse(name).map_or(unindexed.to_owned(), Numbered::single)
 }
 
-fn read_files(listing: &dyn Listing, name: &str) -> Result<(Model, Vec<String>)> {
+/// The model that starts from `name`, and the files that it takes.
+fn read_weights(listing: &dyn Listing, name: &str) -> Result<(Model, Vec<String>)> {
     if name.ends_with(index::SUFFIX) {
         return shards::read_indexed(listing, name);
     }
@@ -205,34 +224,14 @@ fn choose_weights(listing: &dyn Listing, names: &[String]) -> Result<String> {
     }
 }
 
-fn side_files(listing: &dyn Listing, names: &[String]) -> Result<Vec<SideFile>> {
-    let names = Vec::from_iter(names.iter().filter(|name| SideFile::is_side_file(name)).cloned());
-    listing.prepare(&names);
-    let open = |name: &String| {
-        let source = listing.open(name)?;
-        Ok(match lfs_pointer(&source)? {
-            Some(pointer) => SideFile::unreadable(name, pointer),
-            None => SideFile::of_source(name, &source),
-        })
-    };
-    names.iter().map(open).collect()
-}
-
 /// A clone that has one pointer has more, and one message lists them all.
 fn with_all_pointers(error: Error, listing: &dyn Listing, names: &[String]) -> Error {
     if error.rule() != Some("open.lfs_pointer") {
         return error;
     }
-    let pointers = names.iter().filter_map(|name| lfs_pointer(&listing.open(name).ok()?).ok()?);
+    let pointers =
+        names.iter().filter_map(|name| SideFile::lfs_pointer_in(&listing.open(name).ok()?).ok()?);
     Error::all(pointers.collect(), "files are Git LFS pointers").err().unwrap_or(error)
-}
-
-fn lfs_pointer(source: &Source) -> Result<Option<Error>> {
-    if source.len() > LARGEST_POINTER || !source.is_local() {
-        return Ok(None);
-    }
-    let bytes = source.read_vec(0, source.len())?;
-    Ok(SideFile::lfs_pointer(&String::from_utf8_lossy(&bytes)).map(|error| error.in_file(source)))
 }
 
 fn extension(name: &str) -> &str {

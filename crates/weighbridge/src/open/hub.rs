@@ -12,15 +12,15 @@ use super::{OpenOptions, folder, remote};
 use crate::error::{Error, ErrorKind, Result};
 use crate::io::Source;
 use crate::model::{Model, SideFile};
-use crate::remote::hub::{Address, Cache, Client, download, environment};
-use crate::remote::{Failure, Known, Listener, Session, persistently};
+use crate::remote::hub::{Address, Cache, Client, RemoteFile, download, environment};
+use crate::remote::{Failure, Known, Listener, Session};
 
 /// The model at `hf://` followed by `address`.
 pub(super) fn read(address: &str, options: &OpenOptions) -> Result<Model> {
     let address = Address::parse(address)?;
     let cache = Cache::new(&environment::cache()?, &address);
     let (snapshot, note) =
-        Snapshot::find(&address, &cache).map_err(|error| error.in_file(&address))?;
+        Snapshot::find(&address, &cache, options).map_err(|error| error.in_file(&address))?;
     let is_file = snapshot.files.contains_key(&address.path);
     let (prefix, file) = match is_file {
         true => address.path.split_at(address.path.rfind('/').map_or(0, |slash| slash + 1)),
@@ -29,9 +29,16 @@ pub(super) fn read(address: &str, options: &OpenOptions) -> Result<Model> {
     let prefix =
         if is_file || prefix.is_empty() { prefix.to_owned() } else { format!("{prefix}/") };
     let listener = remote::listener(options);
-    let session = options.stream.then(|| Session::new(listener.clone()));
-    let listing =
-        Folder { address: &address, cache: &cache, snapshot: &snapshot, prefix, listener, session };
+    let session = options.stream.then(|| Session::new(listener.clone(), remote::watch(options)));
+    let listing = Folder {
+        address: &address,
+        cache: &cache,
+        snapshot: &snapshot,
+        prefix,
+        listener,
+        session,
+        options,
+    };
     let mut model = match is_file {
         true => folder::read_named(&listing, file)?,
         false if listing.names()?.is_empty() => return Err(snapshot.lacks().in_file(&listing)),
@@ -50,18 +57,26 @@ pub(super) fn read(address: &str, options: &OpenOptions) -> Result<Model> {
 /// The files of one commit.
 struct Snapshot {
     commit: String,
-    /// All stay inside the folder that they are joined to. With their lengths, if known.
-    files: BTreeMap<String, Option<u64>>,
+    /// All stay inside the folder that they are joined to.
+    files: BTreeMap<String, RemoteFile>,
     /// `None` if only the cache can be asked, and `files` are those that it has.
     client: Option<Client>,
 }
 
 impl Snapshot {
     /// Asks the server or, failing that, the cache. A note tells of the failure.
-    fn find(address: &Address, cache: &Cache) -> Result<(Self, Option<String>)> {
+    fn find(
+        address: &Address,
+        cache: &Cache,
+        options: &OpenOptions,
+    ) -> Result<(Self, Option<String>)> {
         let cached = cache.commit(&address.revision);
         let from_cache = |commit: String| -> Result<Self> {
-            let files = cache.files(&commit)?.into_iter().map(|path| (path, None)).collect();
+            let files = cache
+                .files(&commit)?
+                .into_iter()
+                .map(|path| (path, RemoteFile::default()))
+                .collect();
             Ok(Self { files, commit, client: None })
         };
         if environment::is_offline() {
@@ -72,14 +87,14 @@ impl Snapshot {
             };
             return Ok((from_cache(cached.ok_or_else(absent)?)?, None));
         }
-        let client = Client::from_environment()?;
+        let client = Client::from_environment(remote::watch(options))?;
         let revision = match cached {
             Some(_) => client.revision(address).map_err(Failure::into_error),
-            None => persistently(|| client.revision(address)),
+            None => client.persistently(|| client.revision(address)),
         };
         match (revision, cached) {
             (Ok(revision), _) => {
-                let files = revision.files.into_iter().map(|entry| (entry.path, entry.size));
+                let files = revision.files.into_iter().map(|file| (file.path.clone(), file));
                 let files = files.filter(|(path, _)| SideFile::is_contained(path)).collect();
                 Ok((Self { commit: revision.commit, files, client: Some(client) }, None))
             }
@@ -112,24 +127,27 @@ struct Folder<'a> {
     listener: Listener,
     /// For streaming.
     session: Option<Session>,
+    options: &'a OpenOptions,
 }
 
 impl Folder<'_> {
-    fn stream(&self, session: &Session, path: &str, len: Option<u64>) -> Result<Source> {
+    fn stream(&self, session: &Session, path: &str, listed: &RemoteFile) -> Result<Source> {
         let Snapshot { commit, client, .. } = self.snapshot;
         let client = client.as_ref().ok_or_else(|| self.snapshot.lacks())?;
         let file = client.file(&self.address.file_route(commit, path))?;
         // Weights are asked for at once, so that a server without ranges is noted now.
-        let len = len.filter(|_| crate::format::by_extension(path).is_none());
+        let len = listed.size.filter(|_| crate::format::by_extension(path).is_none());
         let known = Known::Commit { commit: commit.clone(), len };
-        session.open(&format!("{}/{path}", self.address), file, known)
+        let source = session.open(&format!("{}/{path}", self.address), file, known)?;
+        listed.lfs.iter().flat_map(|lfs| &lfs.sha256).for_each(|hex| source.state_sha256(hex));
+        Ok(source)
     }
 
     fn fetch(&self, path: &str) -> Result<()> {
         let Snapshot { commit, client, .. } = self.snapshot;
         let client = client.as_ref().ok_or_else(|| self.snapshot.lacks())?;
         let route = self.address.file_route(commit, path);
-        let blob = persistently(|| client.blob(&route))?;
+        let blob = client.persistently(|| client.blob(&route))?;
         let report = |done| (self.listener)(path, done, blob.len);
         let _lock = self.cache.lock(&blob.tag, || report(0))?;
         if self.cache.snapshot(commit).join(path).is_file() {
@@ -138,6 +156,7 @@ impl Folder<'_> {
         let blob_path = self.cache.blob(&blob.tag);
         if !blob_path.metadata().is_ok_and(|found| found.len() == blob.len) {
             download::fetch(client, &route, &blob, &blob_path, &report)?;
+            Source::open(&blob_path)?.set_verified(true);
         }
         Ok(self.cache.link(&blob.tag, commit, path)?)
     }
@@ -152,13 +171,21 @@ impl Listing for Folder<'_> {
         Ok(names.filter(is_listed).map(str::to_owned).collect())
     }
 
+    fn has(&self, name: &str) -> Result<bool> {
+        Ok(self.snapshot.files.contains_key(&format!("{}{name}", self.prefix)))
+    }
+
+    fn options(&self) -> &OpenOptions {
+        self.options
+    }
+
     fn open(&self, name: &str) -> Result<Source> {
         let path = format!("{}{name}", self.prefix);
         let local = self.cache.snapshot(&self.snapshot.commit).join(&path);
         let source = match (self.snapshot.files.get(&path), &self.session) {
             (None, _) => Err(self.snapshot.lacks()),
             _ if local.is_file() => Source::open(&local),
-            (Some(&len), Some(session)) => self.stream(session, &path, len),
+            (Some(listed), Some(session)) => self.stream(session, &path, listed),
             (Some(_), None) => self.fetch(&path).and_then(|()| Source::open(&local)),
         };
         source.map_err(|error| error.in_file(format!("{}/{path}", self.address)))
@@ -166,7 +193,7 @@ impl Listing for Folder<'_> {
 
     fn prepare(&self, names: &[String]) {
         if self.session.is_some() {
-            Session::each(names, |name| _ = self.open(name));
+            remote::prepare(names, |name| self.open(name));
         }
     }
 

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::{fmt, fs};
 
+use super::OpenOptions;
 use crate::error::{Error, Result};
 use crate::io::Source;
 
@@ -11,7 +12,22 @@ pub(super) trait Listing: fmt::Display {
     /// The files down to one folder deep, sorted, with `/` in their names. None is hidden.
     fn names(&self) -> Result<Vec<String>>;
 
+    /// Whether [`names`](Self::names) has all files. A web server can only be asked for each.
+    fn is_complete(&self) -> bool {
+        true
+    }
+
+    /// Whether there is a file `name`, at any depth.
+    fn has(&self, name: &str) -> Result<bool>;
+
     fn open(&self, name: &str) -> Result<Source>;
+
+    fn options(&self) -> &OpenOptions;
+
+    /// Where it is, if it is a folder of this machine.
+    fn local_path(&self) -> Option<&Path> {
+        None
+    }
 
     /// Hears that these files are about to be opened, so that a server is asked for all at once.
     fn prepare(&self, _names: &[String]) {}
@@ -21,24 +37,24 @@ pub(super) trait Listing: fmt::Display {
 
     /// Further folders that may hold the shards of a `.zt` here.
     fn stores(&self) -> &[PathBuf] {
-        &[]
+        &self.options().stores
     }
 }
 
-pub(super) struct LocalFolder(PathBuf, Vec<PathBuf>);
+pub(super) struct LocalFolder<'a>(&'a Path, &'a OpenOptions);
 
-impl LocalFolder {
+impl<'a> LocalFolder<'a> {
     /// An empty path is the current folder.
-    pub(super) fn new(path: &Path, stores: &[PathBuf]) -> Self {
-        Self(path.to_owned(), stores.to_vec())
+    pub(super) fn new(path: &'a Path, options: &'a OpenOptions) -> Self {
+        Self(path, options)
     }
 
     fn path(&self) -> &Path {
-        if self.0.as_os_str().is_empty() { Path::new(".") } else { &self.0 }
+        if self.0.as_os_str().is_empty() { Path::new(".") } else { self.0 }
     }
 }
 
-impl Listing for LocalFolder {
+impl Listing for LocalFolder<'_> {
     fn names(&self) -> Result<Vec<String>> {
         let mut names = Vec::new();
         for name in visible(self.path()).map_err(|error| Error::from(error).in_file(self))? {
@@ -59,8 +75,17 @@ impl Listing for LocalFolder {
         Source::open(&self.0.join(name))
     }
 
-    fn stores(&self) -> &[PathBuf] {
-        &self.1
+    fn has(&self, name: &str) -> Result<bool> {
+        // A link that leads nowhere is a file that cannot be read, not one that is absent.
+        Ok(self.0.join(name).symlink_metadata().is_ok_and(|found| !found.is_dir()))
+    }
+
+    fn options(&self) -> &OpenOptions {
+        self.1
+    }
+
+    fn local_path(&self) -> Option<&Path> {
+        Some(self.0)
     }
 
     fn label(&self) -> Option<String> {
@@ -77,7 +102,7 @@ impl Listing for LocalFolder {
     }
 }
 
-impl fmt::Display for LocalFolder {
+impl fmt::Display for LocalFolder<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.path().display().fmt(f)
     }

@@ -11,6 +11,7 @@ mod one;
 #[cfg(feature = "remote")]
 mod remote;
 mod shards;
+mod side_files;
 mod zt_shards;
 
 use std::io::{self, Read};
@@ -27,8 +28,8 @@ use crate::store::journal;
 
 /// Opens a file, any part of a split model, an index or a folder. Only headers are read.
 ///
-/// The format is told by content. A file is lone, whatever lies beside it: only a folder, an index
-/// or a numbered shard brings other files.
+/// The format is told by content. If you name one file, the model has only what that file holds.
+/// Name its folder, its index or a numbered shard to include the config and the tokenizer.
 ///
 /// With the `hub` feature, `hf://OWNER/NAME[@REVISION][/PATH]` opens a repository on the Hugging
 /// Face Hub, or a file or folder in it. The files that it needs are first fetched into the Hub's
@@ -54,6 +55,8 @@ type DownloadListener = dyn Fn(&str, u64, u64) -> ControlFlow<()> + Send + Sync;
 #[derive(Clone, Default)]
 pub struct OpenOptions {
     on_download: Option<Arc<DownloadListener>>,
+    is_stopped: Option<Arc<dyn Fn() -> bool + Send + Sync>>,
+    side_files: Vec<String>,
     stores: Vec<PathBuf>,
     stream: bool,
     skips_digests: bool,
@@ -80,6 +83,23 @@ impl OpenOptions {
         listener: impl Fn(&str, u64, u64) -> ControlFlow<()> + Send + Sync + 'static,
     ) -> Self {
         self.on_download = Some(Arc::new(listener));
+        self
+    }
+
+    /// Asks `is_stopped` in each pause before a server is tried again, also after opening. If it is
+    /// true, the read ends with [`ErrorKind::Cancelled`](crate::ErrorKind::Cancelled).
+    #[must_use]
+    pub fn stop_when(mut self, is_stopped: impl Fn() -> bool + Send + Sync + 'static) -> Self {
+        self.is_stopped = Some(Arc::new(is_stopped));
+        self
+    }
+
+    /// Also takes the files of a folder that match `pattern` as side files, such as `notes/*.txt`,
+    /// and follows them if they are links. By default only the files that loaders read, the code
+    /// that `auto_map` names, the model card and the licence are side files.
+    #[must_use]
+    pub fn side_file(mut self, pattern: impl Into<String>) -> Self {
+        self.side_files.push(pattern.into());
         self
     }
 
@@ -116,7 +136,7 @@ impl OpenOptions {
         recover(path);
         let kind = crate::io::metadata(path).map_err(|error| error.in_file(path.display()))?;
         if kind.is_dir() {
-            return self.finish(folder::read(&LocalFolder::new(path, &self.stores))?);
+            return self.finish(folder::read(&LocalFolder::new(path, self))?);
         }
         if !kind.is_file() {
             let pipe =
@@ -125,7 +145,7 @@ impl OpenOptions {
         }
         self.finish(match (path.parent(), path.file_name().and_then(|name| name.to_str())) {
             (Some(parent), Some(name)) => {
-                folder::read_named(&LocalFolder::new(parent, &self.stores), name)?
+                folder::read_named(&LocalFolder::new(parent, self), name)?
             }
             _ => self.read_lone(&Source::open(path)?)?,
         })

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use ureq::http::Uri;
@@ -12,29 +13,23 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::format::Numbered;
 use crate::format::safetensors::index;
 use crate::io::Source;
+use crate::io::remote::Watch;
 use crate::model::{Model, SideFile};
 use crate::remote;
 use crate::remote::s3::Bucket;
 use crate::remote::{Failure, Http, Known, Listener, Reply, Session, WebFile};
 
-/// What is asked for where nothing can be listed.
-const USUAL_SIDE_FILES: [&str; 13] = [
-    "README.md",
-    "adapter_config.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "config.json",
-    "generation_config.json",
-    "merges.txt",
-    "special_tokens_map.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "vocab.json",
+/// What is asked for where nothing can be listed, beside the files that loaders read.
+const USUAL_DOCUMENTS: [&str; 4] = ["README.md", "LICENSE", "LICENSE.txt", "NOTICE"];
+const USUAL_ADAPTERS: [&str; 2] = ["adapter_model.bin", "adapter_model.safetensors"];
+const USUAL_WEIGHTS: [&str; 6] = [
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "diffusion_pytorch_model.safetensors",
+    "diffusion_pytorch_model.safetensors.index.json",
 ];
-const USUAL_WEIGHTS: [&str; 3] =
-    ["adapter_model.safetensors", "model.safetensors", "model.safetensors.index.json"];
 
 /// The model at an `http://` or `https://` address.
 pub(super) fn read_web(address: &str, options: &OpenOptions) -> Result<Model> {
@@ -55,6 +50,7 @@ pub(super) fn read_web(address: &str, options: &OpenOptions) -> Result<Model> {
 /// The model at `s3://` followed by `address`: an object, or else a prefix.
 pub(super) fn read_bucket(address: &str, options: &OpenOptions) -> Result<Model> {
     let (bucket, key) = Bucket::at(address)?;
+    bucket.stop_on(watch(options));
     let folder = |prefix: &str| {
         let store = Store::Bucket { bucket: bucket.clone(), prefix: prefix.to_owned() };
         Folder::new(store, bucket.address(prefix), options)
@@ -85,6 +81,15 @@ pub(super) fn listener(options: &OpenOptions) -> Listener {
     })
 }
 
+/// Ends a pause between tries once the caller wants to stop.
+pub(super) fn watch(options: &OpenOptions) -> Watch {
+    let is_stopped = options.is_stopped.clone();
+    Arc::new(move || match is_stopped.as_ref().is_some_and(|is_stopped| is_stopped()) {
+        true => Err(Error::new(ErrorKind::Cancelled, "the work was stopped")),
+        false => Ok(()),
+    })
+}
+
 enum Store {
     /// `uri` is the address as it was given, of the file `name` in `base`.
     Web {
@@ -109,13 +114,17 @@ struct Folder {
     /// The file that was named. Empty if the folder was.
     start: String,
     files: OnceLock<Result<Files>>,
+    /// Whether `files` come from asking for the usual names.
+    is_probed: AtomicBool,
     session: Session,
+    options: OpenOptions,
 }
 
 impl Folder {
     fn new(store: Store, shown: String, options: &OpenOptions) -> Self {
-        let session = Session::new(listener(options));
-        Self { store, shown, start: String::new(), files: OnceLock::new(), session }
+        let (session, options) = (Session::new(listener(options), watch(options)), options.clone());
+        let (start, files, is_probed) = Default::default();
+        Self { store, shown, start, files, is_probed, session, options }
     }
 
     fn read(mut self, name: &str) -> Result<Model> {
@@ -126,17 +135,24 @@ impl Folder {
             _ => self.open(name).and_then(|_| folder::read_named(&self, name))?,
         };
         self.session.take_notes().into_iter().for_each(|note| model.notes.push(note));
+        if self.is_probed.load(Ordering::Relaxed) && self.hides_absence() {
+            model.notes.push(format!(
+                "{self} denies access to files that do not exist, so those it denies count as absent"
+            ));
+        }
         Ok(model)
     }
 
     fn list(&self) -> Result<&Files> {
         let list = || match &self.store {
             Store::Web { .. } => self.probe(),
-            Store::Bucket { bucket, prefix } => match list_bucket(bucket, prefix) {
-                // One may have the right to read objects and not to list them.
-                Err(error) if is_forbidden(&error) && !self.start.is_empty() => self.probe(),
-                listed => listed,
-            },
+            Store::Bucket { bucket, prefix } => {
+                match list_bucket(bucket, prefix, &self.options.side_files) {
+                    // One may have the right to read objects and not to list them.
+                    Err(error) if is_forbidden(&error) && !self.start.is_empty() => self.probe(),
+                    listed => listed,
+                }
+            }
         };
         let files = self.files.get_or_init(|| list().map_err(|error| error.in_file(self)));
         files.as_ref().map_err(Error::restated)
@@ -148,21 +164,38 @@ impl Folder {
         if set.is_some_and(|set| matches!(set.extension, ".gguf" | ".zt")) {
             return Ok(Files::new());
         }
-        let mut names = Vec::from(USUAL_SIDE_FILES.map(String::from));
+        self.is_probed.store(true, Ordering::Relaxed);
+        let weights = USUAL_WEIGHTS.into_iter().filter(|_| self.start.is_empty());
+        let names = SideFile::usual_names().chain(USUAL_DOCUMENTS).chain(USUAL_ADAPTERS);
+        let mut names = Vec::from_iter(names.chain(weights).map(String::from));
         names.extend(set.map(|set| set.single() + index::SUFFIX));
-        names.extend(USUAL_WEIGHTS.map(String::from).into_iter().filter(|_| self.start.is_empty()));
         Session::each(&names, |name| _ = self.open(name));
-        let (mut files, mut denial) = (Files::new(), None);
+        let mut files = Files::new();
         for name in names {
-            match self.open(&name) {
-                Ok(_) => _ = files.insert(name, None),
-                Err(error) if error.kind() == ErrorKind::NotFound => {}
-                // A store that hides its listing says this of what it lacks.
-                Err(error) if is_forbidden(&error) => denial = Some(error),
-                Err(error) => return Err(error),
-            }
+            files.extend(self.is_served(&name)?.then_some((name, None)));
         }
-        denial.filter(|_| files.is_empty() && self.start.is_empty()).map_or(Ok(files), Err)
+        match self.open(SideFile::CONFIG) {
+            Err(denial) if is_forbidden(&denial) && files.is_empty() && self.start.is_empty() => {
+                Err(denial)
+            }
+            _ => Ok(files),
+        }
+    }
+
+    fn is_served(&self, name: &str) -> Result<bool> {
+        match self.open(name) {
+            Ok(_) => Ok(true),
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
+            Err(error) if is_forbidden(&error) && self.hides_absence() => Ok(false),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// A store that hides its listing denies access to what it lacks. Any other says "not found" of
+    /// some config, since no model has them all, and its denials then hide a file.
+    fn hides_absence(&self) -> bool {
+        let kinds = folder::CONFIGS.map(|name| self.open(name).err().map(|error| error.kind()));
+        !kinds.contains(&Some(ErrorKind::NotFound)) && kinds.iter().any(Option::is_some)
     }
 }
 
@@ -171,8 +204,28 @@ impl Listing for Folder {
         Ok(self.list()?.keys().cloned().collect())
     }
 
+    fn is_complete(&self) -> bool {
+        !self.is_probed.load(Ordering::Relaxed)
+    }
+
+    fn has(&self, name: &str) -> Result<bool> {
+        match self.files.get() {
+            Some(Ok(files)) if self.is_complete() && !name.contains('/') => {
+                Ok(files.contains_key(name))
+            }
+            _ => self.is_served(name),
+        }
+    }
+
+    fn options(&self) -> &OpenOptions {
+        &self.options
+    }
+
     fn open(&self, name: &str) -> Result<Source> {
         let shown = format!("{}{name}", self.shown);
+        // A file of weights states its own length, and an index is JSON.
+        let states_len = name == self.start || crate::format::by_extension(name).is_some();
+        let unknown = Known::Nothing { states_len: states_len && !name.contains('/') };
         match &self.store {
             Store::Web { http, base, name: given, uri } => {
                 let path = Vec::from_iter(name.split('/').map(remote::encoded)).join("/");
@@ -184,24 +237,19 @@ impl Listing for Folder {
                 };
                 let uri =
                     uri.map_err(|_| Error::invalid("its name is too long").in_file(&shown))?;
-                self.session.open(&shown, WebFile::new(http, uri, None, explain), Known::Nothing)
+                self.session.open(&shown, WebFile::new(http, uri, None, explain), unknown)
             }
             Store::Bucket { bucket, prefix } => {
                 let listed =
                     self.files.get().and_then(|files| files.as_ref().ok()?.get(name)?.clone());
-                let known =
-                    listed.map_or(Known::Nothing, |(len, etag)| Known::Listed { etag, len });
+                let known = listed.map_or(unknown, |(len, etag)| Known::Listed { etag, len });
                 self.session.open(&shown, bucket.object(&format!("{prefix}{name}")), known)
             }
         }
     }
 
     fn prepare(&self, names: &[String]) {
-        let is_weights = |name: &str| crate::format::by_extension(name).is_some();
-        // A fault is met again when the file is read.
-        Session::each(names, |name| {
-            let _ = self.open(name).and_then(|file| file.read_vec(0, is_weights(name).into()));
-        });
+        prepare(names, |name| self.open(name));
     }
 
     fn label(&self) -> Option<String> {
@@ -215,12 +263,28 @@ impl fmt::Display for Folder {
     }
 }
 
+/// Opens `names` several at a time, and fetches the start of those that will be looked into.
+pub(super) fn prepare(names: &[String], open: impl Fn(&str) -> Result<Source> + Sync) {
+    // A fault is met again when the file is read.
+    Session::each(names, |name| {
+        let Ok(file) = open(name) else { return };
+        let is_weights = crate::format::by_extension(name).is_some();
+        let _ = file.read_vec(0, (is_weights || SideFile::may_be_lfs_pointer(&file)).into());
+    });
+}
+
 /// Goes only into the folders that may hold side files, since a prefix may have thousands.
-fn list_bucket(bucket: &Bucket, prefix: &str) -> Result<Files> {
+fn list_bucket(bucket: &Bucket, prefix: &str, asked: &[String]) -> Result<Files> {
     let top = bucket.list(prefix, "")?;
     let mut files = Files::from_iter(top.files);
     for folder in top.folders {
-        if SideFile::is_side_file(&format!("{folder}config.json")) {
+        let holds = |name| SideFile::is_read_by_loaders(&format!("{folder}{name}"));
+        let is_asked = |pattern: &String| pattern.starts_with(&folder);
+        if holds(SideFile::CONFIG)
+            || holds("a.jinja")
+            || folder == "custom_generate/"
+            || asked.iter().any(is_asked)
+        {
             files.extend(bucket.list(prefix, &folder)?.files);
         }
     }

@@ -180,6 +180,14 @@ pub(crate) fn origin(uri: &Uri) -> Option<(&str, String, u16)> {
     Some((uri.scheme_str()?, host.to_lowercase(), port))
 }
 
+/// Whether nobody on the network can read what is sent to `uri`: it has TLS, or is this machine.
+pub(super) fn is_private(uri: &Uri) -> bool {
+    let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
+    uri.scheme_str() == Some("https")
+        || host.eq_ignore_ascii_case("localhost")
+        || host.parse::<std::net::IpAddr>().is_ok_and(|host| host.is_loopback())
+}
+
 /// The authorization for an address's user and password. `ureq` would leave their escapes in.
 fn basic(uri: &Uri) -> Option<String> {
     let (login, _) = uri.authority()?.as_str().rsplit_once('@')?;
@@ -245,6 +253,15 @@ fn unreachable(uri: &Uri, cause: &ureq::Error) -> Failure {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_tls_and_loopback_are_private() {
+        let is_private = |address: &str| is_private(&address.parse().unwrap());
+        let private =
+            ["https://a.example", "http://localhost:1", "http://127.0.0.2", "http://[::1]"];
+        let open = ["http://a.example", "http://localhost.example", "http://localhost@a.example"];
+        assert!(private.into_iter().all(is_private) && !open.into_iter().any(is_private));
+    }
 
     #[test]
     fn the_pause_is_read_in_each_of_its_forms() {

@@ -5,6 +5,7 @@
 mod http;
 #[cfg(feature = "hub")]
 pub(crate) mod hub;
+mod ini;
 mod pinned;
 mod retry;
 pub(crate) mod s3;

@@ -15,12 +15,12 @@ use super::http::{Headers, unexpected};
 use super::retry::Tries;
 use super::{Attempt, Failure, Reply, header, persistently};
 use crate::error::{Error, ErrorKind, Result};
-use crate::io::remote::{Ranged, Recent, Remote};
+use crate::io::remote::{Ranged, Recent, Remote, Watch};
 use crate::io::{Source, locked};
 
 /// Most headers fit.
 const HEAD_LEN: u64 = 64 << 10;
-const OPENED_AT_ONCE: usize = 16;
+const OPENED_AT_ONCE: usize = 24;
 
 /// Hears of a download's file, bytes done and bytes in all. An error ends it.
 pub(crate) type Listener = Arc<dyn Fn(&str, u64, u64) -> Result<()> + Send + Sync>;
@@ -38,7 +38,10 @@ pub(crate) trait Origin: Send + Sync + 'static {
 
 /// What is known of a file before it is asked for.
 pub(crate) enum Known {
-    Nothing,
+    /// `states_len` if its content tells where it ends, so that a cut would be noticed.
+    Nothing {
+        states_len: bool,
+    },
     /// Its address names this commit, so its content cannot change.
     Commit {
         commit: String,
@@ -54,13 +57,20 @@ pub(crate) enum Known {
 pub(crate) struct Session {
     recent: Arc<Recent>,
     listener: Listener,
+    watch: Watch,
     opened: Mutex<HashMap<String, Result<Source>>>,
     notes: Arc<Mutex<Vec<String>>>,
 }
 
 impl Session {
-    pub(crate) fn new(listener: Listener) -> Self {
-        Self { recent: Arc::default(), listener, opened: Mutex::default(), notes: Arc::default() }
+    pub(crate) fn new(listener: Listener, watch: Watch) -> Self {
+        Self {
+            recent: Arc::default(),
+            listener,
+            watch,
+            opened: Mutex::default(),
+            notes: Arc::default(),
+        }
     }
 
     /// The file that is shown as `name`. If its length is known, nothing is asked yet.
@@ -94,9 +104,14 @@ impl Session {
     fn pin(&self, name: &str, origin: Box<dyn Origin>, known: Known) -> Result<Source> {
         let (listener, notes) = (self.listener.clone(), self.notes.clone());
         let (name, copy) = (name.to_owned(), OnceLock::new());
-        let mut file = Pinned { name, origin, len: None, validator: None, copy, listener, notes };
+        // A job that reads the model later can be stopped too.
+        let (opener, recent) = (self.watch.clone(), self.recent.clone());
+        let watch = Arc::new(move || opener().and_then(|()| recent.watch_pass()));
+        let mut file =
+            Pinned { name, origin, len: None, validator: None, copy, listener, watch, notes };
+        let states_len = !matches!(known, Known::Nothing { states_len: false });
         let commit = match known {
-            Known::Nothing => None,
+            Known::Nothing { .. } => None,
             Known::Commit { commit, len } => {
                 file.len = len;
                 Some(commit)
@@ -106,7 +121,8 @@ impl Session {
                 None
             }
         };
-        let head = if file.len.is_none() { file.meet(commit.is_none())? } else { Vec::new() };
+        let head =
+            if file.len.is_none() { file.meet(commit.is_none(), states_len)? } else { Vec::new() };
         let version = commit.or_else(|| Some(file.validator.as_ref()?.1.clone()));
         let (name, len) = (file.name.clone(), file.len.unwrap_or_default());
         Ok(Source::remote(&name, Remote::new(file, (len, version), head, &self.recent)))
@@ -122,6 +138,7 @@ struct Pinned {
     /// The whole file, from a server that ignores ranges.
     copy: OnceLock<Result<Source>>,
     listener: Listener,
+    watch: Watch,
     notes: Arc<Mutex<Vec<String>>>,
 }
 
@@ -133,10 +150,26 @@ enum Content {
 
 impl Pinned {
     /// Learns the length and the validator. Returns the file's start, unless it has all of it.
-    fn meet(&mut self, may_change: bool) -> Result<Vec<u8>> {
-        let head = persistently(|| {
-            let reply = self.ask(0..HEAD_LEN)?;
+    fn meet(&mut self, may_change: bool, states_len: bool) -> Result<Vec<u8>> {
+        let watch = self.watch.clone();
+        let head = persistently(&*watch, || {
+            let mut reply = self.ask(0..HEAD_LEN)?;
             self.len = stated_len(&reply);
+            // A range may come without the file's length, or even pass for the whole file.
+            let is_bare = reply.status() == 200 && header(&reply, "content-range").is_none();
+            if (reply.status() == 206 && self.len.is_none())
+                || (is_bare && self.len == Some(HEAD_LEN))
+            {
+                let whole = self.origin.get(&[])?;
+                self.len = stated_len(&whole);
+                if is_bare || self.len.is_none() {
+                    reply = whole;
+                }
+            }
+            let is_chunked = header(&reply, "transfer-encoding").is_some();
+            if reply.status() == 200 && self.len.is_none() && !is_chunked && !states_len {
+                return Err(unexpected("it gives no length, so the file may be cut short").into());
+            }
             self.validator = ["etag", "last-modified"]
                 .into_iter()
                 .find_map(|name| Some((name, bare(header(&reply, name)?).to_owned())))
@@ -189,7 +222,7 @@ impl Pinned {
         }
         let fits = |range: &Range<u64>| {
             range.start == asked.start
-                && len.is_some_and(|len| range.end <= asked.end.min(len))
+                && self.len.is_some_and(|len| range.end <= asked.end.min(len))
                 && body_len(&reply).is_none_or(|len| len == range.end - range.start)
         };
         let range = range.filter(fits).ok_or_else(other_range)?;
@@ -204,7 +237,7 @@ impl Pinned {
     fn download(&self, body: BodyReader<'static>) -> Result<Source> {
         let (mut file, mut first, mut buffer) =
             (tempfile::tempfile()?, Some(body), vec![0; 1 << 18]);
-        Tries::midway().run(&|| Ok(()), || {
+        Tries::midway().run(&*self.watch, || {
             let mut body = match first.take() {
                 Some(body) => body,
                 None => match self.content(self.origin.get(&[])?, 0..0)? {
@@ -265,7 +298,7 @@ impl Resuming<'_> {
         if body.is_some() || file.copy.get().is_some() {
             return Ok(());
         }
-        match file.content(tries.run(&|| Ok(()), || file.ask(left.clone()))?, left.clone())? {
+        match file.content(tries.run(&*file.watch, || file.ask(left.clone()))?, left.clone())? {
             Content::Range(range, reader) => *body = Some((reader, range.end)),
             Content::Whole(reader) => _ = file.copy_from(reader)?,
         }
@@ -296,7 +329,7 @@ impl Resuming<'_> {
                 }
             };
             self.body = None;
-            self.tries.after(failure, &|| Ok(()))?;
+            self.tries.after(failure, &*self.file.watch)?;
         }
     }
 }

@@ -91,7 +91,11 @@ impl Tries {
     }
 }
 
-/// Calls `attempt` until it succeeds, fails for good, or has failed a few times.
-pub(crate) fn persistently<T>(attempt: impl FnMut() -> Attempt<T>) -> Result<T> {
-    Tries { failed: 0, most: TRIES_AT_FIRST }.run(&|| Ok(()), attempt)
+/// Calls `attempt` until it succeeds, fails for good, or has failed a few times. `watch` may end
+/// a pause.
+pub(crate) fn persistently<T>(
+    watch: &dyn Fn() -> Result<()>,
+    attempt: impl FnMut() -> Attempt<T>,
+) -> Result<T> {
+    Tries { failed: 0, most: TRIES_AT_FIRST }.run(watch, attempt)
 }

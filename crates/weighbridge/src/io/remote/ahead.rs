@@ -115,6 +115,7 @@ impl ReadAhead {
                 break;
             }
             let Some(Need { remote, range, until }) = self.needs.next() else { break };
+            remote.recent.serve_pass(&self.shared.watch);
             if until > progress && range.end - range.start <= window * BLOCK_LEN / 2 {
                 remote.recent.limit(self.budget / 5);
                 for index in range.start / BLOCK_LEN..range.end.div_ceil(BLOCK_LEN) {

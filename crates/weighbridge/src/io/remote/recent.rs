@@ -8,9 +8,9 @@ use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, Read};
 use std::ops::Range;
 use std::path::Path;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use super::{Remote, copy_front};
+use super::{Remote, Watch, copy_front};
 use crate::error::{Error, Result};
 use crate::io::{Source, locked};
 
@@ -30,6 +30,8 @@ struct State {
     held: u64,
     capacity: u64,
     large: VecDeque<LargeExtent>,
+    /// That of the pass that is reading the model.
+    watch: Option<Weak<dyn Fn() -> Result<()> + Send + Sync>>,
 }
 
 struct Piece {
@@ -45,14 +47,24 @@ struct LargeExtent {
 
 impl Default for Recent {
     fn default() -> Self {
-        let (pieces, large) = Default::default();
-        Self(Mutex::new(State { pieces, clock: 0, held: 0, capacity: CAPACITY, large }))
+        let (pieces, large, watch) = Default::default();
+        Self(Mutex::new(State { pieces, clock: 0, held: 0, capacity: CAPACITY, large, watch }))
     }
 }
 
 impl Recent {
     pub(super) fn limit(&self, bytes: u64) {
         locked(&self.0).capacity = bytes.clamp(16 * SMALLEST_PIECE, CAPACITY);
+    }
+
+    pub(super) fn serve_pass(&self, watch: &Watch) {
+        locked(&self.0).watch = Some(Arc::downgrade(watch));
+    }
+
+    /// Fails if the pass that is reading the model has been stopped.
+    pub(crate) fn watch_pass(&self) -> Result<()> {
+        let watch = locked(&self.0).watch.as_ref().and_then(Weak::upgrade);
+        watch.map_or(Ok(()), |watch| watch())
     }
 
     pub(super) fn keep_head(&self, file: u64, head: Vec<u8>) {

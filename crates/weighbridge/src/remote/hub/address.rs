@@ -1,4 +1,4 @@
-//! `hf://OWNER/NAME[@REVISION][/PATH]`. Every piece of a parsed address is safe in a file path.
+//! `hf://[models/]OWNER/NAME[@REVISION][/PATH]`. Every piece of a parsed address is safe in a file path.
 
 use std::fmt;
 
@@ -26,7 +26,15 @@ impl Address {
                 .with_rule("hub.address")
                 .with_hint("write hf://OWNER/NAME, then @REVISION and /FILE if you need them")
         };
-        let (owner, rest) = text.split_once('/').ok_or_else(invalid)?;
+        let (owner, rest) = match text.split_once('/').ok_or_else(invalid)? {
+            ("models", rest) => rest.split_once('/').ok_or_else(invalid)?,
+            (kind @ ("datasets" | "spaces" | "buckets" | "kernels"), _) => {
+                let message = format!("only the Hub's models can be read, not its {kind}");
+                return Err(Error::unsupported("hub.address", message)
+                    .with_hint("fetch the files with the `hf` command, and name their folder"));
+            }
+            halves => halves,
+        };
         let (name, rest) = rest.split_at(rest.find(['@', '/']).unwrap_or(rest.len()));
         let (revision, path) = match rest.strip_prefix('@') {
             Some(rest) => {
@@ -57,6 +65,11 @@ impl Address {
         format!("/api/models/{}/{}/revision/{}", self.owner, self.name, encoded(&self.revision))
     }
 
+    /// The path on the server that lists the files of `commit`, page after page.
+    pub(crate) fn tree_route(&self, commit: &str) -> String {
+        format!("/api/models/{}/{}/tree/{commit}?recursive=true", self.owner, self.name)
+    }
+
     /// The path on the server of a file's content.
     pub(crate) fn file_route(&self, commit: &str, file: &str) -> String {
         let file = Vec::from_iter(file.split('/').map(encoded)).join("/");
@@ -85,6 +98,7 @@ mod tests {
         let cases = [
             ("a/b", "main", ""),
             ("a/b/", "main", ""),
+            ("models/a/b/c", "main", "c"),
             ("a/b@v1.0", "v1.0", ""),
             ("a/b/sub/x@y.gguf", "main", "sub/x@y.gguf"),
             ("a/b@refs/pr/7/x.gguf", "refs/pr/7", "x.gguf"),
@@ -113,6 +127,8 @@ mod tests {
             "a/b/../c",
             "a--b/c",
             "a/b?x",
+            "datasets/a/b",
+            "buckets/a/b",
         ];
         for text in bad {
             assert_eq!(Address::parse(text).unwrap_err().rule(), Some("hub.address"), "{text}");

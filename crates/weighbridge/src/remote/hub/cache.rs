@@ -80,23 +80,13 @@ impl Cache {
     /// Waits until no other process works on this blob, calling `waiting` meanwhile. The lock lasts
     /// as long as the file is open.
     pub(crate) fn lock(&self, tag: &str, waiting: impl Fn() -> Result<()>) -> Result<File> {
-        let path = self.locks.join(format!("{tag}.lock"));
-        let open = || {
-            create_parent(&path)?;
-            create_parent(&self.blob(tag))?;
-            File::options().create(true).append(true).open(&path)
-        };
-        let file = open().map_err(|error| {
-            Error::from(error)
-                .in_file(path.display())
-                .with_hint("set HF_HUB_CACHE to a folder that you can write")
-        })?;
-        // Where the file system has no locks, two fetches write the same bytes to the same places.
-        while let Err(TryLockError::WouldBlock) = file.try_lock() {
-            waiting()?;
-            std::thread::sleep(LOCK_POLL);
-        }
-        Ok(file)
+        let locked = create_parent(&self.blob(tag))
+            .map_err(|error| Error::from(error).in_file(self.folder.display()))
+            .and_then(|()| lock(&self.locks.join(format!("{tag}.lock")), &waiting));
+        locked.map_err(|error| match error.io_error() {
+            Some(_) => error.with_hint("set HF_HUB_CACHE to a folder that you can write"),
+            None => error,
+        })
     }
 
     /// Makes a whole blob appear in a snapshot.
@@ -119,6 +109,21 @@ impl Cache {
             _ => Ok(()),
         }
     }
+}
+
+pub(super) fn lock(path: &Path, waiting: &dyn Fn() -> Result<()>) -> Result<File> {
+    let file =
+        create_parent(path).and_then(|()| File::options().create(true).append(true).open(path));
+    let file = file.map_err(|error| Error::from(error).in_file(path.display()))?;
+    // So that a group can share the cache. This fails if another member made the file.
+    #[cfg(unix)]
+    let _ = file.set_permissions(std::os::unix::fs::PermissionsExt::from_mode(0o664));
+    // Where the file system has no locks, each process fetches into a file of its own.
+    while let Err(TryLockError::WouldBlock) = file.try_lock() {
+        waiting()?;
+        std::thread::sleep(LOCK_POLL);
+    }
+    Ok(file)
 }
 
 fn create_parent(path: &Path) -> io::Result<()> {

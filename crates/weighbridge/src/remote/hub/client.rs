@@ -1,22 +1,33 @@
 //! Asking the Hub. No error quotes the token or a signed address.
 
 use std::io::Read;
+use std::path::PathBuf;
 
 use serde::Deserialize;
 use ureq::http::{Method, StatusCode, Uri};
 
 use super::address::{self, Address};
-use super::environment;
+use super::{environment, login};
 use crate::error::{Error, ErrorKind, Result};
-use crate::remote;
-use crate::remote::{Attempt, Bearer, Failure, Http, Reply, WebFile, header};
+use crate::io::remote::Watch;
+use crate::remote::http::is_private;
+use crate::remote::{self, Attempt, Bearer, Failure, Http, Reply, WebFile, header};
 
 const LARGEST_LISTING: u64 = 64 << 20;
+/// A revision's own list of files may be cut off from this length on.
+const MOST_SIBLINGS: usize = 1000;
+/// The Hub allows 100,000 files, which is a hundred pages.
+const MOST_PAGES: usize = 1000;
+/// The Hub refuses to send a very large file in one reply.
+const LARGEST_RANGE: u64 = 1 << 30;
 
 pub(crate) struct Client {
     http: Http,
     endpoint: String,
     bearer: Option<Bearer>,
+    /// Whether there is a token that this endpoint must not be sent.
+    withholds_token: bool,
+    watch: Watch,
 }
 
 /// A revision as the server describes it.
@@ -24,16 +35,24 @@ pub(crate) struct Client {
 pub(crate) struct Revision {
     #[serde(rename = "sha")]
     pub(crate) commit: String,
-    #[serde(rename = "siblings")]
-    pub(crate) files: Vec<Entry>,
+    #[serde(default, rename = "siblings")]
+    pub(crate) files: Vec<RemoteFile>,
+}
+
+/// A file, as a revision or a page of its tree lists it. A mirror may give only its path.
+#[derive(Default, Deserialize)]
+pub(crate) struct RemoteFile {
+    #[serde(alias = "rfilename")]
+    pub(crate) path: String,
+    pub(crate) size: Option<u64>,
+    pub(crate) lfs: Option<LargeFile>,
+    r#type: Option<String>,
 }
 
 #[derive(Deserialize)]
-pub(crate) struct Entry {
-    #[serde(rename = "rfilename")]
-    pub(crate) path: String,
-    /// A mirror may not give it.
-    pub(crate) size: Option<u64>,
+pub(crate) struct LargeFile {
+    #[serde(alias = "oid")]
+    pub(crate) sha256: Option<String>,
 }
 
 /// A file's content, as the server announces it.
@@ -44,31 +63,67 @@ pub(crate) struct Blob {
 }
 
 impl Client {
-    pub(crate) fn from_environment() -> Result<Self> {
+    pub(crate) fn from_environment(watch: Watch) -> Result<Self> {
         let endpoint = environment::endpoint();
         let home = endpoint.parse::<Uri>().ok().filter(|uri| remote::origin(uri).is_some());
         let home =
             home.ok_or_else(|| Error::invalid("HF_ENDPOINT is no http:// or https:// address"))?;
+        let http = Http::new(remote::patience(Some("HF_HUB_DOWNLOAD_TIMEOUT")))?;
         let token = environment::token();
+        let withholds_token = token.is_some() && !is_private(&home);
+        let token = token.filter(|_| !withholds_token).map(|(token, file)| {
+            let renewed =
+                |file: PathBuf| login::renewed((&token, &file), (&http, &endpoint), &*watch);
+            file.and_then(renewed).unwrap_or(token)
+        });
         if token.as_ref().is_some_and(|token| !token.bytes().all(|byte| byte.is_ascii_graphic())) {
             return Err(Error::invalid("the Hub token has characters that no token has")
                 .with_hint("set HF_TOKEN again, or run `hf auth login`"));
         }
-        let http = Http::new(remote::patience(Some("HF_HUB_DOWNLOAD_TIMEOUT")))?;
-        Ok(Self { http, endpoint, bearer: token.map(|token| Bearer { home, token }) })
+        let bearer = token.map(|token| Bearer { home, token });
+        Ok(Self { http, endpoint, bearer, withholds_token, watch })
+    }
+
+    pub(crate) fn persistently<T>(&self, attempt: impl FnMut() -> Attempt<T>) -> Result<T> {
+        remote::persistently(&*self.watch, attempt)
     }
 
     pub(crate) fn revision(&self, address: &Address) -> Attempt<Revision> {
-        let reply = self.ask(Method::GET, &(address.revision_route() + "?blobs=true"), 0)?;
-        let body = reply.into_body().into_with_config().limit(LARGEST_LISTING).read_to_vec();
-        let revision = serde_json::from_slice(&body.map_err(Failure::passing)?).ok();
-        Ok(revision
-            .filter(|revision: &Revision| address::is_commit(&revision.commit))
-            .ok_or_else(|| unexpected("its answer is no list of a commit's files"))?)
+        let uri = self.uri(&(address.revision_route() + "?blobs=true"))?;
+        let mut revision: Revision = listing(self.ask(Method::GET, uri, None)?)?;
+        if !address::is_commit(&revision.commit) {
+            return Err(unexpected("it names no commit").into());
+        }
+        if !(1..MOST_SIBLINGS).contains(&revision.files.len()) {
+            revision.files = self.tree(self.uri(&address.tree_route(&revision.commit))?)?;
+        }
+        Ok(revision)
+    }
+
+    fn tree(&self, mut page: Uri) -> Result<Vec<RemoteFile>> {
+        let mut files = Vec::new();
+        for _ in 0..MOST_PAGES {
+            let (next, listed) = self.persistently(|| {
+                let reply = self.ask(Method::GET, page.clone(), None)?;
+                let mut links = header(&reply, "link").unwrap_or_default().split('<');
+                let next =
+                    links.find_map(|link| link.split_once('>').filter(|l| l.1.contains("next")));
+                let next = next
+                    .map(|(address, _)| address.split_once('?').unwrap_or_default().1.to_owned());
+                Ok((next, listing::<Vec<RemoteFile>>(reply)?))
+            })?;
+            files.extend(listed.into_iter().filter(|file| file.r#type.as_deref() == Some("file")));
+            // Only the query is taken, since a mirror may pass on a link to the Hub itself.
+            let Some(query) = next else { return Ok(files) };
+            let route = page.to_string();
+            let next = format!("{}?{query}", route.split('?').next().unwrap_or_default()).parse();
+            page = next.map_err(|_| unexpected("the address of its next page is broken"))?;
+        }
+        Err(unexpected("its list of files has no end"))
     }
 
     pub(crate) fn blob(&self, route: &str) -> Attempt<Blob> {
-        let reply = self.ask(Method::HEAD, route, 0)?;
+        let reply = self.ask(Method::HEAD, self.uri(route)?, None)?;
         let first = |names: [&str; 2]| names.iter().find_map(|name| header(&reply, name));
         let tag = first(["x-linked-etag", "etag"])
             .map(|tag| tag.trim_start_matches("W/").trim_matches('"'));
@@ -83,9 +138,11 @@ impl Client {
         }
     }
 
-    /// The content from `offset` on, or from 0 if the server will not skip; and which of the two.
+    /// A range of the content from `offset` on, or all of it if the server will not skip; and where
+    /// it starts.
     pub(crate) fn content(&self, route: &str, offset: u64) -> Attempt<(u64, impl Read + use<>)> {
-        let reply = self.ask(Method::GET, route, offset)?;
+        let range = format!("bytes={offset}-{}", offset.saturating_add(LARGEST_RANGE - 1));
+        let reply = self.ask(Method::GET, self.uri(route)?, Some(&range))?;
         let start = match reply.status() {
             StatusCode::PARTIAL_CONTENT => header(&reply, "content-range")
                 .filter(|range| range.starts_with(&format!("bytes {offset}-")))
@@ -98,8 +155,8 @@ impl Client {
 
     /// A file to read by ranges.
     pub(crate) fn file(&self, route: &str) -> Result<WebFile> {
-        let bearer = self.bearer.clone();
-        let explain = move |reply: &Reply| denial(reply, bearer.as_ref());
+        let (bearer, withholds_token) = (self.bearer.clone(), self.withholds_token);
+        let explain = move |reply: &Reply| denial(reply, bearer.as_ref(), withholds_token);
         Ok(WebFile::new(&self.http, self.uri(route)?, self.bearer.clone(), explain))
     }
 
@@ -107,23 +164,28 @@ impl Client {
         format!("{}{route}", self.endpoint).parse().map_err(|_| unexpected("a name is too long"))
     }
 
-    fn ask(&self, method: Method, route: &str, offset: u64) -> Attempt<Reply> {
-        let range = format!("bytes={offset}-");
-        let range = (offset > 0).then_some(("range", range.as_str()));
+    fn ask(&self, method: Method, uri: Uri, range: Option<&str>) -> Attempt<Reply> {
+        let range = range.map(|range| ("range", range));
         let is_head = method == Method::HEAD;
         let describes_file = |reply: &Reply| {
             is_head && reply.status().is_redirection() && header(reply, "x-linked-size").is_some()
         };
-        let (request, bearer) = ((method, self.uri(route)?), self.bearer.as_ref());
+        let (request, bearer) = ((method, uri), self.bearer.as_ref());
         let (reply, _) = self.http.follow(request, range.as_slice(), bearer, describes_file)?;
         match reply.status().is_success() || describes_file(&reply) {
             true => Ok(reply),
-            false => Err(denial(&reply, bearer)),
+            false => Err(denial(&reply, bearer, self.withholds_token)),
         }
     }
 }
 
-fn denial(reply: &Reply, bearer: Option<&Bearer>) -> Failure {
+fn listing<T: serde::de::DeserializeOwned>(reply: Reply) -> Attempt<T> {
+    let body = reply.into_body().into_with_config().limit(LARGEST_LISTING).read_to_vec();
+    let listing = serde_json::from_slice(&body.map_err(Failure::passing)?);
+    Ok(listing.map_err(|_| unexpected("its answer is no list of a commit's files"))?)
+}
+
+fn denial(reply: &Reply, bearer: Option<&Bearer>, withholds_token: bool) -> Failure {
     let reason = header(reply, "x-error-message").map(|reason| match bearer {
         Some(bearer) => reason.replace(&bearer.token, "[token]"),
         None => reason.to_owned(),
@@ -134,6 +196,9 @@ fn denial(reply: &Reply, bearer: Option<&Bearer>) -> Failure {
     };
     let is_gated = header(reply, "x-error-code") == Some("GatedRepo");
     let hint = match (reply.status().as_u16(), bearer) {
+        (401 | 403, None) if withholds_token => {
+            "your token was not sent, since HF_ENDPOINT has no TLS: use an https:// address"
+        }
         (401 | 403, None) if is_gated => {
             "the model is gated: accept its terms on its page, then set HF_TOKEN or run `hf auth login`"
         }
@@ -143,7 +208,9 @@ fn denial(reply: &Reply, bearer: Option<&Bearer>) -> Failure {
         (401 | 403, None) => {
             "check the name; for a private or gated model, set HF_TOKEN or run `hf auth login`"
         }
-        (401, Some(_)) => "check the name, and that your token is valid",
+        (401, Some(_)) => {
+            "check the name, and that your token is valid; `hf auth login` gets a new one"
+        }
         (403, Some(_)) => "check that your token may read this repository",
         _ => "check the name and the revision",
     };

@@ -1,16 +1,18 @@
 //! Fetching one blob. It gets its name only once its size and hash are the announced ones.
 //!
-//! Until then it is `TAG.incomplete`, from which a later try or a later run goes on.
+//! Until then it is a draft that no other process writes to, since some file systems have no locks
+//! that work. A later run copies what a draft holds, and goes on from there.
 
 use std::fs::{self, File};
+use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Read, Seek, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 
 use super::client::{Blob, Client};
 use crate::error::{Error, ErrorKind, Result};
-use crate::remote::{Attempt, Failure, persistently};
+use crate::remote::{Attempt, Failure};
 
 const BUFFER_LEN: usize = 256 << 10;
 
@@ -22,8 +24,11 @@ pub(crate) fn fetch(
     path: &Path,
     report: &dyn Fn(u64) -> Result<()>,
 ) -> Result<()> {
-    let draft_path = path.with_extension("incomplete");
-    let mut draft = Draft::open(&draft_path, blob)?;
+    let own = RandomState::new().hash_one(0) as u32;
+    let draft_path = path.with_extension(format!("weigh{own:08x}.incomplete"));
+    let earlier = drafts_of(path)?;
+    let mut draft = Draft::open(&draft_path, blob, earlier.first())?;
+    earlier.iter().for_each(|earlier| _ = fs::remove_file(earlier));
     let resumed = draft.len > 0;
     draft.complete(client, route, report)?;
     if resumed && draft.fault().is_some() {
@@ -31,16 +36,24 @@ pub(crate) fn fetch(
         draft.restart()?;
         draft.complete(client, route, report)?;
     }
-    let fault = draft.fault();
-    if fault.is_none() {
-        draft.file.sync_all()?;
-    }
+    let Some(fault) = draft.fault() else { return Ok(draft.publish(&draft_path, path)?) };
     drop(draft);
-    let Some(fault) = fault else { return Ok(fs::rename(draft_path, path)?) };
-    fs::remove_file(draft_path)?;
+    let _ = fs::remove_file(draft_path);
     Err(Error::new(ErrorKind::Io, format!("the download is damaged: {fault}"))
         .with_rule("hub.digest")
         .with_hint("nothing of it was kept; run again, and if it recurs check the mirror or proxy"))
+}
+
+/// The drafts of the blob at `path` that earlier runs have left, the longest first.
+fn drafts_of(path: &Path) -> io::Result<Vec<PathBuf>> {
+    let (shared, own) = (path.with_extension("incomplete"), path.with_extension("weigh"));
+    let is_draft = |found: &PathBuf| {
+        *found == shared || found.to_string_lossy().starts_with(&*own.to_string_lossy())
+    };
+    let files = fs::read_dir(path.with_file_name(""))?.flatten().map(|entry| entry.path());
+    let mut drafts = Vec::from_iter(files.filter(is_draft));
+    drafts.sort_by_cached_key(|draft| std::cmp::Reverse(draft.metadata().map_or(0, |m| m.len())));
+    Ok(drafts)
 }
 
 struct Draft<'a> {
@@ -52,20 +65,31 @@ struct Draft<'a> {
 }
 
 impl<'a> Draft<'a> {
-    fn open(path: &Path, blob: &'a Blob) -> Result<Self> {
-        let file =
-            File::options().create(true).truncate(false).read(true).write(true).open(path)?;
-        let mut draft = Self { blob, file, len: 0, hashes: hashes_for(blob) };
-        if draft.hashes.is_empty() {
-            draft.restart()?;
-        }
-        let mut buffer = vec![0; BUFFER_LEN];
-        loop {
-            match draft.file.read(&mut buffer)? {
-                0 => return Ok(draft),
-                len => draft.count(&buffer[..len]),
+    fn open(path: &Path, blob: &'a Blob, earlier: Option<&PathBuf>) -> Result<Self> {
+        let mut draft =
+            Self { blob, file: File::create_new(path)?, len: 0, hashes: hashes_for(blob) };
+        // Without a hash there is no telling whether it is sound.
+        let earlier = earlier.filter(|_| !draft.hashes.is_empty()).and_then(|e| File::open(e).ok());
+        if let Some(mut earlier) = earlier {
+            let mut buffer = vec![0; BUFFER_LEN];
+            while let Ok(len @ 1..) = earlier.read(&mut buffer) {
+                draft.append(&buffer[..len])?;
             }
         }
+        Ok(draft)
+    }
+
+    fn publish(mut self, own: &Path, path: &Path) -> io::Result<()> {
+        // Where locks do not work, another process may have taken it for one that was left.
+        if !own.exists() {
+            self.file.rewind()?;
+            let mut copy = File::create_new(own)?;
+            io::copy(&mut self.file, &mut copy)?;
+            self.file = copy;
+        }
+        self.file.sync_all()?;
+        drop(self);
+        fs::rename(own, path)
     }
 
     fn restart(&mut self) -> io::Result<()> {
@@ -74,9 +98,11 @@ impl<'a> Draft<'a> {
         self.file.rewind()
     }
 
-    fn count(&mut self, bytes: &[u8]) {
+    fn append(&mut self, bytes: &[u8]) -> Result<()> {
+        self.file.write_all(bytes)?;
         self.hashes.iter_mut().for_each(|hash| hash.update(bytes));
         self.len += bytes.len() as u64;
+        Ok(())
     }
 
     fn complete(
@@ -87,8 +113,9 @@ impl<'a> Draft<'a> {
     ) -> Result<()> {
         while self.len < self.blob.len {
             let before = self.len;
-            persistently(|| match self.receive(client, route, report) {
-                // A connection that brought something earns a fresh set of tries.
+            client.persistently(|| match self.receive(client, route, report) {
+                // A connection that brought something earns a fresh set of tries. So does the
+                // end of a range.
                 Err(Failure::Passing(..)) if self.len > before => Ok(()),
                 outcome => outcome,
             })?;
@@ -119,8 +146,7 @@ impl<'a> Draft<'a> {
                     )));
                 }
                 len => {
-                    self.file.write_all(&buffer[..len]).map_err(Error::from)?;
-                    self.count(&buffer[..len]);
+                    self.append(&buffer[..len])?;
                     report(self.len.min(self.blob.len))?;
                 }
             }

@@ -5,7 +5,8 @@ mod cache;
 mod client;
 pub(crate) mod download;
 pub(crate) mod environment;
+mod login;
 
 pub(crate) use self::address::Address;
 pub(crate) use self::cache::Cache;
-pub(crate) use self::client::Client;
+pub(crate) use self::client::{Client, RemoteFile};

@@ -12,13 +12,13 @@ use ureq::http::{Method, Uri};
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::io::locked;
-use crate::remote::http::Headers;
+use crate::remote::http::{Headers, is_private};
 use crate::remote::{Attempt, Failure, Http, denial, is_on, variable};
 
 const INSTANCE_SERVICE: &str = "http://169.254.169.254";
 const CONTAINER_SERVICE: &str = "http://169.254.170.2";
 /// Besides loopback, the hosts that AWS lets give a container's credentials without TLS.
-const CONTAINER_HOSTS: [&str; 4] = ["localhost", "169.254.170.2", "169.254.170.23", "fd00:ec2::23"];
+const CONTAINER_HOSTS: [&str; 3] = ["169.254.170.2", "169.254.170.23", "fd00:ec2::23"];
 const PATIENCE: Duration = Duration::from_secs(2);
 /// New ones are there at least five minutes before the old expire.
 const RENEWAL_SECONDS: i64 = 240;
@@ -74,9 +74,7 @@ impl Instance {
     fn of_container(&self, address: &str) -> Attempt<String> {
         let is_allowed = address.parse::<Uri>().is_ok_and(|uri| {
             let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
-            uri.scheme_str() == Some("https")
-                || CONTAINER_HOSTS.contains(&host)
-                || host.parse::<std::net::IpAddr>().is_ok_and(|host| host.is_loopback())
+            is_private(&uri) || CONTAINER_HOSTS.contains(&host)
         });
         if !is_allowed {
             return Err(fault("their address is neither local nor secure").into());

@@ -5,14 +5,16 @@
 
 mod instance;
 mod parked;
+mod publish;
 mod settings;
 mod upload;
 
 use std::collections::HashSet;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 use std::time::Duration;
 
-use rusty_s3::actions::ListObjectsV2;
+use regex_lite::Regex;
+use rusty_s3::actions::{CreateMultipartUpload, ListObjectsV2};
 use rusty_s3::{Credentials, S3Action, UrlStyle};
 use ureq::http::Method;
 
@@ -24,6 +26,7 @@ use super::http::{Headers, unexpected};
 use super::{Attempt, Failure, Http, Origin, Reply, denial, header, patience, persistently};
 use crate::error::{Error, ErrorKind, Result};
 use crate::io::locked;
+use crate::io::remote::Watch;
 
 const SIGNED_FOR: Duration = Duration::from_secs(900);
 const LARGEST_ANSWER: u64 = 64 << 20;
@@ -36,9 +39,11 @@ pub(crate) struct Bucket {
     http: Http,
     /// `None` for Amazon's own.
     endpoint: Option<String>,
+    style: Option<UrlStyle>,
     located: Mutex<rusty_s3::Bucket>,
     keys: Option<Credentials>,
     instance: Option<Instance>,
+    watch: OnceLock<Watch>,
 }
 
 /// What lies directly under a prefix, by names without it.
@@ -69,10 +74,16 @@ impl Bucket {
         }
         let profile = Profile::from_environment()?;
         let (endpoint, keys) = (profile.endpoint(), profile.credentials()?);
-        let located = Mutex::new(locate(name, endpoint.as_deref(), &profile.region())?);
+        let (style, watch) = (profile.addressing_style(), OnceLock::new());
+        let located = Mutex::new(locate(name, (endpoint.as_deref(), style), &profile.region())?);
         let instance = if keys.is_none() { Instance::if_allowed()? } else { None };
         let (name, http) = (name.to_owned(), Http::new(patience(None))?);
-        Ok((Arc::new(Self { name, http, endpoint, located, keys, instance }), key))
+        Ok((Arc::new(Self { name, http, endpoint, style, located, keys, instance, watch }), key))
+    }
+
+    /// Lets `watch` end the pauses between tries.
+    pub(crate) fn stop_on(&self, watch: Watch) {
+        let _ = self.watch.set(watch);
     }
 
     pub(crate) fn address(&self, key: &str) -> String {
@@ -94,7 +105,7 @@ impl Bucket {
                 token.iter().for_each(|token: &String| action.with_continuation_token(token));
                 signed(&action, &[])
             };
-            let text = persistently(|| text_of(self.call(Method::GET, sign, &[], None)?))?;
+            let text = self.xml(Method::GET, sign)?;
             let page = ListObjectsV2::parse_response(&text);
             let page = page.map_err(|_| unexpected("it is no listing of a bucket"))?;
             let name =
@@ -112,31 +123,73 @@ impl Bucket {
 
     /// The ETag of the object at `key`, if there is one.
     pub(crate) fn etag(&self, key: &str) -> Result<Option<String>> {
+        Ok(self.head(key)?.map(|reply| header(&reply, "etag").unwrap_or_default().to_owned()))
+    }
+
+    fn head(&self, key: &str) -> Result<Option<Reply>> {
         let sign: Sign = &|bucket, keys| signed(&bucket.head_object(keys, key), &[]);
-        match persistently(|| self.call(Method::HEAD, sign, &[], None)) {
-            Ok(reply) => Ok(Some(header(&reply, "etag").unwrap_or_default().to_owned())),
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            Err(error) => Err(error),
-        }
+        if_there(self.persistently(|| self.call(Method::HEAD, sign, &[], None)))
     }
 
     /// The text of a small object, if there is one.
     pub(crate) fn read(&self, key: &str) -> Result<Option<String>> {
         let sign: Sign = &|bucket, keys| signed(&bucket.get_object(keys, key), &[]);
-        match persistently(|| text_of(self.call(Method::GET, sign, &[], None)?)) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            text => text.map(Some),
-        }
+        if_there(self.persistently(|| text_of(self.call(Method::GET, sign, &[], None)?)))
     }
 
     pub(crate) fn write(&self, key: &str, text: &str) -> Result<()> {
         let sign: Sign = &|bucket, keys| signed(&bucket.put_object(keys, key), &[]);
-        persistently(|| self.call(Method::PUT, sign, &[], Some(text.as_bytes()))).map(drop)
+        self.persistently(|| self.call(Method::PUT, sign, &[], Some(text.as_bytes()))).map(drop)
     }
 
     pub(crate) fn delete(&self, key: &str) -> Result<()> {
         let sign: Sign = &|bucket, keys| signed(&bucket.delete_object(keys, key), &[]);
-        persistently(|| self.call(Method::DELETE, sign, &[], None)).map(drop)
+        if_there(self.persistently(|| self.call(Method::DELETE, sign, &[], None))).map(drop)
+    }
+
+    /// The id of a new upload in parts.
+    fn start_upload(&self, key: &str) -> Result<String> {
+        let sign: Sign = &|bucket, keys| signed(&bucket.create_multipart_upload(keys, key), &[]);
+        let answer = CreateMultipartUpload::parse_response(&self.xml(Method::POST, sign)?);
+        Ok(answer.map_err(|_| unexpected("it starts no upload"))?.upload_id().to_owned())
+    }
+
+    /// An answer in Amazon's XML namespace, which `rusty-s3` demands. Google's store uses another,
+    /// and some use none.
+    fn xml(&self, method: Method, sign: Sign) -> Result<String> {
+        static ROOT: LazyLock<Regex> =
+            LazyLock::new(|| Regex::new(r"<(\w+)(\s[^>]*)?>").expect("the pattern is valid"));
+        let body = (method == Method::POST).then_some(&[][..]);
+        let text = self.persistently(|| text_of(self.call(method.clone(), sign, &[], body)?))?;
+        Ok(ROOT.replace(&text, r#"<$1 xmlns="http://s3.amazonaws.com/doc/2006-03-01/">"#).into())
+    }
+
+    /// The answer to a long request. Its status is sent before the work is done, so a failure comes
+    /// as 200 too.
+    fn outcome(
+        &self,
+        method: Method,
+        sign: Sign,
+        headers: Headers,
+        body: &[u8],
+    ) -> Attempt<String> {
+        let text = text_of(self.call(method, sign, headers, Some(body))?)?;
+        match word_in(&text, "Code") {
+            None if text.contains("Result>") || text.contains("Result/>") => Ok(text),
+            Some("PreconditionFailed") => Err(exists().into()),
+            code => Err(Failure::passing(format!(
+                "the store did not finish the work: {}",
+                code.unwrap_or("it gave no reason")
+            ))),
+        }
+    }
+
+    fn watch(&self) -> Result<()> {
+        self.watch.get().map_or(Ok(()), |watch| watch())
+    }
+
+    fn persistently<T>(&self, attempt: impl FnMut() -> Attempt<T>) -> Result<T> {
+        persistently(&|| self.watch(), attempt)
     }
 
     fn call(
@@ -159,7 +212,8 @@ impl Bucket {
         if let Some(region) = region.filter(|region| *region != bucket.region())
             && matches!(reply.status().as_u16(), 301 | 307 | 400)
         {
-            *locked(&self.located) = locate(&self.name, self.endpoint.as_deref(), region)?;
+            *locked(&self.located) =
+                locate(&self.name, (self.endpoint.as_deref(), self.style), region)?;
             return Err(Failure::passing(format!("the bucket is in the region {region}")));
         }
         // Only the code is told: the rest of the text may quote the key and the signature.
@@ -177,6 +231,10 @@ impl Bucket {
             Failure::Lasting(error) if code.is_some_and(|code| PASSING_CODES.contains(&code)) => {
                 Failure::Passing(error, None)
             }
+            // Some stores say so under the status 400.
+            Failure::Lasting(error) if code == Some("NotImplemented") => {
+                error.with_rule("remote.unimplemented").into()
+            }
             Failure::Lasting(error) => error.with_hint(hint).into(),
             passing => passing,
         })
@@ -192,12 +250,17 @@ impl Origin for Object {
     }
 }
 
-fn locate(name: &str, endpoint: Option<&str>, region: &str) -> Result<rusty_s3::Bucket> {
+fn locate(
+    name: &str,
+    (endpoint, style): (Option<&str>, Option<UrlStyle>),
+    region: &str,
+) -> Result<rusty_s3::Bucket> {
     let domain = if region.starts_with("cn-") { "amazonaws.com.cn" } else { "amazonaws.com" };
     let amazon = format!("https://s3.{region}.{domain}");
     // Amazon's certificate covers a single label, and a host's name has no capitals.
     let is_label = !name.contains(|c: char| c == '.' || c == '_' || c.is_ascii_uppercase());
-    let style = if endpoint.is_none() && is_label { UrlStyle::VirtualHost } else { UrlStyle::Path };
+    let usual = if endpoint.is_none() && is_label { UrlStyle::VirtualHost } else { UrlStyle::Path };
+    let style = style.unwrap_or(usual);
     let address = endpoint.unwrap_or(&amazon).parse().ok().filter(|_| is_word(region));
     let bucket =
         |address| rusty_s3::Bucket::new(address, style, name.to_owned(), region.to_owned());
@@ -217,6 +280,13 @@ fn signed<'a>(action: &(impl S3Action<'a> + Clone), headers: &[(&'a str, &'a str
     action.sign(SIGNED_FOR).into()
 }
 
+fn if_there<T>(found: Result<T>) -> Result<Option<T>> {
+    match found {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        found => found.map(Some),
+    }
+}
+
 fn text_of(reply: Reply) -> Attempt<String> {
     let body = reply.into_body().into_with_config().limit(LARGEST_ANSWER);
     body.read_to_string().map_err(Failure::passing)
@@ -234,7 +304,7 @@ fn is_word(text: &str) -> bool {
 pub(crate) fn exists() -> Error {
     Error::new(ErrorKind::AlreadyExists, "it exists already")
         .with_rule("output.exists")
-        .with_hint("pass --force to replace it")
+        .with_switch("to replace it", "force")
 }
 
 #[cfg(test)]
@@ -244,7 +314,7 @@ mod tests {
     #[test]
     fn a_bucket_is_found_where_amazon_documents_it() {
         let base = |name, endpoint, region| {
-            locate(name, endpoint, region).map(|b| b.base_url().to_string())
+            locate(name, (endpoint, None), region).map(|b| b.base_url().to_string())
         };
         assert_eq!(base("b", None, "eu-west-1").unwrap(), "https://b.s3.eu-west-1.amazonaws.com/");
         assert_eq!(
@@ -253,5 +323,7 @@ mod tests {
         );
         assert_eq!(base("b", Some("http://localhost:9"), "auto").unwrap(), "http://localhost:9/b/");
         assert!(base("b", None, "elsewhere.example/").is_err());
+        let hosted = locate("b", (Some("https://s.example"), Some(UrlStyle::VirtualHost)), "auto");
+        assert_eq!(hosted.unwrap().base_url().as_str(), "https://b.s.example/");
     }
 }

@@ -7,11 +7,10 @@ use rusty_s3::actions::ListParts;
 use serde::{Deserialize, Serialize};
 use ureq::http::Method;
 
-use super::{Bucket, Sign, signed, text_of, word_in};
-use crate::error::{ErrorKind, Result};
+use super::{Bucket, Sign, if_there, signed};
+use crate::error::Result;
 use crate::remote::http::unexpected;
 use crate::remote::retry::Tries;
-use crate::remote::{Failure, persistently};
 
 /// The ETag and MD5 of each part, by its number.
 pub(super) type Parts = BTreeMap<u16, (String, [u8; 16])>;
@@ -36,10 +35,7 @@ impl Parked {
                 marker.iter().for_each(|&marker| action.set_part_number_marker(marker));
                 signed(&action, &[])
             };
-            let text = match persistently(|| text_of(bucket.call(Method::GET, sign, &[], None)?)) {
-                Err(error) if error.kind() == ErrorKind::NotFound => return Ok(false),
-                text => text?,
-            };
+            let Some(text) = if_there(bucket.xml(Method::GET, sign))? else { return Ok(false) };
             let page =
                 ListParts::parse_response(&text).map_err(|_| unexpected("it lists no parts"))?;
             found.extend(page.parts.into_iter().map(|part| (part.number, part.etag)));
@@ -64,19 +60,9 @@ impl Parked {
             signed(&bucket.complete_multipart_upload(keys, key, &self.id, etags), condition)
         };
         let mut tries = 0;
-        let outcome = Tries::midway().run(&|| Ok(()), || {
+        let outcome = Tries::midway().run(&|| bucket.watch(), || {
             tries += 1;
-            let text =
-                text_of(bucket.call(Method::POST, sign, condition, Some(body.as_bytes()))?)?;
-            // The status is sent before the work is done, so a failure comes as 200 too.
-            match (text.contains("<CompleteMultipartUploadResult"), word_in(&text, "Code")) {
-                (true, _) => Ok(()),
-                (_, Some("PreconditionFailed")) => Err(super::exists().into()),
-                (_, code) => Err(Failure::passing(format!(
-                    "the store did not complete the upload: {}",
-                    code.unwrap_or("it gave no reason")
-                ))),
-            }
+            bucket.outcome(Method::POST, sign, condition, body.as_bytes()).map(drop)
         });
         outcome.or_else(|error| match error.rule() {
             // A store that knows no conditions is asked first instead.
@@ -85,7 +71,11 @@ impl Parked {
                 None => self.complete(bucket, key, true),
             },
             // An earlier try may have succeeded, and only its answer have been lost.
-            _ if tries > 1 && self.is_there(bucket, key) => Ok(()),
+            _ if (tries > 1 || error.kind() == crate::ErrorKind::Cancelled)
+                && self.is_there(bucket, key) =>
+            {
+                Ok(())
+            }
             _ => Err(error),
         })
     }
@@ -100,6 +90,6 @@ impl Parked {
     pub(crate) fn abort(&self, bucket: &Bucket, key: &str) {
         let sign: Sign =
             &|bucket, keys| signed(&bucket.abort_multipart_upload(keys, key, &self.id), &[]);
-        let _ = persistently(|| bucket.call(Method::DELETE, sign, &[], None));
+        let _ = bucket.persistently(|| bucket.call(Method::DELETE, sign, &[], None));
     }
 }

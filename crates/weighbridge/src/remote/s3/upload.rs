@@ -11,16 +11,15 @@ use std::time::Duration;
 
 use base64::Engine as _;
 use md5::{Digest as _, Md5};
-use rusty_s3::actions::CreateMultipartUpload;
 use ureq::http::Method;
 
 use super::parked::{Parked, Parts};
-use super::{Bucket, Sign, signed, text_of};
+use super::{Bucket, Sign, signed};
 use crate::error::{Error, ErrorKind, Result};
 use crate::io::remote::Watch;
+use crate::remote::header;
 use crate::remote::http::unexpected;
 use crate::remote::retry::Tries;
-use crate::remote::{header, persistently};
 
 /// S3 takes up to 10,000 parts, of 5 MiB to 5 GiB but for the last.
 const MOST_PARTS: u64 = 10_000;
@@ -64,10 +63,8 @@ impl Upload {
         watch: Watch,
     ) -> Result<Self> {
         let part_len = part_len(most_len)?;
-        let sign: Sign = &|bucket, keys| signed(&bucket.create_multipart_upload(keys, key), &[]);
-        let text = persistently(|| text_of(bucket.call(Method::POST, sign, &[], Some(&[]))?))?;
-        let answer = CreateMultipartUpload::parse_response(&text);
-        let id = answer.map_err(|_| unexpected("it starts no upload"))?.upload_id().to_owned();
+        bucket.stop_on(watch.clone());
+        let id = bucket.start_upload(key)?;
         let (bucket, key, is_over) = (bucket.clone(), key.to_owned(), AtomicBool::new(false));
         Ok(Self {
             target: Arc::new(Target { bucket, key, id, is_over }),
@@ -197,7 +194,7 @@ fn part_len(most_len: u64) -> Result<u64> {
     let len = most_len.div_ceil(MOST_PARTS).next_multiple_of(1 << 20).max(*PART_LEN.start());
     PART_LEN.contains(&len).then_some(len).ok_or_else(|| {
         Error::over_limit("s3.size", format!("{most_len} bytes are more than one object holds"))
-            .with_hint("pass --max-shard-size")
+            .with_option("to split it", "max_shard_size", "500GB")
     })
 }
 
