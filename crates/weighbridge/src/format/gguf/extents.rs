@@ -1,7 +1,9 @@
 //! Finding each tensor's bytes.
 //!
 //! GGUF stores no lengths: they follow from type and shape. For a type that is unknown, or whose
-//! number is shared, the room up to the next tensor is the only evidence.
+//! number is shared or redefined, the room up to the next tensor is the only evidence.
+
+use std::collections::HashSet;
 
 use super::wire::{self, FP8_NUMBER, SHARED_NUMBER};
 use crate::error::{Error, Result};
@@ -38,12 +40,14 @@ pub(super) fn locate(
         Type::TQ2_0_FX4 if has_fucina_keys => Type::TQ2_0_FX4,
         _ => meaning(FP8_NUMBER, &[Type::F8_E4M3, Type::TQ2_0_FX4]),
     };
+    let redefined = redefined_numbers(entries, source, data_start, alignment, room)?;
 
     let mut extents = Vec::with_capacity(entries.len());
     for entry in entries {
         let dtype = match entry.type_number {
             SHARED_NUMBER => shared_type,
             FP8_NUMBER => fp8_type,
+            number if redefined.contains(&number) => Type::unknown_ggml(number),
             number => wire::tensor_type(number),
         };
         let len = byte_len(entry, dtype, alignment, room(entry));
@@ -95,6 +99,42 @@ fn meaning(
         [only] => only,
         _ => Type::unknown_ggml(number),
     }
+}
+
+/// The numbers of block types that a fork of ggml has given to larger blocks. Data follows where
+/// such a tensor should have ended, and no sizeable tensor of that number ends where it should.
+fn redefined_numbers(
+    entries: &[Entry],
+    source: &Source,
+    data_start: u64,
+    alignment: u64,
+    room: impl Fn(&Entry) -> u64,
+) -> Result<HashSet<u32>> {
+    /// In a smaller tensor, padding could hide blocks of another size.
+    const PADDINGS_OF_A_SIZEABLE_TENSOR: u64 = 64;
+    const SAMPLE_LEN: u64 = 4096;
+    let (mut confirmed, mut gaps) = (HashSet::new(), Vec::new());
+    for entry in entries {
+        let dtype = wire::tensor_type(entry.type_number);
+        let len = Tensor::dense_byte_len(dtype, &entry.shape).unwrap_or(0);
+        match room(entry).checked_sub(len).filter(|_| dtype.is_quantized() && len > 0) {
+            Some(gap) if gap >= alignment => gaps.push((entry, len, gap)),
+            Some(_) if len / alignment >= PADDINGS_OF_A_SIZEABLE_TENSOR => {
+                confirmed.insert(entry.type_number);
+            }
+            _ => {}
+        }
+    }
+    // The first gap of each number stands for all, so that opening stays a few reads.
+    let mut redefined = HashSet::new();
+    for (entry, len, gap) in gaps.into_iter().filter(|gap| confirmed.insert(gap.0.type_number)) {
+        let start = data_start.saturating_add(entry.offset + len).min(source.len());
+        let sample = source.read_vec(start, gap.min(SAMPLE_LEN).min(source.len() - start))?;
+        if sample.iter().any(|&byte| byte != 0) {
+            redefined.insert(entry.type_number);
+        }
+    }
+    Ok(redefined)
 }
 
 fn check_inside(by_offset: &[(&Entry, u64)], data_start: u64, present: u64) -> Result<()> {

@@ -5,7 +5,7 @@ use super::fields::Fields;
 use super::{ALIGNMENT_KEY, MAGIC, MAX_RANK, alignment};
 use crate::error::{Error, ErrorKind, Result};
 use crate::io::Source;
-use crate::model::{Fill, Format, Model, Name, Part, Tensor};
+use crate::model::{Fill, Format, Inputs, Model, Name, Part, Stretch, Tensor, limits};
 
 /// A name's length, a rank, a type and an offset.
 const LEAST_ENTRY_BYTES: u64 = 24;
@@ -17,6 +17,8 @@ pub(super) fn read(source: &Source) -> Result<Model> {
     read_version(&mut fields)?;
     let tensor_count = fields.count("tensors", LEAST_ENTRY_BYTES)?;
     let key_count = fields.count("keys", LEAST_KEY_BYTES)?;
+    limits::TENSORS.check(tensor_count)?;
+    fields.key_count.add_values(key_count)?;
 
     let mut model = Model::read_from(Format::GGUF, source);
     for _ in 0..key_count {
@@ -79,6 +81,10 @@ fn from_big_endian(part: Part) -> Part {
 struct BigEndian(Part);
 
 impl Fill for BigEndian {
+    fn inputs(&self, stretch: Stretch, inputs: Inputs) {
+        self.0.inputs(stretch.start..stretch.end, inputs);
+    }
+
     fn granule(&self) -> usize {
         self.0.dtype.block().map_or(1, |block| block.bytes)
     }
