@@ -46,7 +46,7 @@ fn a_gguf_comes_back_as_the_same_file_through_other_formats() {
 fn a_refusal_names_the_options_that_work() {
     let write = |options| bytes_with(&gguf(Type::Q4_K), Format::SAFETENSORS, &options);
     let text = write(ConvertOptions::new()).unwrap_err().to_string();
-    assert!(text.contains("'z'") && text.contains("--dtype") && text.contains("--wrap"), "{text}");
+    assert!(text.contains("'z'") && text.contains("`dtype`") && text.contains("`wrap`"), "{text}");
     assert!(write(ConvertOptions::new().dtype(Type::F32)).is_ok());
 }
 
@@ -114,6 +114,13 @@ fn a_stale_newer_or_damaged_one_is_ignored_unless_tensors_are_wrapped() {
         let in_place = ConvertOptions::new().in_place(true);
         let planned = weighbridge::Plan::new(&model, "model.safetensors", &in_place);
         assert_eq!(rule(planned), "envelope.ignored");
+        // Only what a stale one holds may be dropped unasked.
+        let copy = |options| bytes_with(&model, Format::ZT, &options);
+        match expected {
+            "envelope.stale" => assert!(copy(ConvertOptions::new()).is_ok()),
+            _ => assert_eq!(rule(copy(ConvertOptions::new())), "envelope.ignored"),
+        }
+        assert!(copy(ConvertOptions::new().envelope(false)).is_ok());
     }
 }
 

@@ -269,15 +269,21 @@ fn type_42_is_told_by_its_extents() {
 }
 
 #[test]
-fn a_note_says_exactly_when_padding_will_hide_type_42() {
+fn padding_that_would_hide_type_42_is_refused() {
     let mut seen = [false; 2];
     for dtype in [Type::Q2_0, Type::Q2_0_128] {
         for (rows, alignment) in (1..20).flat_map(|rows| [(rows, 8), (rows, 32), (rows, 4096)]) {
             let model = model_of([random("a", dtype, &[rows, 128]), random("b", dtype, &[1, 128])]);
-            let (options, mut bytes) = (ConvertOptions::new().align(alignment), Vec::new());
-            let report = weighbridge::write(&model, Format::GGUF, &mut bytes, &options).unwrap();
-            let is_hidden = open_bytes(bytes).unwrap().tensors()[0].dtype() != dtype;
-            assert_eq!(report.notes().iter().any(|note| note.contains("ggml_42")), is_hidden);
+            let written = bytes_with(&model, Format::GGUF, &ConvertOptions::new().align(alignment));
+            let padded =
+                |row_bytes: u64| [rows, 1].map(|n| (n * row_bytes).next_multiple_of(alignment));
+            let is_hidden = padded(36) == padded(34);
+            match is_hidden {
+                true => assert_eq!(rule(written), "gguf.hidden_type"),
+                false => {
+                    assert_eq!(open_bytes(written.unwrap()).unwrap().tensors()[0].dtype(), dtype)
+                }
+            }
             seen[usize::from(is_hidden)] = true;
         }
     }
@@ -285,14 +291,15 @@ fn a_note_says_exactly_when_padding_will_hide_type_42() {
 }
 
 #[test]
-fn padding_that_the_source_lacked_can_hide_type_42_but_keeps_its_bytes() {
+fn padding_that_the_source_lacked_must_not_hide_type_42() {
     // As q2_0 these would take 144 bytes, which fit once the 136 are padded to 160.
     let source = Raw::default().tensor("a", &[256, 2], 42, 0).with_data(&[7; 136]);
-    let (model, mut bytes) = (open_bytes(source).unwrap(), Vec::new());
+    let model = open_bytes(source).unwrap();
     assert_eq!(model.tensors()[0].dtype(), Type::Q2_0_128);
-    let report = weighbridge::write(&model, Format::GGUF, &mut bytes, &ConvertOptions::new());
-    assert!(report.unwrap().notes()[0].contains("ggml_42"));
-    assert_eq!(data(&open_bytes(bytes).unwrap(), "a")[..136], [7; 136]);
+    assert_eq!(rule(bytes_with(&model, Format::GGUF, &ConvertOptions::new())), "gguf.hidden_type");
+    let bytes = bytes_with(&model, Format::GGUF, &ConvertOptions::new().align(2)).unwrap();
+    let copy = open_bytes(bytes).unwrap();
+    assert_eq!((copy.tensors()[0].dtype(), data(&copy, "a")), (Type::Q2_0_128, vec![7; 136]));
 }
 
 #[test]
@@ -301,8 +308,8 @@ fn each_part_of_a_split_model_must_show_its_type_42() {
         model_of([("a", 256), ("b", 1)].map(|(n, rows)| random(n, Type::Q2_0, &[rows, 128])));
     let folder = tempfile::tempdir().unwrap();
     let split = ConvertOptions::new().max_shard_size(4096);
-    let report = weighbridge::convert(&model, folder.path().join("m.gguf"), &split).unwrap();
-    assert!(report.notes().iter().any(|note| note.starts_with("'b' will open as ggml_42")));
+    let error = weighbridge::convert(&model, folder.path().join("m.gguf"), &split).unwrap_err();
+    assert_eq!((error.rule(), error.tensor()), (Some("gguf.hidden_type"), Some("b")));
 }
 
 #[test]

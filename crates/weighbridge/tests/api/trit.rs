@@ -181,7 +181,7 @@ fn gguf_says_when_a_scale_is_rounded_and_refuses_what_it_cannot_hold() {
     ] {
         let error = convert(&trits(columns), scale, format).unwrap_err();
         assert_eq!((error.rule(), error.tensor()), (Some(rule), Some("w")));
-        assert!(["--wrap", "--dtype"].iter().all(|way| error.to_string().contains(way)), "{error}");
+        assert!(["`wrap`", "`dtype`"].iter().all(|way| error.to_string().contains(way)), "{error}");
     }
 }
 

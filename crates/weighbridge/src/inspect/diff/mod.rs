@@ -91,6 +91,17 @@ impl Diff {
 /// A Hugging Face checkpoint and a GGUF of its architecture are compared through that
 /// architecture's names, row order and keys, the tokenizer's included.
 pub fn diff(before: &Model, after: &Model, workers: &Workers) -> Result<Diff> {
+    fn stored_parts(model: &Model) -> Result<Vec<&crate::model::Part>> {
+        model.tensors().iter().try_for_each(Tensor::check_readable)?;
+        Ok(model.tensors().iter().flat_map(Tensor::parts).collect())
+    }
+    let (parts_before, parts_after) = (stored_parts(before)?, stored_parts(after)?);
+    before.with_checks(&parts_before, workers, || {
+        after.with_checks(&parts_after, workers, || compare_models(before, after, workers))
+    })
+}
+
+fn compare_models(before: &Model, after: &Model, workers: &Workers) -> Result<Diff> {
     let mut notes = Vec::new();
     let [before, after] = match [before, after].map(|model| model.provenance.training.is_some()) {
         [true, true] => {
