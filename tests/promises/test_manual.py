@@ -1,15 +1,19 @@
-"""The manual's examples run, and its links lead somewhere.
+"""The examples run, both the manual's and those of every release, and the links lead somewhere.
 
 Each `sh` or `python` block runs in a fresh folder, where the inputs that it names are small
 stand-ins. A `shell` block needs a server, a cluster or an installation, so its `weigh` commands
-are only parsed. The `rust` blocks are doctests of the library.
+are only parsed, and a `py` block needs Ray, so its calls are only matched to their signature. The
+`rust` blocks are doctests of the library.
 """
 
+import inspect
 import re
 import shlex
 import shutil
 import subprocess
+import sys
 from pathlib import Path
+from unittest import mock
 
 import peft
 import pytest
@@ -19,17 +23,28 @@ from safetensors.torch import load_file, save_file
 
 ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("fuzz/*.md")])
+RELEASES = [Path(__file__).parent / "releases" / version for version in ["0.1.0"]]
+#: The examples of a release that no longer run, by their test's id. Each has some words of its
+#: upgrade step in CHANGELOG.md.
+BROKEN = {}
 # The word that a command writes to, and so must not be there before it runs.
 OUTPUT = r"(?:weigh convert \S+|\s-o|--out|--output|--outfile|>) '?([^\s']+)"
 
 
 def blocks(language):
-    cases = []
-    for page in PAGES:
+    """Each distinct block. A release's comes first, so that its id stays the same."""
+    pages = {
+        f"{r.name}-{name}": r / f"{name}.md" for r in RELEASES for name in ("examples", "names")
+    }
+    cases = {}
+    for name, page in [*pages.items(), *((page.stem, page) for page in PAGES)]:
         found = re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
         for number, block in enumerate(found):
-            cases.append(pytest.param(block.replace("\\\n", ""), id=f"{page.stem}-{number}"))
-    return cases
+            key = f"{name}-{language}-{number}"
+            marks = pytest.mark.xfail(key in BROKEN, reason="see CHANGELOG.md", strict=True)
+            cases.setdefault(block, pytest.param(block.replace("\\\n", ""), id=key, marks=marks))
+    assert cases
+    return list(cases.values())
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +64,6 @@ def inputs(weigh, fixtures, tmp_path_factory):
         "model/ model-q4_k_m.gguf --quant q4_k_m",
         "model/model.safetensors model.safetensors",
         "model/ model.zt",
-        "model/ model.trit",
         "model/ tuned/ --lora adapter/",
     ]:
         weigh("convert", *line.split(), cwd=home)
@@ -97,12 +111,36 @@ def test_python_runs(block, inputs, tmp_path, monkeypatch):
     exec(block, {})
 
 
-def test_the_commands_that_cannot_run_here_parse(weigh):
-    text = "".join(block.values[0] for block in blocks("shell"))
-    commands = re.findall(r'\bweigh ([a-z][^|>#&;"\n]*)', re.sub(r"\$\{?\w+\}?", "1", text))
-    assert commands
-    for command in commands:
+@pytest.mark.parametrize("block", [b for b in blocks("shell") if "weigh " in b.values[0]])
+def test_the_commands_that_cannot_run_here_parse(block, weigh):
+    text = re.sub(r"\$\{?\w+\}?", "1", block)
+    for command in re.findall(r'\bweigh ([a-z][^|>#&;"\n]*)', text):
         weigh(*shlex.split(command), "--help")
+
+
+@pytest.mark.parametrize("block", blocks("py"))
+def test_the_calls_that_need_a_cluster_fit(block, monkeypatch):
+    import weighbridge.ray
+
+    convert, ray = mock.create_autospec(weighbridge.ray.convert), mock.Mock()
+    monkeypatch.setattr(weighbridge.ray, "convert", convert)
+    monkeypatch.setitem(sys.modules, "ray", ray)
+    exec(block, {"ray": ray, "weighbridge": weighbridge})
+    inspect.signature(weighbridge.convert).bind(*convert.call_args.args, **convert.call_args.kwargs)
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+def test_a_releases_flags_are_still_there(release, weigh):
+    for command, *flags in map(str.split, (release / "flags.txt").read_text().splitlines()):
+        present = re.findall(r"(?<!\S)--?[a-z][\w-]*", weigh(command, "-h").stdout.decode())
+        assert [flag for flag in flags if flag not in present] == [], command
+
+
+def test_each_broken_example_has_its_upgrade_step():
+    changelog = " ".join((ROOT / "CHANGELOG.md").read_text().split())
+    languages = "sh", "shell", "py", "python"
+    assert set(BROKEN) <= {case.id for language in languages for case in blocks(language)}
+    assert [key for key, words in BROKEN.items() if words not in changelog] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
