@@ -65,6 +65,9 @@ def convert(
     worker: str | None = None,
     finish: bool = False,
     resume: bool = False,
+    side_file: Words = (),
+    digests: bool = True,
+    no_digests: bool = False,
     store: Path | Sequence[Path] = (),
     memory: Size | None = None,
     threads: int | None = None,
@@ -112,6 +115,8 @@ def convert(
         worker: `"I/N"` writes only that worker's share of the shards, and publishes nothing.
         finish: Checks the shards that the workers wrote, and publishes them.
         resume: Keeps the finished shards of an earlier attempt at the same plan.
+        side_file: Also takes the folder's files whose names match these, with `*` or `?`.
+        digests: Checks the input against the digests that it has. `no_digests` is its opposite.
         store: More folders in which to look for the shards or the base of a `.zt`.
         memory: Keeps tensor data in memory to about this much.
         threads: Uses at most this many threads.
@@ -150,6 +155,9 @@ def diff(
     before: Source,
     after: Source,
     *,
+    side_file: Words = (),
+    digests: bool = True,
+    no_digests: bool = False,
     store: Path | Sequence[Path] = (),
     memory: Size | None = None,
     threads: int | None = None,
@@ -171,6 +179,8 @@ def stats(
     source: Source,
     pattern: str = "",
     *,
+    digests: bool = True,
+    no_digests: bool = False,
     store: Path | Sequence[Path] = (),
     memory: Size | None = None,
     threads: int | None = None,
@@ -188,7 +198,8 @@ def stats(
 def id(
     source: Source,
     *,
-    parts: str = "xxh3",
+    parts: str | None = None,
+    algorithm: str = "sha256",
     store: Path | Sequence[Path] = (),
     memory: Size | None = None,
     threads: int | None = None,
@@ -197,7 +208,8 @@ def id(
     """A digest of the tensors that is the same in every format.
 
     It leaves keys and side files out, and trusts the digests that a file states, which `verify`
-    checks. `parts` is `xxh3` or `sha256`. The other keywords are those of `convert`.
+    checks. `parts` hashes the tensors' bytes, with `xxh3` or `sha256`; by default as a `.zt`
+    states, or else with `xxh3`. `algorithm` hashes the whole. The other keywords are `convert`'s.
     """
     return str(_run(_native.id, dict(locals()))[0]["id"])
 
@@ -242,7 +254,7 @@ def _result(kind: type[_Result], report: Mapping[str, Any]) -> _Result:
 
 
 def _run(job: Callable[..., tuple[Any, list[str]]], given: dict[str, Any]) -> tuple[Any, list[str]]:
-    for name in given.keys() & {"envelope", "sync"}:
+    for name in given.keys() & {"digests", "envelope", "sync"}:
         if (is_on := given.pop(name)) not in (True, False, None):
             raise fault("python.option", f"{name} takes True or False, not {is_on!r}")
         given[f"no_{name}"] = given[f"no_{name}"] or (is_on is not None and not is_on)

@@ -9,7 +9,7 @@ from ._errors import MissingTensorError, fault
 from ._importing import importing
 from ._progress import listening
 from ._tensor import Tensor, as_bytes, borrowed
-from ._types import DType, Path, Progress, float_name
+from ._types import DType, Path, Progress, Words, float_name
 
 if TYPE_CHECKING:
     import torch as pytorch
@@ -214,15 +214,20 @@ def open(
     source: Path | bytes | bytearray | memoryview,
     *,
     store: Path | Iterable[Path] = (),
+    side_file: Words = (),
     stream: bool = False,
+    digests: bool = True,
     progress: Progress = None,
 ) -> Model:
     """Opens a file, a shard, an index, a folder, an address or a file's bytes. Reads headers only.
 
     `store` is where else to look for the shards of a `.zt`. `progress` hears of downloads.
     `stream` reads an `hf://` source in place, as `https://` and `s3://` ones always are.
+    `side_file` has patterns for more files of a folder than those that loaders read.
+    With `digests=False`, what is read is not checked against the digests that the files have.
     """
-    keywords = {"store": store if isinstance(store, str | os.PathLike) else list(store)}
+    stores = store if isinstance(store, str | os.PathLike) else list(store)
+    keywords = {"store": stores, "side_file": side_file, "digests": digests}
     if not isinstance(source, str | os.PathLike):
         return Model._of(_native.Model.from_bytes(as_bytes(source), keywords))
     with listening(progress) as listener:

@@ -46,6 +46,9 @@ class ConvertOptions(TypedDict, total=False):
     worker: str | None
     finish: bool
     resume: bool
+    side_file: Words
+    digests: bool
+    no_digests: bool
     store: Path | Sequence[Path]
     memory: Size | None
 

@@ -20,7 +20,7 @@ class safe_open:
     """Opens a model of any format, and gives its tensors as `framework` has them.
 
     `backend` is accepted and ignored: tensors are always read, never mapped. `dtype` opens the
-    decoded model, with every float cast to it.
+    decoded model, with every float cast to it. `digests=False` lets damaged tensors pass.
     """
 
     __module__ = "weighbridge"
@@ -33,6 +33,7 @@ class safe_open:
         *,
         backend: str = "mmap",
         dtype: DType | None = None,
+        digests: bool = True,
         threads: int | None = None,
         progress: Progress = None,
     ) -> None:
@@ -49,14 +50,14 @@ class safe_open:
         elif self._device != "cpu":
             raise fault("python.device", f"NumPy has no device {device!r}")
         self._dtype, self._threads, self._progress = float_name(dtype), threads, progress
-        model = self._open(filename)
+        model = self._open(filename, digests)
         warn(model.notes)
         self._model = model if dtype is None else model.decoded()
 
-    def _open(self, filename: Path) -> _model.Model:
+    def _open(self, filename: Path, digests: bool) -> _model.Model:
         path = os.fsdecode(filename)
         try:
-            return _model.open(path, progress=self._progress)
+            return _model.open(path, digests=digests, progress=self._progress)
         except NotFoundError as error:
             if error.file == path and "://" not in path and not os.path.exists(path):
                 shown = path if path.isprintable() else repr(path)

@@ -53,7 +53,7 @@ def deserialize(bytes: bytes) -> list[tuple[str, dict[str, Any]]]:
     """Each tensor's name, with its `shape`, `dtype` and `data`."""
 
     def entry(tensor: Tensor) -> dict[str, Any]:
-        data = bytearray(tensor.bytes())
+        data = bytearray(_native.load([tensor._native], None, None)[0])
         return {"shape": list(tensor.shape), "dtype": header_name(tensor.dtype), "data": data}
 
     return [(name, entry(tensor)) for name, tensor in _model.open(bytes).items()]

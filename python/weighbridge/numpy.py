@@ -17,6 +17,7 @@ def load_file(
     *,
     backend: str = "mmap",
     dtype: DType | None = None,
+    digests: bool = True,
     threads: int | None = None,
     progress: Progress = None,
 ) -> dict[str, Array]:
@@ -25,15 +26,21 @@ def load_file(
     `dtype` casts every float, decodes every quantized weight, and leaves integers alone.
     """
     file = safe_open(
-        filename, "np", backend=backend, dtype=dtype, threads=threads, progress=progress
+        filename,
+        "np",
+        backend=backend,
+        dtype=dtype,
+        digests=digests,
+        threads=threads,
+        progress=progress,
     )
     with file:
         return file.get_tensors()
 
 
-def load(data: bytes, *, dtype: DType | None = None) -> dict[str, Array]:
+def load(data: bytes, *, dtype: DType | None = None, digests: bool = True) -> dict[str, Array]:
     """Like `load_file`, from a file's bytes."""
-    return _model.open(memoryview(data)).numpy(dtype=dtype)
+    return _model.open(memoryview(data), digests=digests).numpy(dtype=dtype)
 
 
 def save_file(

@@ -35,6 +35,7 @@ def load_file(
     *,
     backend: str = "mmap",
     dtype: DType | None = None,
+    digests: bool = True,
     threads: int | None = None,
     progress: Progress = None,
 ) -> dict[str, torch.Tensor]:
@@ -43,14 +44,23 @@ def load_file(
     `dtype` casts every float, decodes every quantized weight, and leaves integers alone.
     """
     with safe_open(
-        filename, "pt", device, backend=backend, dtype=dtype, threads=threads, progress=progress
+        filename,
+        "pt",
+        device,
+        backend=backend,
+        dtype=dtype,
+        digests=digests,
+        threads=threads,
+        progress=progress,
     ) as file:
         return file.get_tensors()
 
 
-def load(data: bytes, *, dtype: DType | None = None) -> dict[str, torch.Tensor]:
+def load(
+    data: bytes, *, dtype: DType | None = None, digests: bool = True
+) -> dict[str, torch.Tensor]:
     """Like `load_file`, from a file's bytes."""
-    return _model.open(memoryview(data)).torch(dtype=dtype)
+    return _model.open(memoryview(data), digests=digests).torch(dtype=dtype)
 
 
 def save_file(
@@ -128,6 +138,7 @@ def load_model(
     *,
     backend: str = "mmap",
     dtype: DType | None = None,
+    digests: bool = True,
     threads: int | None = None,
     progress: Progress = None,
 ) -> tuple[list[str], list[str]]:
@@ -137,7 +148,13 @@ def load_model(
     the same values.
     """
     stored = load_file(
-        filename, device, backend=backend, dtype=dtype, threads=threads, progress=progress
+        filename,
+        device,
+        backend=backend,
+        dtype=dtype,
+        digests=digests,
+        threads=threads,
+        progress=progress,
     )
     covered = _sharing.duplicates_of(model.state_dict(), stored)
     outcome = model.load_state_dict(stored, strict=False)

@@ -87,3 +87,12 @@ def test_save_model_gives_the_gguf_of_its_folder(tmp_path, is_tied):
     assert "model.norm.weight" in wb.open(ours)
     wt.save_model(torch.nn.Linear(2, 2), ours)
     assert list(wb.open(ours)) == ["weight", "bias"]
+
+
+def test_other_files_of_a_folder_come_when_asked_for(tmp_path):
+    wn.save_file({"w": VALUES}, tmp_path / "in/model.safetensors")
+    (tmp_path / "in/notes.txt").write_text("mine")
+    assert wb.open(tmp_path / "in").side_files == {}
+    assert wb.open(tmp_path / "in", side_file="*.txt").side_files == {"notes.txt": b"mine"}
+    wb.convert(tmp_path / "in", tmp_path / "m.zt", side_file=["notes.*"])
+    assert wb.open(tmp_path / "m.zt").side_files == {"notes.txt": b"mine"}

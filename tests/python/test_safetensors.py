@@ -155,3 +155,15 @@ def test_without_that_gpu_the_error_says_so(tmp_path):
         assert caught.value.rule == "cuda.no_gpu"
     with pytest.raises(wb.Error, match="no GPU is available"):
         wb._native.Cuda(absent + 64)
+
+
+def test_only_tensors_that_overlap_count_as_shared(tmp_path):
+    whole, module = torch.arange(8.0), torch.nn.Module()
+    assert wt.load(wt.save({"a": whole[:4], "b": whole[4:]}))["b"].tolist() == [4, 5, 6, 7]
+    module.register_buffer("a", whole[:5])
+    module.register_buffer("b", whole[4:])
+    with pytest.raises(wb.MismatchError, match="all of its storage"):
+        wt.save_model(module, tmp_path / "m")
+    module.register_buffer("c", whole)
+    wt.save_model(module, tmp_path / "m")
+    assert wb.open(tmp_path / "m").metadata == {"a": "c", "b": "c"}

@@ -6,12 +6,12 @@ use weighbridge::Model;
 
 use crate::console::Console;
 use crate::failure::Outcome;
-use crate::jobs::Source;
+use crate::jobs::{Host, Source};
 pub(crate) use crate::jobs::{Resources as WorkerArgs, SOURCE_HELP};
 
 /// Opens a `SRC` of which little is read, so that an `hf://` one is not downloaded.
 pub(crate) fn open(source: &Path, console: &Console) -> Outcome<Model> {
-    Source::Path(source.into()).open(true, console)
+    Source::Path(source.into()).open(&console.opening().stream(true), console)
 }
 
 pub(crate) fn read_text(path: &Path) -> Outcome<String> {

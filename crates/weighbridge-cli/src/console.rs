@@ -28,17 +28,19 @@ pub(crate) struct Console {
 impl Host for Console {
     /// Draws a download's progress. Ctrl-C may kill one, since the next run resumes it.
     fn opening(&self) -> OpenOptions {
-        let bar = self.bar.clone();
-        self.opening.clone().on_download(move |file, done, total| {
-            let label = format!("{} ", escape(file));
-            if bar.message() != label {
-                bar.set_length(total);
-                bar.set_message(label);
-                bar.reset();
-            }
-            bar.set_position(done);
-            ControlFlow::Continue(())
-        })
+        let (bar, interrupt) = (self.bar.clone(), self.interrupt.clone());
+        self.opening.clone().stop_when(move || interrupt.has_come()).on_download(
+            move |file, done, total| {
+                let label = format!("{} ", escape(file));
+                if bar.message() != label {
+                    bar.set_length(total);
+                    bar.set_message(label);
+                    bar.reset();
+                }
+                bar.set_position(done);
+                ControlFlow::Continue(())
+            },
+        )
     }
 
     /// Draws a job's progress, and stops the job after an interrupt.

@@ -34,6 +34,12 @@ impl Drop for Ending {
     }
 }
 
+/// The waiting thread, as the work sees it.
+pub(crate) struct Caller {
+    pub(crate) listener: Listener,
+    is_stopped: Arc<AtomicBool>,
+}
+
 struct Watch<'a> {
     messages: Receiver<Message>,
     is_stopped: Arc<AtomicBool>,
@@ -44,14 +50,14 @@ struct Watch<'a> {
 pub(crate) fn run<T: Send>(
     py: Python<'_>,
     progress: Option<&Py<PyAny>>,
-    work: impl FnOnce(Listener) -> Result<T> + Send,
+    work: impl FnOnce(Caller) -> Result<T> + Send,
 ) -> Result<T> {
     py.detach(|| {
-        let (watch, listener, ending) = Watch::new(progress);
+        let (watch, caller, ending) = Watch::new(progress);
         thread::scope(|scope| {
             let worker = thread::Builder::new().spawn_scoped(scope, move || {
                 let _ending = ending;
-                work(listener)
+                work(caller)
             });
             let worker = worker.map_err(PyErr::from)?;
             let watched = watch.until_end();
@@ -67,13 +73,13 @@ pub(crate) fn run<T: Send>(
 pub(crate) fn run_or_abandon<T: Send + 'static>(
     py: Python<'_>,
     progress: Option<&Py<PyAny>>,
-    work: impl FnOnce(Listener) -> Result<T> + Send + 'static,
+    work: impl FnOnce(Caller) -> Result<T> + Send + 'static,
 ) -> Result<T> {
     py.detach(|| {
-        let (watch, listener, ending) = Watch::new(progress);
+        let (watch, caller, ending) = Watch::new(progress);
         let worker = thread::Builder::new().spawn(move || {
             let _ending = ending;
-            work(listener)
+            work(caller)
         });
         let worker = worker.map_err(PyErr::from)?;
         watch.until_end()?;
@@ -81,18 +87,22 @@ pub(crate) fn run_or_abandon<T: Send + 'static>(
     })
 }
 
-pub(crate) fn workers(threads: Option<usize>, listener: Listener) -> Workers {
-    Workers::new().threads(threads.unwrap_or(0)).progress(move |at| listener(at.done, at.total))
-}
+impl Caller {
+    pub(crate) fn workers(&self, threads: Option<usize>) -> Workers {
+        let listener = self.listener.clone();
+        Workers::new().threads(threads.unwrap_or(0)).progress(move |at| listener(at.done, at.total))
+    }
 
-/// Lets `listener` hear of downloads, and stop them.
-pub(crate) fn watched(opening: OpenOptions, listener: &Listener) -> OpenOptions {
-    let listener = listener.clone();
-    opening.on_download(move |_, done, total| listener(done, total))
+    /// Lets the caller hear of downloads, and stop them or a pause before a retry.
+    pub(crate) fn opening(&self, options: OpenOptions) -> OpenOptions {
+        let (listener, is_stopped) = (self.listener.clone(), self.is_stopped.clone());
+        let options = options.on_download(move |_, done, total| listener(done, total));
+        options.stop_when(move || is_stopped.load(Ordering::SeqCst))
+    }
 }
 
 impl<'a> Watch<'a> {
-    fn new(progress: Option<&'a Py<PyAny>>) -> (Self, Listener, Ending) {
+    fn new(progress: Option<&'a Py<PyAny>>) -> (Self, Caller, Ending) {
         let ((sender, messages), is_stopped) = (mpsc::channel(), Arc::new(AtomicBool::new(false)));
         let (ending, is_heard) = (Ending(sender.clone()), progress.is_some());
         let (stop, last_told) = (is_stopped.clone(), Mutex::new(None::<Instant>));
@@ -110,7 +120,8 @@ impl<'a> Watch<'a> {
                 ControlFlow::Continue(())
             }
         };
-        (Self { messages, is_stopped, progress }, Arc::new(listener), ending)
+        let caller = Caller { listener: Arc::new(listener), is_stopped: is_stopped.clone() };
+        (Self { messages, is_stopped, progress }, caller, ending)
     }
 
     /// Returns when the work has ended, or has been told to stop.

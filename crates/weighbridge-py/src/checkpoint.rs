@@ -70,16 +70,16 @@ pub(crate) fn save_state_dict(
     stream: Py<PyAny>,
     tensors: Vec<Py<Tensor>>,
 ) -> Result<()> {
-    background::run(py, None, |listener| {
-        Ok(checkpoint::save_state_dict(Stream(&stream, listener), &unwrapped(&tensors))?)
+    background::run(py, None, |caller| {
+        Ok(checkpoint::save_state_dict(Stream(&stream, caller.listener), &unwrapped(&tensors))?)
     })
 }
 
 #[pyfunction]
 pub(crate) fn read_state_dict(py: Python<'_>, stream: Py<PyAny>) -> Result<Option<Vec<Tensor>>> {
-    background::run(py, None, |listener| {
-        let model = weighbridge::OpenOptions::new().read_frame(Stream(&stream, listener))?;
-        Ok(model.map(|model| model.tensors().iter().cloned().map(Tensor).collect()))
+    background::run(py, None, |caller| {
+        let model = weighbridge::OpenOptions::new().read_frame(Stream(&stream, caller.listener))?;
+        Ok(model.map(|model| model.tensors().iter().cloned().map(Tensor::from).collect()))
     })
 }
 
@@ -130,7 +130,7 @@ pub(crate) fn open_checkpoint(
     folder: PathBuf,
 ) -> Result<(String, Vec<Tensor>, Option<FrameRow<'_, Tensor>>)> {
     let opened = background::run(py, None, |_| Ok(Checkpoint::open(folder)?))?;
-    let wrapped = |tensors: Vec<_>| Vec::from_iter(tensors.into_iter().map(Tensor));
+    let wrapped = |tensors: Vec<_>| Vec::from_iter(tensors.into_iter().map(Tensor::from));
     let rows =
         |all: Vec<_>| all.into_iter().map(|one| optimizer_row(py, one)).collect::<Result<_>>();
     let frame = match opened.optimizer {
@@ -168,9 +168,7 @@ pub(crate) fn save_checkpoint(
             _ => Some(Frame::Tensors(unwrapped(&tensors))),
         };
     }
-    background::run(py, None, |listener| {
-        Ok(whole.save_with(&folder, &background::workers(None, listener))?)
-    })
+    background::run(py, None, |caller| Ok(whole.save_with(&folder, &caller.workers(None))?))
 }
 
 macro_rules! algorithms {
@@ -214,7 +212,17 @@ algorithms! {
 
 fn optimizer_row(py: Python<'_>, optimizer: Optimizer) -> Result<OptimizerRow<'_, Tensor>> {
     let row = |Slot { name, rows, cols, step, seed, prev_norm, m, v, master, .. }| {
-        (name, rows, cols, step, seed, prev_norm, m.map(Tensor), v.map(Tensor), master.map(Tensor))
+        (
+            name,
+            rows,
+            cols,
+            step,
+            seed,
+            prev_norm,
+            m.map(Tensor::from),
+            v.map(Tensor::from),
+            master.map(Tensor::from),
+        )
     };
     let rows = |slots: Vec<Slot>| slots.into_iter().map(row).collect();
     let settings = PyDict::new(py);

@@ -15,7 +15,7 @@ use weighbridge_cli::jobs::{self, Failure, Host, Listener, Outcome};
 use crate::background;
 use crate::error::{Result, as_keyword};
 use crate::keywords::{Keywords, adapter, parsed, path, size, source, text};
-use crate::model::opening;
+use crate::model::with_stores;
 
 type Answer<'py> = Result<(Bound<'py, PyAny>, Vec<String>)>;
 
@@ -49,11 +49,11 @@ fn run<'py, R: Serialize + Send>(
     progress: Option<Py<PyAny>>,
     job: impl FnOnce(&dyn Host) -> Outcome<R> + Send,
 ) -> Answer<'py> {
-    let (py, opening) = (keywords.0.py(), opening(&keywords)?);
+    let (py, opening) = (keywords.0.py(), with_stores(&keywords)?);
     keywords.finish()?;
-    let (report, notes) = background::run(py, progress.as_ref(), |listener| {
-        let opening = background::watched(opening, &listener);
-        let host = Interpreter { opening, listener, notes: Mutex::default() };
+    let (report, notes) = background::run(py, progress.as_ref(), |caller| {
+        let opening = caller.opening(opening);
+        let host = Interpreter { opening, listener: caller.listener, notes: Mutex::default() };
         let report = job(&host)?;
         Ok((report, host.notes.into_inner().unwrap_or_else(PoisonError::into_inner)))
     })?;
@@ -65,6 +65,14 @@ fn resources(given: &Keywords) -> Result<jobs::Resources> {
         threads: given.optional("threads", parsed)?,
         memory: given.optional("memory", size)?,
     })
+}
+
+fn side_files(given: &Keywords) -> Result<jobs::SideFiles> {
+    Ok(jobs::SideFiles { side_file: given.list("side_file", text)? })
+}
+
+fn digests(given: &Keywords) -> Result<jobs::Digests> {
+    Ok(jobs::Digests { no_digests: given.switch("no_digests")? })
 }
 
 fn quant(given: &Keywords) -> Result<jobs::Quant> {
@@ -111,6 +119,8 @@ pub(crate) fn convert(keywords: Bound<'_, PyDict>, progress: Option<Py<PyAny>>) 
         dry_run: given.switch("dry_run")?,
         verify: given.switch("verify")?,
         output: jobs::Output { force: given.switch("force")?, no_sync: given.switch("no_sync")? },
+        side_files: side_files(&given)?,
+        digests: digests(&given)?,
         quant: quant(&given)?,
         sharing: jobs::Sharing {
             worker: given.optional("worker", |value| jobs::parse_worker(&text(value)?))?,
@@ -136,6 +146,8 @@ pub(crate) fn diff(keywords: Bound<'_, PyDict>, progress: Option<Py<PyAny>>) -> 
     let request = jobs::Diff {
         before: given.required("before", source)?,
         after: given.required("after", source)?,
+        side_files: side_files(&given)?,
+        digests: digests(&given)?,
         resources: resources(&given)?,
     };
     run(given, progress, |host| request.run(host))
@@ -147,6 +159,7 @@ pub(crate) fn stats(keywords: Bound<'_, PyDict>, progress: Option<Py<PyAny>>) ->
     let request = jobs::Stats {
         source: given.required("source", source)?,
         pattern: given.optional("pattern", text)?,
+        digests: digests(&given)?,
         resources: resources(&given)?,
     };
     run(given, progress, |host| request.run(host))
@@ -157,7 +170,8 @@ pub(crate) fn id(keywords: Bound<'_, PyDict>, progress: Option<Py<PyAny>>) -> An
     let given = Keywords(keywords);
     let request = jobs::Id {
         source: given.required("source", source)?,
-        parts: given.required("parts", parsed)?,
+        parts: given.optional("parts", parsed)?,
+        algorithm: given.required("algorithm", parsed)?,
         resources: resources(&given)?,
     };
     run(given, progress, |host| request.run(host))

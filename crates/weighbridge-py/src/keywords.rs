@@ -33,7 +33,8 @@ impl<'py> Keywords<'py> {
         name: &'static str,
         read: impl Fn(&Bound<'py, PyAny>) -> Read<T>,
     ) -> Result<T> {
-        let missing = || jobs::Failure::option(name, "is not valid: expected a path, not None");
+        let missing =
+            || jobs::Failure::option(name, "is not valid: expected a path or a name, not None");
         Ok(self.optional(name, read)?.ok_or_else(missing)?)
     }
 

@@ -1,5 +1,6 @@
 //! One model: opened, or built from tensors and keys.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -9,15 +10,38 @@ use weighbridge::{ConvertOptions, OpenOptions};
 
 use crate::buffer::Lent;
 use crate::error::Result;
-use crate::keywords::{Keywords, path};
-use crate::tensor::Tensor;
+use crate::keywords::{Keywords, path, text};
+use crate::tensor::{Origin, Tensor};
 use crate::{background, value};
 
 #[pyclass(frozen, module = "weighbridge._native")]
-pub(crate) struct Model(pub(crate) Arc<weighbridge::Model>);
+pub(crate) struct Model(pub(crate) Arc<weighbridge::Model>, Arc<Origins>);
 
-/// Takes the keywords that say how to open a source.
-pub(crate) fn opening(given: &Keywords) -> Result<OpenOptions> {
+/// Where each tensor that was taken from another model comes from.
+type Origins = HashMap<String, Origin>;
+
+impl From<weighbridge::Model> for Model {
+    fn from(model: weighbridge::Model) -> Self {
+        Self(model.into(), Arc::default())
+    }
+}
+
+impl Model {
+    fn wrapped(&self, tensor: &weighbridge::Tensor) -> Tensor {
+        let lent = self.1.get(tensor.name()).cloned().flatten();
+        Tensor(tensor.clone(), lent.or_else(|| Some(self.0.clone())))
+    }
+}
+
+/// Takes the keywords of `open`.
+fn opening(keywords: Bound<'_, PyDict>) -> Result<OpenOptions> {
+    let given = Keywords(keywords);
+    let options = with_stores(&given)?.check_digests(given.switch("digests")?);
+    let options = given.list("side_file", text)?.into_iter().fold(options, OpenOptions::side_file);
+    given.finish().map(|()| options)
+}
+
+pub(crate) fn with_stores(given: &Keywords) -> Result<OpenOptions> {
     Ok(given.list("store", path)?.into_iter().fold(OpenOptions::new(), OpenOptions::store))
 }
 
@@ -30,7 +54,8 @@ impl Model {
         for (key, typed) in keys {
             model.metadata_mut().set(&key, value::from_typed(&typed)?);
         }
-        Ok(Self(model.into()))
+        let origin = |tensor: &Py<Tensor>| (tensor.get().0.name().into(), tensor.get().1.clone());
+        Ok(Self(model.into(), Arc::new(tensors.iter().map(origin).collect())))
     }
 
     #[staticmethod]
@@ -41,9 +66,9 @@ impl Model {
         stream: bool,
         progress: Option<Py<PyAny>>,
     ) -> Result<Self> {
-        let options = opening(&Keywords(keywords))?.stream(stream);
-        background::run_or_abandon(py, progress.as_ref(), move |listener| {
-            Ok(Self(background::watched(options, &listener).open(source)?.into()))
+        let options = opening(keywords)?.stream(stream);
+        background::run_or_abandon(py, progress.as_ref(), move |caller| {
+            Ok(caller.opening(options).open(source)?.into())
         })
     }
 
@@ -53,8 +78,8 @@ impl Model {
         data: &Bound<'_, PyAny>,
         keywords: Bound<'_, PyDict>,
     ) -> Result<Self> {
-        let (bytes, options) = (Lent::of(data)?, opening(&Keywords(keywords))?);
-        Ok(Self(py.detach(|| options.open_bytes(bytes))?.into()))
+        let (bytes, options) = (Lent::of(data)?, opening(keywords)?);
+        Ok(py.detach(|| options.open_bytes(bytes))?.into())
     }
 
     /// A copy with these keys and side files set, or removed where the value is `None`.
@@ -71,7 +96,7 @@ impl Model {
             }
         }
         side_files.into_iter().try_for_each(|(name, bytes)| model.set_side_file(&name, bytes))?;
-        Ok(Self(model.into()))
+        Ok(Self(model.into(), self.1.clone()))
     }
 
     /// The stored type of a key, such as `u32` or `[f32]`.
@@ -87,9 +112,8 @@ impl Model {
         raw: bool,
     ) -> Result<(Bound<'py, PyBytes>, Vec<String>)> {
         let (format, mut bytes) = (format.parse()?, Vec::new());
-        let report = background::run(py, None, |listener| {
-            let options =
-                ConvertOptions::new().raw(raw).workers(background::workers(None, listener));
+        let report = background::run(py, None, |caller| {
+            let options = ConvertOptions::new().raw(raw).workers(caller.workers(None));
             Ok(weighbridge::write(&self.0, format, &mut bytes, &options)?)
         })?;
         Ok((PyBytes::new(py, &bytes), report.notes().to_vec()))
@@ -111,11 +135,11 @@ impl Model {
     }
 
     fn tensors(&self) -> Vec<Tensor> {
-        self.0.tensors().iter().cloned().map(Tensor).collect()
+        self.0.tensors().iter().map(|tensor| self.wrapped(tensor)).collect()
     }
 
     fn tensor(&self, name: &str) -> Result<Tensor> {
-        Ok(Tensor(self.0.tensor(name)?.clone()))
+        Ok(self.wrapped(self.0.tensor(name)?))
     }
 
     fn metadata<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
@@ -130,6 +154,6 @@ impl Model {
     }
 
     fn decoded(&self, py: Python<'_>) -> Result<Self> {
-        background::run(py, None, |_| Ok(Self(self.0.decoded()?.into())))
+        background::run(py, None, |_| Ok(Self(self.0.decoded()?.into(), self.1.clone())))
     }
 }

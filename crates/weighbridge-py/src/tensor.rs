@@ -1,5 +1,7 @@
 //! One tensor. Every operation here is lazy, or reads indices only.
 
+use std::sync::Arc;
+
 use pyo3::prelude::*;
 use weighbridge::Type;
 
@@ -8,13 +10,28 @@ use crate::error::Result;
 use crate::{background, value};
 
 #[pyclass(frozen, module = "weighbridge._native")]
-pub(crate) struct Tensor(pub(crate) weighbridge::Tensor);
+pub(crate) struct Tensor(pub(crate) weighbridge::Tensor, pub(crate) Origin);
+
+/// The opened model that a tensor comes from, whose digests cover it.
+pub(crate) type Origin = Option<Arc<weighbridge::Model>>;
+
+impl From<weighbridge::Tensor> for Tensor {
+    fn from(tensor: weighbridge::Tensor) -> Self {
+        Self(tensor, None)
+    }
+}
+
+impl Tensor {
+    fn derived(&self, tensor: weighbridge::Tensor) -> Self {
+        Self(tensor, self.1.clone())
+    }
+}
 
 #[pymethods]
 impl Tensor {
     #[new]
     fn new(name: &str, dtype: &str, shape: Vec<u64>, data: &Bound<'_, PyAny>) -> Result<Self> {
-        Ok(Self(weighbridge::Tensor::new(name, dtype.parse()?, &shape, Lent::of(data)?)?))
+        Ok(Self::from(weighbridge::Tensor::new(name, dtype.parse()?, &shape, Lent::of(data)?)?))
     }
 
     /// Over the `span`, a start and a length, of a torch storage on the CPU.
@@ -27,7 +44,7 @@ impl Tensor {
         span: (u64, u64),
     ) -> Result<Self> {
         let bytes = Storage { storage, start: span.0, len: span.1 };
-        Ok(Self(weighbridge::Tensor::from_source(name, dtype.parse()?, &shape, bytes)?))
+        Ok(Self::from(weighbridge::Tensor::from_source(name, dtype.parse()?, &shape, bytes)?))
     }
 
     #[staticmethod]
@@ -40,7 +57,7 @@ impl Tensor {
     ) -> Result<Self> {
         let (values, pointers) = (&values.0, pointers.map(|pointers| &pointers.0));
         background::run(py, None, |_| {
-            Ok(Self(weighbridge::Tensor::sparse(
+            Ok(Self::from(weighbridge::Tensor::sparse(
                 values.name(),
                 &shape,
                 values,
@@ -95,19 +112,22 @@ impl Tensor {
     }
 
     fn members(&self) -> Vec<Self> {
-        self.0.members().iter().cloned().map(Self).collect()
+        self.0.members().iter().cloned().map(|member| self.derived(member)).collect()
     }
 
     fn renamed(&self, name: &str) -> Self {
-        Self(self.0.renamed(name))
+        self.derived(self.0.renamed(name))
     }
 
     fn dense(&self, py: Python<'_>) -> Result<Self> {
-        Ok(Self(py.detach(|| self.0.to_dense())?))
+        Ok(self.derived(py.detach(|| self.0.to_dense())?))
     }
 
     fn entries(&self) -> Result<Option<(Self, Self)>> {
-        Ok(self.0.entries()?.map(|(values, coordinates)| (Self(values), Self(coordinates))))
+        Ok(self
+            .0
+            .entries()?
+            .map(|(values, coordinates)| (self.derived(values), self.derived(coordinates))))
     }
 
     fn cast(&self, py: Python<'_>, dtype: &str, importance: Option<&Self>) -> Result<Self> {
@@ -116,11 +136,13 @@ impl Tensor {
             Some(importance) => self.0.cast_weighted(dtype, &importance.0),
             None => self.0.cast(dtype),
         });
-        Ok(Self(cast?))
+        Ok(self.derived(cast?))
     }
 
     fn slice(&self, ranges: Vec<(u64, u64)>) -> Result<Self> {
-        Ok(Self(self.0.slice(&Vec::from_iter(ranges.into_iter().map(|(start, end)| start..end)))?))
+        Ok(self.derived(
+            self.0.slice(&Vec::from_iter(ranges.into_iter().map(|(start, end)| start..end)))?,
+        ))
     }
 
     fn view(&self) -> Result<Buffer> {

@@ -23,6 +23,7 @@ fn object<'py>(py: Python<'py>, value: &Value) -> PyResult<Bound<'py, PyAny>> {
         },
         Value::Bool(flag) => flag.into_bound_py_any(py),
         Value::F32(_) | Value::F64(_) => value.as_f64().into_bound_py_any(py),
+        Value::I128(number) => number.into_bound_py_any(py),
         Value::U64(number) => number.into_bound_py_any(py),
         Value::Array(array) => list(array.iter().map(|item| object(py, &item)).collect()),
         Value::List(items) => list(items.iter().map(|item| object(py, item)).collect()),

@@ -7,7 +7,7 @@ use weighbridge::{ConvertOptions, EmbedType, Format, Lora, Model, Plan, Report, 
 
 use super::adapter::Adapter;
 use super::convert_report::{ConvertReport, distinct_notes};
-use super::host::{Host, Resources, SOURCE_HELP, Source};
+use super::host::{Digests, Host, Resources, SOURCE_HELP, SideFiles, Source};
 use super::quant::Quant;
 use crate::failure::{Failure, Outcome, exclude, need};
 use crate::units;
@@ -96,6 +96,14 @@ pub struct Convert {
     #[arg(long)]
     pub verify: bool,
 
+    /// Which other files belong to a model.
+    #[command(flatten)]
+    pub side_files: SideFiles,
+
+    /// Whether the input's digests are checked.
+    #[command(flatten)]
+    pub digests: Digests,
+
     /// How the output is published.
     #[command(flatten)]
     pub output: Output,
@@ -160,8 +168,9 @@ impl Convert {
     pub fn run(&self, measure_error: bool, host: &dyn Host) -> Outcome<ConvertReport> {
         self.check()?;
         let options = self.options(measure_error, host)?;
-        let open = |source: &Source| source.open(self.stream || self.dry_run, host);
-        let model = open(&self.source)?;
+        let opening = self.digests.opening(host).stream(self.stream || self.dry_run);
+        let open = |source: &Source| source.open(&opening, host);
+        let model = self.source.open(&self.side_files.added_to(opening.clone()), host)?;
         let base = self.base.as_ref().map(open).transpose()?;
         let mut options = base.iter().fold(options, ConvertOptions::base);
         for Adapter { source, scale } in &self.lora {

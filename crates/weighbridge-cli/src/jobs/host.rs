@@ -59,9 +59,8 @@ impl From<OsString> for Source {
 }
 
 impl Source {
-    /// With `stream`, an `hf://` source is read in place.
-    pub(crate) fn open(&self, stream: bool, host: &dyn Host) -> Outcome<Model> {
-        let options = host.opening().stream(stream);
+    /// `options` start from the host's.
+    pub(crate) fn open(&self, options: &OpenOptions, host: &dyn Host) -> Outcome<Model> {
         let model = match self {
             Self::Model(model) => return Ok(Model::clone(model)),
             _ if self.is_standard_input() => {
@@ -76,6 +75,34 @@ impl Source {
 
     pub(crate) fn is_standard_input(&self) -> bool {
         matches!(self, Self::Path(path) if path == Path::new("-"))
+    }
+}
+
+/// Whether a job that reads tensors holds them to their digests.
+#[derive(Args)]
+pub struct Digests {
+    /// Do not check the input against the digests that it has, so that damage can pass
+    #[arg(long)]
+    pub no_digests: bool,
+}
+
+impl Digests {
+    pub(crate) fn opening(&self, host: &dyn Host) -> OpenOptions {
+        host.opening().check_digests(!self.no_digests)
+    }
+}
+
+/// Which files of a folder belong to its model, beyond those that loaders read.
+#[derive(Args)]
+pub struct SideFiles {
+    /// Also take the folder's files whose names match this, with * or ?; may be repeated
+    #[arg(long, value_name = "PATTERN")]
+    pub side_file: Vec<String>,
+}
+
+impl SideFiles {
+    pub(crate) fn added_to(&self, options: OpenOptions) -> OpenOptions {
+        self.side_file.iter().fold(options, OpenOptions::side_file)
     }
 }
 

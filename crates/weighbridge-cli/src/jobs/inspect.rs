@@ -3,9 +3,11 @@
 use clap::Args;
 use serde::{Serialize, Serializer};
 use serde_json::json;
-use weighbridge::{DigestAlgorithm, Error, ErrorKind, Spelling, Value, Verification};
+use weighbridge::{DigestAlgorithm, Error, ErrorKind, Part, Spelling, Tensor, Value, Verification};
 
-use super::host::{Host, PATTERN_HELP, Resources, SOURCE_HELP, Source, name_filter};
+use super::host::{
+    Digests, Host, PATTERN_HELP, Resources, SOURCE_HELP, SideFiles, Source, name_filter,
+};
 use super::rows::{TensorRow, float_json, value_json};
 use crate::failure::{Failure, Outcome};
 
@@ -47,7 +49,7 @@ struct FaultRow {
 impl Verify {
     /// Runs it. A wrong file is a result, whose messages name options by `spelling`.
     pub fn run(&self, spelling: Spelling, host: &dyn Host) -> Outcome<VerifyReport> {
-        let found = match self.source.open(false, host) {
+        let found = match self.source.open(&host.opening(), host) {
             Ok(model) => weighbridge::verify(&model, &self.resources.workers(host))?,
             Err(Failure::Library(error)) if blames_the_file(&error) => {
                 let mut found = Verification::default();
@@ -94,6 +96,14 @@ pub struct Diff {
     /// The model to compare it with
     #[arg(value_name = "B")]
     pub after: Source,
+
+    /// Which other files belong to a model.
+    #[command(flatten)]
+    pub side_files: SideFiles,
+
+    /// Whether the input's digests are checked.
+    #[command(flatten)]
+    pub digests: Digests,
 
     /// How much of the machine it may use.
     #[command(flatten)]
@@ -149,7 +159,8 @@ fn with_type<S: Serializer>(value: &Option<Value>, out: S) -> Result<S::Ok, S::E
 impl Diff {
     /// Runs it.
     pub fn run(&self, host: &dyn Host) -> Outcome<DiffReport> {
-        let (before, after) = (self.before.open(false, host)?, self.after.open(false, host)?);
+        let opening = self.side_files.added_to(self.digests.opening(host));
+        let (before, after) = (self.before.open(&opening, host)?, self.after.open(&opening, host)?);
         let diff = weighbridge::diff(&before, &after, &self.resources.workers(host))?;
         host.notes(&diff.notes);
         Ok(DiffReport {
@@ -189,6 +200,10 @@ pub struct Stats {
     #[arg(help = PATTERN_HELP)]
     pub pattern: Option<String>,
 
+    /// Whether the input's digests are checked.
+    #[command(flatten)]
+    pub digests: Digests,
+
     /// How much of the machine it may use.
     #[command(flatten)]
     pub resources: Resources,
@@ -221,10 +236,14 @@ pub(crate) struct TensorStats {
 impl Stats {
     /// Runs it.
     pub fn run(&self, host: &dyn Host) -> Outcome<StatsReport> {
-        let model = self.source.open(false, host)?.with_training_state()?.decoded()?;
+        let stored = self.source.open(&self.digests.opening(host), host)?;
+        let model = stored.with_training_state()?.decoded()?;
         let is_wanted = name_filter(self.pattern.as_deref());
         let tensors = model.tensors().iter().filter(|tensor| is_wanted(tensor.name()));
-        let stats = weighbridge::stats(tensors.clone(), &self.resources.workers(host))?;
+        let workers = self.resources.workers(host);
+        let parts = Vec::from_iter(tensors.clone().flat_map(Tensor::parts));
+        let stats = model
+            .with_checks(&parts, &workers, || weighbridge::stats(tensors.clone(), &workers))?;
         let rows = tensors.zip(stats).map(|(tensor, stats)| TensorStats {
             name: tensor.name().to_owned(),
             dtype: tensor.dtype().to_string(),
@@ -252,8 +271,13 @@ pub struct Id {
     pub source: Source,
 
     /// Hash the tensors' bytes with xxh3, which is fast, or sha256, which cannot be forged
-    #[arg(long, value_name = "ALGORITHM", default_value_t = DigestAlgorithm::XXH3)]
-    pub parts: DigestAlgorithm,
+    /// [default: as a .zt states, else xxh3]
+    #[arg(long, value_name = "ALGORITHM")]
+    pub parts: Option<DigestAlgorithm>,
+
+    /// Hash the whole with this
+    #[arg(long, default_value_t = DigestAlgorithm::SHA256)]
+    pub algorithm: DigestAlgorithm,
 
     /// How much of the machine it may use.
     #[command(flatten)]
@@ -270,8 +294,14 @@ pub struct IdReport {
 impl Id {
     /// Runs it.
     pub fn run(&self, host: &dyn Host) -> Outcome<IdReport> {
-        let model = self.source.open(false, host)?;
-        let id = weighbridge::id(&model, self.parts, &self.resources.workers(host))?;
-        Ok(IdReport { id: id.to_string(), parts: self.parts.to_string() })
+        let model = self.source.open(&host.opening(), host)?;
+        let id =
+            weighbridge::id_by(&model, self.parts, self.algorithm, &self.resources.workers(host))?;
+        // A zip archive's CRC-32 is too weak to stand for a part.
+        let stated = model.tensors().iter().flat_map(Tensor::parts).filter_map(Part::digest);
+        let stated = stated.filter_map(|digest| Some(digest.to_string().split_once(':')?.0.into()));
+        let mut names = self.parts.iter().map(ToString::to_string).chain(stated);
+        let parts = names.find(|name| name != "crc32").unwrap_or(DigestAlgorithm::XXH3.to_string());
+        Ok(IdReport { id: id.to_string(), parts })
     }
 }

@@ -14,7 +14,7 @@ mod rows;
 pub use self::adapter::Adapter;
 pub use self::convert::{Convert, Output, Sharing, parse_worker};
 pub use self::convert_report::ConvertReport;
-pub use self::host::{Host, Listener, Resources, Source};
+pub use self::host::{Digests, Host, Listener, Resources, SideFiles, Source};
 pub use self::inspect::{Diff, DiffReport, Id, IdReport, Stats, StatsReport, Verify, VerifyReport};
 pub use self::quant::{Quant, parse_override};
 pub use crate::failure::{Failure, Outcome};

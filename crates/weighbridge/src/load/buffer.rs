@@ -4,14 +4,16 @@
 //! each up, and so that no number of tensors meets the system's limit on mappings. They never
 //! overlap, and each gives its own pages back when it is dropped.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::{Deref, DerefMut};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, Weak};
 
 use memmap2::{MmapOptions, MmapRaw};
 
 use super::direct::BLOCK;
 use crate::error::{Error, Result};
+use crate::io::locked;
 use crate::model::{Data, Part};
 
 pub(super) const ALIGNMENT: usize = 64;
@@ -21,6 +23,16 @@ const LEAST_FOR_HUGE_PAGES: usize = 2 * HUGE_PAGE;
 /// A multiple of every system's page size.
 #[cfg(unix)]
 const RELEASE_UNIT: usize = 64 << 10;
+
+/// The latest private map of each file, by device and inode. Parts share it until some bytes are
+/// asked for a second time, since those may have been written to.
+static FILE_MAPS: Mutex<BTreeMap<(u64, u64), FileMap>> = Mutex::new(BTreeMap::new());
+
+struct FileMap {
+    map: Weak<MmapRaw>,
+    /// The end of each range that has been handed out, by its start.
+    taken: BTreeMap<usize, usize>,
+}
 
 /// Writable bytes that belong to their holder alone. Those from [`load`](fn@super::load) start at
 /// a multiple of 64.
@@ -40,14 +52,31 @@ impl Buffer {
         let file = source.file().ok_or_else(unmappable)?;
         // Reading the last byte notices a file that has shrunk, which a map would only signal.
         part.read_at(part.len.saturating_sub(1), &mut [0][..part.len.min(1) as usize])?;
-        let len = usize::try_from(part.len).map_err(|_| too_large(part.len.into()))?;
-        // SAFETY: the map is private, and the caller is told that the file must not change.
-        let map = unsafe {
-            MmapOptions::new().offset(*offset).len(len).no_reserve_swap().map_copy(&*file)
+        let whole = usize::try_from(source.len()).map_err(|_| too_large(source.len().into()))?;
+        let (start, end) = (*offset as usize, (offset + part.len) as usize);
+        let mut maps = locked(&FILE_MAPS);
+        let is_free = |latest: &FileMap| {
+            latest.taken.range(..end).next_back().is_none_or(|(_, &taken_to)| taken_to <= start)
         };
-        let map = map.map_err(|error| Error::from(error).in_file(source))?;
-        part.check_content(0, &map)?;
-        Ok(Self { map: Arc::new(map.into()), start: 0, len })
+        let latest = source.file_id().and_then(|id| maps.get(&id)).filter(|&map| is_free(map));
+        let map = match latest.and_then(|it| it.map.upgrade()).filter(|map| map.len() >= end) {
+            Some(map) => map,
+            None => {
+                // SAFETY: the map is private, and the caller is told that the file must not change.
+                let map =
+                    unsafe { MmapOptions::new().len(whole).no_reserve_swap().map_copy(&*file) };
+                let map = Arc::new(map.map_err(|error| Error::from(error).in_file(source))?.into());
+                maps.retain(|_, latest| latest.map.strong_count() > 0);
+                let fresh = FileMap { map: Arc::downgrade(&map), taken: BTreeMap::new() };
+                maps.extend(source.file_id().map(|id| (id, fresh)));
+                map
+            }
+        };
+        if let Some(latest) = source.file_id().and_then(|id| maps.get_mut(&id)) {
+            latest.taken.extend((start < end).then_some((start, end)));
+        }
+        let buffer = Self { map, start, len: end - start };
+        part.check_content(0, &buffer).map(|()| buffer)
     }
 
     /// The first byte's address, for foreign code that shares the buffer. Reading or writing there

@@ -114,7 +114,9 @@ impl Tensor {
 
     /// Borrows [`data`](Self::data) without a copy.
     pub fn view(&self) -> Result<View> {
-        self.data()?.view().map_err(|error| error.in_tensor(&self.name))
+        let part = self.data()?;
+        let checked = |view: View| part.check_content(0, &view).map(|()| view);
+        part.view().and_then(checked).map_err(|error| error.in_tensor(&self.name))
     }
 
     /// The same tensor under another name.

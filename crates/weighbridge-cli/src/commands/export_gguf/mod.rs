@@ -12,7 +12,7 @@ use weighbridge::{Format, Lora, Model, Plan, Ptqtp, Type};
 use self::memory::MemoryWatch;
 use crate::console::Console;
 use crate::failure::{Answer, Failure, Outcome};
-use crate::jobs::{self, Host, Output, Resources, Source};
+use crate::jobs::{self, Digests, Host, Output, Resources, Source};
 
 const DEFAULT_PLANES: usize = 2;
 
@@ -72,6 +72,9 @@ pub(crate) struct ExportGguf {
     dry_run: bool,
 
     #[command(flatten)]
+    digests: Digests,
+
+    #[command(flatten)]
     output: Output,
 
     /// Print the summary as JSON
@@ -93,7 +96,8 @@ impl ExportGguf {
     pub(crate) fn run(self, console: &Console) -> Outcome {
         let ptqtp = self.ptqtp();
         self.check_modes(ptqtp.is_some()).map_err(Failure::usage)?;
-        let model = Source::Path(self.from_gguf.clone()).open(false, console)?;
+        let model =
+            Source::Path(self.from_gguf.clone()).open(&self.digests.opening(console), console)?;
         if model.format() != Some(Format::GGUF) {
             let path = self.from_gguf.display();
             return Err(Failure::usage(format!(
@@ -175,7 +179,7 @@ impl ExportGguf {
     fn adapter(&self, console: &Console) -> Outcome<Option<Model>> {
         let Some((path, alpha)) = self.adapters.as_ref().zip(self.alpha) else { return Ok(None) };
         let file = if path.is_dir() { path.join("adapters.safetensors") } else { path.clone() };
-        let mut adapter = Source::Path(file).open(false, console)?;
+        let mut adapter = Source::Path(file).open(&self.digests.opening(console), console)?;
         adapter.metadata_mut().set("adapter.lora.alpha", alpha);
         Ok(Some(adapter))
     }
