@@ -9,7 +9,7 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
 use super::workers::{CHUNKS_PER_THREAD, Workers};
 use crate::error::Result;
-use crate::io::locked;
+use crate::io::{Allowance, locked};
 
 impl Workers {
     /// Runs `work` on each job in parallel, and `commit` on the results in the jobs' order.
@@ -23,6 +23,7 @@ impl Workers {
         commit: impl FnMut(R, &[u8]) -> Result<()> + Send,
     ) -> Result<()> {
         let threads = self.thread_count().min(jobs.size_hint().1.unwrap_or(usize::MAX)).max(1);
+        let _allowance = Allowance::new(self.budget(), threads);
         let state = State {
             jobs: jobs.fuse(),
             window: VecDeque::new(),

@@ -3,6 +3,7 @@
 //! Bulk work reads into its own buffers and never through a map: mapped pages count as resident
 //! memory, fault slowly on network file systems, and turn a shrinking file into a signal.
 
+mod cache;
 pub(crate) mod fault;
 mod path;
 mod reader;
@@ -14,6 +15,7 @@ mod view;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub(crate) use cache::{Allowance, Cached, Lease, sized};
 pub(crate) use path::is_contained;
 pub(crate) use reader::Reader;
 pub(crate) use scratch::{Scratch, zeroed};

@@ -1,8 +1,8 @@
 //! A weight as PTQTP planes, each a tensor of its own that is computed as it is read.
 //!
-//! A file holds one plane after another, but one fit gives the scales of all. So the scales wait,
-//! up to a limit, until every plane has had them. Past the limit they are fitted again, with the
-//! same result.
+//! A file holds one plane after another, but one fit gives the scales of all. So the scales wait
+//! until every plane has had them, as far as the memory budget goes. The others are fitted again,
+//! with the same result.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
@@ -11,14 +11,12 @@ use crate::codec::SimdPath;
 use crate::codec::ptqtp::{GROUP, Loss, Method, PLANE_BYTES, Scales};
 use crate::decode::Values;
 use crate::error::Result;
-use crate::io::{Scratch, locked};
+use crate::io::{Lease, Scratch, locked};
 use crate::model::{Fill, Name, Notes, Part, Tensor, Type};
 
 /// Enough groups that lanes seldom idle at the end of a piece.
 const PIECE_GROUPS: usize = 256;
 const PIECE_BYTES: usize = PIECE_GROUPS * PLANE_BYTES;
-/// 48 MiB of scales, which serve a tensor of 2³⁰ weights.
-const MOST_WAITING: usize = 1 << 14;
 
 /// The key that marks a file's planes as parts of weights, and the one version there is.
 pub(crate) const PTQTP_VERSION: (&str, u32) = ("fucina.ptqtp.version", 1);
@@ -38,8 +36,7 @@ struct Waiting {
 /// Turns the weights of one model into planes.
 pub(crate) struct PlaneSolver {
     method: Method,
-    most_waiting: usize,
-    waiting: Mutex<HashMap<PieceKey, Slot>>,
+    waiting: Mutex<HashMap<PieceKey, (Slot, Lease)>>,
     /// By piece, so that the sums do not depend on which thread was first.
     losses: Mutex<Vec<(Name, BTreeMap<u64, Loss>)>>,
 }
@@ -52,7 +49,7 @@ impl PlaneSolver {
     /// What the planes lose is told in `notes`, once they have been read.
     pub(crate) fn new(method: Method, notes: &mut Notes) -> Arc<Self> {
         let (waiting, losses) = Default::default();
-        let solver = Arc::new(Self { method, most_waiting: MOST_WAITING, waiting, losses });
+        let solver = Arc::new(Self { method, waiting, losses });
         let finished = solver.clone();
         notes.push_finding(move || Self::error_note(&finished.losses_by_weight()));
         solver
@@ -75,10 +72,11 @@ impl PlaneSolver {
 
     fn slot(&self, key: PieceKey) -> Slot {
         let mut waiting = locked(&self.waiting);
-        match waiting.len() < self.most_waiting {
-            true => waiting.entry(key).or_default().clone(),
-            false => waiting.get(&key).cloned().unwrap_or_default(),
+        if !waiting.contains_key(&key) {
+            let lease = Lease::take((PIECE_GROUPS * size_of::<Scales>()) as u64);
+            waiting.extend(lease.map(|lease| (key, (Slot::default(), lease))));
         }
+        waiting.get(&key).map_or_else(Slot::default, |(slot, _)| slot.clone())
     }
 
     fn losses_by_weight(&self) -> Vec<(Name, Loss)> {
@@ -160,16 +158,15 @@ mod tests {
         let values = (0..600 * GROUP as u32).map(|i| (i.wrapping_mul(i) % 1009) as f32 - 500.0);
         let bytes = Vec::from_iter(values.flat_map(f32::to_le_bytes));
         let tensor = Tensor::new("w", Type::F32, &[2, 300, 256], bytes).unwrap();
-        let read_planes = |most_waiting| {
-            let (method, (waiting, losses)) =
-                (Method { planes: 2, is_tied: false }, Default::default());
-            let solver = Arc::new(PlaneSolver { method, most_waiting, waiting, losses });
+        let read_planes = |are_forgotten: bool| {
+            let solver =
+                PlaneSolver::new(Method { planes: 2, is_tied: false }, &mut Notes::default());
             let planes = solver.planes(&tensor).unwrap();
             let first = planes[0].data().unwrap().to_vec().unwrap();
-            assert_eq!(locked(&solver.waiting).len(), most_waiting.min(3));
+            locked(&solver.waiting).retain(|_, _| !are_forgotten);
             let second = planes[1].data().unwrap().to_vec().unwrap();
             (first, second, solver.losses_by_weight())
         };
-        assert!(read_planes(1) == read_planes(MOST_WAITING));
+        assert!(read_planes(true) == read_planes(false));
     }
 }

@@ -1,28 +1,17 @@
 //! Swapping the last two axes of stored elements.
 //!
 //! An output row is a column of the source, which touches every source row. So columns are turned
-//! a tile at a time, and each thread keeps its last few tiles for the ranges that follow.
+//! a tile at a time, and the tiles are cached for the ranges that follow.
 
-use std::cell::RefCell;
-use std::rc::Rc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::Arc;
 
 use crate::error::{Error, Result};
-use crate::io::Scratch;
+use crate::io::{Cached, Scratch, sized};
 use crate::model::{Block, Fill, Inputs, Part, Stretch, Tensor};
 
 const TILE_BYTES: u64 = 1 << 20;
-/// Enough for the codes, scales and zeros of one weight.
-const TILES_KEPT: usize = 4;
 /// Source rows that are turned together, so that each write fills a cache line.
 const STRIP_ROWS: u64 = 64;
-
-/// Which transposition a tile belongs to, and its first element in the output.
-type TileKey = (u64, u64);
-
-thread_local! {
-    static TILES: RefCell<Vec<(TileKey, Rc<Vec<u8>>)>> = const { RefCell::new(Vec::new()) };
-}
 
 /// `tensor` with each of its matrices transposed.
 pub(crate) fn transpose(tensor: &Tensor) -> Result<Tensor> {
@@ -30,7 +19,6 @@ pub(crate) fn transpose(tensor: &Tensor) -> Result<Tensor> {
 }
 
 fn transpose_in_tiles(tensor: &Tensor, tile_bytes: u64) -> Result<Tensor> {
-    static NEXT_ID: AtomicU64 = AtomicU64::new(0);
     let (&[.., rows, columns], Some(Block { elements: 1, bytes: width })) =
         (tensor.shape.as_slice(), tensor.dtype.block())
     else {
@@ -40,9 +28,9 @@ fn transpose_in_tiles(tensor: &Tensor, tile_bytes: u64) -> Result<Tensor> {
     let source = tensor.data()?.clone();
     let tile_elements = tile_bytes / width as u64;
     let tile_rows = rows.clamp(1, tile_elements);
-    let (len, id) = (source.len, NEXT_ID.fetch_add(1, Ordering::Relaxed));
+    let (len, tiles) = (source.len, Cached::default());
     let tile_columns = tile_elements / tile_rows;
-    let fill = Transposed { id, source, width, rows, columns, tile_rows, tile_columns };
+    let fill = Transposed { tiles, source, width, rows, columns, tile_rows, tile_columns };
     let mut transposed = tensor.with_data(Part::computed(tensor.dtype, len, fill));
     transposed.shape.swap(tensor.shape.len() - 2, tensor.shape.len() - 1);
     Ok(transposed)
@@ -51,7 +39,8 @@ fn transpose_in_tiles(tensor: &Tensor, tile_bytes: u64) -> Result<Tensor> {
 /// Rows and columns are the source's. A tile has every row or only one column, so it is one range
 /// of the output.
 struct Transposed {
-    id: u64,
+    /// By their first element in the output.
+    tiles: Cached<Vec<u8>>,
     source: Part,
     width: usize,
     rows: u64,
@@ -62,24 +51,12 @@ struct Transposed {
 
 impl Transposed {
     /// The tile that holds output element `index`, and the index of its first element.
-    fn tile_at(&self, index: u64) -> Result<(u64, Rc<Vec<u8>>)> {
+    fn tile_at(&self, index: u64) -> Result<(u64, Arc<Vec<u8>>)> {
         let matrix_start = index - index % (self.rows * self.columns);
         let (column, row) = ((index - matrix_start) / self.rows, index % self.rows);
         let (column, row) = (column - column % self.tile_columns, row - row % self.tile_rows);
-        let key = (self.id, matrix_start + column * self.rows + row);
-        let kept = TILES.with_borrow_mut(|tiles| {
-            let position = tiles.iter().position(|tile| tile.0 == key);
-            position.map(|position| tiles.remove(position).1)
-        });
-        let tile = match kept {
-            Some(tile) => tile,
-            None => Rc::new(self.read_tile(matrix_start, row, column)?),
-        };
-        TILES.with_borrow_mut(|tiles| {
-            tiles.truncate(TILES_KEPT - 1);
-            tiles.insert(0, (key, tile.clone()));
-        });
-        Ok((key.1, tile))
+        let start = matrix_start + column * self.rows + row;
+        Ok((start, self.tiles.get(start, || self.read_tile(matrix_start, row, column).map(sized))?))
     }
 
     fn read_tile(&self, matrix_start: u64, first_row: u64, first_column: u64) -> Result<Vec<u8>> {

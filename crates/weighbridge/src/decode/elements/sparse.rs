@@ -5,8 +5,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::Elements;
-use super::table::{Entry, LazyTable, Table, TableBuilder};
+use super::table::{Placement, Table, TableBuilder};
 use crate::error::{Error, Result};
+use crate::io::Cached;
 use crate::model::{Layout, Part, Tensor, Type};
 
 const INDICES_A_READ: u64 = 8 << 10;
@@ -19,7 +20,7 @@ pub(super) fn index_fault(rule: &'static str, problem: &str) -> Error {
 #[derive(Clone)]
 pub(crate) struct Listing {
     tensor: Arc<Tensor>,
-    table: Arc<LazyTable>,
+    table: Arc<Cached<Table>>,
     len: u64,
 }
 
@@ -92,9 +93,11 @@ impl Listing {
                 Layout::CooByEntry { sorted } => walk.tuples(self.len, true, *sorted)?,
                 _ => walk.tuples(self.len, false, false)?,
             }
-            walk.table.finish()
+            let table = walk.table.finish()?;
+            let bytes = table.held_bytes();
+            Ok((table, bytes))
         };
-        self.table.get(build).map_err(|error| error.in_tensor(&self.tensor.name))
+        self.table.get(0, build).map_err(|error| error.in_tensor(&self.tensor.name))
     }
 }
 
@@ -124,7 +127,7 @@ impl Walk<'_> {
     }
 
     fn list(&mut self, position: u64) -> Result<()> {
-        let entry: Entry = [position, self.listed];
+        let entry: Placement = [position, self.listed];
         self.listed += 1;
         self.table.push(entry)
     }

@@ -1,31 +1,27 @@
 //! Where the listed elements of a sparse tensor belong, sorted by position.
 //!
-//! A large table is sorted in runs and kept in a temporary file. Only the latest few tables are
-//! kept at all, so memory grows neither with one tensor nor with their number.
+//! A large table is sorted in runs and kept in a temporary file. Tables live in the cache,
+//! so memory grows neither with one tensor nor with their number.
 
 use std::cmp::Reverse;
-use std::collections::{BinaryHeap, VecDeque};
+use std::collections::BinaryHeap;
 use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use super::sparse::index_fault;
 use crate::error::Result;
-use crate::io::{Source, locked};
+use crate::io::Source;
 
 /// A row-major position, and the number of the stored value that belongs there.
-pub(super) type Entry = [u64; 2];
+pub(super) type Placement = [u64; 2];
 
-const ENTRY_LEN: u64 = size_of::<Entry>() as u64;
+const PLACEMENT_LEN: u64 = size_of::<Placement>() as u64;
 /// Tests take the path through a file with small tensors.
 const RUN_LEN: usize = if cfg!(test) { 64 } else { 512 << 10 };
 const LARGEST_IN_MEMORY: usize = RUN_LEN / 16;
 /// Entries buffered for all runs of a merge together.
 const MERGE_BUFFER: u64 = RUN_LEN as u64;
-const MOST_KEPT: usize = 64;
-
-static KEPT: Mutex<VecDeque<Arc<Table>>> = Mutex::new(VecDeque::new());
 
 pub(super) struct Table(Source);
 
@@ -36,12 +32,17 @@ impl Table {
     }
 
     fn len(&self) -> u64 {
-        self.0.len() / ENTRY_LEN
+        self.0.len() / PLACEMENT_LEN
     }
 
-    pub(super) fn entries(&self, first: u64, count: usize) -> Result<Vec<Entry>> {
-        let mut entries = vec![Entry::default(); count];
-        self.0.read_at(first * ENTRY_LEN, bytemuck::cast_slice_mut(&mut entries))?;
+    /// The memory that it takes. One in a file takes none.
+    pub(super) fn held_bytes(&self) -> u64 {
+        if self.len() <= LARGEST_IN_MEMORY as u64 { self.0.len() } else { 0 }
+    }
+
+    pub(super) fn entries(&self, first: u64, count: usize) -> Result<Vec<Placement>> {
+        let mut entries = vec![Placement::default(); count];
+        self.0.read_at(first * PLACEMENT_LEN, bytemuck::cast_slice_mut(&mut entries))?;
         Ok(entries)
     }
 
@@ -56,35 +57,9 @@ impl Table {
     }
 }
 
-/// A table that is built when first needed, and again if it has been dropped since.
-#[derive(Default)]
-pub(super) struct LazyTable(Mutex<Weak<Table>>);
-
-impl LazyTable {
-    pub(super) fn get(&self, build: impl FnOnce() -> Result<Table>) -> Result<Arc<Table>> {
-        let mut slot = locked(&self.0);
-        if let Some(table) = slot.upgrade() {
-            return Ok(table);
-        }
-        let table = Arc::new(build()?);
-        *slot = Arc::downgrade(&table);
-        let mut kept = locked(&KEPT);
-        kept.push_front(table.clone());
-        kept.truncate(MOST_KEPT);
-        Ok(table)
-    }
-}
-
-impl Drop for LazyTable {
-    fn drop(&mut self) {
-        let own = self.0.get_mut().unwrap_or_else(PoisonError::into_inner).as_ptr();
-        locked(&KEPT).retain(|kept| Arc::as_ptr(kept) != own);
-    }
-}
-
 #[derive(Default)]
 pub(super) struct TableBuilder {
-    run: Vec<Entry>,
+    run: Vec<Placement>,
     earlier_runs: Option<BufWriter<File>>,
     last: Option<u64>,
     is_shuffled: bool,
@@ -98,7 +73,7 @@ fn expect_distinct(first: Option<u64>, second: u64) -> Result<()> {
 }
 
 impl TableBuilder {
-    pub(super) fn push(&mut self, entry: Entry) -> Result<()> {
+    pub(super) fn push(&mut self, entry: Placement) -> Result<()> {
         self.is_shuffled |= self.last.replace(entry[0]) >= Some(entry[0]);
         self.run.push(entry);
         if self.run.len() == RUN_LEN {
@@ -139,7 +114,7 @@ fn merge(runs: &Table) -> Result<Table> {
         .collect();
     let step = (MERGE_BUFFER / cursors.len() as u64).max(16);
     let run_count = cursors.len();
-    let mut next = |run: usize| -> Result<Option<Reverse<(Entry, usize)>>> {
+    let mut next = |run: usize| -> Result<Option<Reverse<(Placement, usize)>>> {
         let (unread, buffered) = &mut cursors[run];
         if buffered.len() == 0 {
             let count = step.min(unread.end - unread.start);

@@ -5,13 +5,12 @@
 
 use std::cell::RefCell;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use zstd::bulk::{Compressor, Decompressor};
 use zstd::zstd_safe;
 
 use crate::error::{Error, Result};
-use crate::io::Scratch;
+use crate::io::{Cached, Scratch, sized};
 use crate::model::{Fill, Part};
 
 pub(crate) const ENCODING: &str = "zt.zstd-seekable/1";
@@ -28,18 +27,9 @@ const ENTRY_CHECKSUMS: u8 = 0x80;
 /// Of a frame's header. Encoders must clear it and zstd ignores it, so damage there would not show.
 const UNUSED_BIT: u8 = 0x10;
 
-/// A thread keeps a few frames, as a tensor's parts are read side by side and in small pieces.
-const FRAMES_KEPT: usize = 6;
-const BYTES_KEPT: usize = 6 << 20;
-
-/// A decoder's number and a frame's index, and that frame's content.
-type DecodedFrame = ((u64, u64), Vec<u8>);
-
 thread_local! {
     static COMPRESSOR: RefCell<Option<Compressor<'static>>> = const { RefCell::new(None) };
     static DECOMPRESSOR: RefCell<Decompressor<'static>> = RefCell::default();
-    /// The latest first.
-    static RECENT: RefCell<Vec<DecodedFrame>> = const { RefCell::new(Vec::new()) };
 }
 
 /// Compresses one frame's content.
@@ -68,18 +58,17 @@ pub(crate) fn stored_bound(len: u64) -> u64 {
 
 /// The `len` bytes that `stored` decodes to. Nothing is read until they are.
 pub(crate) fn decoded(stored: Part, len: u64) -> Part {
-    static NEXT: AtomicU64 = AtomicU64::new(0);
-    let number = NEXT.fetch_add(1, Ordering::Relaxed);
-    let decoder = Decoder { number, stored: stored.clone(), len, frames: OnceLock::new() };
+    let (frames, recent) = Default::default();
+    let decoder = Decoder { stored: stored.clone(), len, frames, recent };
     Part::decoded_from(stored, ENCODING, len, Some(Box::new(decoder)))
 }
 
 struct Decoder {
-    /// Unique, which an address is not once it has been freed.
-    number: u64,
     stored: Part,
     len: u64,
     frames: OnceLock<Frames>,
+    /// The frames that are being read in pieces.
+    recent: Cached<Vec<u8>>,
 }
 
 struct Frames {
@@ -172,27 +161,12 @@ impl Decoder {
 
     /// Copies a piece of a frame of `len` bytes, and keeps the frame for the next piece.
     fn copy_piece(&self, index: u64, len: usize, skip: usize, out: &mut [u8]) -> Result<()> {
-        let key = (self.number, index);
-        let kept = RECENT.with_borrow_mut(|recent| {
-            Some(recent.remove(recent.iter().position(|entry| entry.0 == key)?).1)
-        });
-        let content = match kept {
-            Some(content) => content,
-            None => {
-                let mut content = vec![0; len];
-                self.decode(self.frames()?, index, &mut content)?;
-                content
-            }
-        };
+        let content = self.recent.get(index, || {
+            let mut content = vec![0; len];
+            self.decode(self.frames()?, index, &mut content)?;
+            Ok(sized(content))
+        })?;
         out.copy_from_slice(&content[skip..][..out.len()]);
-        RECENT.with_borrow_mut(|recent| {
-            recent.insert(0, (key, content));
-            // Two always stay: a comparison alternates between its sides.
-            let held = |recent: &[(_, Vec<u8>)]| recent.iter().map(|e| e.1.len()).sum::<usize>();
-            while recent.len() > FRAMES_KEPT || (recent.len() > 2 && held(recent) > BYTES_KEPT) {
-                recent.pop();
-            }
-        });
         Ok(())
     }
 }
