@@ -60,7 +60,7 @@ mod upgrade;
 
 pub use codec::{decode, encode, encode_weighted};
 pub use convert::{
-    ConvertOptions, EmbedType, Plan, Ptqtp, Report, SetPlan, StreamWriter, convert, write,
+    ConvertOptions, Plan, Report, SetPlan, StreamWriter, convert, save_parts, write,
 };
 pub use error::{Error, ErrorKind, Result, Spelling, escape};
 pub use exec::{Progress, Workers};
@@ -81,6 +81,7 @@ pub use model::{
 };
 pub use open::{OpenOptions, open};
 pub use quant::mix::{Fallback, Mix, Quantization};
+pub use quant::{EmbedType, Ptqtp};
 pub use upgrade::upgrade;
 
 /// The manual's Rust examples, as doctests.

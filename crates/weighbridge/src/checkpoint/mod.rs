@@ -28,11 +28,10 @@ use std::path::Path;
 pub use state_dict::{LoadOptions, Target, Unmatched, load_state_dict, save_state_dict};
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::exec::{self, Publishing, Workers};
-use crate::fit::Output;
+use crate::exec::{self, Workers};
 use crate::format::fucina::{self, OPTIMIZER_FILE, STATE_FILE};
 pub use crate::format::fucina::{Algorithm, Frame, Optimizer, Slot, TrainerState};
-use crate::format::{Script, Step};
+use crate::format::{Output, Script, Step};
 use crate::model::{Data, Model, Part, Tensor};
 use crate::open;
 use crate::store::Destination;
@@ -85,19 +84,16 @@ impl Checkpoint {
 
     /// Like [`save`](Self::save), with a limit on threads and a listener that can stop it.
     pub fn save_with(&self, folder: impl AsRef<Path>, workers: &Workers) -> Result<()> {
-        let output = |name: &str, script| Output { name: name.to_owned(), script };
         let weights_file = self.state.weights_file();
-        let mut outputs = vec![output(weights_file, state_dict::script(&self.weights)?)];
+        let mut outputs = vec![Output::side_file(weights_file, state_dict::script(&self.weights)?)];
         if let Some(frame) = &self.optimizer {
-            outputs.push(output(OPTIMIZER_FILE, fucina::write::script(frame)?));
+            outputs.push(Output::side_file(OPTIMIZER_FILE, fucina::write::script(frame)?));
         }
-        // Last, since it is what commits the others.
-        let mut state = Script::default();
-        state.push(Step::Bytes(self.state.to_json()?.into()));
-        outputs.push(output(STATE_FILE, state));
+        // It is what commits the others.
+        let state = Script::of(Step::Bytes(self.state.to_json()?.into()));
+        outputs.push(Output::entry(STATE_FILE.to_owned(), state));
         let destination = Destination::checkpoint(folder.as_ref(), weights_file, OPTIMIZER_FILE)?;
-        let publishing = Publishing { replace: true, sync: true };
-        exec::stage(&destination, &outputs, None, publishing, workers)?.publish()
+        exec::save(&destination, &outputs, workers)
     }
 }
 

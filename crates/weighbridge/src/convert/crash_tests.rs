@@ -3,12 +3,13 @@
 use std::fs;
 use std::path::Path;
 
-use super::{ConvertOptions, convert};
+use super::{ConvertOptions, SetPlan, convert};
 use crate::error::Result;
 use crate::exec::Workers;
-use crate::io::fault::Operation;
+use crate::io::fault::{Fault, Operation};
 use crate::model::{Model, SideFile, Tensor, Type};
 use crate::open::open;
+use crate::quant::mix::Mix;
 use crate::store::scenario_tests::{Scenario, assert_has_each_kind, files, scratch};
 
 /// One thread, since faults are armed by thread.
@@ -83,6 +84,36 @@ fn a_new_folder_is_absent_or_whole_after_any_fault() {
 #[test]
 fn a_folder_is_old_or_new_after_any_fault() {
     survives("in/", "m/", "m", 1, &options().max_shard_size(1));
+}
+
+#[test]
+fn a_set_of_mixes_is_old_or_new_after_any_fault() {
+    let save = |count, home: &Path, pattern| {
+        let plan =
+            SetPlan::new(&model(count), home.join(pattern), &[Mix::F32, Mix::COPY], &options());
+        plan?.run().map(drop)
+    };
+    let scenario = Scenario {
+        prepare: &|home| save(1, home, "{quant}.gguf").unwrap(),
+        save: &|home| save(2, home, "{quant}.gguf"),
+        open: &|home| check_whole(&home.join("f32.gguf")).and(check_whole(&home.join("copy.gguf"))),
+    };
+    assert_has_each_kind(&scenario.survives_every_fault());
+
+    // In folders of their own they share no journal, but a failure is still undone in all.
+    for fails in 0.. {
+        let (home, pattern) = (scratch(), "{quant}/m.gguf");
+        save(1, home.path(), pattern).unwrap();
+        let old = files(home.path());
+        let fault = Fault { fails: Some(fails), dies: None, has_exchange: true };
+        let (outcome, tried) = fault.during(|| save(2, home.path(), pattern));
+        let seen = files(home.path());
+        let new = seen.iter().filter(|(name, bytes)| old[*name] != **bytes).count();
+        assert_eq!((seen.len(), new), (2, if outcome.is_ok() { 2 } else { 0 }), "{fault:?}");
+        if fails >= tried.len() {
+            break;
+        }
+    }
 }
 
 #[test]

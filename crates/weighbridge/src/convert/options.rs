@@ -2,13 +2,11 @@
 
 use std::path::PathBuf;
 
-use super::{EmbedType, Ptqtp};
-use crate::exec::{Publishing, Workers};
-use crate::fit::FitOptions;
-use crate::format::WriteOptions;
+use crate::exec::Workers;
 use crate::lora::Lora;
 use crate::model::{Format, Model, Type};
 use crate::quant::mix::Quantization;
+use crate::quant::{EmbedType, Ptqtp, Transcode};
 
 /// Options for [`convert`](super::convert), [`write`](super::write) and [`Plan`](super::Plan). By
 /// default no value changes and nothing is replaced.
@@ -21,16 +19,18 @@ pub struct ConvertOptions {
     pub(super) quant: Option<Quantization>,
     pub(super) loras: Vec<Lora>,
     pub(super) ptqtp: Option<Ptqtp>,
-    pub(super) transcode: Option<Type>,
-    /// `Some(None)` exempts the experts from `transcode`.
-    pub(super) transcode_experts: Option<Option<Type>>,
+    pub(super) transcode: Transcode,
     pub(super) raw: bool,
     pub(super) allow_loss: Vec<String>,
     pub(super) pre_tokenizer: Option<String>,
     pub(super) tokenizer: Option<PathBuf>,
     pub(super) max_shard_size: Option<u64>,
-    pub(super) write: WriteOptions,
-    pub(super) fit: FitOptions,
+    pub(super) align: Option<u64>,
+    pub(super) compress: bool,
+    pub(super) wrap: bool,
+    pub(super) no_envelope: bool,
+    pub(super) protected: Vec<PathBuf>,
+    pub(super) measure_error: bool,
     pub(super) base: Option<Model>,
     pub(super) append: bool,
     pub(super) verify: bool,
@@ -90,14 +90,14 @@ impl ConvertOptions {
     /// Gives every weight matrix of a GGUF one type, as Fucina's exporter does. Norms, and rows that
     /// are no whole blocks, keep theirs; a quantized matrix is refused. `None` is the default.
     pub fn transcode(mut self, dtype: Option<Type>) -> Self {
-        self.transcode = dtype;
+        self.transcode.all = dtype;
         self
     }
 
     /// Overrides [`transcode`](Self::transcode) for `*_exps.weight`, which may be quantized already.
     /// `None` keeps their types.
     pub fn transcode_experts(mut self, dtype: Option<Type>) -> Self {
-        self.transcode_experts = Some(dtype);
+        self.transcode.experts = Some(dtype);
         self
     }
 
@@ -110,18 +110,19 @@ impl ConvertOptions {
     /// Carries a tensor that the format cannot hold as `u8`, with its description in the envelope,
     /// so that opening the output gives it back exactly. Other programs see only bytes.
     pub fn wrap(mut self, wrap: bool) -> Self {
-        self.fit.wrap = wrap;
+        self.wrap = wrap;
         self
     }
 
     /// Whether what the format cannot say natively, such as wire types and side files, is kept in
     /// the key `weighbridge.envelope`. It is on by default; without it, the notes list the losses.
     pub fn envelope(mut self, envelope: bool) -> Self {
-        self.fit.no_envelope = !envelope;
+        self.no_envelope = !envelope;
         self
     }
 
-    /// Converts although GGUF cannot express this setting of the model. Call it once for each.
+    /// Converts in spite of a loss that would be refused, by the name that the refusal gives it.
+    /// Call it once for each.
     pub fn allow_loss(mut self, setting: impl Into<String>) -> Self {
         self.allow_loss.push(setting.into());
         self
@@ -147,13 +148,13 @@ impl ConvertOptions {
 
     /// Starts each tensor at a multiple of `bytes`.
     pub fn align(mut self, bytes: u64) -> Self {
-        self.write.alignment = Some(bytes);
+        self.align = Some(bytes);
         self
     }
 
     /// Compresses each part of a `.zt` with seekable zstd.
     pub fn compress(mut self, compress: bool) -> Self {
-        self.write.compress = compress;
+        self.compress = compress;
         self
     }
 
@@ -184,8 +185,8 @@ impl ConvertOptions {
         self
     }
 
-    /// Lets the destination be the one file that the model was read from. It is replaced, with its
-    /// permissions kept, only once the new file is whole.
+    /// Lets the destination be the one file that the model was read from. It is replaced only once
+    /// the new file is whole, and not if another program has replaced it meanwhile.
     pub fn in_place(mut self, in_place: bool) -> Self {
         self.in_place = in_place;
         self
@@ -211,7 +212,20 @@ impl ConvertOptions {
         self
     }
 
-    pub(super) fn publishing(&self) -> Publishing {
-        Publishing { replace: self.force, sync: !self.skip_sync }
+    /// Has a mix's [`relative_error`](super::Report::relative_error) measured, which takes a little
+    /// time. A [`SetPlan`](super::SetPlan) always measures it.
+    pub fn measure_error(mut self, measure_error: bool) -> Self {
+        self.measure_error = measure_error;
+        self
+    }
+
+    /// Names one more file that the caller has read for this job, and that no output may replace.
+    pub fn protect(mut self, file: impl Into<PathBuf>) -> Self {
+        self.protected.push(file.into());
+        self
+    }
+
+    pub(super) fn allows(&self, loss: &str) -> bool {
+        self.allow_loss.iter().any(|allowed| allowed == loss)
     }
 }

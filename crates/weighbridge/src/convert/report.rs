@@ -1,9 +1,14 @@
 //! What a conversion wrote, or would write.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use crate::model::{Format, Model, Tensor};
+use super::plan::Target;
+use crate::exec::Task;
+use crate::format::Output;
+use crate::model::{Format, Model, PartIdentity, Tensor};
 use crate::quant::mix::Fallback;
+use crate::store::Destination;
 
 /// The outcome of a conversion, or its forecast.
 #[derive(Clone, Debug)]
@@ -12,11 +17,9 @@ pub struct Report {
     /// As fitted to the format.
     pub(super) model: Model,
     files: Vec<(PathBuf, u64)>,
-    pub(super) fallbacks: Vec<Fallback>,
-    /// How many tensors each file takes, if the output is split as the source was.
-    pub(super) split: Option<Vec<usize>>,
+    fallbacks: Vec<Fallback>,
     /// The relative error of each tensor, if it was measured.
-    pub(super) errors: Option<Vec<f64>>,
+    errors: Option<Vec<f64>>,
     is_exact: bool,
     pub(super) notes: Vec<String>,
 }
@@ -48,8 +51,9 @@ impl Report {
     }
 
     /// For each of the [`tensors`](Self::tensors), the length of its error over the length of its
-    /// values, with each column weighted by the importance matrix if that has an entry. Only
-    /// [`SetPlan::run`](super::SetPlan::run) measures this.
+    /// values, with each column weighted by the importance matrix if that has an entry. It is measured
+    /// by a run that writes every shard of a set, or of a lone mix with
+    /// [`measure_error`](super::ConvertOptions::measure_error).
     pub fn tensor_errors(&self) -> Option<&[f64]> {
         self.errors.as_deref()
     }
@@ -74,31 +78,44 @@ impl Report {
         &self.notes
     }
 
-    pub(super) fn new(format: Format, model: Model) -> Self {
-        Self {
-            format,
-            notes: model.notes().to_vec(),
-            model,
-            files: Vec::new(),
-            fallbacks: Vec::new(),
-            split: None,
-            errors: None,
-            is_exact: true,
-        }
+    /// What writing `outputs`, which hold the fitted `model`, would give.
+    pub(super) fn forecast(
+        format: Format,
+        model: Model,
+        fallbacks: Vec<Fallback>,
+        destination: &Destination,
+        outputs: &[Output],
+    ) -> Self {
+        let mut files = Vec::from_iter(
+            outputs.iter().map(|it| (destination.path_of(&it.name), it.script.len())),
+        );
+        files.sort();
+        let is_exact = outputs.iter().all(|output| output.script.is_exact());
+        let warnings = outputs.iter().filter_map(|output| output.script.warning.clone());
+        let notes = model.notes().iter().cloned().chain(warnings).collect();
+        Self { format, model, files, fallbacks, errors: None, is_exact, notes }
     }
 
-    pub(super) fn set_files(
-        &mut self,
-        files: impl IntoIterator<Item = (PathBuf, u64)>,
-        is_exact: bool,
-    ) {
-        self.files = files.into_iter().collect();
-        self.files.sort();
-        self.is_exact = is_exact;
-    }
-
-    /// Adds what came to light while the data was produced.
-    pub(super) fn add_findings(&mut self) {
-        self.notes.extend(self.model.notes.findings());
+    /// What a run with these `tasks` has made of `target`, given each file's size.
+    pub(super) fn of_run(
+        target: &Target,
+        tasks: &[&Task],
+        sizes: &[u64],
+        errors: Option<&HashMap<PartIdentity, f64>>,
+    ) -> Self {
+        let mut report = Self { is_exact: true, ..target.forecast.clone() };
+        let files = target.outputs.iter().zip(sizes).zip(tasks);
+        let ours = files.filter(|(_, task)| !matches!(task, Task::Elsewhere));
+        report.files =
+            ours.map(|((file, &len), _)| (target.destination.path_of(&file.name), len)).collect();
+        report.files.sort();
+        report.errors = errors.map(|errors| {
+            let error = |tensor: &Tensor| {
+                errors.get(&target.typed.get(tensor.name())?.data().ok()?.identity())
+            };
+            report.tensors().iter().map(|tensor| error(tensor).copied().unwrap_or(0.0)).collect()
+        });
+        report.notes.extend(report.model.notes.findings());
+        report
     }
 }

@@ -1,20 +1,17 @@
 //! Several mixes of one model, from one pass over it.
-//!
-//! Each mix is planned as it would be alone, over one transformed model. Only the writing is joint.
 
 use std::path::Path;
 
-use super::{ConvertOptions, Plan, Report, digests, read_back};
+use super::plan::Job;
+use super::recipe::Recipe;
+use super::run::Share;
+use super::{ConvertOptions, Report};
 use crate::error::{Error, Result};
-use crate::exec::{self, Member};
-use crate::model::{Format, Model};
-use crate::ops::Original;
-use crate::quant::mix;
+use crate::model::Model;
 use crate::quant::mix::Mix;
-use crate::schemes;
-use crate::store::Destination;
+use crate::store::{Destination, Medium};
 
-/// A conversion to a GGUF for each of several mixes, which has been checked and laid out.
+/// A conversion to a file for each of several mixes, which has been checked and laid out.
 ///
 /// Running it reads the source once, and encodes a tensor once for all mixes that give it the same
 /// type. Each file is the one that [`convert`](super::convert) would write.
@@ -32,10 +29,7 @@ use crate::store::Destination;
 /// assert!(reports[0].relative_error() < reports[1].relative_error());
 /// # Ok::<(), weighbridge::Error>(())
 /// ```
-pub struct SetPlan {
-    plans: Vec<Plan>,
-    originals: Vec<Original>,
-}
+pub struct SetPlan(Job);
 
 impl SetPlan {
     /// Plans a file for each of `mixes`. In `pattern`, `{quant}` stands for the mix's name, and
@@ -48,91 +42,62 @@ impl SetPlan {
         options: &ConvertOptions,
     ) -> Result<Self> {
         let destinations = destinations(pattern.as_ref(), mixes, options)?;
-        let quant = options.quant.clone().unwrap_or_else(|| mixes[0].into());
-        let options = &options.clone().quant(quant.clone());
-        let mut left = options.clone();
-        let source = schemes::decoded(super::transformed(model, Format::GGUF, false, &mut left)?)?;
-
-        let (mut plans, mut originals, mut faults) = (Vec::new(), Vec::new(), Vec::new());
-        let all = mix::apply_each(source, &quant, mixes, Format::GGUF)?;
-        for (mixed, destination) in all.into_iter().zip(destinations) {
-            let (name, mut left) = (destination.to_string(), left.clone());
-            let plan = mixed.and_then(|mut mixed| {
-                originals = std::mem::take(&mut mixed.originals);
-                let report = super::fitted(mixed, Format::GGUF, Some(&destination), &mut left)?;
-                Plan::laid_out(model, destination, options, left, report)
-            });
-            match plan {
-                Ok(plan) => plans.push(plan),
-                Err(fault) => faults.push(fault.in_file(name)),
-            }
-        }
-        Error::all(faults, "files of the set cannot be made")?;
-        Ok(Self { plans, originals })
+        Job::new(Recipe::resolve(model, destinations, Some(mixes), options)?).map(Self)
     }
 
     /// What running would write, for each mix in turn.
     pub fn reports(&self) -> impl Iterator<Item = &Report> {
-        self.plans.iter().map(Plan::report)
+        self.0.targets.iter().map(|target| &target.forecast)
     }
 
-    /// Writes the files. None appears before all are whole.
+    /// Writes the files, and publishes all of them or none.
     pub fn run(self) -> Result<Vec<Report>> {
-        let Self { plans, originals } = self;
-        let Plan { options, unchecked, .. } = &plans[0];
-        let mut members = Vec::new();
-        for plan @ Plan { destination, outputs, report, .. } in &plans {
-            plan.check_room()?;
-            members.push(Member { destination, outputs, tensors: report.tensors() });
-        }
-        digests::check(unchecked, &options.workers)?;
-        let written =
-            exec::stage_set(&originals, &members, options.publishing(), &options.workers)?;
-        let (staged, errors): (Vec<_>, Vec<_>) = written.into_iter().unzip();
+        self.0.run(Share::All)
+    }
 
-        // Before any reading back, which would count each finding again.
-        let reports = Vec::from_iter(plans.iter().zip(errors).map(|(plan, errors)| {
-            let mut report = plan.report.clone();
-            report.errors = Some(errors);
-            report.add_findings();
-            report
-        }));
-        for (plan, staged) in plans.iter().zip(&staged).filter(|_| options.verify) {
-            let start = plan.outputs.last().map_or("", |output| &output.name);
-            let path = staged.folder().join(start);
-            read_back::check(&path, &plan.destination, &plan.report.model, options)?;
-        }
-        staged.into_iter().try_for_each(|staged| staged.publish())?;
-        Ok(reports)
+    /// Like [`Plan::write_shards`](super::Plan::write_shards), over the shards of all mixes.
+    pub fn write_shards(self, worker: usize, workers: usize) -> Result<Vec<Report>> {
+        self.0.run(Share::Worker { worker, workers })
+    }
+
+    /// Like [`Plan::finish`](super::Plan::finish).
+    pub fn finish(self) -> Result<Vec<Report>> {
+        self.0.run(Share::Finish)
     }
 }
 
 impl std::fmt::Debug for SetPlan {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_tuple("SetPlan").field(&self.plans).finish()
+        f.debug_tuple("SetPlan").field(&Vec::from_iter(self.reports())).finish()
     }
 }
 
-/// A GGUF file for each mix, all different, and at least one.
+/// One for each mix, all different, and at least one.
 fn destinations(
     pattern: &Path,
     mixes: &[Mix],
     options: &ConvertOptions,
 ) -> Result<Vec<Destination>> {
     let refusal = |fault: &str| Error::invalid(fault).with_rule("set.options");
-    let named = |text: &&str| text.contains("{quant}") || text.contains("{QUANT}");
-    let Some(text) = pattern.to_str().filter(named) else {
+    let has_placeholder = |text: &str| text.contains("{quant}") || text.contains("{QUANT}");
+    let Some(text) = pattern.to_str().filter(|text| has_placeholder(text)) else {
         return Err(refusal("each mix needs a file of its own")
             .in_file(pattern.display())
             .with_hint("put {quant} in the name, as in 'model-{quant}.gguf'"));
     };
-    if mixes.is_empty() || options.in_place {
-        return Err(refusal("a set needs at least one mix, and cannot be written in place"));
+    if mixes.is_empty() {
+        let error = refusal("the name has a place for a mix, and none is given");
+        return Err(error.with_option("to name the mixes", "quant", "MIX"));
     }
-    if options.resume {
-        return Err(
-            refusal("a set of mixes cannot be resumed").with_hint("convert once for each mix")
-        );
+    if options.in_place || options.append {
+        return Err(refusal("a set is written as new files"));
+    }
+    if text
+        .strip_prefix("s3://")
+        .and_then(|rest| rest.split('/').next())
+        .is_some_and(has_placeholder)
+    {
+        return Err(refusal("a set is published in one bucket"));
     }
     let destination = |(position, mix): (usize, &Mix)| {
         if mixes[..position].contains(mix) {
@@ -140,14 +105,12 @@ fn destinations(
         }
         let name = mix.to_string();
         let path = text.replace("{quant}", &name).replace("{QUANT}", &name.to_uppercase());
-        let destination = Destination::new(Path::new(&path))?;
-        destination.check_local("a set of mixes")?;
-        if destination.format(options.format)? != Format::GGUF || destination.is_device() {
-            return Err(refusal("a set of mixes is written as GGUF files")
-                .in_file(path)
-                .with_hint("for any other output, convert once for each mix"));
+        match Destination::new(Path::new(&path))? {
+            device if device.medium == Medium::Stream => {
+                Err(refusal("a set needs files, not a device").in_file(device))
+            }
+            destination => Ok(destination),
         }
-        Ok(destination)
     };
     mixes.iter().enumerate().map(destination).collect()
 }

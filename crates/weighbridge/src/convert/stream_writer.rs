@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::io::{self, Read, Write};
 
-use super::{ConvertOptions, plan_stream};
+use super::ConvertOptions;
+use super::plan::Job;
 use crate::error::{Error, Result};
 use crate::format::{Script, Step};
 use crate::model::{Fill, Format, Metadata, Model, Name, Part, PartIdentity, Tensor, Type};
@@ -49,7 +50,8 @@ impl<W: Write> StreamWriter<W> {
             names.insert(part.identity(), name.into());
             model.push(Tensor::dense(name, shape.to_vec(), part))?;
         }
-        let (script, _) = plan_stream(&model, format, &ConvertOptions::new())?;
+        let mut job = Job::of_stream(&model, format, &ConvertOptions::new())?;
+        let script = job.targets.remove(0).outputs.remove(0).script;
         let is_streamable = |step: &Step| match step {
             Step::Part(part) => names.contains_key(&part.identity()),
             other => matches!(other, Step::Bytes(_) | Step::Zeros(_)),

@@ -10,7 +10,7 @@ pub(crate) mod trits;
 mod values;
 
 pub(crate) use contents::{check_contents, check_exponents};
-pub(crate) use encoded::{Overflow, encodable_block};
+pub(crate) use encoded::{Encoder, LONGEST_WEIGHTED_ROW, NonFinite, check_finite};
 pub(crate) use pieces::pieces;
 pub(crate) use values::{PIECE, Values, from_rows};
 

@@ -8,7 +8,6 @@ use std::collections::HashMap;
 use super::sharing::{Search, Sharing};
 use super::sink::{Sink, Spool};
 use crate::error::Result;
-use crate::format::zt::seekable;
 use crate::format::{Blob, Home, Script, Step};
 use crate::io::Scratch;
 use crate::model::{Fill, Part};
@@ -68,14 +67,14 @@ impl Blobs {
     pub(super) fn commit(
         &mut self,
         blob: &Blob,
-        (start, bytes, frame): (u64, &[u8], Option<&[u8]>),
+        (start, bytes, frame): super::commit::Chunk,
         (file, sink): (usize, &mut Sink),
     ) -> Result<Option<Home>> {
         let mut current = match self.current.take() {
             Some(current) => current,
             None => self.begin(&blob.part, sink)?,
         };
-        if start == 0 && !sink.may_spool {
+        if start == 0 && !sink.may_spool() {
             current.head = bytes[..bytes.len().min(HEAD_LEN)].to_vec();
         }
         let before = current.search;
@@ -101,7 +100,7 @@ impl Blobs {
         let coming = self.coming.entry(part.len).or_default();
         *coming = coming.saturating_sub(1);
         let is_spooled =
-            *coming > 0 && !part.is_local_extent() && !sink.can_read_back() && sink.may_spool;
+            *coming > 0 && !part.is_local_extent() && !sink.can_read_back() && sink.may_spool();
         if is_spooled && self.spool.is_none() {
             self.spool = Some(Spool::new()?);
         }
@@ -118,10 +117,11 @@ impl Blobs {
         current: &mut Current,
         sink: &mut Sink,
     ) -> Result<()> {
-        for start in (0..len).step_by(seekable::FRAME_LEN) {
-            let mut piece = Scratch::new((len - start).min(seekable::FRAME_LEN as u64) as usize);
+        let step = blob.compression.map_or(1 << 20, |compression| compression.frame_len);
+        for start in (0..len).step_by(step) {
+            let mut piece = Scratch::new((len - start).min(step as u64) as usize);
             self.sharing.blob(earlier).0.read_at(start, piece.bytes())?;
-            let frame = blob.compress.then(|| seekable::compress(piece.bytes())).transpose()?;
+            let frame = blob.compression.map(|way| (way.frame)(piece.bytes())).transpose()?;
             self.write(piece.bytes(), frame.as_deref(), current, sink)?;
         }
         Ok(())
@@ -146,22 +146,22 @@ impl Blobs {
             Search::Following(earlier) => return Ok(self.sharing.blob(earlier).1),
             Search::New(fork) => fork,
         };
-        if blob.compress {
-            sink.write(&seekable::table(&current.frames))?;
+        if let Some(compression) = blob.compression {
+            sink.write(&(compression.table)(&current.frames))?;
         }
         let offset = current.offset.expect("a new blob has been placed");
         let len = sink.position() - offset;
-        let home = Home::Written { file, offset, len, compressed: blob.compress };
+        let home = Home::Written { file, offset, len, compressed: blob.compression.is_some() };
         let again = match &self.spool {
             _ if blob.part.is_local_extent() => Some(blob.part.clone()),
-            _ if !sink.may_spool => {
+            _ if !sink.may_spool() => {
                 let again = Again { head: current.head, whole: blob.part.clone() };
                 Some(Part::computed(blob.part.dtype, blob.part.len, again))
             }
             Some(spool) if current.is_spooled => Some(spool.last(blob.part.len)),
-            _ => sink.read_back(offset)?.map(|stored| match blob.compress {
-                true => seekable::decoded(stored, blob.part.len),
-                false => stored,
+            _ => sink.read_back(offset)?.map(|stored| match blob.compression {
+                Some(compression) => (compression.decoded)(stored, blob.part.len),
+                None => stored,
             }),
         };
         // There is no way back only to the last blob of its length.

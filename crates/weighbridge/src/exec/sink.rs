@@ -1,46 +1,96 @@
 //! Where a script's bytes go, and how some of them can be read back.
 
 use std::fs::File;
-use std::io::{self, BufWriter, Read, Write};
+use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
 
 use crate::error::Result;
-use crate::format::{FileHash, SerialHash};
+use crate::format::{FileHash, Script, SerialHash};
 use crate::io::Source;
 use crate::io::fault::{self, Operation};
-use crate::model::{Digest, Hasher, Part, Type};
+use crate::io::remote::Watch;
+use crate::model::{Data, Digest, DigestAlgorithm, Hasher, Part, Type};
+use crate::store::{Begun, Placed, Store, Written};
 
 /// Small steps are gathered to this size; chunks pass straight through.
 const GATHERED: usize = 32 << 10;
 
-/// One file, written from front to back.
+/// A store's files, each written from front to back.
 pub(super) struct Sink<'a> {
-    out: BufWriter<&'a mut (dyn Write + Send)>,
+    out: BufWriter<&'a mut dyn Store>,
     position: u64,
     whole: Option<Hasher>,
-    /// With the offset that it starts from.
-    field: Option<(u64, Box<dyn SerialHash>)>,
-    /// What `out` writes to, unless that is a pipe.
-    file: Option<&'a File>,
+    field: Option<Field>,
+    begun: Begun,
     written: Option<Source>,
-    /// Whether what cannot be read back may be copied to a temporary file.
-    pub(super) may_spool: bool,
+}
+
+/// A hash that a file states of its own bytes.
+struct Field {
+    at: u64,
+    from: u64,
+    hasher: Box<dyn SerialHash>,
 }
 
 impl<'a> Sink<'a> {
-    /// `position` bytes are there already, and `hash` starts no earlier.
-    pub(super) fn new(
-        out: &'a mut (dyn Write + Send),
-        file: Option<&'a File>,
-        position: u64,
-        hash: Option<FileHash>,
-    ) -> Self {
-        let out = BufWriter::with_capacity(GATHERED, out);
-        let (whole, field) = match hash {
+    pub(super) fn new(store: &'a mut dyn Store) -> Self {
+        let (out, begun) = (BufWriter::with_capacity(GATHERED, store), Begun::default());
+        Self { out, position: 0, whole: None, field: None, begun, written: None }
+    }
+
+    pub(super) fn begin(&mut self, output: usize, script: &Script, watch: &Watch) -> Result<()> {
+        self.begun = self.out.get_mut().begin(output, script, watch)?;
+        self.position = 0;
+        (self.whole, self.field) = match script.hash {
             Some(FileHash::Whole(algorithm)) => (Some(algorithm.hasher()), None),
-            Some(FileHash::Field { from, start, .. }) => (None, Some((from, start()))),
-            None => (None, None),
+            Some(FileHash::Field { at, from, start }) => {
+                (None, Some(Field { at, from, hasher: start() }))
+            }
+            None => (self.begun.wants_digest.then(|| DigestAlgorithm::XXH3.hasher()), None),
         };
-        Self { out, position, whole, field, file, written: None, may_spool: true }
+        Ok(())
+    }
+
+    /// Returns the file's length, and its digest if one was asked for.
+    pub(super) fn end(
+        &mut self,
+        output: usize,
+        blobs: Vec<Placed>,
+    ) -> Result<(u64, Option<Digest>)> {
+        self.out.flush()?;
+        (self.begun, self.written) = (Begun::default(), None);
+        let (len, digest) = (self.position, self.whole.take().map(Hasher::finish));
+        let patch = self.field.take().map(|field| (field.at, field.hasher.finish()));
+        self.out.get_mut().end(output, Written { len, digest: digest.clone(), blobs, patch })?;
+        Ok((len, digest))
+    }
+
+    pub(super) fn address(&self, output: usize) -> Option<String> {
+        self.out.get_ref().address(output)
+    }
+
+    pub(super) fn may_spool(&self) -> bool {
+        self.begun.may_spool
+    }
+
+    /// Copies `part` within the kernel where it can, which lets the file system share its blocks.
+    pub(super) fn clone_part(&mut self, part: &Part) -> Result<()> {
+        self.out.flush()?;
+        if let (Data::Extent { source, offset }, Some(mut to)) =
+            (&part.data, self.begun.file.as_ref())
+            && let Some(from) =
+                source.file().filter(|_| self.whole.is_none() && self.field.is_none())
+        {
+            let mut from = &*from;
+            from.seek(SeekFrom::Start(*offset))?;
+            if io::copy(&mut from.take(part.len), &mut to)? < part.len {
+                return Err(
+                    io::Error::other("the file became shorter while it was being copied").into()
+                );
+            }
+            self.position += part.len;
+            return Ok(());
+        }
+        part.scan(|piece| self.write(piece))
     }
 
     pub(super) fn position(&self) -> u64 {
@@ -50,7 +100,7 @@ impl<'a> Sink<'a> {
     pub(super) fn write(&mut self, bytes: &[u8]) -> Result<()> {
         fault::before(Operation::Write)?;
         self.whole.iter_mut().for_each(|hasher| hasher.update(bytes));
-        if let Some((from, hasher)) = &mut self.field {
+        if let Some(Field { from, hasher, .. }) = &mut self.field {
             let skipped = from.saturating_sub(self.position).min(bytes.len() as u64);
             hasher.update(&bytes[skipped as usize..]);
         }
@@ -68,29 +118,18 @@ impl<'a> Sink<'a> {
     }
 
     pub(super) fn can_read_back(&self) -> bool {
-        self.file.is_some()
+        self.begun.file.is_some()
     }
 
     /// Everything from `offset` on, as written so far. `None` for a pipe.
     pub(super) fn read_back(&mut self, offset: u64) -> Result<Option<Part>> {
-        let Some(file) = self.file else { return Ok(None) };
+        let Some(file) = &self.begun.file else { return Ok(None) };
         self.out.flush()?;
         let source = match &self.written {
             Some(source) => source,
             None => self.written.insert(Source::growing(file.try_clone()?)),
         };
         Ok(Some(Part::extent(Type::U8, source, offset, self.position - offset)))
-    }
-
-    /// The value of the hash field, if the file has one.
-    pub(super) fn field(&self) -> Option<Vec<u8>> {
-        self.field.as_ref().map(|(_, hasher)| hasher.finish())
-    }
-
-    /// Returns the file's length, and its digest if one was asked for.
-    pub(super) fn finish(mut self) -> Result<(u64, Option<Digest>)> {
-        self.out.flush()?;
-        Ok((self.position, self.whole.map(Hasher::finish)))
     }
 }
 
@@ -116,13 +155,4 @@ impl Spool {
     pub(super) fn last(&self, len: u64) -> Part {
         Part::extent(Type::U8, &self.source, self.len - len, len)
     }
-}
-
-/// Copies `len` bytes within the kernel, which shares their blocks where the file system can.
-pub(super) fn clone_into(mut to: &File, mut from: &File, offset: u64, len: u64) -> Result<()> {
-    io::Seek::seek(&mut from, io::SeekFrom::Start(offset))?;
-    if io::copy(&mut from.take(len), &mut to)? < len {
-        return Err(io::Error::other("the file became shorter while it was being copied").into());
-    }
-    Ok(())
 }

@@ -104,7 +104,7 @@ impl Workers {
         }
     }
 
-    pub(super) fn budget(&self) -> u64 {
+    pub(crate) fn budget(&self) -> u64 {
         self.memory.unwrap_or(DEFAULT_MEMORY)
     }
 }
@@ -147,7 +147,7 @@ impl Meter {
     }
 
     /// Lets a thread that waits for a server find out whether to stop.
-    pub(super) fn watch(&self) -> Watch {
+    pub(crate) fn watch(&self) -> Watch {
         let tally = self.tally.clone();
         Arc::new(move || tally.report())
     }

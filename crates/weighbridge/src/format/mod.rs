@@ -13,6 +13,7 @@ mod pytorch;
 mod raw;
 pub(crate) mod safetensors;
 mod script;
+mod shards;
 pub(crate) mod trit;
 mod zip;
 pub(crate) mod zt;
@@ -21,7 +22,11 @@ use std::cmp::Ordering;
 use std::path::Path;
 
 pub(crate) use numbering::Numbered;
-pub(crate) use script::{Blob, Committed, FileHash, Home, Script, SerialHash, Step, TieKey};
+pub(crate) use script::{
+    Blob, Committed, Compression, FileHash, Home, Script, SerialHash, Step, TieKey,
+};
+pub(crate) use shards::{Output, Sharding};
+pub(crate) use zt::Earlier;
 
 use crate::error::{Error, Result};
 use crate::io::Source;
@@ -46,6 +51,9 @@ enum Row {
     Writable(&'static dyn Writable),
 }
 
+/// The format of the weights in a Hugging Face folder.
+pub(crate) const OF_FOLDERS: Format = Format::SAFETENSORS;
+
 /// How many bytes [`Container::recognizes`] is shown, if the source has that many.
 pub(crate) const HEAD_LEN: u64 = 512;
 
@@ -57,7 +65,8 @@ const LONE_TENSOR: &str = "tensor";
 pub(crate) struct WriteOptions {
     pub(crate) alignment: Option<u64>,
     pub(crate) compress: bool,
-    pub(crate) earlier: Option<zt::Earlier>,
+    pub(crate) earlier: Option<Earlier>,
+    pub(crate) sharding: Sharding,
 }
 
 /// A format that can be read.
@@ -118,6 +127,40 @@ pub(crate) trait Writable: Container {
 
     /// Lays out a model whose tensors and keys have been fitted to the format.
     fn script(&self, model: &Model, options: &WriteOptions) -> Result<Script>;
+
+    /// Lays it out as the file `name`, or as the shards that stand for that, in writing order.
+    fn files(&self, model: &Model, options: &WriteOptions, name: &str) -> Result<Vec<Output>> {
+        let script = self.script(model, options)?;
+        let error = Error::invalid(format!("{} has no shards", self.format()));
+        match options.sharding {
+            Sharding::BySize(most) if script.len() > most && model.tensors().len() > 1 => {
+                Err(error.about_option("max_shard_size"))
+            }
+            Sharding::ByCount(_) => Err(error.about_option("keep_split")),
+            _ => Ok(vec![Output::whole(name, script)]),
+        }
+    }
+
+    /// Whether llama.cpp loads it, so that a model gets llama.cpp's names, keys and types.
+    fn is_for_llama_cpp(&self) -> bool {
+        false
+    }
+
+    /// Whether it is made for ternary matrices, and so chooses a model's types itself.
+    fn is_ternary(&self) -> bool {
+        false
+    }
+
+    /// Whether it can store its parts compressed.
+    fn compresses(&self) -> bool {
+        false
+    }
+
+    /// The files of `earlier` that a new file may refer to, as its overlay or its next generation.
+    /// `None` if the format has no such thing.
+    fn files_to_build_on(&self, _earlier: &Model) -> Option<Result<Vec<Source>>> {
+        None
+    }
 }
 
 pub(crate) fn containers() -> impl Iterator<Item = &'static dyn Container> {
@@ -141,7 +184,7 @@ pub(crate) fn container(format: Format) -> &'static dyn Container {
 pub(crate) fn writable(format: Format) -> Result<&'static dyn Writable> {
     writables().find(|row| row.format() == format).ok_or_else(|| {
         Error::unsupported("output.read_only", format!("a model cannot be converted to {format}"))
-            .with_hint("write .safetensors, or name another format with --format")
+            .with_hint("write another format, such as .safetensors")
     })
 }
 

@@ -7,7 +7,6 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::zt::seekable;
 use crate::error::Result;
 use crate::model::{ContentRule, Digest, DigestAlgorithm, Part, PartIdentity};
 
@@ -51,6 +50,10 @@ impl Step {
         }
     }
 
+    pub(crate) fn compression(&self) -> Option<&'static Compression> {
+        if let Step::Blob(blob) = self { blob.compression } else { None }
+    }
+
     /// `None` if only committing will tell.
     fn fixed_len(&self) -> Option<u64> {
         match self {
@@ -68,8 +71,20 @@ impl Step {
 pub(crate) struct Blob {
     pub(crate) part: Part,
     pub(crate) alignment: u64,
-    /// With seekable zstd.
-    pub(crate) compress: bool,
+    pub(crate) compression: Option<&'static Compression>,
+}
+
+/// A format's way to compress a blob, in frames that are independent of each other.
+pub(crate) struct Compression {
+    /// The content of every frame but the last.
+    pub(crate) frame_len: usize,
+    pub(crate) frame: fn(&[u8]) -> Result<Vec<u8>>,
+    /// What follows the frames, given the stored length and the content length of each.
+    pub(crate) table: fn(&[[u32; 2]]) -> Vec<u8>,
+    /// The most that so many bytes can take.
+    pub(crate) stored_bound: fn(u64) -> u64,
+    /// The content, of this length, of what was stored.
+    pub(crate) decoded: fn(Part, u64) -> Part,
 }
 
 /// Where a blob is read from, and what it must be checked against. It is equal for tied blobs.
@@ -82,7 +97,7 @@ impl Blob {
 
     /// The furthest that it can end if the step before it ends at `start`.
     pub(crate) fn end_bound(&self, start: u64) -> u64 {
-        let len = if self.compress { seekable::stored_bound(self.part.len) } else { self.part.len };
+        let len = self.compression.map_or(self.part.len, |way| (way.stored_bound)(self.part.len));
         aligned(start, self.alignment).saturating_add(len)
     }
 }
@@ -141,6 +156,12 @@ pub(crate) struct Script {
 }
 
 impl Script {
+    pub(crate) fn of(step: Step) -> Self {
+        let mut script = Self::default();
+        script.push(step);
+        script
+    }
+
     pub(crate) fn push(&mut self, step: Step) {
         let fixed = step.fixed_len();
         self.len = match &step {

@@ -41,7 +41,7 @@ use crate::{arch, codec};
 #[must_use]
 pub struct Lora {
     pub(crate) model: Arc<Model>,
-    scale: f32,
+    pub(crate) scale: f32,
     allow_requantize: bool,
 }
 

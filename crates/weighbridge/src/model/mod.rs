@@ -7,7 +7,6 @@ mod array;
 mod digest;
 mod dtype;
 mod format;
-mod held;
 mod inputs;
 mod layout;
 pub(crate) mod limits;

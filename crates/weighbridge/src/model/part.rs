@@ -119,9 +119,6 @@ impl Part {
             let (wanted, len) = (buffer.len(), self.len);
             return Err(Error::invalid(format!("cannot read {wanted} bytes at {offset} of {len}")));
         }
-        if self.read_held(offset, buffer) {
-            return Ok(());
-        }
         let outcome = match &self.data {
             Data::Encoded(encoded) => encoded.decoder().and_then(|d| d.fill(offset, buffer)),
             _ if buffer.is_empty() => Ok(()),

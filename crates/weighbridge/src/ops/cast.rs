@@ -1,99 +1,67 @@
 //! Casting and quantizing: decode to `f32`, then round once to the new type.
 
 use crate::codec;
-use crate::decode::{Overflow, PIECE, Values, encodable_block};
-use crate::error::{Error, Result};
+use crate::decode::{Encoder, NonFinite, PIECE, Values, check_finite};
+use crate::error::Result;
 use crate::io::Scratch;
 use crate::model::{Block, Fill, Inputs, Name, Part, Stretch, Tensor, Type};
 
-/// A weighted row is encoded in one piece, which must stay small.
-const LONGEST_WEIGHTED_ROW: u64 = 1 << 20;
-
 /// The values of `tensor` as a dense tensor of `dtype`. Reading one that overflows is an error.
 pub(crate) fn cast(tensor: &Tensor, dtype: Type) -> Result<Tensor> {
-    cast_with(tensor, dtype, Overflow::Refuse)
-}
-
-pub(crate) fn cast_with(tensor: &Tensor, dtype: Type, overflow: Overflow) -> Result<Tensor> {
     if tensor.is_plain() && tensor.dtype == dtype {
         return Ok(tensor.clone());
     }
-    geometry(tensor, dtype)?;
-    let values = match tensor.data() {
-        Ok(part) if part.dtype == Type::F64 => Values::narrowed(part, &tensor.name, overflow),
-        _ => Values::of(tensor)?,
-    };
-    Ok(tensor.with_data(values.encoded(&tensor.name, dtype, overflow)?))
+    encoded(tensor, &Encoder::new(tensor, dtype, NonFinite::Carry)?)
 }
 
 /// The values of `tensor` as `dtype`, with precision spent by `importances`: one number for each
 /// column of each matrix in the stack.
 pub(crate) fn quantize(tensor: &Tensor, dtype: Type, importances: Values) -> Result<Tensor> {
-    let (block, len) = geometry(tensor, dtype)?;
-    if tensor.row_len() > LONGEST_WEIGHTED_ROW {
-        let message = format!("a weighted row may have at most {LONGEST_WEIGHTED_ROW} values");
-        return Err(Error::over_limit("quantize.row", message).in_tensor(&tensor.name));
+    encoded(tensor, &Encoder::new(tensor, dtype, NonFinite::Carry)?.weighted(importances)?)
+}
+
+fn encoded(tensor: &Tensor, encoder: &Encoder) -> Result<Tensor> {
+    Ok(tensor.with_data(encoder.part(Values::to_encode(tensor, NonFinite::Carry)?)?))
+}
+
+/// `tensor` with the bytes that it has. Reading NaN or infinity is an error, if its type can be
+/// decoded.
+pub(crate) fn finite(tensor: &Tensor) -> Tensor {
+    let has_floats = tensor.holds_floats() && codec::can_decode(tensor.dtype);
+    match (tensor.data(), tensor.dtype.block()) {
+        (Ok(part), Some(block))
+            if has_floats && tensor.dtype.bits().is_none_or(|bits| bits >= 8) =>
+        {
+            let finite = Finite { name: tensor.name.clone(), part: part.clone(), block };
+            let data = Part::computed(part.dtype, part.len, finite);
+            Tensor { parts: vec![data], ..tensor.clone() }
+        }
+        _ => tensor.clone(),
     }
-    let elements = (tensor.row_len() as usize).max(block.elements);
-    let encoder = WeightedEncoder {
-        name: tensor.name.clone(),
-        values: Values::of(tensor)?,
-        importances,
-        dtype,
-        row: Block { elements, bytes: elements / block.elements * block.bytes },
-        matrix_rows: tensor.shape.iter().rev().nth(1).copied().unwrap_or(1),
-    };
-    Ok(tensor.with_data(Part::computed(dtype, len, encoder)))
 }
 
-/// The block of `dtype` and the bytes that `tensor` takes in it, if it can be encoded so.
-fn geometry(tensor: &Tensor, dtype: Type) -> Result<(Block, u64)> {
-    let geometry = encodable_block(dtype)
-        .and_then(|block| Ok((block, Tensor::dense_byte_len(dtype, &tensor.shape)?)));
-    geometry.map_err(|error| error.in_tensor(&tensor.name))
-}
-
-/// Works in whole rows, since ggml's weights for a block depend on the variance of its row.
-struct WeightedEncoder {
+struct Finite {
     name: Name,
-    values: Values,
-    importances: Values,
-    dtype: Type,
-    row: Block,
-    matrix_rows: u64,
+    part: Part,
+    block: Block,
 }
 
-impl WeightedEncoder {
-    /// Encodes rows that lie within one matrix.
-    fn encode_rows(&self, first: u64, out: &mut [u8]) -> Result<()> {
-        let columns = self.row.elements;
-        let mut scratch = Scratch::for_floats(columns + out.len() / self.row.bytes * columns);
-        let (importances, values) = scratch.floats().split_at_mut(columns);
-        self.importances.read(first / self.matrix_rows * columns as u64, importances)?;
-        self.values.read(first * columns as u64, values)?;
-        codec::encode_weighted(self.dtype, values, importances, out)?;
-        codec::check_range(self.dtype, values, out)
-    }
-}
-
-impl Fill for WeightedEncoder {
+impl Fill for Finite {
     fn inputs(&self, stretch: Stretch, inputs: Inputs) {
-        self.values.inputs(stretch, inputs);
+        self.part.inputs(stretch.of(&self.part), inputs);
     }
 
     fn granule(&self) -> usize {
-        self.row.bytes
+        self.block.bytes
     }
 
-    fn fill(&self, offset: u64, mut out: &mut [u8]) -> Result<()> {
-        let mut row = offset / self.row.bytes as u64;
-        let at_once = (2 * PIECE).div_ceil(self.row.elements) as u64;
-        while !out.is_empty() {
-            let rows = at_once.min(self.matrix_rows - row % self.matrix_rows);
-            let (piece, rest) = out.split_at_mut(out.len().min(rows as usize * self.row.bytes));
-            self.encode_rows(row, piece).map_err(|error| error.in_tensor(&self.name))?;
-            (row, out) = (row + rows, rest);
-        }
-        Ok(())
+    fn fill(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+        self.part.read_checked(offset, out)?;
+        let Block { elements, bytes } = self.block;
+        out.chunks(PIECE / elements * bytes).try_for_each(|piece| {
+            let mut values = Scratch::for_floats(piece.len() / bytes * elements);
+            codec::decode(self.part.dtype, piece, values.floats())?;
+            check_finite(values.floats()).map_err(|error| error.in_tensor(&self.name))
+        })
     }
 }

@@ -3,61 +3,57 @@
 use std::ops::Range;
 
 use crate::codec::{self, SimdPath, Squares};
-use crate::decode::Values;
+use crate::decode::{Encoder, Values};
 use crate::error::Result;
 use crate::io::Scratch;
-use crate::model::{Tensor, Type};
+use crate::model::{Part, Tensor, Type};
 
 /// Values decoded and summed at once: whole blocks of any type, which stay in the first cache.
 const RUN: usize = 2048;
-/// Original values read at once.
-const PIECE: usize = 8 * RUN;
 static EQUAL_WEIGHTS: [f32; RUN] = [1.0; RUN];
 
-/// A tensor as it was before encoding.
-#[derive(Clone)]
+/// A tensor as it was before encoding, and the forms that the outputs give it.
 pub(crate) struct Original {
     pub(crate) tensor: Tensor,
     /// One for each column of each matrix in the stack.
     pub(crate) importances: Option<Values>,
+    /// Present once a form is encoded from them.
+    pub(crate) values: Option<Values>,
+    pub(crate) variants: Vec<Variant>,
+}
+
+/// One form of an [`Original`].
+pub(crate) struct Variant {
+    pub(crate) part: Part,
+    /// What makes the part of the original's values. Without one it has the same values.
+    pub(crate) encoder: Option<Encoder>,
 }
 
 impl Original {
-    /// Compares the values of `span` with each of their `encodings`. The span is small, and whole
-    /// blocks of every type.
-    pub(crate) fn losses(
+    /// Compares `values`, which are those of `span`, with their `encoding`. The span is whole blocks.
+    pub(crate) fn loss(
         &self,
-        span: Range<u64>,
-        encodings: &[(Type, &[u8])],
-    ) -> Result<Vec<Squares>> {
-        let mut losses = vec![Squares::default(); encodings.len()];
-        if encodings.is_empty() {
-            return Ok(losses);
-        }
-        let (path, values) = (SimdPath::current()?, Values::of(&self.tensor)?);
-        let mut scratch = Scratch::for_floats(PIECE + 2 * RUN);
-        let (piece, rest) = scratch.floats().split_at_mut(PIECE);
-        let (decoded, weights) = rest.split_at_mut(RUN);
-        let columns = self.importances.as_ref().map(|all| Columns::of(&self.tensor, all, &span));
+        (span, values): (&Range<u64>, &[f32]),
+        (dtype, encoding): (Type, &[u8]),
+    ) -> Result<Squares> {
+        let (path, mut loss) = (SimdPath::current()?, Squares::default());
+        let mut scratch = Scratch::for_floats(2 * RUN);
+        let (decoded, weights) = scratch.floats().split_at_mut(RUN);
+        let columns = self.importances.as_ref().map(|all| Columns::of(&self.tensor, all, span));
         let columns = columns.transpose()?;
-        for start in span.clone().step_by(PIECE) {
-            let piece = &mut piece[..(span.end - start).min(PIECE as u64) as usize];
-            values.read(start, piece)?;
-            for (start, before) in (start..).step_by(RUN).zip(piece.chunks(RUN)) {
-                let weights = match &columns {
-                    Some(columns) => columns.spread(start, &mut weights[..before.len()]),
-                    None => &EQUAL_WEIGHTS[..before.len()],
-                };
-                for (&(dtype, bytes), loss) in encodings.iter().zip(&mut losses) {
-                    let byte_len = |values| dtype.byte_len(values).unwrap_or(0) as usize;
-                    let bytes = &bytes[byte_len(start - span.start)..];
-                    let after = &mut decoded[..before.len()];
-                    codec::decode(dtype, &bytes[..byte_len(after.len() as u64)], after)?;
-                    loss.add(Squares::of(path, before, after, weights));
-                }
-            }
+        let runs = values
+            .chunks(RUN)
+            .zip(encoding.chunks(dtype.byte_len(RUN as u64).unwrap_or(1) as usize));
+        for (start, (before, bytes)) in span.clone().step_by(RUN).zip(runs) {
+            let weights = match &columns {
+                Some(columns) => columns.spread(start, &mut weights[..before.len()]),
+                None => &EQUAL_WEIGHTS[..before.len()],
+            };
+            let after = &mut decoded[..before.len()];
+            codec::decode(dtype, bytes, after)?;
+            loss.add(Squares::of(path, before, after, weights));
         }
-        Ok(losses)
+        Ok(loss)
     }
 }
 

@@ -13,8 +13,8 @@ mod rows;
 pub(crate) mod ternary;
 mod transpose;
 
-pub(crate) use cast::{cast, quantize};
-pub(crate) use loss::Original;
+pub(crate) use cast::{cast, finite, quantize};
+pub(crate) use loss::{Original, Variant};
 pub(crate) use low_rank::{Lines, LowRank, Shelf, rescale};
 pub(crate) use planes::{PTQTP_TIED, PTQTP_VERSION, PlaneSolver};
 pub(crate) use rows::{concatenate, gather_rows, slice};

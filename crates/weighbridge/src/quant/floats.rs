@@ -1,9 +1,10 @@
-//! The float type that each tensor has for the program that will load it.
+//! Casting floats, to types that the program which will load them computes with.
 
 use std::collections::HashMap;
 
+use super::{Assignment, Form};
 use crate::error::{Error, Result};
-use crate::model::{Layout, Tensor, Type};
+use crate::model::{Class, Layout, Model, SideFile, Tensor, Type};
 
 /// The types that matrices can have here, with their `general.file_type`.
 const FILE_TYPES: [(Type, u32); 6] = [
@@ -25,51 +26,163 @@ const F32_MODULES: [&str; 21] = [
     "norm1", "norm2", "altup_correct_coef", "altup_predict_coef", "indexer.proj", "_norm",
 ];
 
-/// Whether both llama.cpp and transformers compute with this element type.
-pub(super) fn is_plain_float(dtype: Type) -> bool {
-    matches!(dtype, Type::F32 | Type::F16 | Type::BF16)
+const FILE_TYPE: &str = "general.file_type";
+/// The types that both programs compute with, by their names in a `config.json`.
+const PLAIN: [(Type, &str); 3] =
+    [(Type::F32, "float32"), (Type::F16, "float16"), (Type::BF16, "bfloat16")];
+
+/// The program that will load a model.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Loader {
+    LlamaCpp,
+    /// The output is a folder with a `config.json`.
+    Transformers,
+    Unknown,
 }
 
-/// Whether llama.cpp needs this tensor as `f32`.
-pub(super) fn ggml_needs_f32(tensor: &Tensor) -> bool {
-    let suffixes = [".weight", ".weight.lora_a", ".weight.lora_b"];
-    let module = suffixes.iter().find_map(|suffix| tensor.name.strip_suffix(suffix));
-    tensor.shape.len() < 2
-        || module.is_none_or(|module| F32_MODULES.iter().any(|end| module.ends_with(end)))
+pub(crate) struct Floats {
+    /// The type of every float tensor that the loader allows it for.
+    pub(crate) dtype: Option<Type>,
+    pub(crate) loader: Loader,
+    /// Whether this conversion has mapped the model to the loader's names.
+    pub(crate) is_mapped_here: bool,
 }
 
-/// The type of a tensor that has llama.cpp's name, where the matrices are to be `asked`.
-pub(crate) fn for_ggml(tensor: &Tensor, asked: Option<Type>) -> Result<Type> {
-    let stored = tensor.widened_from.unwrap_or(tensor.dtype);
-    Ok(match asked {
-        _ if ggml_needs_f32(tensor) => Type::F32,
-        // As the reference converter does: these blocks are the model's own weights.
-        _ if stored == Type::MXFP4 => stored,
-        Some(dtype) => dtype,
-        None if is_plain_float(stored) || stored.is_quantized() => stored,
-        None if tensor.layout == Layout::BitPlanes => stored,
-        None => return Err(not_loaded("llama.cpp", tensor, stored)),
-    })
+impl Floats {
+    /// Refuses a type that no model can be given, or that the loader does not compute with.
+    pub(crate) fn check(&self, keeps_names: bool) -> Result<()> {
+        let error = match self.dtype {
+            Some(dtype) if !dtype.is_float() => Error::invalid(format!("{dtype} is no float type"))
+                .with_option("to quantize", "quant", "MIX"),
+            Some(Type::F64) if self.loader == Loader::Transformers && !self.is_mapped_here => {
+                return Ok(());
+            }
+            Some(dtype) if !is_plain(dtype) && self.loader != Loader::Unknown && !keeps_names => {
+                Error::invalid(format!("a model that is cast to {dtype} does not run"))
+                    .with_hint("cast it to f32, f16 or bf16")
+                    .with_switch("for the bare tensors, which its runtime will not load", "raw")
+            }
+            _ => return Ok(()),
+        };
+        Err(error.about_option("dtype"))
+    }
+
+    pub(super) fn is_cast_for_llama_cpp(&self) -> bool {
+        self.loader == Loader::LlamaCpp && self.dtype.is_some()
+    }
+
+    /// `None` if nothing is to change.
+    pub(super) fn assign(&self, model: &Model) -> Result<Option<Assignment>> {
+        let is_for_llama_cpp = self.loader == Loader::LlamaCpp;
+        if self.dtype.is_none() && !self.is_mapped_here && !is_for_llama_cpp {
+            return Ok(None);
+        }
+        let mut types = Vec::new();
+        let mut assignment = Assignment::of(model, |tensor| {
+            let dtype = self.choose(tensor)?;
+            types.push(dtype.unwrap_or(tensor.dtype));
+            Ok(match dtype {
+                Some(dtype) => Form::of_type(tensor, dtype),
+                None if self.dtype.is_some() && !tensor.is_plain() => Form::Dense,
+                None => Form::Stored,
+            })
+        })?;
+        let is_stated = model.metadata.get(FILE_TYPE).is_some();
+        let asked = FILE_TYPES.iter().find(|row| Some(row.0) == self.dtype).map(|row| row.1);
+        match asked {
+            _ if is_for_llama_cpp && self.is_mapped_here => {
+                assignment.keys.set(FILE_TYPE, file_type(model.tensors(), &types));
+            }
+            Some(number) if is_stated => assignment.keys.set(FILE_TYPE, number),
+            _ => {}
+        }
+        Ok(Some(assignment))
+    }
+
+    /// `None` for a tensor that keeps its type.
+    fn choose(&self, tensor: &Tensor) -> Result<Option<Type>> {
+        let stored = tensor.widened_from.unwrap_or(tensor.dtype);
+        let is_integer = matches!(
+            stored.class(),
+            Class::Bool | Class::Signed | Class::Unsigned | Class::Complex
+        );
+        let needs_f32 = self.loader == Loader::LlamaCpp && llama_cpp_needs_f32(tensor);
+        if !self.is_mapped_here {
+            return Ok(match self.dtype {
+                _ if !tensor.holds_floats() && (is_integer || !tensor.is_plain()) => None,
+                Some(dtype) => Some(if needs_f32 && is_plain(dtype) { Type::F32 } else { dtype }),
+                // An archive's norms may have been cast since it was made from a GGUF.
+                None => (needs_f32 && is_plain(stored) && tensor.is_plain()).then_some(Type::F32),
+            });
+        }
+        let (program, is_loaded) = match self.loader {
+            Loader::LlamaCpp => ("llama.cpp", is_plain(stored) || stored.is_quantized()),
+            _ => ("transformers", stored.is_float()),
+        };
+        Ok(Some(match self.dtype {
+            _ if needs_f32 => Type::F32,
+            // As the reference converter does: these blocks are the model's own weights.
+            _ if stored == Type::MXFP4 && self.loader == Loader::LlamaCpp => stored,
+            Some(dtype) => dtype,
+            None if tensor.layout == Layout::BitPlanes => return Ok(None),
+            None if is_loaded => stored,
+            None => {
+                let error = Error::refused(
+                    "arch.type",
+                    format!("{program} does not compute with {stored}"),
+                );
+                return Err(error.with_option(
+                    "to convert the weights to floats",
+                    "dtype",
+                    Type::BF16,
+                ));
+            }
+        }))
+    }
+
+    /// transformers loads weights as the type that the config names, so it must name that of most.
+    pub(super) fn state_in_config(&self, model: &mut Model) -> Result<()> {
+        let weights = |dtype| {
+            let tensors = model.tensors().iter().filter(|tensor| tensor.dtype == dtype);
+            tensors.map(Tensor::elements).fold(0, u64::saturating_add)
+        };
+        let most =
+            PLAIN.iter().chain([&(Type::F64, "float64")]).map(|row| (weights(row.0), row.1)).max();
+        let config = model.side_files.iter_mut().find(|file| file.name == SideFile::CONFIG);
+        let Some((config, (1.., name))) = config.zip(most) else { return Ok(()) };
+        if self.loader == Loader::Unknown && self.dtype.is_none() {
+            return Ok(());
+        }
+        // In the text, so that the rest of the file stays as its author wrote it.
+        let stated =
+            regex_lite::Regex::new(r#"("(?:torch_)?dtype"\s*:\s*")(?:torch\.)?b?float\d\d""#);
+        let text = config.text()?;
+        let restated =
+            stated.expect("the pattern is valid").replace_all(&text, format!("${{1}}{name}\""));
+        if restated != text {
+            *config = SideFile::inline(SideFile::CONFIG, restated.into_owned());
+        }
+        Ok(())
+    }
 }
 
-/// The type of a tensor on its way from a GGUF to a folder.
-pub(crate) fn for_transformers(tensor: &Tensor, asked: Option<Type>) -> Result<Type> {
-    let stored = tensor.widened_from.unwrap_or(tensor.dtype);
-    let dtype = asked.or(Some(stored).filter(|dtype| dtype.is_float()));
-    dtype.ok_or_else(|| not_loaded("transformers", tensor, stored))
+fn is_plain(dtype: Type) -> bool {
+    PLAIN.iter().any(|row| row.0 == dtype)
 }
 
-fn not_loaded(program: &str, tensor: &Tensor, stored: Type) -> Error {
-    Error::refused("arch.type", format!("{program} does not compute with {stored}"))
-        .with_option("to convert the weights to floats", "dtype", Type::BF16)
-        .in_tensor(&tensor.name)
+fn llama_cpp_needs_f32(tensor: &Tensor) -> bool {
+    let is_adapter = tensor.name.ends_with(".lora_a") || tensor.name.ends_with(".lora_b");
+    let module = tensor.name.strip_suffix(".weight");
+    let is_listed = module.is_none_or(|module| F32_MODULES.iter().any(|end| module.ends_with(end)));
+    tensor.shape.len() < 2 || (is_listed && !is_adapter)
 }
 
 /// `general.file_type`: that of the type which most layers' weights have.
-pub(crate) fn file_type(tensors: &[Tensor]) -> u32 {
+fn file_type(tensors: &[Tensor], types: &[Type]) -> u32 {
     let mut weights = HashMap::<Type, u64>::new();
-    for tensor in tensors.iter().filter(|t| t.shape.len() > 1 && t.name.starts_with("blk.")) {
-        let dtype = if tensor.layout == Layout::BitPlanes { Type::TQ2_0 } else { tensor.dtype };
+    let is_of_a_layer = |tensor: &Tensor| tensor.shape.len() > 1 && tensor.name.starts_with("blk.");
+    for (tensor, &dtype) in tensors.iter().zip(types).filter(|(tensor, _)| is_of_a_layer(tensor)) {
+        let dtype = if dtype == Type::TRIT { Type::TQ2_0 } else { dtype };
         let sum = weights.entry(dtype).or_default();
         *sum = sum.saturating_add(tensor.elements());
     }

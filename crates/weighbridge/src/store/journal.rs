@@ -8,44 +8,24 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
+use super::disk::{rename, rename_new, sync_file, sync_folder};
+use super::lock::{self, LOCKING};
 use crate::io::fault;
 use crate::io::fault::Operation;
 
 pub(crate) const PREFIX: &str = ".weigh-tmp-";
-pub(crate) const LOCK: &str = "lock";
-/// The lock, until it is held.
-pub(crate) const LOCKING: &str = "locking";
 pub(crate) const FRESH: &str = "new";
 const REPLACED: &str = "old";
 const GO_BACK: &str = "bring-old";
 const GO_ON: &str = "bring-new";
 const DRAFT: &str = "journal";
 const LONGEST_START: Duration = Duration::from_secs(3600);
+/// How long a live run may change nothing in its folder: while it verifies, and while it renames.
+const LONGEST_SILENCE: Duration = Duration::from_secs(24 * 3600);
+const LONGEST_REPLACEMENT: Duration = Duration::from_secs(600);
 const LARGEST_JOURNAL: u64 = 16 << 20;
-
-pub(crate) fn rename(from: &Path, to: &Path) -> io::Result<()> {
-    fault::before(Operation::Rename)?;
-    to.parent().map_or(Ok(()), fs::create_dir_all)?;
-    fs::rename(from, to)
-}
-
-pub(crate) fn sync_file(file: &File) -> io::Result<()> {
-    fault::before(Operation::Sync)?;
-    file.sync_all()
-}
-
-/// Makes renames within `folder` durable, on the systems that can open a folder.
-pub(crate) fn sync_folder(folder: &Path) -> io::Result<()> {
-    use io::ErrorKind::{InvalidInput, PermissionDenied, Unsupported};
-    match File::open(folder).and_then(|folder| sync_file(&folder)) {
-        Err(error) if matches!(error.kind(), InvalidInput | PermissionDenied | Unsupported) => {
-            Ok(())
-        }
-        outcome => outcome,
-    }
-}
 
 /// The replacement of files in `home` from the hidden folder `root` within it.
 pub(crate) struct Replacement<'a> {
@@ -58,7 +38,7 @@ impl Replacement<'_> {
     /// Moves `leaving` out and `coming` in, each in order. A failure is undone, unless undoing
     /// fails too, which leaves the rest to [`recover`].
     pub(crate) fn run(&self, leaving: &[&str], coming: &[&str]) -> io::Result<()> {
-        let Self { home, root, .. } = *self;
+        let root = self.root;
         fault::before(Operation::Write)?;
         let mut journal = File::create(root.join(DRAFT))?;
         journal.write_all(&serde_json::to_vec(&(leaving, coming))?)?;
@@ -67,29 +47,43 @@ impl Replacement<'_> {
         }
         drop(journal);
         fs::create_dir(root.join(REPLACED))?;
-        let out = |name: &&str| (home.join(name), root.join(REPLACED).join(name));
-        let back = |name: &&str| (root.join(FRESH).join(name), home.join(name));
-        // Each stage is on the disk before the next begins.
-        let stages = [
-            vec![(root.join(DRAFT), root.join(GO_BACK))],
-            leaving.iter().map(out).collect(),
-            vec![(root.join(GO_BACK), root.join(GO_ON))],
-            coming.iter().map(back).collect(),
-        ];
-        let mut done: Vec<&[(PathBuf, PathBuf)]> = Vec::new();
+        let stages = self.stages(leaving, coming);
+        let mut done = Vec::new();
         for moves in &stages {
             let (count, outcome) = self.stage(moves.iter().map(|(from, to)| (from, to)));
             done.push(&moves[..count]);
             if let Err(error) = outcome {
-                let _ = done.iter().rev().try_for_each(|moves| {
-                    self.stage(moves.iter().rev().map(|(from, to)| (to, from))).1
-                });
+                let _ = self.reverse(&done);
                 return Err(error);
             }
         }
         // All is in place. A journal that stays has nothing left to bring in.
         let _ = rename(&root.join(GO_ON), &root.join(DRAFT));
         Ok(())
+    }
+
+    /// Takes back a [`run`](Self::run) that succeeded.
+    pub(crate) fn undo(&self, leaving: &[&str], coming: &[&str]) -> io::Result<()> {
+        if self.root.join(DRAFT).exists() {
+            rename(&self.root.join(DRAFT), &self.root.join(GO_ON))?;
+        }
+        self.reverse(&self.stages(leaving, coming).each_ref().map(Vec::as_slice))
+    }
+
+    /// The moves, each from one path to another. A stage is on the disk before the next begins.
+    fn stages(&self, leaving: &[&str], coming: &[&str]) -> [Vec<(PathBuf, PathBuf)>; 4] {
+        let Self { home, root, .. } = *self;
+        [
+            vec![(root.join(DRAFT), root.join(GO_BACK))],
+            leaving.iter().map(|name| (home.join(name), root.join(REPLACED).join(name))).collect(),
+            vec![(root.join(GO_BACK), root.join(GO_ON))],
+            coming.iter().map(|name| (root.join(FRESH).join(name), home.join(name))).collect(),
+        ]
+    }
+
+    fn reverse(&self, done: &[&[(PathBuf, PathBuf)]]) -> io::Result<()> {
+        let mut stages = done.iter().rev();
+        stages.try_for_each(|moves| self.stage(moves.iter().rev().map(|(from, to)| (to, from))).1)
     }
 
     /// Makes the moves, and syncs every folder that they touch. Returns how many it made.
@@ -99,7 +93,7 @@ impl Replacement<'_> {
     ) -> (usize, io::Result<()>) {
         let (mut count, mut touched) = (0, std::collections::BTreeSet::new());
         for (from, to) in moves {
-            if let Err(error) = rename(from, to) {
+            if let Err(error) = rename_new(from, to) {
                 return (count, Err(error));
             }
             count += 1;
@@ -180,10 +174,8 @@ fn runs(home: &Path) -> impl Iterator<Item = PathBuf> {
 /// Those of dead runs, each with its lock held.
 pub(crate) fn dead_runs(home: &Path) -> impl Iterator<Item = (PathBuf, File)> {
     runs(home).filter_map(|root| {
-        let lock = root.join(LOCK);
-        lock.symlink_metadata().ok().filter(fs::Metadata::is_file)?;
-        let lock = File::options().write(true).open(lock).ok()?;
-        lock.try_lock().is_ok().then_some((root, lock))
+        let silence = if is_unfinished(&root) { LONGEST_REPLACEMENT } else { LONGEST_SILENCE };
+        lock::of_dead_run(&root, silence).map(|lock| (root, lock))
     })
 }
 
@@ -205,10 +197,7 @@ pub(crate) fn sweep(home: &Path) {
         discard(&root, true);
     }
     // A run that was killed before it had its lock left a folder with nothing of worth.
-    let is_old = |time: SystemTime| time.elapsed().is_ok_and(|age| age > LONGEST_START);
-    for root in
-        runs(home).filter(|root| root.metadata().and_then(|m| m.modified()).is_ok_and(is_old))
-    {
+    for root in runs(home).filter(|root| lock::has_been_silent(root, LONGEST_START)) {
         let _ = fs::remove_file(root.join(LOCKING));
         let _ = fs::remove_dir(root);
     }
@@ -217,6 +206,7 @@ pub(crate) fn sweep(home: &Path) {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::store::lock::LOCK;
 
     /// A dead run that was about to bring `name` into `home`.
     fn dead_run(home: &Path, name: &str) {
@@ -252,7 +242,10 @@ mod tests {
         fs::write(root.join(LOCKING), "").unwrap();
         sweep(home.path());
         assert!(root.join(LOCKING).exists());
-        File::open(&root).unwrap().set_modified(SystemTime::now() - 2 * LONGEST_START).unwrap();
+        let long_ago = std::time::SystemTime::now() - 2 * LONGEST_START;
+        for path in [&root.join(LOCKING), &root] {
+            File::open(path).unwrap().set_modified(long_ago).unwrap();
+        }
         sweep(home.path());
         assert!(!root.exists());
     }

@@ -11,6 +11,7 @@ mod jobs;
 mod mutation;
 mod publishing;
 mod pytorch_numpy;
+mod replacing;
 mod safetensors;
 mod sets;
 mod support;

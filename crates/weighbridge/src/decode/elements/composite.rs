@@ -3,7 +3,7 @@
 use super::Elements;
 use super::placed::{advance, index_at};
 use crate::codec;
-use crate::decode::{Overflow, Values};
+use crate::decode::{Encoder, NonFinite, Values};
 use crate::error::{Error, Result};
 use crate::io::Scratch;
 use crate::model::{Class, Combine, Layout, Tensor, Type};
@@ -54,7 +54,8 @@ fn member_elements(member: &Tensor, dtype: Type, combine: Option<Combine>) -> Re
             unsupported("cannot replace elements by a quantized sparse correction".into())
         }
         Some(_) => {
-            let rounded = Values::of(member)?.encoded(&member.name, dtype, Overflow::Refuse)?;
+            let rounded =
+                Encoder::new(member, dtype, NonFinite::Carry)?.part(Values::of(member)?)?;
             Elements::of(&member.with_data(rounded))
         }
     }

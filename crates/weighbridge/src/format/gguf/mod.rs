@@ -9,7 +9,8 @@ pub(crate) mod split;
 mod wire;
 mod write;
 
-use super::{Container, Script, Writable, WriteOptions};
+use super::shards::NumberedShards;
+use super::{Container, Output, Script, Writable, WriteOptions};
 use crate::error::{Error, Result};
 use crate::io::Source;
 use crate::model::{Format, Model, Name, Tensor, Value, limits};
@@ -70,6 +71,18 @@ impl Writable for Gguf {
 
     fn script(&self, model: &Model, options: &WriteOptions) -> Result<Script> {
         write::script(model, options)
+    }
+
+    fn files(&self, model: &Model, options: &WriteOptions, name: &str) -> Result<Vec<Output>> {
+        let keys = &|number, count| split::part_keys(model, number, count, &options.sharding);
+        let files = NumberedShards { container: self, model, options, keys }.files(name)?;
+        let mut files = Vec::from_iter(files.into_iter().map(|(file, _)| file));
+        files[0].is_entry = true;
+        Ok(files)
+    }
+
+    fn is_for_llama_cpp(&self) -> bool {
+        true
     }
 
     fn warnings(&self, model: &Model) -> Vec<String> {

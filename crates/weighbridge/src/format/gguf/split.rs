@@ -2,6 +2,7 @@
 
 use super::ALIGNMENT_KEY;
 use crate::error::{Error, Result};
+use crate::format::Sharding;
 use crate::model::{Metadata, Model};
 
 const NUMBER: &str = "split.no";
@@ -14,10 +15,15 @@ pub(crate) fn part_count(metadata: &Metadata) -> u64 {
 }
 
 /// The keys of part `index`, from 0, of `count`.
-pub(crate) fn part_keys(model: &Model, index: usize, count: usize) -> Result<Metadata> {
+pub(super) fn part_keys(
+    model: &Model,
+    index: usize,
+    count: usize,
+    sharding: &Sharding,
+) -> Result<Metadata> {
     let too_many = |_| {
         Error::over_limit("gguf.split", "a split GGUF has at most 65535 parts and 2^31 tensors")
-            .with_hint("raise --max-shard-size")
+            .about_option("max_shard_size")
     };
     let mut keys = Metadata::new();
     if index == 0 {
@@ -26,8 +32,13 @@ pub(crate) fn part_keys(model: &Model, index: usize, count: usize) -> Result<Met
         keys.set(ALIGNMENT_KEY, alignment.clone());
     }
     keys.set(NUMBER, u16::try_from(index).map_err(too_many)?);
-    keys.set(TENSORS, i32::try_from(model.tensors().len()).map_err(too_many)?);
+    let tensors = i32::try_from(model.tensors().len()).map_err(too_many)?;
+    keys.set(TENSORS, tensors);
     keys.set(COUNT, u16::try_from(count).map_err(too_many)?);
+    // llama-quantize, which keeps a split, orders these keys otherwise than llama-gguf-split does.
+    if let Sharding::ByCount(_) = sharding {
+        keys.set_last(TENSORS, tensors);
+    }
     Ok(keys)
 }
 

@@ -9,7 +9,8 @@ use std::cmp::Ordering;
 
 pub(crate) use read::read_frame;
 
-use super::{Container, Script, Writable, WriteOptions};
+use super::shards::NumberedShards;
+use super::{Container, Output, Script, Step, Writable, WriteOptions};
 use crate::error::{Error, Result};
 use crate::io::Source;
 use crate::model::{Format, Model, Name, Tensor, Type, Value};
@@ -89,5 +90,20 @@ impl Writable for Safetensors {
             return Err(Error::invalid("safetensors allows no padding, so it cannot be aligned"));
         }
         write::script(model)
+    }
+
+    fn files(&self, model: &Model, options: &WriteOptions, name: &str) -> Result<Vec<Output>> {
+        let keys = &|number, _| {
+            let mut keys = model.metadata.clone();
+            // transformers wants `format` in every shard.
+            keys.retain(|key, _| number == 0 || &**key == "format");
+            Ok(keys)
+        };
+        let files = NumberedShards { container: self, model, options, keys }.files(name)?;
+        let index = (!files[0].0.is_entry).then(|| {
+            let text = index::text(files.iter().map(|(file, tensors)| (&*file.name, *tensors)));
+            Output::entry(format!("{name}{}", index::SUFFIX), Script::of(Step::Bytes(text.into())))
+        });
+        Ok(files.into_iter().map(|(file, _)| file).chain(index).collect())
     }
 }

@@ -63,6 +63,10 @@ impl Writable for Trit {
         write::check_tensor(tensor)
     }
 
+    fn is_ternary(&self) -> bool {
+        true
+    }
+
     fn holds_side_file(&self, name: &str) -> bool {
         name == CONFIG
     }

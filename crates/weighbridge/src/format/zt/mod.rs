@@ -25,10 +25,9 @@ pub(crate) use heap::Earlier;
 pub(crate) use manifest::Shard;
 pub(crate) use read::{read, shard_table};
 pub(crate) use shard::shard_file_name;
-pub(crate) use write::scripts;
 
-use super::{Container, Script, Writable, WriteOptions};
-use crate::error::Result;
+use super::{Container, Output, Script, Sharding, Writable, WriteOptions};
+use crate::error::{Error, Result};
 use crate::io::Source;
 use crate::model::{Format, Model, Name, Tensor, Value};
 
@@ -76,6 +75,37 @@ impl Writable for ZTensor {
     }
 
     fn script(&self, model: &Model, options: &WriteOptions) -> Result<Script> {
-        Ok(scripts(model, options, None)?.1)
+        Ok(write::scripts(model, options, None)?.1)
+    }
+
+    fn files(&self, model: &Model, options: &WriteOptions, name: &str) -> Result<Vec<Output>> {
+        let shard_size = match options.sharding {
+            Sharding::None => None,
+            Sharding::BySize(most) => Some(most),
+            Sharding::ByCount(_) => {
+                let error = Error::invalid("zTensor's shards are divided by size alone");
+                return Err(error.about_option("keep_split"));
+            }
+        };
+        let (shards, root) = write::scripts(model, options, shard_size)?;
+        let root = Output { is_shard: shards.is_empty(), ..Output::whole(name, root) };
+        let shard =
+            |(label, script): (String, _)| Output::shard(shard_file_name(name, &label), script);
+        Ok(shards.into_iter().map(shard).chain([root]).collect())
+    }
+
+    fn compresses(&self) -> bool {
+        true
+    }
+
+    fn files_to_build_on(&self, earlier: &Model) -> Option<Result<Vec<Source>>> {
+        let files = &earlier.provenance.sources;
+        let is_one_root =
+            |root| shard_table(root).is_ok_and(|table| table.len() + 1 == files.len());
+        if earlier.format() == Some(Format::ZT) && files.first().is_some_and(is_one_root) {
+            return Some(Ok(files.clone()));
+        }
+        let error = Error::invalid("only a .zt file can be built on").with_hint("convert it first");
+        Some(Err(files.first().into_iter().fold(error, Error::in_file)))
     }
 }

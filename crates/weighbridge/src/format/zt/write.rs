@@ -15,11 +15,19 @@ use super::footer::{
     CANONICAL_ALIGNMENT, FOOTER_LEN, Footer, LARGEST_MANIFEST, LEAST_ALIGNMENT, MAGIC,
 };
 use super::heap::Heap;
+use super::seekable;
 use crate::error::{Error, Result};
-use crate::format::{Blob, FileHash, Script, Step, WriteOptions};
+use crate::format::{Blob, Compression, FileHash, Script, Step, WriteOptions};
 use crate::model::{Model, Part, Tensor};
 
 const LARGEST_ALIGNMENT: u64 = 1 << 30;
+static SEEKABLE_ZSTD: Compression = Compression {
+    frame_len: seekable::FRAME_LEN,
+    frame: seekable::compress,
+    table: seekable::table,
+    stored_bound: seekable::stored_bound,
+    decoded: seekable::decoded,
+};
 
 /// The data shards by name, if the model needs several of `shard_size` bytes, and then the root.
 pub(crate) fn scripts(
@@ -101,7 +109,8 @@ fn blobs(
         for (index, part) in parts {
             own[index] = heap.position(part).map(Origin::Kept).unwrap_or_else(|| {
                 faults.extend(part.check_decodable().err().map(|e| e.in_tensor(&tensor.name)));
-                blobs.push(Blob { part: part.clone(), alignment, compress });
+                let compression = compress.then_some(&SEEKABLE_ZSTD);
+                blobs.push(Blob { part: part.clone(), alignment, compression });
                 Origin::Written(blobs.len() - 1)
             });
         }
@@ -134,8 +143,11 @@ fn split(blobs: Vec<Blob>, limit: Option<u64>) -> Vec<Vec<Blob>> {
 
 fn check_normal_names(model: &Model) -> Result<()> {
     let refusal = || {
-        Error::refused("zt.nfc", "a canonical file needs its names in Unicode NFC")
-            .with_hint("pass --align 4096 to keep the name in a file that is not canonical")
+        Error::refused("zt.nfc", "a canonical file needs its names in Unicode NFC").with_option(
+            "to keep the name in a file that is not canonical",
+            "align",
+            4096,
+        )
     };
     let keys = model.metadata.iter().filter(|(key, _)| !is_nfc(key));
     let mut faults: Vec<_> = keys.map(|(key, _)| refusal().at_key(key)).collect();

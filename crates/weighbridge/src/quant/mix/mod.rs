@@ -7,13 +7,12 @@
 mod choose;
 mod imatrix;
 mod options;
+mod patterns;
 mod prune;
 mod recipes;
 mod role;
 #[cfg(test)]
 mod tests;
-
-use std::collections::HashMap;
 
 use choose::{Architecture, Chooser};
 use imatrix::Imatrix;
@@ -21,12 +20,13 @@ pub use options::Quantization;
 pub use recipes::Mix;
 use role::Role;
 
+use super::{Assignment, Form};
 use crate::decode::Values;
 use crate::error::{Error, Result};
-use crate::io::Source;
-use crate::model::{Format, Layout, Metadata, Model, Notes, Tensor, Type, Value};
-use crate::ops;
-use crate::ops::Original;
+use crate::model::{Layout, Metadata, Model, Tensor, Type, Value};
+
+/// The loss to allow for rules that name tensors which the model lacks.
+pub(crate) const IDLE_PATTERNS: &str = "unmatched_patterns";
 
 /// ggml's number for today's block layouts.
 const QUANTIZATION_VERSION: u32 = 2;
@@ -56,123 +56,173 @@ impl Fallback {
     }
 }
 
-/// A model under a mix.
-pub(crate) struct Mixed {
-    pub(crate) model: Model,
-    pub(crate) fallbacks: Vec<Fallback>,
+/// A model that is ready for any mix: pruned, and in llama.cpp's order.
+pub(super) struct Mixer<'a> {
+    pub(super) model: Model,
+    /// One for each tensor.
+    pub(super) importances: Vec<Option<Values>>,
     /// How many tensors each part of the output takes, if it is to be split like the source.
-    pub(crate) split: Option<Vec<usize>>,
-    /// What each tensor was made from.
-    pub(crate) originals: Vec<Original>,
+    pub(super) split: Option<Vec<usize>>,
+    options: &'a Quantization,
+    imatrix: Option<Imatrix>,
+    is_for_llama_cpp: bool,
 }
 
-/// The tensors that earlier mixes of a set have made, by position and type.
-type Made = HashMap<(usize, Type), Tensor>;
-
-/// One tensor on its way to the output.
-struct Entry {
+/// A tensor that pruning has left.
+struct Survivor {
     tensor: Tensor,
     importances: Option<Values>,
     /// Which of the source's files holds it.
-    part: usize,
+    file: usize,
 }
 
-/// Quantizes `model` lazily, for a file of format `target`.
-pub(crate) fn apply(mut model: Model, options: &Quantization, target: Format) -> Result<Mixed> {
-    options.check()?;
-    let imatrix = open_imatrix(&mut model, options)?;
-    apply_with(model, options, target, imatrix.as_ref(), &mut Made::new())
-}
-
-/// [`apply`] for each of `mixes`, in place of the mix of `options`. The results have their tensors
-/// in one order, and those that are encoded alike share their part.
-pub(crate) fn apply_each(
-    mut model: Model,
-    options: &Quantization,
-    mixes: &[Mix],
-    target: Format,
-) -> Result<Vec<Result<Mixed>>> {
-    options.check()?;
-    let (imatrix, mut made) = (open_imatrix(&mut model, options)?, Made::new());
-    let each = mixes.iter().map(|&mix| {
-        let options = Quantization { mix, ..options.clone() };
-        apply_with(model.clone(), &options, target, imatrix.as_ref(), &mut made)
-    });
-    Ok(each.collect())
-}
-
-fn apply_with(
-    mut model: Model,
-    options: &Quantization,
-    target: Format,
-    imatrix: Option<&Imatrix>,
-    made: &mut Made,
-) -> Result<Mixed> {
-    if target == Format::GGUF || Architecture::of(&model.metadata).is_some() {
-        mark_as_quantized(&mut model.metadata, options.mix);
+impl<'a> Mixer<'a> {
+    pub(super) fn new(
+        mut model: Model,
+        options: &'a Quantization,
+        is_for_llama_cpp: bool,
+    ) -> Result<Self> {
+        let imatrix =
+            options.imatrix.as_ref().map(|path| Imatrix::open(path, options)).transpose()?;
+        if let Some(imatrix) = &imatrix {
+            if imatrix.is_empty() {
+                let error =
+                    Error::invalid("none of its entries is selected").with_rule("mix.options");
+                return Err(error.about_option("imatrix"));
+            }
+            imatrix.check_fit(&mut model)?;
+        }
+        let (mut file, tensors) = (0, model.take_tensors());
+        let mut survivors = Vec::from_iter(tensors.into_iter().filter_map(|tensor| {
+            if options.keep_split {
+                file = model.file_of(&tensor).unwrap_or(file).max(file);
+            }
+            let importances = imatrix.as_ref().and_then(|imatrix| imatrix.importances(&tensor));
+            Some(Survivor {
+                tensor: prune::renumbered(&tensor, &options.prune_layers)?,
+                importances,
+                file,
+            })
+        }));
+        let (importances, split) = (Vec::new(), None);
+        let mut mixer = Self { model, importances, split, options, imatrix, is_for_llama_cpp };
+        if mixer.keys(options.mix)?.1.is_some() {
+            arrange_as_llama_cpp(&mut survivors, options.keep_split);
+        }
+        if options.keep_split && mixer.model.provenance.sources.len() > 1 {
+            mixer.split =
+                Some(survivors.chunk_by(|a, b| a.file == b.file).map(<[_]>::len).collect());
+        }
+        mixer.importances = survivors.iter_mut().map(|it| it.importances.take()).collect();
+        mixer.model.extend(survivors.into_iter().map(|it| Ok(it.tensor)))?;
+        Ok(mixer)
     }
-    for (key, value) in &options.overrides {
-        model.metadata.set_last(key, value.clone());
-    }
-    imatrix.iter().for_each(|imatrix| imatrix.describe(&mut model.metadata));
-    let architecture = Architecture::of(&model.metadata);
-    prune::update_keys(&mut model.metadata, architecture.as_ref(), options)?;
 
-    let mut entries = take_entries(&mut model, options, imatrix);
-    if architecture.is_some() {
-        arrange_as_llama_cpp(&mut entries, options.keep_split);
-    } else {
-        note_foreign_names(options, &mut model.notes)?;
-    }
-    note_idle_patterns(&entries, options, &mut model.notes);
-
-    let names = entries.iter().map(|entry| entry.tensor.name());
-    let mut chooser = Chooser::new(options, architecture.as_ref(), imatrix.is_some(), names);
-    let (mut fallbacks, mut tensors, mut unweighted) = (Vec::new(), Vec::new(), Vec::new());
-    for (position, Entry { tensor, importances, .. }) in entries.iter().enumerate() {
-        let Some(wanted) = chooser.wanted(tensor) else {
-            tensors.push(Ok(tensor.clone()));
-            continue;
+    pub(super) fn assign(&self, mix: Mix) -> Result<Assignment> {
+        let options = &Quantization { mix, ..self.options.clone() };
+        let (keys, architecture) = self.keys(mix)?;
+        let mut notes = match architecture {
+            Some(_) => Vec::new(),
+            None => Vec::from_iter(note_on_foreign_names(options)?),
         };
-        let last_resort = if architecture.is_some() { Type::F16 } else { tensor.dtype };
-        let candidates = [wanted, recipes::stand_in(wanted)];
-        let given = candidates.into_iter().find(|&t| divides(tensor, t)).unwrap_or(last_resort);
-        if given != wanted {
-            fallbacks.push(Fallback { tensor: tensor.name().to_owned(), wanted, given });
+        let names = self.model.tensors().iter().map(Tensor::name);
+        let mut chooser =
+            Chooser::new(options, architecture.as_ref(), self.imatrix.is_some(), names);
+        let (mut fallbacks, mut unweighted) = (Vec::new(), Vec::new());
+        let mut is_used = vec![false; options.tensor_types.len()];
+        let mut importances = self.importances.iter();
+        let assignment = Assignment::of(&self.model, |tensor| {
+            let is_weighted = importances.next().is_some_and(Option::is_some);
+            let Some(wanted) = chooser.wanted(tensor) else { return Ok(Form::Stored) };
+            options.tensor_types.matching(&tensor.name).for_each(|rule| is_used[rule] = true);
+            let last_resort = if architecture.is_some() { Type::F16 } else { tensor.dtype };
+            let candidates = [wanted, recipes::stand_in(wanted)];
+            let given = candidates.into_iter().find(|&t| divides(tensor, t)).unwrap_or(last_resort);
+            if given != wanted {
+                fallbacks.push(Fallback { tensor: tensor.name().to_owned(), wanted, given });
+            }
+            let expects_entry = given.is_quantized() && !Role::of(&tensor.name).is_vocabulary();
+            if expects_entry && !is_weighted && options.weighs(&tensor.name) {
+                unweighted.push(tensor.name.clone());
+            }
+            self.form(tensor, given, is_weighted, options)
+        })?;
+        if mix.recipe().base.is_some() {
+            options.tensor_types.check_all_used(&is_used, options.allows_idle_patterns)?;
         }
-        let expects_entry = given.is_quantized() && !Role::of(&tensor.name).is_vocabulary();
-        if expects_entry && importances.is_none() && options.weighs(&tensor.name) {
-            unweighted.push(tensor.name());
+        if let (Some(_), Some(first)) = (&self.imatrix, unweighted.first()) {
+            let count = unweighted.len();
+            notes.push(format!("the importance matrix lacks {count} tensors, such as '{first}'"));
         }
-        let tensor = retyped(tensor, given, importances.clone(), options, &mut model.notes);
-        tensors.push(tensor.map(|tensor| made.entry((position, given)).or_insert(tensor).clone()));
+        Ok(Assignment { keys, fallbacks, notes, ..assignment })
     }
-    if let (Some(_), Some(first)) = (imatrix, unweighted.first()) {
-        let count = unweighted.len();
-        model.notes.push(format!("the importance matrix lacks {count} tensors, such as '{first}'"));
-    }
-    model.extend(tensors)?;
-    let parts = entries.chunk_by(|a, b| a.part == b.part).map(<[Entry]>::len);
-    let split = (options.keep_split && model.provenance.sources.len() > 1).then(|| parts.collect());
-    let original = |Entry { tensor, importances, .. }| Original { tensor, importances };
-    Ok(Mixed { model, fallbacks, split, originals: entries.into_iter().map(original).collect() })
-}
 
-/// A model that stands for the importance matrix's file, so that no output replaces it.
-pub(crate) fn imatrix_as_input(options: &Quantization) -> Option<Model> {
-    let source = Source::open(options.imatrix.as_deref()?).ok()?;
-    Some(Model::read_from(Format::GGUF, &source))
-}
-
-fn open_imatrix(model: &mut Model, options: &Quantization) -> Result<Option<Imatrix>> {
-    let Some(path) = &options.imatrix else { return Ok(None) };
-    let imatrix = Imatrix::open(path, options)?;
-    if imatrix.is_empty() {
-        model.notes.push("the importance matrix is not used: none of its entries was selected");
-        return Ok(None);
+    /// The keys of the output, in `llama-quantize`'s order, and what they say of the model.
+    fn keys(&self, mix: Mix) -> Result<(Metadata, Option<Architecture>)> {
+        let mut keys = self.model.metadata.clone();
+        if self.is_for_llama_cpp || Architecture::of(&keys).is_some() {
+            mark_as_quantized(&mut keys, mix);
+        }
+        for (key, value) in &self.options.overrides {
+            keys.set_last(key, value.clone());
+        }
+        self.imatrix.iter().for_each(|imatrix| imatrix.describe(&mut keys));
+        let architecture = Architecture::of(&keys);
+        prune::update_keys(&mut keys, architecture.as_ref(), self.options)?;
+        Ok((keys, architecture))
     }
-    imatrix.check_fit(model)?;
-    Ok(Some(imatrix))
+
+    fn form(
+        &self,
+        tensor: &Tensor,
+        dtype: Type,
+        is_weighted: bool,
+        options: &Quantization,
+    ) -> Result<Form> {
+        if Form::of_type(tensor, dtype) == Form::Stored {
+            return Ok(Form::Stored);
+        }
+        if tensor.layout == Layout::BitPlanes && matches!(dtype, Type::TQ1_0 | Type::TQ2_0) {
+            return Ok(Form::TritBlocks(dtype));
+        }
+        let is_vocabulary = Role::of(&tensor.name).is_vocabulary();
+        // A block's scales add at most one bit to each code.
+        let is_no_wider =
+            |bits: &u32| dtype.byte_len(256).is_some_and(|len| len <= 32 * u64::from(bits + 1));
+        let quantized_as = match self.model.provenance.code_bits.filter(is_no_wider) {
+            _ if tensor.dtype.is_quantized() => Some(tensor.dtype.to_string()),
+            Some(bits) if !is_vocabulary && tensor.layout != Layout::BitPlanes => {
+                Some(format!("in {bits} bits"))
+            }
+            _ => None,
+        };
+        if let Some(form) = quantized_as.filter(|_| !options.allow_requantize) {
+            let fault = format!("it is {form} already, and {dtype} would add a second error");
+            return Err(Error::refused("mix.requantize", fault).with_switch(
+                "start from unquantized weights, or to accept that",
+                "allow_requantize",
+            ));
+        }
+        if is_weighted && dtype.is_quantized() {
+            return Ok(Form::Weighted(dtype));
+        }
+        let needs_importances = crate::codec::needs_importance(dtype)
+            || (options.mix.wants_importance(dtype) && !is_vocabulary);
+        if is_weighted || !needs_importances {
+            return Ok(Form::Encoded(dtype));
+        }
+        let error =
+            Error::refused("mix.needs_imatrix", format!("{dtype} needs an importance matrix"));
+        Err(match options.imatrix {
+            None => error.with_option("to use a file from llama-imatrix", "imatrix", "FILE"),
+            // llama-imatrix never runs the layers for multi-token prediction.
+            Some(_) => error.with_option(
+                "the matrix lacks these tensors; for a type that needs none",
+                "tensor_type",
+                "PATTERN=q4_k",
+            ),
+        })
+    }
 }
 
 fn mark_as_quantized(metadata: &mut Metadata, mix: Mix) {
@@ -183,98 +233,39 @@ fn mark_as_quantized(metadata: &mut Metadata, mix: Mix) {
     }
 }
 
-/// The tensors that pruning leaves, under their new names.
-fn take_entries(
-    model: &mut Model,
-    options: &Quantization,
-    imatrix: Option<&Imatrix>,
-) -> Vec<Entry> {
-    let mut part = 0;
-    let tensors = model.take_tensors();
-    let entries = tensors.iter().filter_map(|tensor| {
-        part = model.file_of(tensor).unwrap_or(part).max(part);
-        let importances = imatrix.and_then(|imatrix| imatrix.importances(tensor));
-        Some(Entry { tensor: prune::renumbered(tensor, &options.prune_layers)?, importances, part })
-    });
-    entries.collect()
-}
-
 /// Sorts by layer and name, and drops the outer axes of length 1, which ggml does not tell from
 /// absent ones.
-fn arrange_as_llama_cpp(entries: &mut [Entry], keep_order: bool) {
+fn arrange_as_llama_cpp(survivors: &mut [Survivor], keep_order: bool) {
     if !keep_order {
-        let key = |entry: &Entry| (role::layer(&entry.tensor.name), entry.tensor.name().to_owned());
-        entries.sort_by_cached_key(key);
+        let key = |it: &Survivor| (role::layer(&it.tensor.name), it.tensor.name().to_owned());
+        survivors.sort_by_cached_key(key);
     }
-    for tensor in entries.iter_mut().map(|entry| &mut entry.tensor).filter(|t| t.is_plain()) {
+    for tensor in survivors.iter_mut().map(|it| &mut it.tensor).filter(|t| t.is_plain()) {
         let outer = &tensor.shape[..tensor.shape.len().saturating_sub(1)];
         let ones = outer.iter().take_while(|&&axis| axis == 1).count();
         tensor.shape.drain(..ones);
     }
 }
 
-fn note_foreign_names(options: &Quantization, notes: &mut Notes) -> Result<()> {
+fn note_on_foreign_names(options: &Quantization) -> Result<Option<String>> {
     let by_role = options.output_tensor_type.or(options.token_embedding_type);
     if by_role.is_some() || options.leave_output_tensor {
         let fault = "without llama.cpp's tensor names, the output and the embedding are unknown";
-        return Err(Error::invalid(fault)
-            .with_rule("mix.names")
-            .with_hint("name them with --tensor-type PATTERN=TYPE"));
+        return Err(Error::invalid(fault).with_rule("mix.names").with_option(
+            "to name them",
+            "tensor_type",
+            "PATTERN=TYPE",
+        ));
     }
-    match options.mix.recipe().base {
-        Some((_, base)) if base.is_quantized() && !options.pure => notes.push(format!(
+    let base = options.mix.recipe().base.filter(|(_, base)| base.is_quantized() && !options.pure);
+    Ok(base.map(|(_, base)| {
+        format!(
             "the tensors do not have llama.cpp's names, so {} gives {base} to every matrix",
             options.mix
-        )),
-        _ => {}
-    }
-    Ok(())
-}
-
-fn note_idle_patterns(entries: &[Entry], options: &Quantization, notes: &mut Notes) {
-    for (pattern, _) in &options.tensor_types {
-        if !entries.iter().any(|entry| pattern.is_match(&entry.tensor.name)) {
-            notes.push(format!("no tensor matches the pattern '{pattern}'"));
-        }
-    }
+        )
+    }))
 }
 
 fn divides(tensor: &Tensor, dtype: Type) -> bool {
     dtype.block_elements().is_some_and(|block| tensor.row_len().is_multiple_of(block))
-}
-
-fn retyped(
-    tensor: &Tensor,
-    dtype: Type,
-    importances: Option<Values>,
-    options: &Quantization,
-    notes: &mut Notes,
-) -> Result<Tensor> {
-    if tensor.is_plain() && tensor.dtype == dtype {
-        return Ok(tensor.clone());
-    }
-    if tensor.layout == Layout::BitPlanes && matches!(dtype, Type::TQ1_0 | Type::TQ2_0) {
-        return ops::ternary::as_blocks(tensor, dtype, notes);
-    }
-    let refused = |rule, fault: String, hint| {
-        Err(Error::refused(rule, fault).with_hint(hint).in_tensor(&tensor.name))
-    };
-    if tensor.dtype.is_quantized() && !options.allow_requantize {
-        let hint = "start from unquantized weights, or accept the added error: --allow-requantize";
-        return refused("mix.requantize", format!("it is {} already", tensor.dtype), hint);
-    }
-    let needs_importances = crate::codec::needs_importance(dtype)
-        || (options.mix.wants_importance(dtype) && !Role::of(&tensor.name).is_vocabulary());
-    match importances {
-        Some(importances) if dtype.is_quantized() => ops::quantize(tensor, dtype, importances),
-        None if needs_importances => {
-            let hint = match options.imatrix {
-                None => "give --imatrix a file from llama-imatrix that covers these tensors",
-                // llama-imatrix never runs the layers for multi-token prediction.
-                Some(_) => "the matrix lacks these tensors: --tensor-type PATTERN=q4_k needs none",
-            };
-            refused("mix.needs_imatrix", format!("{dtype} needs an importance matrix"), hint)
-        }
-        _ => ops::cast(tensor, dtype),
-    }
 }

@@ -2,9 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use regex_lite::{Regex, RegexBuilder};
-
 use super::Mix;
+use super::patterns::Patterns;
 use crate::error::{Error, Result};
 use crate::model::{Type, Value};
 
@@ -21,18 +20,19 @@ use crate::model::{Type, Value};
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Quantization {
-    pub(super) mix: Mix,
+    pub(crate) mix: Mix,
     pub(super) pure: bool,
-    pub(super) allow_requantize: bool,
+    pub(crate) allow_requantize: bool,
     pub(super) leave_output_tensor: bool,
     pub(super) output_tensor_type: Option<Type>,
     pub(super) token_embedding_type: Option<Type>,
-    pub(super) tensor_types: Vec<(Regex, Type)>,
-    pub(super) imatrix: Option<PathBuf>,
+    pub(super) tensor_types: Patterns,
+    pub(crate) allows_idle_patterns: bool,
+    pub(crate) imatrix: Option<PathBuf>,
     pub(super) include_weights: Vec<String>,
     pub(super) exclude_weights: Vec<String>,
-    pub(super) prune_layers: Vec<u64>,
-    pub(super) keep_split: bool,
+    pub(crate) prune_layers: Vec<u64>,
+    pub(crate) keep_split: bool,
     pub(super) overrides: Vec<(String, Value)>,
 }
 
@@ -46,7 +46,8 @@ impl Quantization {
             leave_output_tensor: false,
             output_tensor_type: None,
             token_embedding_type: None,
-            tensor_types: Vec::new(),
+            tensor_types: Patterns::default(),
+            allows_idle_patterns: false,
             imatrix: None,
             include_weights: Vec::new(),
             exclude_weights: Vec::new(),
@@ -83,13 +84,10 @@ impl Quantization {
     }
 
     /// The type of the matrices in whose names the regular expression `pattern` is found, in any
-    /// letter case. Of several patterns that match, the one given first wins.
+    /// letter case. Of several patterns that match, the one given first wins. A pattern that
+    /// matches no such matrix is refused.
     pub fn tensor_type(mut self, pattern: &str, dtype: Type) -> Result<Self> {
-        let regex = RegexBuilder::new(pattern).case_insensitive(true).build().map_err(|error| {
-            Error::invalid(format!("'{pattern}' is no regular expression: {error}"))
-                .with_rule("mix.pattern")
-        })?;
-        self.tensor_types.push((regex, dtype));
+        self.tensor_types.push(pattern, dtype)?;
         Ok(self)
     }
 
@@ -131,17 +129,28 @@ impl Quantization {
         self
     }
 
-    pub(super) fn check(&self) -> Result<()> {
-        let selections = [&self.include_weights, &self.exclude_weights];
-        let fault = match selections.iter().filter(|texts| !texts.is_empty()).count() {
-            2 => "--include-weights and --exclude-weights cannot be used together",
-            1 if self.imatrix.is_none() => "--include-weights and --exclude-weights need --imatrix",
-            _ if self.leave_output_tensor && self.output_tensor_type.is_some() => {
-                "--leave-output-tensor and --output-tensor-type cannot be used together"
-            }
-            _ => return Ok(()),
-        };
-        Err(Error::invalid(fault).with_rule("mix.options"))
+    pub(crate) fn check(&self) -> Result<()> {
+        let (option, fault) =
+            match (self.include_weights.is_empty(), self.exclude_weights.is_empty()) {
+                (false, false) => {
+                    ("exclude_weights", "weights can be included or excluded, but not both")
+                }
+                (false, _) if self.imatrix.is_none() => {
+                    ("include_weights", "it needs an importance matrix")
+                }
+                (_, false) if self.imatrix.is_none() => {
+                    ("exclude_weights", "it needs an importance matrix")
+                }
+                _ if self.leave_output_tensor && self.output_tensor_type.is_some() => (
+                    "output_tensor_type",
+                    "the output tensor cannot both get a type and be left as it is",
+                ),
+                _ if self.overrides.iter().any(|(key, _)| key.is_empty()) => {
+                    ("override_kv", "a key needs a name")
+                }
+                _ => return Ok(()),
+            };
+        Err(Error::invalid(fault).with_rule("mix.options").about_option(option))
     }
 
     /// Whether the importance matrix's entry for `name` is to be used.
@@ -152,7 +161,7 @@ impl Quantization {
     }
 
     pub(super) fn type_by_pattern(&self, name: &str) -> Option<Type> {
-        self.tensor_types.iter().find(|(pattern, _)| pattern.is_match(name)).map(|row| row.1)
+        self.tensor_types.type_of(name)
     }
 }
 

@@ -3,6 +3,7 @@
 use std::io::Write;
 
 use super::*;
+use crate::quant::{Floats, Loader, Policy, Typed, Types};
 
 fn matrix(name: &str, shape: &[u64]) -> Tensor {
     let values = (0..shape.iter().product()).map(|i: u64| ((i * i % 97) as f32 - 48.0) / 64.0);
@@ -23,8 +24,19 @@ fn llama(layers: u32, tensors: &[(&str, &[u64])]) -> Model {
     model
 }
 
+struct Mixed {
+    model: Model,
+    fallbacks: Vec<Fallback>,
+}
+
 fn mixed(model: Model, options: impl Into<Quantization>) -> Result<Mixed> {
-    apply(model, &options.into(), Format::GGUF)
+    let settings = Box::new(options.into());
+    settings.check()?;
+    let floats = Floats { dtype: None, loader: Loader::Unknown, is_mapped_here: false };
+    let policy = Policy::Mixes { mixes: vec![settings.mix], settings, is_for_llama_cpp: true };
+    let types = Types { floats, policy, allows_non_finite: false };
+    let Typed { model, mut assignments, .. } = types.assign(model, false)?.0.remove(0)?;
+    Ok(Mixed { model, fallbacks: assignments.remove(0).fallbacks })
 }
 
 fn rule_of(result: Result<Mixed>) -> String {
@@ -56,7 +68,7 @@ fn with_imatrix(model: Model, bytes: &[u8]) -> Result<Mixed> {
 fn each_fallback_is_reported() {
     let tensors: [(_, &[u64]); 3] =
         [("blk.0.c.weight", &[2, 20]), ("blk.0.b.weight", &[2, 96]), ("blk.0.a.weight", &[2, 256])];
-    let Mixed { model, fallbacks, .. } = mixed(llama(1, &tensors), Mix::Q4_K_M).unwrap();
+    let Mixed { model, fallbacks } = mixed(llama(1, &tensors), Mix::Q4_K_M).unwrap();
     assert_eq!(types(&model), ["blk.0.a.weight q4_k", "blk.0.b.weight q5_0", "blk.0.c.weight f16"]);
     let reported: Vec<_> = fallbacks.iter().map(|f| (f.tensor(), f.wanted(), f.given())).collect();
     let expected =
@@ -68,7 +80,7 @@ fn each_fallback_is_reported() {
 fn foreign_names_get_the_base_type_and_keep_their_order_and_shapes() {
     let tensors: [(_, &[u64]); 4] =
         [("w", &[1, 2, 256]), ("conv", &[4, 3, 3]), ("q_norm.weight", &[2, 256]), ("b", &[256])];
-    let Mixed { model, fallbacks, .. } = mixed(model_of(&tensors), Mix::Q4_K_M).unwrap();
+    let Mixed { model, fallbacks } = mixed(model_of(&tensors), Mix::Q4_K_M).unwrap();
     assert_eq!(types(&model), ["w q4_k", "conv f32", "q_norm.weight f32", "b f32"]);
     assert_eq!(model.tensors()[0].shape, [1, 2, 256]);
     assert_eq!(fallbacks.len(), 1);
@@ -140,4 +152,15 @@ fn each_expert_has_its_own_importances_in_any_range() {
         part.read_at(start as u64, &mut tail).unwrap();
         assert_eq!(tail, expected[start..]);
     }
+}
+
+#[test]
+fn mixes_that_give_a_tensor_one_type_share_its_encoding() {
+    let model = llama(1, &[("blk.0.a.weight", &[2, 256]), ("blk.0.b.weight", &[2, 96])]);
+    let (mixes, settings) = (vec![Mix::Q8_0, Mix::Q6_K], Box::new(Mix::Q8_0.into()));
+    let floats = Floats { dtype: None, loader: Loader::Unknown, is_mapped_here: false };
+    let policy = Policy::Mixes { mixes, settings, is_for_llama_cpp: true };
+    let types = Types { floats, policy, allows_non_finite: false };
+    let (_, originals) = types.assign(model, true).unwrap();
+    assert_eq!(Vec::from_iter(originals.iter().map(|it| it.variants.len())), [2, 1]);
 }

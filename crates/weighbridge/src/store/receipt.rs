@@ -10,7 +10,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
-use crate::format::Home;
+use crate::format::{Home, Output};
 use crate::model::{Digest, DigestAlgorithm};
 
 /// More than the receipt of a shard with a million parts.
@@ -26,20 +26,31 @@ pub(crate) struct Identity {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Receipt {
+pub(crate) struct Receipt {
     pub(super) plan: Identity,
     pub(super) name: String,
-    pub(super) len: u64,
+    pub(crate) len: u64,
     #[serde(with = "text")]
-    pub(super) digest: Digest,
+    pub(crate) digest: Digest,
     /// One for each blob step.
-    pub(super) blobs: Vec<Placed>,
+    pub(crate) blobs: Vec<Placed>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Placed(pub(super) Home, #[serde(with = "text")] pub(super) Digest);
+pub(crate) struct Placed(pub(crate) Home, #[serde(with = "text")] pub(crate) Digest);
 
 impl Receipt {
+    pub(super) fn new(plan: &Identity, output: &Output, written: super::Written) -> Self {
+        let super::Written { len, digest, blobs, .. } = written;
+        // A bucket checks its parts by its own means.
+        let digest = digest.unwrap_or_else(|| DigestAlgorithm::XXH3.of(&[]));
+        Self { plan: plan.clone(), name: output.name.clone(), len, digest, blobs }
+    }
+
+    pub(super) fn describes(&self, output: &Output) -> bool {
+        self.name == output.name && self.blobs.len() == output.script.blob_count()
+    }
+
     pub(super) fn write(&self, mut file: &File) -> Result<()> {
         let body = serde_json::to_string(self).map_err(std::io::Error::from)?;
         let digest = DigestAlgorithm::XXH3.of(body.as_bytes());

@@ -7,58 +7,36 @@
 use std::collections::HashMap;
 use std::fmt::{self, Write};
 
-use super::{ConvertOptions, Plan};
+use super::plan::{Job, Target};
 use crate::error::Result;
-use crate::exec::Identity;
 use crate::format::Step;
 use crate::io::Source;
 use crate::model::{Data, DigestAlgorithm, Hasher, Metadata, Model, Part, Tensor, Value};
-use crate::quant::mix;
+use crate::store::Identity;
 
 const SAMPLES: u64 = 8;
 const SAMPLE_LEN: u64 = 4096;
 
-/// What a plan was made from, as the caller gave it.
-pub(super) struct Inputs {
-    models: Vec<Model>,
-    options: String,
-}
-
-impl Inputs {
-    pub(super) fn new(model: &Model, options: &ConvertOptions) -> Self {
-        let adapters = options.loras.iter().map(|lora| &*lora.model);
-        let models = [model].into_iter().chain(adapters).chain(&options.base).cloned();
-        let imatrix = options.quant.as_ref().and_then(mix::imatrix_as_input);
-        // Listed by exclusion, so that a new option counts until someone shows that it need not.
-        // What the format and the tokenizer's folder change is in the layout.
-        let options = ConvertOptions {
-            format: None,
-            tokenizer: None,
-            verify: false,
-            force: false,
-            resume: false,
-            skip_sync: false,
-            workers: Default::default(),
-            ..options.clone()
-        };
-        Self { models: models.chain(imatrix).collect(), options: format!("{options:?}") }
-    }
-
-    /// Whether they were opened from somewhere that a later run can find them again.
-    pub(super) fn outlive_the_process(&self) -> bool {
-        let lasts = |source: &Source| source.file().is_some() || source.version().is_some();
-        self.models.iter().all(|model| model.provenance.sources.first().is_some_and(lasts))
-    }
-}
-
-pub(super) fn of(plan: &Plan) -> Result<Identity> {
+/// One for each target.
+pub(super) fn of(job: &Job) -> Result<Vec<Identity>> {
     let mut sources = Fingerprint::new();
-    plan.inputs.models.iter().try_for_each(|model| sources.model(model))?;
+    job.inputs.models.iter().try_for_each(|model| sources.model(model))?;
+    let sources = sources.finish();
+    let identity = |target: &Target| Identity {
+        // Two builds of one version may differ in their bytes, if their code does.
+        version: concat!(env!("CARGO_PKG_VERSION"), "+", env!("SOURCE_DIGEST")).to_owned(),
+        options: target.choices.clone(),
+        sources: sources.clone(),
+        layout: layout(target),
+    };
+    Ok(job.targets.iter().map(identity).collect())
+}
 
+fn layout(target: &Target) -> String {
     let mut layout = Fingerprint::new();
-    layout.keys(&plan.report.model.metadata);
-    layout.describe(plan.report.model.tensors());
-    for output in &plan.outputs {
+    layout.keys(&target.forecast.model.metadata);
+    layout.describe(target.forecast.tensors());
+    for output in &target.outputs {
         layout.describe((&output.name, output.script.len()));
         for step in output.script.steps() {
             match step {
@@ -67,12 +45,7 @@ pub(super) fn of(plan: &Plan) -> Result<Identity> {
             }
         }
     }
-    Ok(Identity {
-        version: env!("CARGO_PKG_VERSION").to_owned(),
-        options: DigestAlgorithm::SHA256.of(plan.inputs.options.as_bytes()).hex().to_owned(),
-        sources: sources.finish(),
-        layout: layout.finish(),
-    })
+    layout.finish()
 }
 
 struct Fingerprint {
@@ -95,7 +68,7 @@ impl Fingerprint {
         self.hasher.update(bytes);
     }
 
-    /// `Debug` text may change between versions, which is harmless: so does the identity.
+    /// `Debug` text changes only with the code, and then so does the identity.
     fn describe(&mut self, value: impl fmt::Debug) {
         let _ = writeln!(self, "{value:?}");
     }
@@ -123,7 +96,8 @@ impl Fingerprint {
         self.describe(model.provenance.training.as_ref().map(|training| &training.state));
         self.describe((model.tensors(), &model.side_files));
         model.tensors().iter().try_for_each(|tensor| self.tensor(tensor))?;
-        model.side_files.iter().try_for_each(|file| self.part(&file.data))
+        let mut files = model.side_files.iter().chain(&model.provenance.neighbours);
+        files.try_for_each(|file| self.part(&file.data))
     }
 
     fn tensor(&mut self, tensor: &Tensor) -> Result<()> {

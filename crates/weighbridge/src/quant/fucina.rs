@@ -1,11 +1,11 @@
 //! The policy of Fucina's exporter: which tensors of a GGUF change type, and which become PTQTP
 //! planes. It goes by llama.cpp's names.
 
-use super::ConvertOptions;
+use super::{Assignment, Form};
 use crate::codec::ptqtp::{GROUP, MOST_PLANES, Method};
 use crate::error::{Error, Result};
 use crate::model::{Model, Tensor, Type};
-use crate::ops::{self, PlaneSolver};
+use crate::ops;
 
 /// The types that a transcode can give, with their `general.file_type`.
 const TARGETS: [(Type, u32); 8] = [
@@ -75,7 +75,7 @@ impl Ptqtp {
             && !matches(&self.exclude)
     }
 
-    fn apply(&self, mut model: Model) -> Result<Model> {
+    pub(super) fn assign(&self, model: &Model) -> Result<Assignment> {
         let Method { planes, is_tied } = self.method;
         if !(1..=MOST_PLANES).contains(&planes) {
             return Err(Error::invalid(format!("PTQTP has 1, 2 or 3 planes, not {planes}")));
@@ -84,8 +84,8 @@ impl Ptqtp {
             return Err(Error::invalid("tied scales need at least 2 planes"));
         }
         if !model.tensors().iter().any(|tensor| self.covers(tensor)) {
-            model.notes.push("PTQTP covers no tensor of this model");
-            return Ok(model);
+            return Err(Error::refused("ptqtp.idle", "PTQTP covers no tensor of this model")
+                .with_hint("it takes matrices whose rows are a multiple of 256"));
         }
         // The key speaks for every weight of the file, those of an earlier run too.
         let (version, tied) = (ops::PTQTP_VERSION, ops::PTQTP_TIED);
@@ -94,27 +94,13 @@ impl Ptqtp {
             let message = "one file cannot have planes with tied scales and planes with free ones";
             return Err(Error::refused("ptqtp.mixed", message).at_key(tied));
         }
-        model.metadata.set(version.0, version.1);
+        let form = |covers| if covers { Form::Planes { planes, is_tied } } else { Form::Stored };
+        let mut assignment = Assignment::of(model, |tensor| Ok(form(self.covers(tensor))))?;
+        assignment.keys.set(version.0, version.1);
         if is_tied {
-            model.metadata.set(tied, 1_u32);
+            assignment.keys.set(tied, 1_u32);
         }
-        let solver = PlaneSolver::new(self.method, &mut model.notes);
-        for tensor in model.take_tensors() {
-            let stored = if self.covers(&tensor) { solver.planes(&tensor)? } else { vec![tensor] };
-            model.extend(stored.into_iter().map(Ok))?;
-        }
-        Ok(model)
-    }
-}
-
-/// The transcode or the planes that `options` ask for, if any.
-pub(super) fn apply(model: Model, options: &ConvertOptions) -> Result<Model> {
-    let (all, experts) = (options.transcode, options.transcode_experts);
-    match (all.is_some() || experts.is_some(), &options.ptqtp, &options.quant) {
-        (false, None, _) => Ok(model),
-        (true, None, None) => transcode(model, all, experts),
-        (false, Some(ptqtp), None) => ptqtp.apply(model),
-        _ => Err(Error::invalid("a mix, a transcode and PTQTP exclude one another")),
+        Ok(assignment)
     }
 }
 
@@ -122,32 +108,36 @@ fn is_matrix_weight(tensor: &Tensor) -> bool {
     tensor.shape.len() >= 2 && tensor.name.ends_with(".weight") && !tensor.name.contains("norm")
 }
 
-/// Gives matrices the type `all`, and expert stacks the type `experts`. `Some(None)` leaves the
-/// stacks as they are.
-fn transcode(mut model: Model, all: Option<Type>, experts: Option<Option<Type>>) -> Result<Model> {
-    experts.flatten().map(file_type).transpose()?;
-    if let Some(dtype) = all {
-        model.metadata.set("general.file_type", file_type(dtype)?);
+/// One type for the matrices of a GGUF.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Transcode {
+    pub(crate) all: Option<Type>,
+    /// Overrides that for stacks of experts. `Some(None)` leaves them as they are.
+    pub(crate) experts: Option<Option<Type>>,
+}
+
+impl Transcode {
+    pub(super) fn assign(self, model: &Model) -> Result<Assignment> {
+        self.experts.flatten().map(file_type).transpose()?;
+        let file_type = self.all.map(file_type).transpose()?;
+        let mut assignment = Assignment::of(model, |tensor| {
+            let own = self.experts.filter(|_| tensor.name.contains("_exps.weight"));
+            let target = own.unwrap_or(self.all).filter(|&dtype| dtype != tensor.dtype);
+            let Some(dtype) = target.filter(|_| is_matrix_weight(tensor)) else {
+                return Ok(Form::Stored);
+            };
+            let is_decoded = BLOCKS.contains(&tensor.dtype) || tensor.dtype == Type::TQ2_0;
+            if !(FLOATS.contains(&tensor.dtype) || (is_decoded && own.is_some())) {
+                let message = format!("it is {}, and only floats are transcoded", tensor.dtype);
+                return Err(Error::refused("export.quantized_source", message).with_hint(
+                    "start from an f32, f16 or bf16 file, or leave the types as they are",
+                ));
+            }
+            Ok(dtype.byte_len(tensor.row_len()).map_or(Form::Stored, |_| Form::Encoded(dtype)))
+        })?;
+        file_type.into_iter().for_each(|number| assignment.keys.set("general.file_type", number));
+        Ok(assignment)
     }
-    let tensors = model.take_tensors().into_iter().map(|tensor| {
-        let own = experts.filter(|_| tensor.name.contains("_exps.weight"));
-        let target = own.unwrap_or(all).filter(|&dtype| dtype != tensor.dtype);
-        let Some(dtype) = target.filter(|_| is_matrix_weight(&tensor)) else { return Ok(tensor) };
-        let is_decoded = BLOCKS.contains(&tensor.dtype) || tensor.dtype == Type::TQ2_0;
-        if !(FLOATS.contains(&tensor.dtype) || (is_decoded && own.is_some())) {
-            let message = format!("it is {}, and only floats are transcoded", tensor.dtype);
-            return Err(Error::refused("export.quantized_source", message)
-                .with_hint("start from an f32, f16 or bf16 file, or leave the types as they are")
-                .in_tensor(&tensor.name));
-        }
-        match dtype.byte_len(tensor.row_len()) {
-            Some(_) => ops::cast(&tensor, dtype),
-            None => Ok(tensor),
-        }
-    });
-    let tensors = Vec::from_iter(tensors);
-    model.extend(tensors)?;
-    Ok(model)
 }
 
 fn file_type(dtype: Type) -> Result<u32> {

@@ -1,0 +1,228 @@
+//! The changes to a model that come before its types are chosen. All are lazy.
+
+use std::path::PathBuf;
+
+use super::ConvertOptions;
+use super::recipe::conflict;
+use crate::error::{Error, Result};
+use crate::format::Writable;
+use crate::lora::{self, Afterwards, Lora};
+use crate::model::{Model, SideFile};
+use crate::{arch, schemes};
+
+pub(super) struct Edits {
+    /// Whether the side files that lie beside a named weights file are to count as its own.
+    takes_neighbours: bool,
+    pub(super) adapters: Vec<Lora>,
+    afterwards: Afterwards,
+    /// Gives the decoded view, if values are needed.
+    decode: Option<fn(Model) -> Result<Model>>,
+    /// Whether a plain copy gives tensors the shapes that a GGUF keeps in keys.
+    restores_shapes: bool,
+    pub(super) tokenizer: Option<PathBuf>,
+    pub(super) mapping: Mapping,
+    mapping_options: arch::Options,
+    /// The model that an adapter adapts, or that an overlay builds on.
+    base: Option<Model>,
+    /// Whether the config is to stay the source's own, as `.trit` promises, whatever decoding does.
+    keeps_config: bool,
+    note: Option<&'static str>,
+}
+
+/// The change of names and keys that the output's loader needs.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Mapping {
+    None,
+    ToGguf,
+    FromGguf,
+    AdapterToGguf,
+}
+
+impl Edits {
+    pub(super) fn resolve(
+        model: &Model,
+        container: &dyn Writable,
+        is_folder: bool,
+        options: &ConvertOptions,
+        is_set: bool,
+    ) -> Result<Self> {
+        let is_for_llama_cpp = container.is_for_llama_cpp();
+        let is_same_format = model.format() == Some(container.format());
+        let has = |name| model.side_file_or_neighbour(name).is_some();
+        let (is_mapped, adapters) = (arch::is_mapped(model), adapters(model, options));
+        let with_neighbours = || with_neighbours(model.clone());
+        // Wrapped tensors need the envelope, which a mapped GGUF lacks.
+        let keeps_names = options.raw || options.wrap;
+        let mapping = match () {
+            _ if options.raw => Mapping::None,
+            _ if is_for_llama_cpp
+                && adapters.is_empty()
+                && has("adapter_config.json")
+                && lora::is_peft(&with_neighbours()) =>
+            {
+                Mapping::AdapterToGguf
+            }
+            _ if is_for_llama_cpp && !keeps_names && !is_mapped && has(SideFile::CONFIG) => {
+                Mapping::ToGguf
+            }
+            _ if is_folder && is_mapped => Mapping::FromGguf,
+            _ => Mapping::None,
+        };
+        let note = match mapping {
+            Mapping::None if !is_for_llama_cpp || is_mapped => None,
+            Mapping::None if has(SideFile::CONFIG) => Some(
+                "the tensors keep their own names, as asked, so llama.cpp will not load this file",
+            ),
+            Mapping::None if model.format().is_some() && !is_same_format => Some(
+                "the tensors keep their own names; for llama.cpp, convert the folder with its config.json",
+            ),
+            _ => None,
+        };
+        let afterwards = match (is_set || options.quant.is_some(), options.dtype) {
+            (true, _) => Afterwards::Quantized,
+            (false, Some(_)) => Afterwards::Cast,
+            (false, None) => Afterwards::Stored,
+        };
+        let needs_values = afterwards != Afterwards::Stored
+            || !adapters.is_empty()
+            || matches!(mapping, Mapping::ToGguf | Mapping::FromGguf)
+            || (container.is_ternary() && !is_same_format);
+        let decode = match mapping {
+            Mapping::ToGguf => schemes::decoded_for_ggml,
+            // Scale tensors and rotations go on acting in a GGUF.
+            _ if is_for_llama_cpp => schemes::joined,
+            _ => schemes::decoded,
+        };
+        let edits = Self {
+            takes_neighbours: matches!(mapping, Mapping::ToGguf | Mapping::AdapterToGguf),
+            adapters,
+            afterwards,
+            decode: needs_values.then_some(decode),
+            restores_shapes: !is_for_llama_cpp && !keeps_names,
+            tokenizer: options.tokenizer.clone(),
+            mapping,
+            mapping_options: arch::Options {
+                allow_loss: options.allow_loss.clone(),
+                pre_tokenizer: options.pre_tokenizer.clone(),
+            },
+            base: options.base.clone(),
+            keeps_config: container.holds_side_file(SideFile::CONFIG),
+            note,
+        };
+        let has_envelope =
+            !options.no_envelope && container.stored_value(&"key".into(), &"text".into()).is_some();
+        edits.check(model, is_folder || has_envelope).map(|()| edits)
+    }
+
+    /// Refuses options that would do nothing, and weights that would be left behind.
+    fn check(&self, model: &Model, keeps_side_files: bool) -> Result<()> {
+        let maps_tokenizer = matches!(self.mapping, Mapping::ToGguf | Mapping::FromGguf);
+        let (is_mapped, is_adapter) =
+            (arch::is_mapped(model), self.mapping == Mapping::AdapterToGguf);
+        if self.tokenizer.is_some()
+            && !maps_tokenizer
+            && (is_mapped || is_adapter || !keeps_side_files)
+        {
+            return Err(conflict("tokenizer", "this output has no place for a tokenizer's files")
+                .with_hint("a GGUF takes a tokenizer when it is made from a folder"));
+        }
+        let has_tokenizer = |adapter: &Lora| {
+            adapter.model.side_files.iter().any(|file| arch::is_tokenizer_file(&file.name))
+        };
+        let merges_tokenizer = is_mapped && self.adapters.iter().any(has_tokenizer);
+        if self.mapping_options.pre_tokenizer.is_some() && !maps_tokenizer && !merges_tokenizer {
+            return Err(conflict("pre_tokenizer", "no tokenizer is converted here")
+                .with_hint("in an existing GGUF, set the key tokenizer.ggml.pre"));
+        }
+        let module = model.side_files.iter().find(|file| SideFile::is_module_weights(&file.name));
+        match module.filter(|_| !keeps_side_files && self.mapping != Mapping::ToGguf) {
+            Some(file) if !self.allows("modules") => {
+                let message = format!("this output has no place for the weights in {}", file.name);
+                Err(Error::refused("output.modules", message).with_option(
+                    "to leave them out",
+                    "allow_loss",
+                    "modules",
+                ))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn apply(&self, source: &Model) -> Result<Model> {
+        let mut model = source.clone();
+        // The caller has had the notes from opening.
+        model.notes = Default::default();
+        self.note.into_iter().for_each(|note| model.notes.push(note));
+        self.leave_out_unreadable(&mut model)?;
+        if self.takes_neighbours {
+            model = with_neighbours(model);
+        }
+        if self.mapping == Mapping::AdapterToGguf {
+            return lora::to_gguf(model, self.base.as_ref());
+        }
+        let options = &self.mapping_options;
+        model = match self.decode {
+            Some(decode) if self.adapters.is_empty() => decode(model)?,
+            Some(decode) => {
+                let mut merged =
+                    lora::merge(model, decode, &self.adapters, self.afterwards, options)?;
+                // Its values are no longer those of the codes.
+                merged.provenance.code_bits = None;
+                merged
+            }
+            None if self.restores_shapes => schemes::with_original_shapes(model)?,
+            None => model,
+        };
+        if self.keeps_config && self.adapters.is_empty() {
+            model.side_files.retain(|file| file.name != SideFile::CONFIG);
+            model.side_files.extend(source.side_file(SideFile::CONFIG).cloned());
+        }
+        if self.mapping == Mapping::FromGguf {
+            model = arch::from_gguf(model, options)?;
+        }
+        if let Some(folder) = &self.tokenizer {
+            arch::replace_tokenizer(&mut model, folder)?;
+        }
+        if self.mapping == Mapping::ToGguf { arch::to_gguf(model, options) } else { Ok(model) }
+    }
+
+    /// A pickle may hold weights that only running its code would give.
+    fn leave_out_unreadable(&self, model: &mut Model) -> Result<()> {
+        const LOSS: &str = "unreadable_tensors";
+        model.check_describes_tensors()?;
+        let faults =
+            Vec::from_iter(model.tensors().iter().filter_map(|it| it.check_readable().err()));
+        if faults.is_empty() || !self.allows(LOSS) {
+            let refusal = Error::all(faults, "tensors cannot be read");
+            return refusal
+                .map_err(|error| error.with_option("to leave them out", "allow_loss", LOSS));
+        }
+        let names = Vec::from_iter(faults.iter().filter_map(|it| it.tensor().map(str::to_owned)));
+        model.notes.push(format!("left out, as unreadable: {}", crate::format::abridged(&names)));
+        let readable = model.take_tensors().into_iter().filter(|it| it.why_unreadable().is_none());
+        model.extend(readable.map(Ok))
+    }
+
+    fn allows(&self, loss: &str) -> bool {
+        self.mapping_options.allow_loss.iter().any(|allowed| allowed == loss)
+    }
+}
+
+/// Those that the caller names, after the one in the model's own folder, which transformers would
+/// apply. That one counts once even if it is named too.
+fn adapters(model: &Model, options: &ConvertOptions) -> Vec<Lora> {
+    let file = |model: &Model| {
+        let first = model.provenance.sources.first();
+        first.map(|file| file.file_id().ok_or_else(|| file.to_string()))
+    };
+    let is_named = |own: &Model| options.loras.iter().any(|lora| file(&lora.model) == file(own));
+    let own = model.provenance.adapter.as_deref().filter(|own| !is_named(own));
+    own.map(Lora::new).into_iter().chain(options.loras.iter().cloned()).collect()
+}
+
+fn with_neighbours(mut model: Model) -> Model {
+    let mut neighbours = std::mem::take(&mut model.provenance.neighbours);
+    neighbours.retain(|file| model.side_file(&file.name).is_none());
+    model.side_files.append(&mut neighbours);
+    model
+}
