@@ -1,5 +1,6 @@
 """`hf://` sources, against a mock of the Hub on loopback and `huggingface_hub`'s own cache."""
 
+import configparser
 import fcntl
 import hashlib
 import json
@@ -9,9 +10,10 @@ import socket
 import ssl
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote
+from urllib.parse import parse_qsl, unquote
 
 import gguf
 import huggingface_hub
@@ -26,12 +28,13 @@ WEIGHTS = {name: np.arange(200_000, dtype=np.float32) + ord(name) for name in SH
 NEEDED = {
     "config.json": b"{}",
     "1_Pooling/config.json": b"{}",
-    "notes #1.txt": b"",
+    "notes #1.model": b"",
     "model.safetensors.index.json": json.dumps({"weight_map": SHARDS}).encode(),
 } | {shard: save({name: WEIGHTS[name]}) for name, shard in SHARDS.items()}
 OTHERS = {
     "consolidated.safetensors": save(WEIGHTS),
     "pytorch_model.bin": b"twin",
+    "hf_token.txt": b"made-up",
     "onnx/model.onnx": b"graph",
     "onnx/config.json": b"[]",
     "small/deep/model.safetensors": save({"c": WEIGHTS["a"][:4]}),
@@ -59,10 +62,15 @@ class Handler(BaseHTTPRequestHandler):
         if hub.gated and token != f"Bearer {TOKEN}":
             return self.answer(401, {"X-Error-Message": f"{token} may not"})
         if path in [f"/api/models/o/n/revision/{name}" for name in ["main", "refs/pr/1", COMMIT]]:
-            siblings = [{"rfilename": name} for name in hub.files]
+            siblings = [{"rfilename": name} for name in hub.files][:1000]
             return self.answer(
                 200, {}, json.dumps({"sha": hub.commit, "siblings": siblings}).encode()
             )
+        if path == f"/api/models/o/n/tree/{COMMIT}":
+            start = int(dict(parse_qsl(self.path.partition("?")[2])).get("cursor", 0))
+            page = [{"type": "file", "path": name} for name in hub.files][start : start + 400]
+            link = f'<{hub.front.url}{path}?recursive=true&cursor={start + 400}>; rel="next"'
+            return self.answer(200, {"Link": link} if page else {}, json.dumps(page).encode())
         name = path.split("/", 5)[-1]
         if not path.startswith("/o/n/resolve/") or name not in hub.files:
             return self.answer(404, {})
@@ -75,6 +83,12 @@ class Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
+    def do_POST(self):
+        form = dict(parse_qsl(self.rfile.read(int(self.headers["Content-Length"])).decode()))
+        self.server.hub.renewals.append((self.path, form["grant_type"], form["refresh_token"]))
+        grant = {"access_token": TOKEN, "refresh_token": "next", "expires_in": 30 * 86400}
+        self.answer(200, {}, json.dumps(grant).encode())
+
     def do_CONNECT(self):
         """As a proxy, it answers for whatever lies behind the tunnel."""
         self.server.hub.tunnels.append(self.path)
@@ -85,13 +99,17 @@ class Handler(BaseHTTPRequestHandler):
         content = hub.files[name]
         if self.command == "HEAD":
             return self.answer(200, headers, content)
-        start = int(self.headers.get("Range", "bytes=0-")[6:-1]) if hub.ranges else 0
+        first, last = self.headers.get("Range", "bytes=0-")[6:].split("-")
+        if hub.largest_reply and not last:
+            return self.answer(400, {})
+        start = int(first) if hub.ranges else 0
         hub.fetched.append((name, start))
         content = hub.damage(name, content)
-        if start:
-            headers["Content-Range"] = f"bytes {start}-{len(content) - 1}/{len(content)}"
+        body = content[start:][: hub.largest_reply]
+        if body != content:
+            headers["Content-Range"] = f"bytes {start}-{start + len(body) - 1}/{len(content)}"
         cut = hub.cuts.pop(0) if hub.cuts and name == SHARDS["a"] else None
-        self.answer(206 if start else 200, headers, content[start:], cut)
+        self.answer(200 if body == content else 206, headers, body, cut)
 
     def answer(self, status, headers, body=b"", cut=None):
         self.send_response(status)
@@ -110,6 +128,7 @@ class Hub:
     def __init__(self):
         self.files, self.commit, self.tag = NEEDED | OTHERS, COMMIT, tag
         self.gated, self.ranges, self.cuts = False, True, []
+        self.largest_reply, self.renewals = None, []
         self.damage = lambda name, content: content
         self.fetched, self.store_tokens, self.tunnels, self.servers = [], [], [], []
         self.front, self.store = self.serve(), self.serve()
@@ -158,7 +177,7 @@ def fetch(weigh, tmp_path):
 def test_only_needed_files_are_fetched_once_and_the_library_finds_them(hub, fetch):
     fetch()
     twins = {"config.json", "1_Pooling/config.json"}
-    assert hub.names_fetched() | twins | {"notes #1.txt"} == NEEDED.keys()
+    assert hub.names_fetched() | twins | {"notes #1.model"} == NEEDED.keys()
     assert len(hub.names_fetched() & twins) == 1
     hub.fetched.clear()
     fetch()
@@ -198,7 +217,7 @@ def test_the_librarys_cache_is_used_online_and_offline(hub, fetch, weigh, monkey
 
 def test_a_revision_a_file_and_a_folder(hub, fetch, weigh):
     fetch("hf://o/n@refs/pr/1/consolidated.safetensors")
-    assert hub.names_fetched() == {"consolidated.safetensors"}
+    assert {n for n in hub.names_fetched() if "safetensors" in n} == {"consolidated.safetensors"}
     assert (hub.blobs.parent / "refs/refs/pr/1").read_text() == COMMIT
     listed = json.loads(weigh("stats", "hf://o/n/small/deep", "--json").stdout)
     assert [tensor["name"] for tensor in listed["tensors"]] == ["c"]
@@ -277,6 +296,69 @@ def test_nothing_from_the_server_leaves_the_cache(hub, fetch, weigh, tmp_path):
     hub.files |= dict.fromkeys(strays, b"{}")
     fetch()
     assert not list(tmp_path.rglob("*escaped*"))
+
+
+def test_a_download_asks_for_bounded_ranges(hub, fetch):
+    hub.largest_reply = 300_000
+    fetch()
+    assert [start for name, start in hub.fetched if name == SHARDS["a"]] == [0, 300_000, 600_000]
+
+
+def test_an_address_may_name_its_kind(hub, fetch, weigh):
+    fetch("hf://models/o/n")
+    for kind in ["datasets", "buckets"]:
+        assert f"not its {kind}" in weigh("ls", f"hf://{kind}/o/n", code=2).stderr.decode()
+
+
+def test_a_large_repository_is_listed_page_by_page(hub, fetch):
+    hub.files = {f"data/{number}": b"" for number in range(1000)} | hub.files
+    fetch()
+
+
+def test_variables_in_hf_home_are_expanded_and_a_group_can_lock(hub, fetch, monkeypatch, tmp_path):
+    monkeypatch.setenv("SCRATCH", str(tmp_path))
+    monkeypatch.setenv("LEAF", "home")
+    monkeypatch.setenv("HF_HOME", "$SCRATCH/${LEAF}")
+    monkeypatch.chdir(tmp_path)
+    fetch()
+    assert {lock.stat().st_mode & 0o777 for lock in hub.cache.rglob("*.lock")} == {0o664}
+
+
+def test_a_login_that_expires_is_renewed_once(hub, fetch):
+    hub.gated, home = True, hub.cache.parent
+    home.mkdir()
+    (home / "token").write_text("hf_old")
+    login = f"hf_token = hf_old\nrefresh_token = a+b\nexpires_at = {int(time.time())}\n"
+    (home / "stored_tokens").write_text(f"[other]\nhf_token = hf_other\n\n[me]\n{login}")
+    fetch()
+    fetch()
+    assert hub.renewals == [("/oauth/token", "refresh_token", "a+b")]
+    stored = configparser.ConfigParser()
+    stored.read(home / "stored_tokens")
+    assert (stored["me"]["hf_token"], stored["me"]["refresh_token"]) == (TOKEN, "next")
+    assert stored["other"]["hf_token"] == "hf_other" and (home / "token").read_text() == TOKEN
+    assert (home / "token").stat().st_mode & 0o777 == 0o600
+
+
+def test_the_draft_of_another_process_is_never_written_to(hub, fetch):
+    name = SHARDS["a"]
+    hub.blobs.mkdir(parents=True)
+    with open(hub.blobs / f"{tag(name, NEEDED[name])}.weigh00000000.incomplete", "w+b") as theirs:
+        theirs.write(NEEDED[name][:5000])
+        theirs.flush()
+        fetch()
+        assert os.fstat(theirs.fileno()).st_size == 5000
+    assert (name, 5000) in hub.fetched and not list(hub.blobs.glob("*.incomplete"))
+
+
+def test_a_draft_that_another_process_removes_still_becomes_the_blob(hub, fetch):
+    def remove_drafts(name, content):
+        for draft in hub.blobs.glob("*.incomplete"):
+            draft.unlink()
+        return content
+
+    hub.damage = remove_drafts
+    fetch()
 
 
 def test_a_proxy_is_used(hub, fetch, monkeypatch):

@@ -104,6 +104,12 @@ def test_workers_tell_apart_the_files_that_a_query_chooses(weigh, server, tmp_pa
     assert b"shard.other_plan" in weigh("convert", f"{address}id=2", *rest, "2/2", code=2).stderr
 
 
+def test_a_redirect_may_lead_up_the_path(weigh, server):
+    moved = Answer(302, {"Location": "../../x/../model.safetensors"})
+    server.fault = lambda request, answer: moved if request.path == "/a/b/m.safetensors" else None
+    weigh("diff", f"{server.url}/a/b/m.safetensors", server.root / "model.safetensors")
+
+
 def test_a_password_is_sent_without_its_escapes(weigh, server):
     expected = "Basic " + base64.b64encode(b"me@home:a/b:c").decode()
     server.fault = lambda r, answer: None if r.headers["Authorization"] == expected else Answer(401)

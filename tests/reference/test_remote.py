@@ -257,6 +257,29 @@ def test_an_interrupt_ends_the_wait_for_a_silent_server(weigh, server, tmp_path)
     assert not list(tmp_path.iterdir())
 
 
+def test_an_interrupt_ends_the_pause_before_a_side_file(weigh, tmp_path):
+    (tmp_path / "in").mkdir()
+    save_file({"w": np.float32([1])}, tmp_path / "in/model.safetensors")
+    (tmp_path / "in/vocab.txt").write_text("a\n" * 40_000)
+    postponed = threading.Event()
+
+    def postpone(request, answer):
+        if answer.span and answer.span.stop > 64 << 10:
+            postponed.set()
+            return Answer(503, {"Retry-After": 500})
+
+    with RangeServer(tmp_path / "in") as server:
+        server.fault = postpone
+        command = [weigh.path, "convert", f"{server.url}/", f"{tmp_path}/out/"]
+        with subprocess.Popen(command, stderr=subprocess.PIPE) as run:
+            try:
+                assert postponed.wait(60)
+                run.send_signal(signal.SIGINT)
+                assert b"interrupted" in run.communicate(timeout=25)[1]
+            finally:
+                run.kill()
+
+
 def test_workers_tell_two_files_of_one_commit_apart(weigh, tmp_path):
     (tmp_path / "in").mkdir()
     for value in [1, 2]:

@@ -110,6 +110,7 @@ def prefix(store, monkeypatch, tmp_path):
     for name in list(os.environ):
         if name.startswith(("AWS_", "WEIGHBRIDGE_INSTANCE")) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.setenv("AWS_ENDPOINT_URL", store.meta.endpoint_url)
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", KEY)
@@ -145,7 +146,7 @@ def model(tmp_path_factory):
     weights["w7"][300, 0] = 0
     save_file(weights, folder / "model.safetensors")
     (folder / "1_Pooling").mkdir()
-    for name, text in [("config.json", "{}"), ("1_Pooling/config.json", "[]"), ("none.txt", "")]:
+    for name, text in [("config.json", "{}"), ("1_Pooling/config.json", "[]"), ("vocab.txt", "")]:
         (folder / name).write_text(text)
     return folder
 
@@ -213,18 +214,136 @@ def test_what_exists_is_kept_unless_forced(weigh, model, prefix, tmp_path):
     assert b"output.remote" in weigh("convert", model, address, "--verify", code=2).stderr
 
 
-@pytest.mark.parametrize("has_conditions", [True, False])
-def test_an_object_that_appears_meanwhile_is_kept(weigh, model, prefix, relay, has_conditions):
+@pytest.mark.parametrize("refusal", [None, 501, 400])
+def test_an_object_that_appears_meanwhile_is_kept(weigh, model, prefix, relay, refusal):
     def overtake(request, forward):
         if request.command == "PUT":
             prefix.put("a.zt", b"theirs")
-        return Answer(501) if request.headers["If-None-Match"] and not has_conditions else None
+        if request.headers["If-None-Match"] and refusal:
+            return Answer(refusal, body=b"<Error><Code>NotImplemented</Code></Error>")
 
     relay.meddle = overtake
     assert b"output.exists" in weigh("convert", model, f"{prefix.address}/a.zt", code=2).stderr
     assert prefix.contents() == {"a.zt": hashlib.md5(b"theirs").hexdigest()}
     assert not prefix.open_uploads()
     weigh("convert", model, f"{prefix.address}/b.zt")
+
+
+@pytest.fixture
+def replace(weigh, model, prefix):
+    """Leaves a set of five shards, and gives the command that replaces it by three."""
+    command = ["convert", model, f"{prefix.address}/", "--force", "--max-shard-size"]
+    weigh(*command, "5MB")
+    prefix.put("config.json", b"old")
+    return [*command, "9MB"]
+
+
+def step_of(request):
+    if request.headers["x-amz-copy-source"]:
+        return "keep" if ".weigh-" in request.path else "restore"
+    if request.command == "POST" and "uploadId" in request.path:
+        return "complete"
+    return "delete" if request.command == "DELETE" and "uploadId" not in request.path else None
+
+
+@pytest.mark.parametrize(("step", "turn"), [("keep", 3), ("delete", 3), ("complete", 5)])
+def test_a_failed_replacement_leaves_the_old_set(weigh, prefix, relay, replace, step, turn):
+    before, turns, indexed = prefix.contents(), itertools.count(), []
+
+    def fail(request, forward):
+        if step_of(request) in ["delete", "complete", "restore"]:
+            listed = prefix.client.list_objects_v2(Bucket="models", Prefix=prefix.name)["Contents"]
+            names = {found["Key"].removeprefix(prefix.name) for found in listed}
+            if "model.safetensors.index.json" in names:
+                indexed.append({name for name in names if not name.startswith(".")})
+        return Answer(403) if step_of(request) == step and next(turns) == turn else None
+
+    relay.meddle = fail
+    assert b"remote.forbidden" in weigh(*replace, code=2).stderr
+    assert prefix.contents() == before and not prefix.open_uploads()
+    assert indexed and all(names == before.keys() for names in indexed)
+
+
+def test_a_replacement_that_cannot_be_undone_says_where_all_is(
+    weigh, model, prefix, relay, replace, tmp_path
+):
+    before, completed = prefix.contents(), []
+
+    def fail(request, forward):
+        if step_of(request) == "complete":
+            completed.append(request.path)
+        return Answer(403) if len(completed) > 1 and step_of(request) else None
+
+    relay.meddle = fail
+    message, after = weigh(*replace, code=2).stderr.decode(), prefix.contents()
+    (new,) = (name for name in after if not name.startswith("."))
+    assert f"{new} is new" in message and all(name in message for name in after)
+    assert sorted(after[name] for name in after if name != new) == sorted(before.values())
+    relay.meddle = lambda request, forward: None
+    weigh(*replace)
+    weigh("convert", model, f"{tmp_path}/out/", "--max-shard-size", "9MB")
+    assert prefix.contents() == contents(tmp_path / "out")
+
+
+def test_an_object_past_five_gibibytes_is_kept_in_parts(weigh, prefix, relay, replace):
+    ranges, completions = [], []
+
+    def inflate(request, forward):
+        if "00001-of" not in request.path:
+            return None
+        if request.command == "HEAD" and forward(request).status == 200:
+            return Answer(200, {"Content-Length": (5 << 30) + 7})
+        if copied := request.headers["x-amz-copy-source-range"]:
+            ranges.append(copied)
+            return Answer(200, body=b"<CopyPartResult><ETag>&quot;a&quot;</ETag></CopyPartResult>")
+        if step_of(request) == "complete" and ".weigh-" in request.path:
+            completions.append(request.body)
+            return Answer(403)
+
+    relay.meddle, before = inflate, prefix.contents()
+    weigh(*replace, code=2)
+    assert sorted(ranges) == ["bytes=0-5368709119", "bytes=5368709120-5368709126"]
+    assert [body.count(b"<Part>") for body in completions] == [2]
+    assert prefix.contents() == before and not prefix.open_uploads()
+
+
+@pytest.mark.parametrize("namespace", [b"", b' xmlns="http://doc.s3.amazonaws.com/2006-03-01"'])
+def test_any_xml_namespace_is_read(weigh, model, prefix, relay, namespace):
+    rewritten = []
+
+    def rename(request, forward):
+        answer = forward(request)
+        body = answer.body.replace(b' xmlns="http://s3.amazonaws.com/doc/2006-03-01/"', namespace)
+        if body != answer.body:
+            rewritten.append(request.command)
+            answer.body, answer.headers["Content-Length"] = body, len(body)
+        return answer
+
+    relay.meddle = rename
+    weigh("convert", model, f"{prefix.address}/")
+    weigh("diff", model, f"{prefix.address}/")
+    assert {"GET", "POST"} <= set(rewritten)
+
+
+@pytest.mark.parametrize("step", ["start", "complete"])
+def test_an_interrupt_ends_a_pause_that_the_store_asks_for(weigh, model, prefix, relay, step):
+    reached = threading.Event()
+
+    def postpone(request, forward):
+        if request.command == "POST" and (step_of(request) or "start") == step:
+            reached.set()
+            return Answer(503, {"Retry-After": 500})
+
+    relay.meddle = postpone
+    command = [weigh.path, "convert", model, f"{prefix.address}/a.zt"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as run:
+        try:
+            assert reached.wait(60)
+            run.send_signal(signal.SIGINT)
+            assert b"interrupted" in run.communicate(timeout=50)[1]
+        finally:
+            run.kill()
+    assert not prefix.open_uploads() and not prefix.contents()
 
 
 def test_an_upload_outlasts_faults(weigh, model, prefix, relay, tmp_path):
@@ -343,6 +462,28 @@ def test_keys_come_from_the_usual_places_and_are_never_shown(weigh, keyless, tmp
     assert "SignatureDoesNotMatch" in message and "made-up" not in message
 
 
+def test_a_profile_is_read_as_the_aws_tools_read_it(weigh, keyless, store, monkeypatch, tmp_path):
+    config, credentials = tmp_path / "config", tmp_path / "credentials"
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(config))
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(credentials))
+    for setting in ["login_session", "credential_process"]:
+        config.write_text(f"[default]\n{setting} = x\n")
+        assert setting.encode() in weigh("ls", keyless, code=2).stderr
+    config.write_text("")
+    identity = {"AWS_WEB_IDENTITY_TOKEN_FILE": "token"}
+    assert b"web identity" in weigh("ls", keyless, env=identity, code=2).stderr
+
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    credentials.write_text(f"[default]\naws_access_key_id={KEY}\naws_secret_access_key={SECRET}\n")
+    with RangeServer(tmp_path) as other:
+        config.write_text(
+            f"[default]\ncredential_process = x\nendpoint_url = {other.url}\nservices = mine\n"
+            f"[services mine]\ns3 =\n  endpoint_url = {store.meta.endpoint_url}\n"
+        )
+        weigh("ls", keyless)
+        assert not other.requests
+
+
 @pytest.mark.parametrize("lender", ["instance", "container"])
 def test_lent_credentials_are_asked_for_only_on_request(weigh, keyless, tmp_path, lender):
     loan = {"AccessKeyId": KEY, "SecretAccessKey": SECRET, "Token": ""}
@@ -360,6 +501,7 @@ def test_lent_credentials_are_asked_for_only_on_request(weigh, keyless, tmp_path
     with RangeServer(tmp_path) as mock:
         mock.fault = lend
         environment = {"AWS_EC2_METADATA_SERVICE_ENDPOINT": mock.url}
+        environment["AWS_EC2_METADATA_DISABLED"] = "false"
         if lender == "container":
             environment["AWS_CONTAINER_CREDENTIALS_FULL_URI"] = f"{mock.url}/role"
             environment["AWS_CONTAINER_AUTHORIZATION_TOKEN"] = "pass"
