@@ -230,7 +230,7 @@ def test_signed_addresses_expire_and_see_no_credentials(same, server, files, tmp
         environment = {**server.hub_environment(tmp_path), "HF_TOKEN": SECRET}
         assert SECRET not in same("lone.safetensors", address, "--stream", env=environment)
     assert set(seen) == {None}
-    assert 2 < len(server.requests) < len(store.requests)
+    assert 2 < sum("lone" in path for path in server.requests) < len(store.requests)
 
 
 def test_a_gated_model_says_so(weigh, server, tmp_path):
@@ -244,7 +244,7 @@ def test_an_interrupt_ends_the_wait_for_a_silent_server(weigh, server, tmp_path)
     stalled = threading.Event()
 
     def stall(request, answer):
-        if len(server.requests) > 3:
+        if sum("lone" in path for path in server.requests) > 3 and "lone" in request.path:
             answer.cut, answer.stall = 10, 600
             stalled.set()
 

@@ -148,6 +148,13 @@ def test_a_web_folder_gives_what_a_local_one_does(weigh, folder, server, tmp_pat
     assert (b"count as absent" in notes) == (absent == 403)
 
 
+def test_a_server_that_answers_any_address_has_no_side_files(weigh, server, tmp_path):
+    page = Answer(200, body=b"<html>")
+    server.fault = lambda request, answer: None if request.path == "/model.safetensors" else page
+    weigh("convert", f"{server.url}/model.safetensors", tmp_path / "a.gguf")
+    assert [tensor["name"] for tensor in weigh.json("ls", tmp_path / "a.gguf")["tensors"]] == ["w"]
+
+
 @pytest.mark.parametrize("name", ["/vocab.txt", "/layers.py", "/2_Dense/model.safetensors"])
 def test_a_side_file_that_is_denied_is_not_taken_for_absent(weigh, server, tmp_path, name):
     server.fault = lambda request, answer: Answer(403) if request.path == name else None

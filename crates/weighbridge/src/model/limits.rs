@@ -50,6 +50,8 @@ limits! {
     SIDE_FILE = 256 << 20, BYTES, "a side file or an index", "side_file.size";
     /// Some two million values. The largest real indexes and vocabularies have 300 thousand.
     JSON_TREE = 256 << 20, BYTES, "a JSON file's values in memory", "side_file.json_size";
+    /// Real models have a few dozen. It bounds what a server can make us ask for.
+    SIDE_FILES = 4096, "files", "the side files of a folder", "side_file.count";
     /// GGUF cannot count more.
     SHARDS = 65_535, "files", "a split model", "open.shard_count";
     /// The largest real vocabularies have some 260 thousand tokens.

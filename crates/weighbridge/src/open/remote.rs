@@ -184,11 +184,16 @@ impl Folder {
 
     fn is_served(&self, name: &str) -> Result<bool> {
         match self.open(name) {
-            Ok(_) => Ok(true),
+            Ok(_) => Ok(self.start.is_empty() || !self.answers_anything()),
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
             Err(error) if is_forbidden(&error) && self.hides_absence() => Ok(false),
             Err(error) => Err(error),
         }
+    }
+
+    /// No model has every kind of config, but some servers have a page for any address.
+    fn answers_anything(&self) -> bool {
+        folder::CONFIGS.iter().all(|name| self.open(name).is_ok())
     }
 
     /// A store that hides its listing denies access to what it lacks. Any other says "not found" of

@@ -12,7 +12,7 @@ use serde_json::Value;
 use super::listing::Listing;
 use crate::error::{ErrorKind, Result};
 use crate::io::is_contained;
-use crate::model::SideFile;
+use crate::model::{SideFile, limits};
 
 /// The files in which `auto_map` may name the model's own code.
 const NAMING_CODE: [&str; 5] = [
@@ -26,8 +26,6 @@ const GENERATION_CODE: &str = "custom_generate/generate.py";
 /// sentence-transformers lists its modules here. One that holds others lists them in its config.
 const MODULES: &str = "modules.json";
 const ROUTER_CONFIGS: [&str; 2] = ["router_config.json", SideFile::CONFIG];
-/// Real models have a few dozen. It bounds what a server can make us ask for.
-const MOST_FILES: usize = 4096;
 
 #[derive(Deserialize)]
 struct NamedCode {
@@ -49,7 +47,7 @@ struct Router {
 
 /// The side files among `names`, with those that they refer to, sorted by name.
 pub(super) fn choose(listing: &dyn Listing, names: &[String]) -> Result<Vec<SideFile>> {
-    let mut chosen = Chosen { listing, asked: asked(listing), files: BTreeMap::new() };
+    let mut chosen = Chosen { listing, asked: asked(listing), sought: 0, files: BTreeMap::new() };
     let is_wanted = |name: &&String| {
         SideFile::is_read_by_loaders(name)
             || is_card_or_licence(name)
@@ -69,7 +67,7 @@ pub(super) fn choose(listing: &dyn Listing, names: &[String]) -> Result<Vec<Side
         classes.extend(auto_map.iter().chain(&custom_pipelines).map(Value::to_string));
     }
     let modules = chosen.files.get(MODULES).and_then(|file| file.json::<Vec<Module>>().ok());
-    for Module { path, r#type } in modules.into_iter().flatten().take(MOST_FILES / 64) {
+    for Module { path, r#type } in modules.into_iter().flatten() {
         if !r#type.starts_with("sentence_transformers.") {
             classes += &format!("\"{type}\"");
         }
@@ -102,6 +100,8 @@ fn asked(listing: &dyn Listing) -> Regex {
 struct Chosen<'a> {
     listing: &'a dyn Listing,
     asked: Regex,
+    /// How many names have been looked for.
+    sought: u64,
     files: BTreeMap<String, SideFile>,
 }
 
@@ -110,15 +110,13 @@ impl Chosen<'_> {
     fn add(&mut self, names: impl IntoIterator<Item = String>) -> Result<()> {
         let is_new = |name: &String| SideFile::is_side_file(name) && !self.files.contains_key(name);
         let names = Vec::from_iter(names.into_iter().filter(is_new));
+        self.sought += names.len() as u64;
+        limits::SIDE_FILES.check(self.sought).map_err(|error| error.in_file(self.listing))?;
         self.listing.prepare(&names);
         for name in names {
             if self.listing.has(&name)? {
                 self.files.insert(name.clone(), open(self.listing, &name)?);
             }
-        }
-        if self.files.len() > MOST_FILES {
-            let message = format!("this is past the limit of {MOST_FILES} side files");
-            return Err(crate::Error::over_limit("side_file.count", message).in_file(self.listing));
         }
         Ok(())
     }
@@ -138,8 +136,8 @@ impl Chosen<'_> {
         }
         let config = ROUTER_CONFIGS.iter().find_map(|name| self.files.get(&within(name)));
         let router = config.filter(|_| is_router).and_then(|file| file.json::<Router>().ok());
-        let inner = router.into_iter().flat_map(|router| router.types.into_keys());
-        inner.take(MOST_FILES / 64).try_for_each(|name| self.add_module(&within(&name), false))
+        let mut inner = router.into_iter().flat_map(|router| router.types.into_keys());
+        inner.try_for_each(|name| self.add_module(&within(&name), false))
     }
 
     /// Python files, with the modules that they import from their own folder, as transformers
