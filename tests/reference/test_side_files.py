@@ -171,7 +171,9 @@ def test_a_side_file_of_no_stated_length_is_refused(weigh, server, tmp_path):
             self.close_connection = True
 
     server.RequestHandlerClass = Unmeasured
-    assert b"may be cut short" in weigh("convert", f"{server.url}/", tmp_path / "a.zt", code=2).stderr
+    assert (
+        b"may be cut short" in weigh("convert", f"{server.url}/", tmp_path / "a.zt", code=2).stderr
+    )
 
 
 @pytest.mark.parametrize("habit", ["no total", "range as whole"])

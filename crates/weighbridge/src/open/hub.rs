@@ -10,8 +10,8 @@ use std::fmt;
 use super::listing::Listing;
 use super::{OpenOptions, folder, remote};
 use crate::error::{Error, ErrorKind, Result};
-use crate::io::Source;
-use crate::model::{Model, SideFile};
+use crate::io::{Source, is_contained};
+use crate::model::Model;
 use crate::remote::hub::{Address, Cache, Client, RemoteFile, download, environment};
 use crate::remote::{Failure, Known, Listener, Session};
 
@@ -95,7 +95,7 @@ impl Snapshot {
         match (revision, cached) {
             (Ok(revision), _) => {
                 let files = revision.files.into_iter().map(|file| (file.path.clone(), file));
-                let files = files.filter(|(path, _)| SideFile::is_contained(path)).collect();
+                let files = files.filter(|(path, _)| is_contained(path)).collect();
                 Ok((Self { commit: revision.commit, files, client: Some(client) }, None))
             }
             (Err(error), Some(commit)) if error.kind() == ErrorKind::Io => {

@@ -233,7 +233,7 @@ impl Listing for Folder {
         let unknown = Known::Nothing { states_len: states_len && !name.contains('/') };
         match &self.store {
             Store::Web { http, base, name: given, uri } => {
-                let path = Vec::from_iter(name.split('/').map(remote::encoded)).join("/");
+                let path = remote::encoded_path(name);
                 // A signature may well be for the whole folder.
                 let query = uri.query().map(|query| format!("?{query}")).unwrap_or_default();
                 let uri = match name == given {
@@ -294,7 +294,7 @@ fn list_bucket(bucket: &Bucket, prefix: &str, asked: &[String]) -> Result<Files>
         }
     }
     let is_hidden = |name: &str| name.split('/').any(|part| part.starts_with('.'));
-    files.retain(|name, _| SideFile::is_contained(name) && !is_hidden(name));
+    files.retain(|name, _| crate::io::is_contained(name) && !is_hidden(name));
     Ok(files)
 }
 

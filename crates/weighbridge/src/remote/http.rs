@@ -10,7 +10,7 @@ use std::time::Duration;
 use base64::Engine as _;
 use ureq::http::header::AUTHORIZATION;
 use ureq::http::{HeaderValue, Method, Request, Response, Uri};
-use ureq::tls::{Certificate, RootCerts, TlsConfig};
+use ureq::tls::{PemItem, RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
 use super::{Attempt, Failure, variable};
@@ -103,7 +103,10 @@ impl Http {
             let Some(location) = location.filter(|_| !suffices(&reply)) else {
                 return Ok((reply, uri));
             };
-            let next = resolved(&uri, location).parse().ok().filter(|next| origin(next).is_some());
+            let next = url::Url::parse(&uri.to_string()).and_then(|base| base.join(location)).ok();
+            let next = next
+                .and_then(|next| next.as_str().parse().ok())
+                .filter(|next| origin(next).is_some());
             let next: Uri = next.ok_or_else(|| unexpected("it redirects to a broken address"))?;
             if uri.scheme_str() == Some("https") && next.scheme_str() != Some("https") {
                 return Err(unexpected("it redirects to an address that is not secure").into());
@@ -209,43 +212,34 @@ pub(super) fn unexpected(fault: &str) -> Error {
         .with_hint("check the address and any proxy")
 }
 
-/// Those of `SSL_CERT_FILE` and `SSL_CERT_DIR`, or else the system's, or else Mozilla's.
+/// The system's, unless `SSL_CERT_FILE` is set. Only Linux's verifier would read that by itself.
 fn trusted_roots() -> Result<RootCerts> {
-    let found = rustls_native_certs::load_native_certs().certs;
-    let is_chosen = std::env::var_os("SSL_CERT_FILE").is_some_and(|path| !path.is_empty());
-    match found.is_empty() {
-        false => Ok(found.iter().map(|der| Certificate::from_der(der).to_owned()).into()),
-        true if is_chosen => Err(Error::invalid("SSL_CERT_FILE names no file of PEM certificates")),
-        true => Ok(RootCerts::WebPki),
-    }
-}
-
-fn resolved(base: &Uri, location: &str) -> String {
-    let scheme = base.scheme_str().unwrap_or_default();
-    let authority = base.authority().map_or("", |authority| authority.as_str());
-    let folder = base.path().rsplit_once('/').map_or("", |(folder, _)| folder);
-    match location.split('/').next() {
-        Some(first) if first.ends_with(':') => location.to_owned(),
-        _ if location.starts_with("//") => format!("{scheme}:{location}"),
-        _ if location.starts_with('/') => format!("{scheme}://{authority}{location}"),
-        _ if location.starts_with('?') => {
-            format!("{scheme}://{authority}{}{location}", base.path())
+    let Some(path) = variable(&["SSL_CERT_FILE"]) else { return Ok(RootCerts::PlatformVerifier) };
+    let pem = std::fs::read(path).unwrap_or_default();
+    let certificates = ureq::tls::parse_pem(&pem).filter_map(|item| match item {
+        Ok(PemItem::Certificate(certificate)) => Some(certificate),
+        _ => None,
+    });
+    match Vec::from_iter(certificates) {
+        none if none.is_empty() => {
+            Err(Error::invalid("SSL_CERT_FILE names no file of PEM certificates"))
         }
-        _ => format!("{scheme}://{authority}{folder}/{location}"),
+        certificates => Ok(certificates.into()),
     }
 }
 
 fn unreachable(uri: &Uri, cause: &ureq::Error) -> Failure {
     let message = format!("cannot reach {}: {cause}", uri.host().unwrap_or_default());
+    let untrusted = || {
+        let hint =
+            "install the system's CA certificates or, for a proxy with its own, set SSL_CERT_FILE";
+        Error::new(ErrorKind::Io, &message).with_rule("remote.tls").with_hint(hint).into()
+    };
     match cause {
         // Its text may quote the address.
         ureq::Error::BadUri(_) => Error::invalid("this is no valid address").into(),
-        ureq::Error::Io(error) if error.kind() == io::ErrorKind::InvalidData => {
-            Error::new(ErrorKind::Io, message)
-                .with_rule("remote.tls")
-                .with_hint("behind a proxy with its own certificates, set SSL_CERT_FILE")
-                .into()
-        }
+        ureq::Error::Io(error) if error.kind() == io::ErrorKind::InvalidData => untrusted(),
+        ureq::Error::Rustls(_) => untrusted(),
         _ => Failure::passing(message),
     }
 }

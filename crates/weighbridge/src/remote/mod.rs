@@ -14,7 +14,7 @@ mod web;
 pub(crate) use self::http::{Bearer, Http, Reply, denial, header, origin, patience, shown};
 pub(crate) use self::pinned::{Known, Listener, Origin, Session};
 pub(crate) use self::retry::{Attempt, Failure, persistently};
-pub(crate) use self::web::{WebFile, encoded};
+pub(crate) use self::web::{WebFile, encoded, encoded_path};
 
 /// The first of the environment variables `names` that is set and not blank.
 pub(crate) fn variable(names: &[&str]) -> Option<String> {

@@ -1,8 +1,8 @@
 //! A file at an `http://` or `https://` address.
 
-use std::fmt::Write as _;
 use std::sync::{Arc, Mutex};
 
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use ureq::http::{Method, Uri};
 
 use super::http::Headers;
@@ -63,12 +63,12 @@ impl Origin for WebFile {
 
 /// One segment of a path, with all but the unreserved characters escaped.
 pub(crate) fn encoded(segment: &str) -> String {
-    segment.bytes().fold(String::new(), |mut text, byte| {
-        if byte.is_ascii_alphanumeric() || b"-_.~".contains(&byte) {
-            text.push(byte.into());
-        } else {
-            let _ = write!(text, "%{byte:02X}");
-        }
-        text
-    })
+    const RESERVED: &AsciiSet =
+        &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
+    utf8_percent_encode(segment, RESERVED).to_string()
+}
+
+/// A path, with each of its segments [`encoded`].
+pub(crate) fn encoded_path(path: &str) -> String {
+    encoded(path).replace("%2F", "/")
 }

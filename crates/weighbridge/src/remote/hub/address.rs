@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::error::{Error, Result};
 use crate::io::is_contained;
-use crate::remote::encoded;
+use crate::remote::{encoded, encoded_path};
 
 const DEFAULT_REVISION: &str = "main";
 
@@ -72,8 +72,7 @@ impl Address {
 
     /// The path on the server of a file's content.
     pub(crate) fn file_route(&self, commit: &str, file: &str) -> String {
-        let file = Vec::from_iter(file.split('/').map(encoded)).join("/");
-        format!("/{}/{}/resolve/{commit}/{file}", self.owner, self.name)
+        format!("/{}/{}/resolve/{commit}/{}", self.owner, self.name, encoded_path(file))
     }
 }
 

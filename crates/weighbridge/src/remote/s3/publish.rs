@@ -14,7 +14,7 @@ use super::{Bucket, Sign, signed};
 use crate::error::{Error, Result};
 use crate::io::locked;
 use crate::remote::http::unexpected;
-use crate::remote::{Session, encoded, header};
+use crate::remote::{Session, encoded, encoded_path, header};
 
 const BACKUPS: &str = ".weigh-replaced-";
 /// S3 copies no more in one request.
@@ -118,8 +118,7 @@ impl Bucket {
 
     /// Has the store copy an object of `len` bytes.
     fn copy(&self, from: &str, to: &str, len: u64) -> Result<()> {
-        let source = Vec::from_iter(from.split('/').map(encoded)).join("/");
-        let source = format!("/{}/{source}", self.name);
+        let source = format!("/{}/{}", self.name, encoded_path(from));
         let source = ("x-amz-copy-source", source.as_str());
         let copy = |sign: Sign, headers: &[(&str, &str)]| {
             self.persistently(|| self.outcome(Method::PUT, sign, headers, &[]))
