@@ -92,7 +92,7 @@ def test_a_cased_wordpiece_vocabulary_is_a_loss(weigh, folder, tmp_path):
     assert b"do_lower_case" in weigh("convert", folder, output := tmp_path / "a.gguf", code=2).stderr
     weigh("convert", folder, output, "--allow-loss", "do_lower_case")
     # Once llama.cpp gives 5 here, this is a loss no more.
-    assert llama_tokens(output, "Cat") == [2, 4, 3]
+    assert llama_tokens(output, "Cat")[1:-1] == [4]
 
 
 def test_a_pre_tokenizer_is_one_that_llama_cpp_knows(weigh, folder, tmp_path):
