@@ -2,13 +2,12 @@
 
 use clap::Args;
 use serde::{Serialize, Serializer};
-use serde_json::json;
 use weighbridge::{DigestAlgorithm, Error, ErrorKind, Part, Spelling, Tensor, Value, Verification};
 
 use super::host::{
     Digests, Host, PATTERN_HELP, Resources, SOURCE_HELP, SideFiles, Source, name_filter,
 };
-use super::rows::{TensorRow, float_json, value_json};
+use super::rows::{TensorRow, ValueRow, float_json};
 use crate::failure::{Failure, Outcome};
 
 /// Run every check that the format allows; exit 1 if the model is wrong
@@ -152,8 +151,7 @@ fn as_float<S: Serializer>(number: &Option<f64>, out: S) -> Result<S::Ok, S::Err
 }
 
 fn with_type<S: Serializer>(value: &Option<Value>, out: S) -> Result<S::Ok, S::Error> {
-    let typed = |value: &Value| json!({"type": value.type_name(), "value": value_json(value)});
-    value.as_ref().map(typed).serialize(out)
+    value.as_ref().map(|value| ValueRow::new(None, value)).serialize(out)
 }
 
 impl Diff {

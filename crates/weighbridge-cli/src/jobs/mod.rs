@@ -24,4 +24,4 @@ pub(crate) use self::convert::run_plan;
 pub(crate) use self::convert_report::FallbackRow;
 pub(crate) use self::host::{PATTERN_HELP, SOURCE_HELP, name_filter};
 pub(crate) use self::inspect::{ChangedTensor, TensorStats};
-pub(crate) use self::rows::{Sizes, TensorRow};
+pub(crate) use self::rows::{Sizes, TensorRow, ValueRow};

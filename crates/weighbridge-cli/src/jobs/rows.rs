@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 use serde_json::{Value as Json, json};
 use weighbridge::{Tensor, Value};
 
@@ -94,21 +94,45 @@ impl Sizes {
     }
 }
 
-/// Bytes, and strings that are not UTF-8, become `{"bytes": [...]}`. A map becomes a list of pairs.
-pub(crate) fn value_json(value: &Value) -> Json {
-    match value {
-        // By way of its shortest digits, so that 1e-5 does not become 9.999999747378752e-6.
-        Value::F32(number) => float_json(number.to_string().parse().unwrap_or(f64::NAN)),
-        Value::F64(number) => float_json(*number),
-        Value::Bool(flag) => json!(flag),
-        Value::String(bytes) => value.as_str().map_or_else(|| json!({"bytes": bytes}), Json::from),
-        Value::Bytes(bytes) => json!({"bytes": bytes}),
-        Value::Array(array) => array.iter().map(|item| value_json(&item)).collect(),
-        Value::List(items) => items.iter().map(value_json).collect(),
-        Value::Map(pairs) => {
-            pairs.iter().map(|(key, value)| json!([value_json(key), value_json(value)])).collect()
+/// A value with its type, and its key if that is wanted.
+#[derive(Serialize)]
+pub(crate) struct ValueRow<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    key: Option<&'a str>,
+    r#type: String,
+    value: AsJson<&'a Value>,
+}
+
+impl<'a> ValueRow<'a> {
+    pub(crate) fn new(key: Option<&'a str>, value: &'a Value) -> Self {
+        Self { key, r#type: value.type_name(), value: AsJson(value) }
+    }
+}
+
+/// A value as JSON, written element by element. Bytes, and strings that are not UTF-8, become
+/// `{"bytes": [...]}`. A map becomes a list of pairs.
+struct AsJson<V>(V);
+
+impl<V: std::borrow::Borrow<Value>> Serialize for AsJson<V> {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        let value = self.0.borrow();
+        match (value, value.as_str(), value.as_i64()) {
+            (_, Some(text), _) => out.serialize_str(text),
+            (_, _, Some(number)) => out.serialize_i64(number),
+            // By way of its shortest digits, so that 1e-5 does not become 9.999999747378752e-6.
+            (Value::F32(number), ..) => {
+                float_json(number.to_string().parse().unwrap_or(f64::NAN)).serialize(out)
+            }
+            (Value::F64(number), ..) => float_json(*number).serialize(out),
+            (Value::Bool(flag), ..) => out.serialize_bool(*flag),
+            (Value::String(bytes) | Value::Bytes(bytes), ..) => out.collect_map([("bytes", bytes)]),
+            (Value::Array(array), ..) => out.collect_seq(array.iter().map(AsJson)),
+            (Value::List(items), ..) => out.collect_seq(items.iter().map(AsJson)),
+            (Value::Map(pairs), ..) => {
+                out.collect_seq(pairs.iter().map(|(key, value)| [AsJson(key), AsJson(value)]))
+            }
+            _ => value.as_u64().serialize(out),
         }
-        _ => value.as_i64().map_or_else(|| json!(value.as_u64()), Json::from),
     }
 }
 

@@ -21,7 +21,7 @@ pub(super) struct Edits {
     restores_shapes: bool,
     pub(super) tokenizer: Option<PathBuf>,
     pub(super) mapping: Mapping,
-    mapping_options: arch::Options,
+    pub(super) mapping_options: arch::Options,
     /// The model that an adapter adapts, or that an overlay builds on.
     base: Option<Model>,
     /// Whether the config is to stay the source's own, as `.trit` promises, whatever decoding does.

@@ -7,6 +7,7 @@ use super::report::Report;
 use crate::error::{Error, Result};
 use crate::fit;
 use crate::format::fucina::{ADAPTERS_FILE, OPTIMIZER_FILE};
+use crate::format::gguf::known_keys;
 use crate::format::{self, Output, Script, Sharding, Step, WriteOptions};
 use crate::io::Source;
 use crate::model::{DigestAlgorithm, Format, Model, Part, SideFile, limits};
@@ -95,8 +96,11 @@ impl Job {
 
 impl Target {
     fn new(typed: Typed, destination: Destination, recipe: &Recipe) -> Result<Self> {
-        let Typed { model: typed, assignments, split } = typed;
+        let Typed { model: mut typed, assignments, split } = typed;
         let Recipe { container, write, .. } = recipe;
+        if container.is_for_llama_cpp() {
+            known_keys::conform(&mut typed, &recipe.edits.mapping_options.allow_loss)?;
+        }
         let mut model = match &recipe.previous {
             Some(previous) => next_generation(previous.clone(), typed.clone())?,
             None => typed.clone(),

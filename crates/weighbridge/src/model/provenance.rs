@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Format, Model, Name, Part, SideFile};
+use super::{Format, Metadata, Model, Name, Part, SideFile};
 use crate::io::Source;
 
 /// What is known of a model's files. Edits of the model leave it as it is.
@@ -32,6 +32,8 @@ pub(crate) struct Provenance {
     pub(crate) digested: Arc<[Part]>,
     /// Whether the caller has turned the checking of digests off.
     pub(crate) skips_digests: bool,
+    /// The keys that llama.cpp would refuse, as they were read. A copy may keep them.
+    pub(crate) faulty_keys: Metadata,
     /// The name of its folder or repository, if it came from one.
     pub(crate) label: Option<String>,
     /// Whether the order of tensors and keys was stored on purpose, and so must be kept.

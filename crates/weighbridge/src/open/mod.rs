@@ -217,6 +217,7 @@ impl OpenOptions {
             .map_err(|error| error.in_file(&model.provenance.sources[0]))?;
         limits::check_tensors_of_files(&model)
             .map_err(|error| error.in_file(&model.provenance.sources[0]))?;
+        model.provenance.faulty_keys = format::gguf::known_keys::faults(&model.metadata);
         model.collect_digests(!self.skips_digests)?;
         Ok(model)
     }

@@ -3,23 +3,26 @@
 mod parse;
 mod show;
 
+use std::collections::BTreeMap;
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
 use clap::{ArgGroup, Args};
-use serde_json::json;
 use weighbridge::{ConvertOptions, Format, Metadata, Model, Plan, Value, escape};
 
-pub(super) use self::show::{abridged, float_json, value_json};
+pub(super) use self::show::abridged;
 use crate::args::{self, SOURCE_HELP, WorkerArgs};
 use crate::console::Console;
 use crate::failure::{Answer, Failure, Outcome};
+use crate::jobs::ValueRow;
 use crate::table;
 
 /// Show metadata, or change it without touching any tensor's bytes
 #[derive(Args)]
 #[command(group(ArgGroup::new("edits").multiple(true).requires("target").conflicts_with_all(["key", "json"])))]
 #[command(group(ArgGroup::new("target").requires("edits")))]
+#[command(mut_arg("threads", |arg| arg.requires("edits")))]
+#[command(mut_arg("memory", |arg| arg.requires("edits")))]
 pub(crate) struct Meta {
     #[arg(value_name = "SRC", help = SOURCE_HELP)]
     source: PathBuf,
@@ -27,8 +30,8 @@ pub(crate) struct Meta {
     /// Print this key's whole value
     key: Option<String>,
 
-    /// Set a key. An existing one keeps its type; a new one is a string unless TYPE says u32, f32,
-    /// bool and so on, or [u32] for a JSON array
+    /// Set a key. One that llama.cpp reads gets the type that it needs, and any other keeps its type
+    /// or is a string, unless TYPE says u32, f32, bool and so on, or [u32] for a JSON array
     #[arg(long, value_name = "KEY[:TYPE]=VALUE", group = "edits")]
     set: Vec<String>,
 
@@ -49,8 +52,12 @@ pub(crate) struct Meta {
     in_place: bool,
 
     /// Replace an existing DST
-    #[arg(long)]
+    #[arg(long, requires = "edits")]
     force: bool,
+
+    /// Give this key a name that llama.cpp is not known to have, such as a new pre-tokenizer's
+    #[arg(long, value_name = "KEY", requires = "edits")]
+    allow_loss: Vec<String>,
 
     /// Print JSON
     #[arg(long)]
@@ -74,25 +81,28 @@ impl Meta {
     }
 
     fn show(&self, metadata: &Metadata, console: &Console) -> Outcome<()> {
-        let entry = |(key, value): (&str, &Value)| json!({"key": key, "type": value.type_name(), "value": value_json(value)});
+        let key_json = |(key, value)| ValueRow::new(Some(key), value);
         let row =
             |(key, value): (&str, &Value)| [key.to_owned(), value.type_name(), abridged(value)];
         let Some(key) = &self.key else {
             return match self.json {
-                true => console.json(&json!({"keys": Vec::from_iter(metadata.iter().map(entry))})),
+                true => console.json(&BTreeMap::from([(
+                    "keys",
+                    Vec::from_iter(metadata.iter().map(key_json)),
+                )])),
                 false => console
                     .print(&table::render(["key", "type", "value"], metadata.iter().map(row))),
             };
         };
         let value = metadata.get(key).ok_or_else(|| no_such_key(key))?;
         match value.as_str() {
-            _ if self.json => console.json(&entry((key, value))),
+            _ if self.json => console.json(&ValueRow::new(Some(key), value)),
             // Exactly, so that `--set-file` takes it back.
             Some(text) if !std::io::stdout().is_terminal() => console.print(text),
             Some(text) => {
                 console.print(&String::from_iter(text.split('\n').map(|line| escape(line) + "\n")))
             }
-            None => console.print(&format!("{value}\n")),
+            None => console.print(&format_args!("{value}\n")),
         }
     }
 
@@ -115,6 +125,10 @@ impl Meta {
         let workers = self.workers.workers(console);
         let mut options =
             ConvertOptions::new().raw(true).wrap(true).force(self.force).workers(workers);
+        options = self.allow_loss.iter().fold(options, ConvertOptions::allow_loss);
+        for assignment in &self.set_file {
+            options = options.protect(parse::split(assignment, "KEY=PATH")?.1);
+        }
         if let Some(format) = model.format().filter(|_| self.in_place) {
             let mut parts = model.tensors().iter().flat_map(|tensor| tensor.parts());
             let is_compressed = format == Format::ZT && parts.any(|part| part.encoded().is_some());

@@ -5,7 +5,6 @@ use std::str::FromStr;
 use serde_json::Value as Json;
 use weighbridge::{Array, Metadata, Value};
 
-use crate::args;
 use crate::console::Console;
 use crate::failure::{Failure, Outcome};
 
@@ -26,37 +25,48 @@ const TYPES: [(&str, Parse); 12] = [
     ("string", parse::<String>),
 ];
 
-/// `KEY[:TYPE]=VALUE`. Without a type, the key keeps the one that it has in `metadata`.
+/// `KEY[:TYPE]=VALUE`. Without a type, the key keeps the one that it has in `metadata`, unless
+/// llama.cpp needs another.
 pub(super) fn assignment<'a>(text: &'a str, metadata: &Metadata) -> Outcome<(&'a str, Value)> {
     let (target, value) = split(text, "KEY[:TYPE]=VALUE")?;
-    let (key, type_name) = match (metadata.get(target), target.rsplit_once(':')) {
-        (Some(existing), _) => (target, existing.type_name()),
-        (None, Some((key, type_name))) => (key, type_name.to_ascii_lowercase()),
-        (None, None) => (target, "string".to_owned()),
+    let (existing, known) =
+        (metadata.get(target).map(Value::type_name), metadata.known_types(target));
+    let (key, type_names) = match (existing, target.rsplit_once(':')) {
+        (None, Some((key, type_name))) => (key, vec![type_name.to_ascii_lowercase()]),
+        (existing, _) if known.is_empty() => (target, vec![existing.unwrap_or("string".into())]),
+        (existing, _) => {
+            let mut names = Vec::from_iter(known.iter().map(|&name| name.to_owned()));
+            names.sort_by_key(|name| Some(name) != existing.as_ref());
+            (target, names)
+        }
     };
-    let element = type_name.strip_prefix('[').and_then(|name| name.strip_suffix(']'));
-    let Some((_, parse)) = TYPES.iter().find(|row| row.0 == element.unwrap_or(&type_name)) else {
-        let types = TYPES.map(|row| row.0).join(", ");
-        return Err(Failure::usage(format!(
-            "key '{key}': '{type_name}' is none of {types}, or an array of one"
-        )));
-    };
-    let value = parse(value, element.is_some())
-        .ok_or_else(|| Failure::usage(format!("key '{key}': '{value}' is no {type_name}")))?;
-    Ok((key, value))
+    for type_name in &type_names {
+        let element = type_name.strip_prefix('[').and_then(|name| name.strip_suffix(']'));
+        let Some((_, parse)) = TYPES.iter().find(|row| row.0 == element.unwrap_or(type_name))
+        else {
+            let types = TYPES.map(|row| row.0).join(", ");
+            return Err(Failure::usage(format!(
+                "key '{key}': '{type_name}' is none of {types}, or an array of one"
+            )));
+        };
+        if let Some(value) = parse(value, element.is_some()) {
+            return Ok((key, value));
+        }
+    }
+    Err(Failure::usage(format!("key '{key}': '{value}' is no {}", type_names.join(" or "))))
 }
 
 /// `KEY=PATH`. Line ends become LF, as they do when a template is read from a folder.
 pub(super) fn file_assignment<'a>(text: &'a str, console: &Console) -> Outcome<(&'a str, String)> {
     let (key, path) = split(text, "KEY=PATH")?;
-    let text = args::read_text(path.as_ref())?;
+    let text = weighbridge::read_text(path)?;
     if text.contains('\r') {
         console.notes(&[format!("the line ends of {path} are stored as LF")]);
     }
     Ok((key, text.replace("\r\n", "\n").replace('\r', "\n")))
 }
 
-fn split<'a>(text: &'a str, form: &str) -> Outcome<(&'a str, &'a str)> {
+pub(super) fn split<'a>(text: &'a str, form: &str) -> Outcome<(&'a str, &'a str)> {
     if text.starts_with("split.") {
         return Err(Failure::usage(
             "split.* keys are derived; split with convert --max-shard-size",

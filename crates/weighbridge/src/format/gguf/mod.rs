@@ -4,6 +4,7 @@
 
 mod extents;
 mod fields;
+pub(crate) mod known_keys;
 mod read;
 pub(crate) mod split;
 mod wire;
