@@ -66,8 +66,9 @@ impl Writable for Gguf {
         }
     }
 
-    fn stored_value(&self, _key: &Name, value: &Value) -> Option<Value> {
-        wire::holds(value, MAX_NESTING).then(|| value.clone())
+    fn stored_value(&self, key: &Name, value: &Value) -> Option<Value> {
+        // llama.cpp refuses an empty key.
+        (!key.is_empty() && wire::holds(value, MAX_NESTING)).then(|| value.clone())
     }
 
     fn script(&self, model: &Model, options: &WriteOptions) -> Result<Script> {
