@@ -296,3 +296,42 @@ def test_original_shapes_are_restored(weigh, tmp_path, dtype):
     source = write_gguf(tmp_path / "a.gguf", {"conv.weight": (blocks, dtype)}, keys, "sdxl")
     expected = gguf.dequantize(blocks, dtype).reshape(16, 16, 3, 3)
     assert np.array_equal(values(weigh, source, "conv.weight"), expected)
+
+
+def test_an_adapter_is_added_after_the_scale_and_the_rotation(weigh, tmp_path):
+    names = [f"blk.0.{name}.weight" for name in ["ffn_up", "ffn_gate", "ffn_down"]]
+    stored = {name: normal(4, 32) for name in names}
+    stored |= {name.replace("weight", "scale"): normal(1) for name in names}
+    rotation = {
+        "version": 1,
+        "block_size": 32,
+        "transform": "normalized-sylvester-walsh-hadamard",
+        "axis": "input-last-dimension",
+        "sign_mode": "identity",
+        "weight_names": names[:2],
+    }
+    keys = {f"prism.hadamard.{key}": value for key, value in rotation.items()}
+    base = write_gguf(tmp_path / "base.gguf", stored, keys)
+    left, right = normal(4, 2), normal(2, 32)
+    pair = {f"{names[0]}.lora_a": right, f"{names[0]}.lora_b": left}
+    kind = {"general.type": "adapter", "adapter.type": "lora"}
+    adapter = write_gguf(tmp_path / "adapter.gguf", pair, kind)
+    weigh("convert", base, merged := tmp_path / "merged.gguf", "--lora", adapter)
+    for name, update in zip(names, [left @ right, 0, 0], strict=True):
+        expected = values(weigh, base, name) + update
+        np.testing.assert_allclose(values(weigh, merged, name), expected, atol=1e-5)
+
+    # From GGUF to GGUF, llama.cpp is left to apply them.
+    weigh("convert", base, cast := tmp_path / "cast.gguf", "--quant", "f32")
+    reader = gguf.GGUFReader(cast)
+    assert {t.name: t.data.tobytes() for t in reader.tensors} == {
+        name: tensor.tobytes() for name, tensor in stored.items()
+    }
+    assert reader.fields["prism.hadamard.weight_names"].contents() == names[:2]
+
+
+def test_a_plain_copy_restores_original_shapes(weigh, tmp_path):
+    kernel, keys = normal(16, 16, 3, 3), {"comfy.gguf.orig_shape.conv.weight": [16, 16, 3, 3]}
+    source = write_gguf(tmp_path / "a.gguf", {"conv.weight": kernel.reshape(9, 256)}, keys, "sdxl")
+    weigh("convert", source, tmp_path / "a.safetensors")
+    assert np.array_equal(load_file(tmp_path / "a.safetensors")["conv.weight"], kernel)

@@ -14,6 +14,7 @@ mod suffixed;
 mod tests;
 mod vocabulary;
 
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use indexmap::IndexMap;
@@ -25,7 +26,7 @@ pub(crate) use self::peft::is_peft;
 use crate::error::{Error, Result};
 use crate::model::{Model, Notes, Tensor, Type};
 use crate::ops::{self, LowRank, Shelf};
-use crate::{arch, codec};
+use crate::{arch, codec, schemes};
 
 /// An adapter to merge, for [`ConvertOptions::lora`](crate::ConvertOptions::lora).
 ///
@@ -105,6 +106,13 @@ pub(crate) fn merge(
         let adapter = read(lora, &base, afterwards, &mut notes);
         adapter.and_then(|adapter| add(&mut edits, adapter)).map_err(|e| e.in_file(lora.name()))?;
     }
+    // llama.cpp adds an adapter to the weight that a tensor stands for, after its scale or rotation.
+    let stored_types = edits.keys().map(|name| Ok((name.clone(), base.tensor(name)?.dtype)));
+    let stored_types: HashMap<_, _> = stored_types.collect::<Result<_>>()?;
+    let targets = edits.keys().flat_map(|name| [Some(&**name), base.vocabulary.stand_in(name)]);
+    let targets: HashSet<_> = targets.flatten().map(str::to_owned).collect();
+    model = schemes::decoded_where(model, |name| targets.contains(name))?;
+    let base = Base::new(&model);
     let change = base.vocabulary.settle(&base, &mut edits, &mut notes)?;
 
     let shelf = Shelf::default();
@@ -112,8 +120,13 @@ pub(crate) fn merge(
     for (name, edit) in edits {
         let tensor = base.tensor(&name).and_then(|original| {
             let tensor = apply(&original, &edit, &shelf)?.renamed(&name);
+            let dtype = stored_types.get(&name).copied().unwrap_or(original.dtype);
             match afterwards {
-                Afterwards::Stored => ops::cast(&tensor, original.dtype),
+                // Without their scale, the values may be too small for such a type.
+                Afterwards::Stored if dtype != original.dtype && dtype.bits() < Some(16) => {
+                    Err(cannot_write_back())
+                }
+                Afterwards::Stored => ops::cast(&tensor, dtype),
                 _ => Ok(tensor),
             }
         });
@@ -140,12 +153,13 @@ fn check_types_can_stay(stored: &Model, decoded: &Model) -> Result<()> {
     let is_joined = |tensor: &&Tensor| {
         tensor.dtype == Type::F32 && stored.get(&tensor.name).is_none_or(|t| t.dtype != Type::F32)
     };
-    decoded.tensors().iter().find(is_joined).map_or(Ok(()), |tensor| {
-        let message = "it is stored in a scheme that a merge cannot write back";
-        Err(Error::refused("lora.quantized_base", message)
-            .with_hint("choose the output's type with --dtype or --quant")
-            .in_tensor(&tensor.name))
-    })
+    let joined = decoded.tensors().iter().find(is_joined);
+    joined.map_or(Ok(()), |tensor| Err(cannot_write_back().in_tensor(&tensor.name)))
+}
+
+fn cannot_write_back() -> Error {
+    Error::refused("lora.quantized_base", "it is stored in a scheme that a merge cannot write back")
+        .with_option("to choose the output's type", "dtype", Type::BF16)
 }
 
 /// The adapter in the base's terms, checked against the base's types.
