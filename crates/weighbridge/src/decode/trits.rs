@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use crate::decode::{PIECE, Values};
 use crate::error::{Error, Result};
-use crate::format::trit::planes::{self, BEAT_BYTES, BEAT_COLUMNS};
 use crate::io::Scratch;
+use crate::model::planes::{self, BEAT_BYTES, BEAT_COLUMNS};
 use crate::model::{Data, Fill, Name, Part, Tensor, Type};
 
 type Produce = dyn Fn(u64, &mut [i8]) -> Result<()> + Send + Sync;

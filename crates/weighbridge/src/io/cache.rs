@@ -221,7 +221,7 @@ mod tests {
     #[test]
     fn an_item_is_made_once_and_leaves_with_its_owner() {
         let cached = Cached::default();
-        assert!(cached.get(3, || Err(crate::Error::invalid("not kept"))).is_err());
+        assert!(cached.get(3, || Err(crate::error::Error::invalid("not kept"))).is_err());
         // Other tests share the cache, so this one keeps the slot alive by itself.
         let slot = cached.slot(3);
         let first = cached.get(3, || Ok(("first", 5))).unwrap();

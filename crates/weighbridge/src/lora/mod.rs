@@ -25,7 +25,7 @@ pub(crate) use self::export::to_gguf;
 pub(crate) use self::peft::is_peft;
 use crate::error::{Error, Result};
 use crate::model::{Model, Notes, Tensor, Type};
-use crate::ops::{self, LowRank, Shelf};
+use crate::ops::{self, LowRank};
 use crate::{arch, codec, schemes};
 
 /// An adapter to merge, for [`ConvertOptions::lora`](crate::ConvertOptions::lora).
@@ -115,11 +115,10 @@ pub(crate) fn merge(
     let base = Base::new(&model);
     let change = base.vocabulary.settle(&base, &mut edits, &mut notes)?;
 
-    let shelf = Shelf::default();
     let (mut merged, mut faults) = (IndexMap::with_capacity(edits.len()), Vec::new());
     for (name, edit) in edits {
         let tensor = base.tensor(&name).and_then(|original| {
-            let tensor = apply(&original, &edit, &shelf)?.renamed(&name);
+            let tensor = apply(&original, &edit)?.renamed(&name);
             let dtype = stored_types.get(&name).copied().unwrap_or(original.dtype);
             match afterwards {
                 // Without their scale, the values may be too small for such a type.
@@ -174,9 +173,8 @@ fn read(lora: &Lora, base: &Base, afterwards: Afterwards, notes: &mut Notes) -> 
     let saved = adapter.saved.iter().map(|saved| &saved.target);
     for target in adapter.updates.iter().map(|update| &update.target).chain(saved) {
         let tensor = base.tensor(target)?;
-        let refuse = |message: String, hint| {
-            Err(Error::refused("lora.quantized_base", message).with_hint(hint).in_tensor(target))
-        };
+        let refusal =
+            |message: String| Error::refused("lora.quantized_base", message).in_tensor(target);
         let (storage, dtype) = (tensor.storage(), tensor.dtype);
         let can_stay =
             tensor.is_plain() && codec::can_encode(dtype) && !codec::needs_importance(dtype);
@@ -185,17 +183,15 @@ fn read(lora: &Lora, base: &Base, afterwards: Afterwards, notes: &mut Notes) -> 
             return Err(Error::malformed("lora.target", message).in_tensor(target));
         }
         if afterwards == Afterwards::Stored && !can_stay {
-            let hint = "choose the output's type with --dtype or --quant";
-            return refuse(
-                format!("the base has it as {storage}, which a merge cannot write"),
-                hint,
-            );
+            let fault =
+                refusal(format!("the base has it as {storage}, which a merge cannot write"));
+            return Err(fault.with_option("to choose the output's type", "dtype", Type::BF16));
         }
         let is_quantized = dtype.is_quantized() || tensor.quantization.is_some();
         if is_quantized && afterwards != Afterwards::Cast && !lora.allow_requantize {
-            let hint =
-                "merge into unquantized weights, or accept the added error: --allow-requantize";
-            return refuse(format!("the base has it as {storage}"), hint);
+            return Err(refusal(format!("the base has it as {storage}"))
+                .with_hint("merge into unquantized weights")
+                .with_switch("to accept the added error", "allow_requantize"));
         }
     }
     Ok(adapter)
@@ -226,11 +222,11 @@ fn add(edits: &mut Edits, adapter: Adapter) -> Result<()> {
 }
 
 /// `original` after `edit`.
-fn apply(original: &Tensor, edit: &Edit, shelf: &Shelf) -> Result<Tensor> {
+fn apply(original: &Tensor, edit: &Edit) -> Result<Tensor> {
     let start = edit.saved.as_ref().map_or(original, |saved| &saved.tensor);
     let start = Tensor { attributes: original.attributes.clone(), ..start.clone() };
     if edit.updates.iter().all(|update| update.expert.is_none()) {
-        return add_updates(&start, edit.updates.iter(), shelf);
+        return add_updates(&start, edit.updates.iter());
     }
     // A stack has a matrix for each expert.
     let stack = ops::cast(&start, Type::F32)?;
@@ -249,7 +245,7 @@ fn apply(original: &Tensor, edit: &Edit, shelf: &Shelf) -> Result<Tensor> {
         next = expert + 1;
         let matrix = adapter::matrix_of(&stack, expert)?;
         let updates = edit.updates.iter().filter(|update| update.expert == Some(expert));
-        pieces.push(add_updates(&matrix, updates, shelf)?);
+        pieces.push(add_updates(&matrix, updates)?);
     }
     pieces.push(ops::slice(&stack, std::slice::from_ref(&(next..experts)))?);
     ops::concatenate(&stack.name, stack.shape.clone(), &pieces)
@@ -258,18 +254,17 @@ fn apply(original: &Tensor, edit: &Edit, shelf: &Shelf) -> Result<Tensor> {
 fn add_updates<'a>(
     start: &Tensor,
     mut updates: impl Iterator<Item = &'a Update>,
-    shelf: &Shelf,
 ) -> Result<Tensor> {
     updates.try_fold(start.clone(), |matrix, update| {
         if matrix.shape != update.shape() {
             return Err(update.misfit(&matrix.shape));
         }
-        let product = LowRank::new(&update.left, &update.right, update.scale, shelf)?;
+        let product = LowRank::new(&update.left, &update.right, update.scale)?;
         let sum = product.added_to(&matrix)?;
         match &update.lengths {
             // As in peft, DoRA measures the weight without the other adapters.
             Some((lengths, lines)) => {
-                ops::rescale(&sum, &product.added_to(start)?, lengths, *lines, shelf)
+                ops::rescale(&sum, &product.added_to(start)?, lengths, *lines)
             }
             None => Ok(sum),
         }

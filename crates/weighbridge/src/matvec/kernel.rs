@@ -7,7 +7,7 @@
 //! like any other.
 
 use crate::codec::SimdPath;
-use crate::format::trit::planes::{BEAT_BYTES, BEAT_COLUMNS, split_beat};
+use crate::model::planes::{BEAT_BYTES, BEAT_COLUMNS, split_beat};
 
 /// The widest vector of any path.
 const WIDEST: usize = 64;

@@ -15,9 +15,8 @@ use std::fmt;
 pub use activations::Activations;
 
 use crate::error::{Error, Result};
-use crate::format::trit::planes;
 use crate::io::View;
-use crate::model::{Layout, Part, Tensor, Type};
+use crate::model::{Layout, Part, Tensor, Type, planes};
 
 /// With more, a sum could overflow `i32`.
 const MOST_COLUMNS: usize = (1 << 24) - 1;

@@ -18,6 +18,7 @@ mod name;
 mod notes;
 mod order;
 mod part;
+pub(crate) mod planes;
 mod privacy;
 mod provenance;
 mod quantization;

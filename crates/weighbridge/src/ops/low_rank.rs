@@ -1,63 +1,26 @@
 //! Adding a low-rank product to a matrix, and DoRA's rescaling of the sum.
 //!
 //! A range of rows needs those rows of the left factor, which are read as they come, and all of the
-//! right factor, which is read once and kept on a [`Shelf`] while it is in use.
+//! right factor, which is read once and cached while it is in use.
 
-use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::Arc;
 
 use crate::codec::{Product, SimdPath};
 use crate::decode::{PIECE, Values};
 use crate::error::{Error, Result};
-use crate::io::{Scratch, locked, zeroed};
+use crate::io::{Cached, Scratch, sized, zeroed};
 use crate::model::Tensor;
 
-const SHELF_VALUES: usize = 4 << 20;
-/// Kept whatever their size: the factors of a few adapters, for two tensors.
-const SHELF_ITEMS: usize = 6;
 /// A cache line between the right factor's rows, whose lengths are often powers of two and would
 /// otherwise compete for the same few cache sets.
 const ROW_GAP: u64 = 16;
 
-/// Keeps the most recently loaded vectors alive, so that memory does not grow with the adapter.
-#[derive(Clone, Default)]
-pub(crate) struct Shelf(Arc<Mutex<Kept>>);
-
-#[derive(Default)]
-struct Kept {
-    items: VecDeque<Arc<Vec<f32>>>,
-    /// In all of them. Summing afresh would take quadratic time for many small ones.
-    values: usize,
-}
-
-impl Kept {
-    fn push(&mut self, item: Arc<Vec<f32>>) {
-        self.values += item.len();
-        self.items.push_back(item);
-        while self.items.len() > SHELF_ITEMS && self.values > SHELF_VALUES {
-            self.values -= self.items.pop_front().map_or(0, |oldest| oldest.len());
-        }
-    }
-}
-
-impl Shelf {
-    /// A function that gives what `load` gives, and calls it again only if that has left the shelf.
-    fn keeping(
-        &self,
-        load: impl Fn() -> Result<Vec<f32>> + Send + Sync + 'static,
-    ) -> impl Fn() -> Result<Arc<Vec<f32>>> + Send + Sync + 'static {
-        let (shelf, loaded) = (self.clone(), Mutex::new(Weak::new()));
-        move || {
-            let mut loaded = locked(&loaded);
-            if let Some(values) = loaded.upgrade() {
-                return Ok(values);
-            }
-            let values = Arc::new(load()?);
-            *loaded = Arc::downgrade(&values);
-            locked(&shelf.0).push(values.clone());
-            Ok(values)
-        }
-    }
+/// A function that gives what `load` gives, and calls it again only if that has left the cache.
+fn cached(
+    load: impl Fn() -> Result<Vec<f32>> + Send + Sync + 'static,
+) -> impl Fn() -> Result<Arc<Vec<f32>>> + Send + Sync + 'static {
+    let cached = Cached::default();
+    move || cached.get(0, || load().map(sized))
 }
 
 /// `scale * left * right`, ready to be added to matrices.
@@ -71,7 +34,7 @@ pub(crate) struct LowRank {
 }
 
 impl LowRank {
-    pub(crate) fn new(left: &Tensor, right: &Tensor, scale: f32, shelf: &Shelf) -> Result<Self> {
+    pub(crate) fn new(left: &Tensor, right: &Tensor, scale: f32) -> Result<Self> {
         let (rows, rank, columns) = match (&left.shape[..], &right.shape[..]) {
             (&[rows, rank @ (1..)], &[terms, columns]) if rank == terms => (rows, rank, columns),
             (left, right) => {
@@ -79,7 +42,7 @@ impl LowRank {
             }
         };
         let (source, name) = (Values::of(right)?, right.name.clone());
-        let right = shelf.keeping(move || {
+        let right = cached(move || {
             let mut spaced = zeroed(rank.saturating_mul(columns + ROW_GAP))?;
             for (term, row) in (0..).zip(spaced.chunks_mut((columns + ROW_GAP) as usize)) {
                 source.read(term * columns, &mut row[..columns as usize])?;
@@ -155,7 +118,6 @@ pub(crate) fn rescale(
     reference: &Tensor,
     lengths: &Tensor,
     lines: Lines,
-    shelf: &Shelf,
 ) -> Result<Tensor> {
     let (values, reference, columns) =
         (Values::of(matrix)?, Values::of(reference)?, matrix.row_len());
@@ -188,7 +150,7 @@ pub(crate) fn rescale(
             Ok(())
         }),
         Lines::Columns => {
-            let factors = shelf.keeping(move || {
+            let factors = cached(move || {
                 let mut squares: Vec<f64> = zeroed(columns)?;
                 each_run(&reference, columns, 0..reference.len() / columns, |_, column, run| {
                     let sums = squares[column as usize..].iter_mut().zip(run);
@@ -269,12 +231,11 @@ mod tests {
             lines in prop::sample::select(vec![Lines::Rows, Lines::Columns]),
             cut in 0.0..1.0_f64,
         ) {
-            let shelf = Shelf::default();
             let (left, right) = (tensor(&[rows, rank], 1), tensor(&[rank, columns], 2));
-            let product = LowRank::new(&left, &right, 0.37, &shelf).unwrap();
+            let product = LowRank::new(&left, &right, 0.37).unwrap();
             let sum = product.added_to(&tensor(&[rows, columns], 3)).unwrap();
             let lengths = tensor(&[if lines == Lines::Rows { rows } else { columns }], 4);
-            let rescaled = rescale(&sum, &sum, &lengths, lines, &shelf).unwrap();
+            let rescaled = rescale(&sum, &sum, &lengths, lines).unwrap();
 
             let (whole, lengths) = (rescaled.to_f32().unwrap(), lengths.to_f32().unwrap());
             let mut squares = vec![0.0; lengths.len()];
@@ -290,17 +251,5 @@ mod tests {
             rescaled.read_f32(start as u64, &mut part).unwrap();
             prop_assert!(part == whole[start..][..part.len()]);
         }
-    }
-
-    #[test]
-    fn the_shelf_lets_go_of_old_factors_and_loads_them_again() {
-        let shelf = Shelf::default();
-        let load = |value| shelf.keeping(move || Ok(vec![value; SHELF_VALUES / 4]));
-        let first = load(1.0);
-        let handle = Arc::downgrade(&first().unwrap());
-        assert!(Arc::ptr_eq(&first().unwrap(), &handle.upgrade().unwrap()));
-        (0..SHELF_ITEMS).for_each(|_| drop(load(2.0)().unwrap()));
-        assert!(handle.upgrade().is_none());
-        assert_eq!(first().unwrap()[0], 1.0);
     }
 }

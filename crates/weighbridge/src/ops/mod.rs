@@ -15,7 +15,7 @@ mod transpose;
 
 pub(crate) use cast::{cast, finite, quantize};
 pub(crate) use loss::{Original, Variant};
-pub(crate) use low_rank::{Lines, LowRank, Shelf, rescale};
+pub(crate) use low_rank::{Lines, LowRank, rescale};
 pub(crate) use planes::{PTQTP_TIED, PTQTP_VERSION, PlaneSolver};
 pub(crate) use rows::{concatenate, gather_rows, slice};
 pub(crate) use transpose::transpose;

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use crate::codec::SimdPath;
 use crate::codec::ptqtp::{GROUP, Loss, Method, PLANE_BYTES, Scales};
 use crate::decode::Values;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::io::{Lease, Scratch, locked};
 use crate::model::{Fill, Name, Notes, Part, Tensor, Type};
 
@@ -115,7 +115,7 @@ impl Plane {
         let values = scratch.floats();
         self.values.read(piece * (PIECE_GROUPS * GROUP) as u64, values)?;
         let fitted = waiting.scales.take().map_or_else(|| method.fit(self.path, values), Ok);
-        let blame = |error: crate::Error| error.in_tensor(&locked(&solver.losses)[self.weight].0);
+        let blame = |error: Error| error.in_tensor(&locked(&solver.losses)[self.weight].0);
         let scales = waiting.scales.insert(fitted.map_err(blame)?);
         let loss = method.pack(self.path, values, scales, self.index, out);
         locked(&solver.losses)[self.weight].1.insert(piece, loss);

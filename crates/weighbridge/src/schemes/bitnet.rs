@@ -6,8 +6,7 @@ use super::{Joined, Settings, Stored, misfit, missing};
 use crate::decode::Values;
 use crate::decode::trits::{OFFSET_CODES, Trits, decode_in_place};
 use crate::error::{Error, Result};
-use crate::format::trit::planes;
-use crate::model::{Layout, Tensor, Type};
+use crate::model::{Layout, Tensor, Type, planes};
 
 const SCHEME: &str = "BitNet";
 

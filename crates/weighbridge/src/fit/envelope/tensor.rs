@@ -5,8 +5,7 @@ use serde_json::Value as Json;
 
 use super::value::{self, Entry};
 use crate::error::{Error, Result};
-use crate::format::trit::planes;
-use crate::model::{Layout, Part, Quantization, Tensor, Type};
+use crate::model::{Layout, Part, Quantization, Tensor, Type, planes};
 use crate::ops;
 
 /// A tensor that is stored natively, but for details that do not bear on its values.

@@ -4,7 +4,6 @@
 //! its parser is in `upgrade`.
 
 mod hash;
-pub(crate) mod planes;
 pub(crate) mod read;
 #[cfg(test)]
 mod tests;

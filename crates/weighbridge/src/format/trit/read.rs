@@ -2,11 +2,13 @@
 
 use super::{
     ALIGNMENT, CONFIG, DTYPES, MAGIC, MOST_CONFIG_BYTES, MOST_NAME_BYTES, MOST_TENSORS, NO_CONFIG,
-    RANKS, VERSION, planes,
+    RANKS, VERSION,
 };
 use crate::error::{Error, ErrorKind, Result};
 use crate::io::{Reader, Source};
-use crate::model::{Format, Model, Name, Part, SideFile, Tensor, Type, element_count, limits};
+use crate::model::{
+    Format, Model, Name, Part, SideFile, Tensor, Type, element_count, limits, planes,
+};
 
 /// What verification needs beside the tensors.
 pub(super) struct Payload {

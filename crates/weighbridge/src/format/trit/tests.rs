@@ -1,7 +1,7 @@
-use super::planes::{join_beat, pack_rows};
 use super::*;
 use crate::error::{Error, ErrorKind};
 use crate::exec::{self, Workers};
+use crate::model::planes::{self, join_beat, pack_rows};
 use crate::model::{Part, SideFile};
 
 /// A file's fields, to be changed one at a time and written without any check.

@@ -4,10 +4,10 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::hash::{StandardHash, UpstreamHash};
-use super::planes::{self, BEAT_BYTES};
 use super::read;
 use crate::error::{Error, Result};
 use crate::io::Source;
+use crate::model::planes::{self, BEAT_BYTES};
 use crate::model::{Data, ExtentCheck, Layout, Part, SerialCheck, Tensor, Type, Verification};
 
 struct PayloadCheck {

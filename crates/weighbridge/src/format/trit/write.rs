@@ -5,11 +5,11 @@ use std::cmp::Ordering;
 use super::hash::UpstreamHash;
 use super::{
     ALIGNMENT, CONFIG, DTYPES, MAGIC, MOST_CONFIG_BYTES, MOST_NAME_BYTES, MOST_TENSORS, NO_CONFIG,
-    RANKS, VERSION, planes,
+    RANKS, VERSION,
 };
 use crate::error::{Error, Result};
 use crate::format::{FileHash, Script, Step, WriteOptions};
-use crate::model::{Fill, Layout, Model, Part, Tensor, Type, limits};
+use crate::model::{Fill, Layout, Model, Part, Tensor, Type, limits, planes};
 
 /// Where the header holds the payload's hash.
 const HASH_OFFSET: u64 = 12;

@@ -3,7 +3,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::format::trit::planes;
+use crate::model::planes;
 
 /// [`Vector`]'s contract in plain code. It lets any CPU check the kernel at AVX-512's width, and
 /// panics where a 16-bit lane would overflow.

@@ -8,9 +8,8 @@ use std::sync::{Arc, Mutex};
 use crate::decode::trits::Trits;
 use crate::decode::{PIECE, Values};
 use crate::error::{Error, Result};
-use crate::format::trit::planes;
 use crate::io::{Scratch, locked};
-use crate::model::{Fill, Name, Part, Tensor, Type};
+use crate::model::{Fill, Name, Part, Tensor, Type, planes};
 
 /// Keeps the scale of a matrix of zeros positive.
 const EPSILON: f32 = 1e-8;

@@ -6,9 +6,8 @@ use crate::codec;
 use crate::decode::trits::{Codes, OFFSET_CODES, Trits};
 use crate::decode::{PIECE, Values, pieces};
 use crate::error::{Error, Result};
-use crate::format::trit::planes;
 use crate::io::Scratch;
-use crate::model::{Layout, Notes, Part, Quantization, ScaleForm, Tensor, Type, ZeroPoint};
+use crate::model::{Layout, Notes, Part, Quantization, ScaleForm, Tensor, Type, ZeroPoint, planes};
 
 const TWOS_COMPLEMENT: Codes = [0b11, 0b00, 0b01];
 

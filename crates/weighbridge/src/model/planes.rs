@@ -1,9 +1,10 @@
-//! Ternary weights as bit planes (section 2.3): their geometry, packing and two invariants.
+//! Ternary weights as bit planes (section 2.3 of `.trit`'s specification): their geometry,
+//! packing and two invariants.
 //!
 //! A *beat* is 64 columns of one row: a `u64` that marks each +1, then one that marks each -1.
 
+use super::{Data, Fill, Inputs, Layout, Name, Part, Stretch, Tensor, Type};
 use crate::error::{Error, Result};
-use crate::model::{Data, Fill, Inputs, Layout, Name, Part, Stretch, Tensor, Type};
 
 pub(crate) const BEAT_COLUMNS: usize = 64;
 pub(crate) const BEAT_BYTES: usize = 16;
@@ -78,7 +79,8 @@ pub(crate) fn unpack(beat: &Beat) -> [i8; BEAT_COLUMNS] {
     bytemuck::cast(std::array::from_fn::<u64, 8, _>(word))
 }
 
-/// Checks 17 and 18 on the beats from number `first` on, of a matrix with `columns` columns.
+/// Checks that no bit is set in both planes or in the padding, for the beats from number `first` on,
+/// of a matrix with `columns` columns.
 pub(crate) fn check(planes: &[u8], first: u64, columns: u64) -> Result<()> {
     let (beats, per_row) = (planes.as_chunks().0, beats_per_row(columns));
     let clash = |beat: &Beat| split_beat(beat).0 & split_beat(beat).1;
@@ -107,7 +109,6 @@ pub(crate) fn check(planes: &[u8], first: u64, columns: u64) -> Result<()> {
     Ok(())
 }
 
-/// Check 10.
 pub(crate) fn check_scale(scale: f32) -> Result<f32> {
     if scale.is_finite() && scale > 0.0 {
         return Ok(scale);
