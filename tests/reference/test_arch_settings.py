@@ -3,6 +3,7 @@
 import functools
 import json
 import shutil
+import subprocess
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -189,3 +190,21 @@ def test_diff_sees_a_tower_that_was_left_out(weigh: Weigh, folder: Folder) -> No
     wrap_mistral(source := folder("mistral"))
     removed = weigh.json("diff", source, gguf_of(weigh, source), code=1)["removed"]
     assert [tensor["name"] for tensor in removed] == ["vision_tower.ln_pre.weight"]
+
+
+def test_diff_sees_weights_beside_the_model(weigh: Weigh, folder: Folder) -> None:
+    path = gguf_of(weigh, source := folder("llama"))
+    shutil.copy(source / "model.safetensors", source / "consolidated.safetensors")
+    weigh("diff", source, path)
+    shutil.copy(source / "model.safetensors", source / "value_head.safetensors")
+    assert weigh.json("diff", source, path, code=1)["side_files"] == ["value_head.safetensors"]
+
+
+def test_diff_takes_joined_projections_apart(weigh: Weigh, folder: Folder) -> None:
+    source = folder("qwen35")
+    theirs = tiny.reference_convert(source, source.with_name("r.gguf"), "bf16", "qwen35", True)
+    # The rates of decay can differ in their last bit, so the exit code is not known.
+    command = [weigh.path, "diff", source, theirs, "--json"]
+    found = json.loads(subprocess.run(command, capture_output=True, check=False).stdout)
+    assert found["added"] == found["removed"] == found["keys"] == []
+    assert all(change["name"].endswith(".ssm_a") for change in found["changed"])

@@ -1,9 +1,11 @@
 //! A checkpoint and a GGUF in the same terms, so that they can be compared.
 
-use super::config::Config;
-use super::keys::{self, KeyReader, KeyWriter, are_alike};
-use super::{ARCHITECTURE, config_of_gguf, export, pooling, replace, rope, window, write_keys};
-use crate::arch::dim::Dim;
+use super::config::Dim;
+use super::export::{self, Weights, replace};
+use super::family::Registry;
+use super::keys::{self, ARCHITECTURE, KeyReader, are_alike};
+use super::mapping::Mapping;
+use super::{import, pooling, rope};
 use crate::error::Result;
 use crate::model::{Losses, Metadata, Model, Value};
 use crate::tokenizer;
@@ -13,21 +15,23 @@ const PRE: &str = "tokenizer.ggml.pre";
 /// `checkpoint` with GGUF's tensors, and `gguf`. Each keeps only the keys in which the two make
 /// llama.cpp run differently. Weights and settings that GGUF has no place for keep their names.
 pub(crate) fn compare(
+    registry: &'static Registry,
     checkpoint: Model,
     mut gguf: Model,
     notes: &mut Vec<String>,
 ) -> Result<[Model; 2]> {
-    let (config, mut losses) = (Config::read(&checkpoint)?, Losses::default());
-    let mut keys = Metadata::new();
-    keys.set(ARCHITECTURE, config.family.name);
-    let (weights, left_out) = export::tensors(&checkpoint, &config, &mut losses)?;
-    let mut tensors = write_keys(&config, false, &mut keys, &mut losses)?;
-    tensors.extend(weights.into_iter().chain(left_out.into_iter().cloned()));
-    let writer = &mut KeyWriter { family: config.family, metadata: &mut keys };
-    pooling::write(&checkpoint, writer, &mut losses)?;
+    let (mapping, mut losses) = (Mapping::of_checkpoint(registry, &checkpoint)?, Losses::default());
+    let Weights { mut tensors, metadata: mut keys, left_out } =
+        export::weights(&checkpoint, &mapping, false, &mut losses)?;
+    tensors.extend(left_out.into_iter().cloned());
+    // Joined tensors of other shapes than the checkpoint's are compared as they are.
+    if let Ok(unjoined) = import::unjoined(&gguf, &mapping) {
+        gguf.take_tensors();
+        gguf.extend(unjoined.into_values().map(Ok))?;
+    }
     let has_tokenizer = checkpoint.side_files.iter().any(|file| tokenizer::is_file(file.name()));
     if has_tokenizer {
-        write_tokenizer(&checkpoint, &config, gguf.metadata.string(PRE), &mut keys, &mut losses);
+        write_tokenizer(&checkpoint, &mapping, gguf.metadata.string(PRE), &mut keys, &mut losses);
     } else {
         notes.push("the checkpoint has no tokenizer to compare".into());
     }
@@ -35,7 +39,7 @@ pub(crate) fn compare(
 
     let pair = [&checkpoint, &gguf];
     // Keys that no config gives are compared as they are.
-    let [mut ours, mut theirs] = match pair.map(canonical_keys) {
+    let [mut ours, mut theirs] = match pair.map(|model| canonical_keys(registry, model)) {
         [Ok(ours), Ok(theirs)] => [ours, theirs],
         _ => pair.map(|model| own_keys(&model.metadata)),
     };
@@ -66,13 +70,13 @@ pub(crate) fn compare(
 /// A tokenizer that does not convert is a loss. `their_pre` stands in for an unknown pre-tokenizer.
 fn write_tokenizer(
     checkpoint: &Model,
-    config: &Config,
+    mapping: &Mapping,
     their_pre: Option<&str>,
     keys: &mut Metadata,
     losses: &mut Losses,
 ) {
     let mut write =
-        |pre| tokenizer::write(checkpoint, &config.tokenizer_target(pre)?, keys, losses);
+        |pre| tokenizer::write(checkpoint, &mapping.tokenizer_target(pre)?, keys, losses);
     if let Err(error) = write(None).or_else(|_| write(their_pre)) {
         losses.lose("tokenizer", error.without_hints().to_string());
     }
@@ -109,19 +113,20 @@ fn own_keys(metadata: &Metadata) -> Metadata {
 }
 
 /// The keys of the mapped `model` as we would write them, so that two ways to say the same agree.
-fn canonical_keys(model: &Model) -> Result<Metadata> {
-    let architecture = model.metadata.string(ARCHITECTURE).unwrap_or_default();
-    let keys = KeyReader { architecture, metadata: &model.metadata, asked: &Default::default() };
-    let mut config = config_of_gguf(model, keys)?;
-    // This confirms the number of layers, which sizes the keys.
-    super::slots::of_body(&config, model.tensors().len())?;
-    rope::read(model, keys, &mut config)?;
-    window::read(keys, &mut config)?;
-    pooling::read(keys, &config)?;
-    config.settings.set("head_dim", config.dim(Dim::HeadSize)?);
+fn canonical_keys(registry: &'static Registry, model: &Model) -> Result<Metadata> {
+    let asked = Default::default();
+    let keys @ KeyReader { architecture, .. } = KeyReader::new(&model.metadata, &asked);
+    let mut mapping = Mapping::of_gguf(registry, model, keys)?;
+    for part in &mut mapping.parts {
+        // This confirms the number of layers, which sizes the keys.
+        part.slots(model.tensors().len())?;
+        part.config.settings.set("head_dim", part.config.dim(Dim::HeadSize)?);
+    }
+    mapping.read_attention(model, keys)?;
+    pooling::read(keys, mapping.text())?;
     let mut canonical = Metadata::new();
     canonical.set(ARCHITECTURE, architecture);
-    write_keys(&config, false, &mut canonical, &mut Losses::default())?;
+    mapping.write_keys(false, &mut canonical, &mut Losses::default())?;
     let pooling = format!("{architecture}.pooling_type");
     let pooling =
         model.metadata.iter().filter(|&(key, value)| key == pooling && value.as_u64() != Some(0));

@@ -1,114 +1,58 @@
-//! A model's `config.json` as transformers would see it: its family's defaults filled in, a
-//! wrapper's text model lifted out, and settings under their usual names.
+//! One component's settings, and the sizes that follow from them.
 
-use serde_json::Value as Json;
+use crate::error::{Error, Result};
+use crate::model::limits::{self, Limit};
+use crate::model::{Settings, SideFile, Tensor, bad_setting};
 
-use super::dim::Dim;
-use super::drafts;
-use super::family::Family;
-use super::table::FAMILIES;
-use crate::error::{Error, ErrorKind, Result};
-use crate::model::Model;
-pub(super) use crate::model::{Settings, bad_setting};
-use crate::tokenizer::Target;
+/// Values of `layer_types`.
+pub(crate) const FULL: &str = "full_attention";
+pub(crate) const SLIDING: &str = "sliding_attention";
 
-pub(super) const FILE: &str = "config.json";
-pub(super) const FULL: &str = "full_attention";
-/// Wrappers, and the text model that each has if its config names none.
-const TEXT_MODELS: [(&str, &str); 6] = [
-    ("gemma3", "gemma3_text"),
-    ("gemma4", "gemma4_text"),
-    ("gemma4_unified", "gemma4_unified_text"),
-    ("mistral3", "mistral"),
-    ("qwen3_5", "qwen3_5_text"),
-    ("qwen3_5_moe", "qwen3_5_moe_text"),
-];
-
-pub(super) struct Config {
-    pub family: &'static Family,
+/// A config as transformers would see it, with every setting under its usual name.
+pub(crate) struct Config {
     pub settings: Settings,
-    /// The class of the multimodal model whose text model this is.
-    pub wrapper: Option<String>,
-    /// How many layers for multi-token prediction the tensors hold.
-    pub drafts: u64,
+    /// What the config's class assumes for a field that is left out.
+    pub defaults: &'static Settings,
+    /// How many MTP (multi-token prediction) layers follow the model's own in the GGUF.
+    pub mtp_layers: u64,
+}
+
+/// The length of an axis, in the config's terms.
+#[derive(Clone, Copy)]
+pub(crate) enum Dim {
+    Vocabulary,
+    Positions,
+    Hidden,
+    Heads,
+    HeadSize,
+    /// The part of a head that a partial RoPE rotates.
+    Rotary,
+    Query,
+    KeyValue,
+    FeedForward,
+    Experts,
+    ExpertFeedForward,
+    Constant(u64),
+    Setting(&'static str),
+    Sum(&'static [Dim]),
+    Product(&'static [Dim]),
+    /// A function of the config and the layer.
+    Computed(fn(&Config, u64) -> Result<u64>),
 }
 
 impl Config {
-    pub(super) fn read(model: &Model) -> Result<Self> {
-        let Some(mut json) = model.config()? else {
-            return Err(Error::new(ErrorKind::NotFound, "the model has no config.json")
-                .with_rule("arch.config")
-                .with_hint("convert the whole folder"));
-        };
-        whole_numbers_to_integers(&mut json);
-        let settings = serde_json::from_value(json)
-            .map_err(|_| Error::malformed("arch.config", "this is no JSON object").in_file(FILE))?;
-        let mut config = Self::of_settings(settings)?;
-        config.drafts = drafts::count(model, &config)?;
-        Ok(config)
-    }
-
-    fn of_settings(outer: Settings) -> Result<Self> {
-        let class = outer.get("architectures").and_then(|list| list.get(0)?.as_str());
-        let named = class.or(outer.text("model_type")).unwrap_or("(unnamed)").to_owned();
-        let text = ["text_config", "llm_config"].iter().find_map(|name| outer.object(name));
-        let by_class = FAMILIES.iter().find(|family| family.classes.contains(&&*named));
-        let by_type = |model_type: Option<&str>| {
-            let mut alike = FAMILIES.iter().filter(|family| Some(family.model_type) == model_type);
-            let is_wrapped = |family: &&&Family| family.wrapper == outer.text("model_type");
-            alike.clone().find(is_wrapped).or_else(|| alike.next())
-        };
-        let Some(mut text) = text else {
-            let family = if class.is_some() { by_class } else { by_type(outer.text("model_type")) };
-            return Self::new(family.ok_or_else(|| unknown(&named).in_file(FILE))?, outer, None);
-        };
-        let implied = TEXT_MODELS.iter().find(|pair| outer.text("model_type") == Some(pair.0));
-        let implied = implied.map(|pair| pair.1);
-        let family = by_type(text.text("model_type").or(implied)).or(by_class);
-        let family = family.ok_or_else(|| unknown(&named).in_file(FILE))?;
-        for (name, value) in outer.0 {
-            let ties = name == "tie_word_embeddings" && value == true;
-            let is_shared = name.ends_with("_token_id") || name == "quantization_config";
-            if ties || (is_shared && !value.is_null()) {
-                text.set(&name, value);
-            }
-        }
-        text.0.remove("architectures");
-        Self::new(family, text, Some(named))
-    }
-
-    fn new(family: &'static Family, own: Settings, wrapper: Option<String>) -> Result<Self> {
-        let mut settings = family.defaults();
-        settings.0.extend(own.0);
-        for (usual, spelling) in family.spellings {
-            if let Some(value) = settings.get(spelling).cloned() {
-                settings.set(usual, value);
-            }
-        }
-        let mut config = Self { family, settings, wrapper, drafts: 0 };
-        (family.complete)(&mut config)?;
-        config.settings.set("num_key_value_heads", config.key_value_heads()?);
-        Ok(config)
-    }
-
-    /// What the tokenizer needs to know of this model.
-    pub(super) fn tokenizer_target<'a>(&'a self, pre: Option<&'a str>) -> Result<Target<'a>> {
-        let (rows, capabilities) = (self.dim(Dim::Vocabulary)?, self.family.tokenizer);
-        Ok(Target { rows, config: &self.settings, capabilities, pre_tokenizer: pre })
-    }
-
-    pub(super) fn layers(&self) -> Result<u64> {
+    pub(crate) fn layers(&self) -> Result<u64> {
         self.settings.size("num_hidden_layers")
     }
 
-    /// The layers of the GGUF, those for drafting included.
-    pub(super) fn blocks(&self) -> Result<u64> {
-        Ok(self.layers()? + drafts::kept(self))
+    /// The layers of the GGUF, MTP layers included.
+    pub(crate) fn blocks(&self) -> Result<u64> {
+        Ok(self.layers()? + self.mtp_layers)
     }
 
     /// Whether `layer` has full attention and not the `other` kind. Without `layer_types`, every
     /// `period`-th has.
-    pub(super) fn attends_fully(&self, layer: u64, other: &str, period: u64) -> Result<bool> {
+    pub(crate) fn attends_fully(&self, layer: u64, other: &str, period: u64) -> Result<bool> {
         let Some(list) = self.settings.get("layer_types") else {
             return Ok((layer + 1).is_multiple_of(period));
         };
@@ -124,7 +68,7 @@ impl Config {
         }
     }
 
-    pub(super) fn key_value_heads(&self) -> Result<u64> {
+    pub(crate) fn key_value_heads(&self) -> Result<u64> {
         self.settings.size_or("num_key_value_heads", self.dim(Dim::Heads)?)
     }
 
@@ -134,19 +78,15 @@ impl Config {
         class.is_some_and(|class| class.ends_with("Model") && !class.contains("LMHead"))
     }
 
-    /// The rope's settings in either layout, for the layers with full attention.
+    /// RoPE's settings in either layout of the config, for the layers with full attention.
     pub(super) fn rope(&self) -> Settings {
-        // transformers lets the old key win, but a family's default must not hide the new one.
-        let nested = self.settings.object("rope_parameters");
-        let mut rope = nested.unwrap_or_default();
-        rope = rope.object("full_attention").unwrap_or(rope);
+        let mut rope = self.settings.object("rope_parameters").unwrap_or_default();
+        rope = rope.object(FULL).unwrap_or(rope);
         let scaling = self.settings.object("rope_scaling").unwrap_or_default();
-        if rope.0.is_empty() || !self.family.has_default("rope_scaling") {
-            if let Some(kind) = scaling.get("type") {
-                rope.set("rope_type", kind.clone());
-            }
-            rope.0.extend(scaling.0);
+        if let Some(kind) = scaling.get("type") {
+            rope.set("rope_type", kind.clone());
         }
+        rope.0.extend(scaling.0);
         for name in ["rope_theta", "partial_rotary_factor"] {
             if let (None, Some(value)) = (rope.get(name), self.settings.get(name)) {
                 rope.set(name, value.clone());
@@ -158,26 +98,58 @@ impl Config {
     pub(super) fn rotary_share(&self) -> Result<f64> {
         Ok(self.rope().real("partial_rotary_factor")?.unwrap_or(1.0))
     }
-}
 
-/// Some trainers save every number as a float, so that a token's id is `0.0`.
-fn whole_numbers_to_integers(json: &mut Json) {
-    match json {
-        Json::Array(items) => items.iter_mut().for_each(whole_numbers_to_integers),
-        Json::Object(fields) => fields.values_mut().for_each(whole_numbers_to_integers),
-        _ => {
-            if let Some(real) = json.as_f64().filter(|&real| f64::from(real as u32) == real) {
-                *json = (real as u32).into();
+    pub(crate) fn dim(&self, dim: Dim) -> Result<u64> {
+        self.dim_in_layer(dim, 0)
+    }
+
+    pub(super) fn dims(&self, dims: &[Dim], layer: u64) -> Result<Vec<u64>> {
+        dims.iter().map(|&dim| self.dim_in_layer(dim, layer)).collect()
+    }
+
+    fn dim_in_layer(&self, dim: Dim, layer: u64) -> Result<u64> {
+        let settings = &self.settings;
+        // Each size is below 2^32, so a product of two fits.
+        Ok(match dim {
+            Dim::Vocabulary => settings.size("vocab_size")?,
+            Dim::Positions => settings.size("max_position_embeddings")?,
+            Dim::Hidden => settings.size("hidden_size")?,
+            Dim::Heads => settings.size("num_attention_heads")?,
+            Dim::HeadSize => {
+                let share = self.dim(Dim::Hidden)? / self.dim(Dim::Heads)?;
+                within(limits::HEAD, settings.size_or("head_dim", share.max(1))?)?
             }
-        }
+            Dim::Rotary => {
+                (self.dim(Dim::HeadSize)? as f64 * self.rotary_share()?.clamp(0.0, 1.0)) as u64
+            }
+            Dim::Query => self.dim(Dim::Heads)? * self.dim(Dim::HeadSize)?,
+            Dim::KeyValue => self.key_value_heads()? * self.dim(Dim::HeadSize)?,
+            Dim::FeedForward => {
+                settings.size_or("intermediate_size", 4 * self.dim(Dim::Hidden)?)?
+            }
+            Dim::Experts => within(limits::EXPERTS, settings.size("num_local_experts")?)?,
+            Dim::ExpertFeedForward => {
+                settings.size_or("moe_intermediate_size", self.dim(Dim::FeedForward)?)?
+            }
+            Dim::Constant(len) => len,
+            Dim::Setting(name) => settings.size(name)?,
+            Dim::Sum(terms) => self.dims(terms, layer)?.into_iter().fold(0, u64::saturating_add),
+            Dim::Product(all) => self.dims(all, layer)?.into_iter().fold(1, u64::saturating_mul),
+            Dim::Computed(len) => len(self, layer)?,
+        })
     }
 }
 
-/// The error for an architecture that no family describes.
-pub(super) fn unknown(name: &str) -> Error {
-    let plain = FAMILIES.iter().filter(|family| family.wrapper.is_none());
-    let supported: Vec<_> = plain.map(|family| family.model_type).collect();
-    let message =
-        format!("architecture '{name}' is not supported; these are: {}", supported.join(", "));
-    Error::unsupported("arch.unknown", message)
+/// For sizes that size memory too. The weights are no check on them, since a broadcast or
+/// compressed tensor can have any shape.
+fn within(limit: Limit, size: u64) -> Result<u64> {
+    limit.check(size).map(|()| size).map_err(|error| error.in_file(SideFile::CONFIG))
+}
+
+pub(super) fn check_shape(tensor: &Tensor, expected: &[u64]) -> Result<()> {
+    if tensor.shape == expected {
+        return Ok(());
+    }
+    let message = format!("its shape is {:?}, but the settings give {expected:?}", tensor.shape);
+    Err(Error::malformed("arch.shape", message).in_tensor(&tensor.name))
 }

@@ -1,189 +1,168 @@
-//! A checkpoint's tensors as GGUF has them: named, ordered and changed.
+//! From a checkpoint to GGUF.
 
-use super::changes::{self, is_plain_float};
+use std::collections::HashSet;
+
 use super::checkpoint::Checkpoint;
-use super::config::Config;
-use super::dim::Dim;
-use super::family::Head;
-use super::heads;
-use super::row::{Change, Need, Tiling};
-use super::slots::{self, EMBEDDINGS, Slot};
+use super::equality::{are_aliases, are_equal};
+use super::family::{Head, Registry};
+use super::keys::{ARCHITECTURE, KeyWriter};
+use super::mapping::{EMBEDDINGS, Mapping, Options};
+use super::rule::Need;
+use super::slots::Slot;
+use super::{description, pooling};
 use crate::error::{Error, Result};
-use crate::model::{Layout, Losses, Metadata, Model, Notes, Tensor, Type};
-use crate::ops;
+use crate::model::{Losses, Metadata, Model, SideFile, Tensor, Type, abridged};
+use crate::tokenizer;
 
-/// The GGUF tensors, in the reference converter's order.
-/// With them come the weights that are left out.
-pub(super) fn tensors<'a>(
-    model: &'a Model,
-    config: &'a Config,
-    losses: &mut Losses,
-) -> Result<(Vec<Tensor>, Vec<&'a Tensor>)> {
-    let mut slots = slots::of_body(config, model.tensors().len())?;
-    let mut checkpoint = Checkpoint::new(model, config, &mut losses.notes)?;
-    slots.retain(|slot| {
-        slot.need == Need::Always
-            || slot.condition().is_some_and(|setting| config.settings.is_on(setting))
-            || checkpoint.get(&slot.hugging_face).is_some()
-    });
-    let head = head(config, &slots, &mut checkpoint, losses)?;
-    slots.extend(head);
+const QUANTIZATION_VERSION: u32 = 2;
 
-    let (mut placed, mut faults) = (Vec::new(), Vec::new());
-    for slot in &slots {
-        checkpoint.position = 0;
-        let typed = changed(slot, config, &mut checkpoint, &mut losses.notes)
-            .map(|(tensor, stored)| named(&tensor, slot, stored));
-        match typed {
-            Ok(tensor) => placed.push((checkpoint.position, tensor)),
-            Err(error) => faults.push(error),
-        }
+/// The checkpoint `model` with llama.cpp's names, order, keys and tokenizer. Its tensors have
+/// yet to be given their types: see [`Tensor::widened_from`].
+pub(crate) fn to_gguf(
+    registry: &'static Registry,
+    mut model: Model,
+    options: &Options,
+) -> Result<Model> {
+    let (mapping, mut losses) = (Mapping::of_checkpoint(registry, &model)?, Losses::default());
+    let drops_window = options.allow_loss.iter().any(|name| name == "sliding_window");
+    let Weights { tensors, mut metadata, .. } =
+        weights(&model, &mapping, drops_window, &mut losses)?;
+    // This holds the key's place until the types are assigned.
+    metadata.set("general.file_type", 0_u32);
+    metadata.set("general.quantization_version", QUANTIZATION_VERSION);
+    let target = mapping.tokenizer_target(options.pre_tokenizer.as_deref())?;
+    tokenizer::write(&model, &target, &mut metadata, &mut losses)?;
+    let unnamed = mapping.family.components[0].model_type;
+    let metadata = description::added(&metadata, &model, &tensors, unnamed, &mut losses)?;
+    model.notes.append(losses.settle(&options.allow_loss)?);
+
+    let was_read = |name: &&str| {
+        *name == SideFile::CONFIG
+            || tokenizer::is_file(name)
+            || pooling::is_file(name)
+            || description::is_file(name)
+    };
+    let files = model.side_files.iter().map(SideFile::name).filter(|name| !was_read(name));
+    let keys = model.metadata.iter().map(|(key, _)| key).filter(|&key| key != "format");
+    let lists = [(Vec::from_iter(keys), "keys"), (Vec::from_iter(files), "files")];
+    let lists = lists.iter().filter(|(names, _)| !names.is_empty());
+    let lists = Vec::from_iter(lists.map(|(names, what)| abridged(names, what)));
+    if !lists.is_empty() {
+        model.notes.push(format!("not carried into GGUF: {}", lists.join("; ")));
     }
-    faults.extend(checkpoint.leftovers());
+    replace(model, tensors, metadata, Vec::new())
+}
+
+/// `model` with other contents, and its notes and provenance.
+pub(super) fn replace(
+    mut model: Model,
+    tensors: Vec<Tensor>,
+    metadata: Metadata,
+    side_files: Vec<SideFile>,
+) -> Result<Model> {
+    model.take_tensors();
+    model.extend(tensors.into_iter().map(Ok))?;
+    (model.metadata, model.side_files) = (metadata, side_files);
+    Ok(model)
+}
+
+/// A GGUF without its tokenizer and description.
+pub(super) struct Weights<'a> {
+    /// In the reference converter's order.
+    pub tensors: Vec<Tensor>,
+    pub metadata: Metadata,
+    /// Weights of the checkpoint that it lacks, such as a vision tower's.
+    pub left_out: Vec<&'a Tensor>,
+}
+
+pub(super) fn weights<'a>(
+    model: &'a Model,
+    mapping: &'a Mapping,
+    drops_window: bool,
+    losses: &mut Losses,
+) -> Result<Weights<'a>> {
+    let (checkpoints, left_out) = Checkpoint::divide(model, mapping, &mut losses.notes)?;
+    let (mut placed, mut faults) = (Vec::new(), Vec::new());
+    for mut checkpoint in checkpoints {
+        for slot in slots_in_use(&mut checkpoint, model.tensors().len(), losses)? {
+            let targets = checkpoint.take(&slot).and_then(|(sources, position)| {
+                let mut steps = slot.steps.iter();
+                let targets =
+                    steps.try_fold(sources, |all, step| step.apply(all, &mut losses.notes))?;
+                placed.extend(targets.iter().zip(&slot.targets).map(|(tensor, (name, _))| {
+                    (position, Tensor { attributes: Metadata::new(), ..tensor.renamed(name) })
+                }));
+                Ok(())
+            });
+            faults.extend(targets.err());
+        }
+        faults.extend(checkpoint.leftovers());
+    }
     // A scheme that renames its weights explains why they are missing.
     faults.sort_by_key(|fault| fault.rule() != Some("arch.packed"));
     Error::all(faults, "tensors do not fit the architecture")?;
-    let is_float =
-        |slot: &Slot| checkpoint.get(&slot.hugging_face).is_some_and(|t| t.dtype.is_float());
-    if slots.iter().any(|slot| slot.change == Change::Ternary && is_float(slot)) {
-        losses.notes.push("projections that are not ternary yet are rounded as BitNet rounds them");
-    }
     placed.sort_by_key(|(position, tensor)| (tensor.dtype != Type::MXFP4, *position));
-    Ok((placed.into_iter().map(|(_, tensor)| tensor).collect(), checkpoint.left_out))
+
+    // Only now, since only sizes that the weights confirm may size anything else.
+    let mut metadata = Metadata::new();
+    metadata.set(ARCHITECTURE, mapping.family.name);
+    metadata.set("general.type", "model");
+    let mut tensors = mapping.write_keys(drops_window, &mut metadata, losses)?;
+    pooling::write(model, &mut KeyWriter::new(mapping.family.name, "", &mut metadata), losses)?;
+    tensors.extend(placed.into_iter().map(|(_, tensor)| tensor));
+    Ok(Weights { tensors, metadata, left_out })
+}
+
+/// The slots that the checkpoint, which is part of a model of `tensors` tensors, has to fill.
+fn slots_in_use(
+    checkpoint: &mut Checkpoint,
+    tensors: usize,
+    losses: &mut Losses,
+) -> Result<Vec<Slot>> {
+    let (part, mut slots) = (checkpoint.part, checkpoint.part.slots(tensors)?);
+    slots.retain(|slot| match (checkpoint.get(&slot.sources[0].0), slot.alternative) {
+        (first, Some(recognises)) => first.is_some_and(recognises),
+        (Some(_), None) => true,
+        (None, None) => {
+            slot.need == Need::Always
+                || slot.condition().is_some_and(|setting| part.config.settings.is_on(setting))
+        }
+    });
+    let alternatives = slots.iter().filter(|slot| slot.alternative.is_some());
+    let replaced = alternatives.flat_map(|slot| &slot.targets).map(|target| target.0.clone());
+    let replaced: HashSet<_> = replaced.collect();
+    slots.retain(|slot| slot.alternative.is_some() || !replaced.contains(&slot.targets[0].0));
+    if part.component.head != Head::None {
+        slots.extend(head(&slots, checkpoint, losses)?);
+    }
+    Ok(slots)
 }
 
 /// The slot of the output matrix, if the file is to have one.
-fn head(
-    config: &Config,
-    body: &[Slot],
-    checkpoint: &mut Checkpoint,
-    losses: &mut Losses,
-) -> Result<Option<Slot>> {
-    let (kind, slot) = (config.family.head, slots::of_head(config)?);
-    let source = body.iter().find(|slot| slot.gguf == EMBEDDINGS).map(|slot| &slot.hugging_face);
+fn head(body: &[Slot], checkpoint: &mut Checkpoint, losses: &mut Losses) -> Result<Option<Slot>> {
+    let (part, mut slot) = (checkpoint.part, checkpoint.part.head_slot()?);
+    let (kind, stored) = (part.component.head, checkpoint.get(&slot.sources[0].0));
+    let source = body.iter().find(|slot| slot.targets[0].0 == EMBEDDINGS).map(|s| &s.sources[0].0);
     let Some((source, embeddings)) = source.and_then(|name| Some((name, checkpoint.get(name)?)))
     else {
-        return Ok(checkpoint.get(&slot.hugging_face).map(|_| slot));
+        return Ok(stored.map(|_| slot));
     };
-    let is_tied = config.settings.flag("tie_word_embeddings") == Some(true);
-    let Some(stored) = checkpoint.get(&slot.hugging_face) else {
-        return Ok(match kind {
-            Head::Always if is_tied => Some(Slot { hugging_face: source.clone(), ..slot }),
-            _ if kind == Head::None || is_tied || config.is_headless() => None,
-            _ => Some(slot),
-        });
-    };
-    match kind {
-        Head::UnlessTied if changes::are_aliases(stored, embeddings) => {}
-        Head::Never if changes::are_equal(stored, embeddings)? => {}
-        Head::Never => {
+    let is_tied = part.config.settings.flag("tie_word_embeddings") == Some(true);
+    match (stored, kind) {
+        (None, Head::Always) if is_tied => {
+            slot.sources[0].0.clone_from(source);
+            return Ok(Some(slot));
+        }
+        (None, _) => return Ok((!is_tied && !part.config.is_headless()).then_some(slot)),
+        (Some(stored), Head::UnlessTied) if are_aliases(stored, embeddings) => {}
+        (Some(stored), Head::Never) if are_equal(stored, embeddings)? => {}
+        (Some(_), Head::Never) => {
             let effect = "lm_head is a matrix of its own, and llama.cpp uses the embeddings for it";
             losses.lose("tie_word_embeddings", effect);
         }
-        Head::None => return Ok(None),
         _ => return Ok(Some(slot)),
     }
-    checkpoint.take(&slot.hugging_face, &stored.shape.clone())?;
-    Ok(None)
-}
-
-/// The tensor of `slot` after its change, and the type that it was stored as.
-fn changed(
-    slot: &Slot,
-    config: &Config,
-    checkpoint: &mut Checkpoint,
-    notes: &mut Notes,
-) -> Result<(Tensor, Type)> {
-    let (name, shape) = (slot.hugging_face.as_str(), slot.shape.as_slice());
-    let tensor = match slot.change {
-        Change::None => checkpoint.take(name, shape)?,
-        Change::Rotary => {
-            changes::pair_rotary(&checkpoint.take(name, shape)?, config.dim(Dim::HeadSize)?)?
-        }
-        Change::PlusOne => changes::add(&checkpoint.take(name, shape)?, 1.0)?,
-        Change::Transposed => ops::transpose(&checkpoint.take(name, &[shape[1], shape[0]])?)?,
-        Change::Trimmed => {
-            let stored = checkpoint.get(name).and_then(|tensor| tensor.shape.first().copied());
-            let rows = stored.unwrap_or(0).max(shape[0]);
-            if rows > shape[0] {
-                notes.push(format!("cut {} embedding rows past the vocabulary", rows - shape[0]));
-            }
-            ops::slice(&checkpoint.take(name, &[rows, shape[1]])?, &[0..shape[0], 0..shape[1]])?
-        }
-        Change::Ternary => {
-            let tensor = checkpoint.take_stored(name, shape)?;
-            if tensor.is_plain() && is_plain_float(tensor.dtype) {
-                return Ok((changes::ternarize(&tensor)?, tensor.dtype));
-            }
-            // Trits in rows of whole blocks become TQ2_0, or what a mix asks for, without rounding.
-            let fills_blocks = Type::TQ2_0.byte_len(shape[1]).is_some();
-            match tensor.layout == Layout::BitPlanes && fills_blocks {
-                true => tensor,
-                false => checkpoint.take(name, shape)?,
-            }
-        }
-        Change::Stacked { fused, half } => stacked(slot, fused, half, checkpoint)?,
-        Change::Experts { parity } => experts(slot, parity, checkpoint)?,
-        Change::LatentKeys | Change::LatentValues => {
-            let expansion = checkpoint.take(name, &heads::latent_shape(config)?)?;
-            heads::split_latent(&expansion, config, slot.change == Change::LatentKeys)?
-        }
-        Change::Tiled(Tiling::Filters) => {
-            let filters = checkpoint.take(name, &[shape[0], 1, shape[1]])?;
-            heads::tile(&changes::flatten(&filters), config, Tiling::Filters)?
-        }
-        Change::Tiled(tiling) => heads::tile(&checkpoint.take(name, shape)?, config, tiling)?,
-    };
-    let stored = tensor.dtype;
-    Ok((tensor, stored))
-}
-
-fn stacked(
-    slot: &Slot,
-    fused: &str,
-    half: Option<u64>,
-    checkpoint: &mut Checkpoint,
-) -> Result<Tensor> {
-    let (experts, rows) = (slot.shape[0], slot.shape[1]);
-    let module = slot.hugging_face.split('@').next().unwrap_or_default();
-    let fused = [format!("{module}{fused}"), format!("{module}{fused}.weight")];
-    if let Some(fused) = fused.iter().find(|name| checkpoint.get(name).is_some()) {
-        let Some(half) = half else { return checkpoint.take(fused, &slot.shape) };
-        let both = checkpoint.take(fused, &[experts, 2 * rows, slot.shape[2]])?;
-        return ops::slice(&both, &[0..experts, half * rows..(half + 1) * rows]);
-    }
-    let name = |expert: u64| slot.hugging_face.replace('@', &expert.to_string());
-    // Going on past a missing expert keeps the others from being reported as unknown.
-    let (mut pieces, mut faults) = (Vec::new(), Vec::new());
-    for expert in 0..experts {
-        match checkpoint.take(&name(expert), &slot.shape[1..]) {
-            Ok(piece) => pieces.push(piece),
-            Err(fault) if checkpoint.get(&name(expert + 1)).is_some() => faults.push(fault),
-            Err(fault) => return Err(faults.into_iter().next().unwrap_or(fault)),
-        }
-    }
-    faults.into_iter().next().map_or(Ok(()), Err)?;
-    if pieces.iter().any(|piece| piece.dtype != pieces[0].dtype) {
-        let widen = |piece| ops::cast(piece, Type::F32);
-        pieces = pieces.iter().map(widen).collect::<Result<_>>()?;
-    }
-    ops::concatenate(&slot.gguf, slot.shape.clone(), &pieces)
-}
-
-fn experts(slot: &Slot, parity: Option<u64>, checkpoint: &mut Checkpoint) -> Result<Tensor> {
-    let name = &slot.hugging_face;
-    let mut shape = slot.shape.clone();
-    shape[1] *= if parity.is_some() { 2 } else { 1 };
-    let is_packed = checkpoint.get(name).is_some_and(|tensor| tensor.dtype == Type::MXFP4);
-    let stack = match slot.is_bias || is_packed {
-        true => checkpoint.take(name, &shape)?,
-        false => ops::transpose(&checkpoint.take(name, &[shape[0], shape[2], shape[1]])?)?,
-    };
-    parity.map_or(Ok(stack.clone()), |parity| changes::alternate(&stack, parity))
-}
-
-/// `tensor` under its GGUF name. It was `stored` as that type.
-fn named(tensor: &Tensor, slot: &Slot, stored: Type) -> Tensor {
-    let widened_from = (stored != tensor.dtype).then_some(stored);
-    Tensor { attributes: Metadata::new(), widened_from, ..tensor.renamed(&slot.gguf) }
+    // It is accounted for, whatever its shape.
+    slot.sources[0].1 = stored.map(|stored| stored.shape.clone()).unwrap_or_default();
+    checkpoint.take(&slot).map(|_| None)
 }

@@ -1,129 +1,141 @@
-//! A GGUF model's tensors as transformers has them: each change undone.
+//! From GGUF back to a checkpoint: each rule undone.
 
 use std::collections::HashSet;
 
-use super::config::Config;
-use super::dim::Dim;
-use super::family::Head;
-use super::row::{Change, Need};
-use super::slots::{self, Slot, check_shape, missing, unmapped};
-use super::{changes, drafts, heads};
-use crate::error::{Error, Result};
-use crate::model::{Model, Tensor, Type};
-use crate::ops;
+use indexmap::IndexMap;
 
-/// The Hugging Face tensors. Settings that only the tensors tell, such as biases, go into `config`.
-pub(super) fn tensors(model: &Model, config: &mut Config) -> Result<Vec<Tensor>> {
-    let family = config.family;
-    let mut slots = slots::of_body(config, model.tensors().len())?;
-    let present = slots.iter().filter(|slot| model.get(&slot.gguf).is_some());
-    let switched_on: HashSet<_> = present.filter_map(Slot::condition).collect();
-    slots.retain(|slot| match slot.need {
-        Need::If(setting) => switched_on.contains(setting),
-        need => need == Need::Always || model.get(&slot.gguf).is_some(),
+use super::config::check_shape;
+use super::export::replace;
+use super::family::{Head, Registry};
+use super::keys::{self, ARCHITECTURE, KeyReader};
+use super::mapping::{Configured, EMBEDDINGS, Mapping, Options};
+use super::rule::Need;
+use super::slots::{Slot, missing, unmapped};
+use super::{pooling, rope};
+use crate::error::{Error, Result};
+use crate::model::{Losses, Metadata, Model, SideFile, Tensor, Type, abridged, json_file};
+use crate::tokenizer;
+
+/// Tensors by their GGUF names.
+type Stored = IndexMap<String, Tensor>;
+
+/// The mapped `model` as a checkpoint that transformers loads, config and tokenizer included.
+pub(crate) fn from_gguf(
+    registry: &'static Registry,
+    mut model: Model,
+    options: &Options,
+) -> Result<Model> {
+    let asked = Default::default();
+    let keys = KeyReader::new(&model.metadata, &asked);
+    let mut mapping = Mapping::of_gguf(registry, &model, keys)?;
+    let tensors = tensors(&model, &mut mapping)?;
+    mapping.read_attention(&model, keys)?;
+    let mut files = pooling::read(keys, mapping.text())?;
+
+    let mut rebuilt = Metadata::new();
+    mapping.write_keys(false, &mut rebuilt, &mut Losses::default())?;
+    let refusals = keys::unapplied(keys, &rebuilt).into_iter().filter_map(|(key, _)| {
+        let error = Error::refused("arch.key", "it may change the model, and no config says it");
+        let error = error.at_key(key).with_option("to convert without it", "allow_loss", key);
+        (!options.allow_loss.iter().any(|allowed| allowed == key)).then_some(error)
     });
-    slots.iter().filter_map(Slot::condition).for_each(|name| config.settings.set(name, true));
-    if family.head != Head::None {
-        // An encoder's class is its bare body, whose tensors have no prefix.
-        for slot in &mut slots {
-            slot.hugging_face = drafts::published_name(config, &slot.hugging_face);
+    Error::all(refusals.collect(), "keys would be lost")?;
+
+    let (settings, pre) = (&mut mapping.parts[0].config.settings, options.pre_tokenizer.as_deref());
+    files.extend(tokenizer::read(&model.metadata, pre, settings, &mut model.notes)?);
+    let dtype = match model.tensor(EMBEDDINGS)?.dtype {
+        Type::BF16 => "bfloat16",
+        Type::F16 => "float16",
+        _ => "float32",
+    };
+    settings.set("dtype", dtype);
+    files.insert(0, json_file(SideFile::CONFIG, &mapping.into_config().0));
+
+    let implied =
+        [ARCHITECTURE, "general.type", "general.file_type", "general.quantization_version"];
+    let dropped = model.metadata.iter().filter(|&(key, value)| {
+        let is_applied = asked.borrow().contains(key) || rebuilt.get(key) == Some(value);
+        !(key.starts_with("tokenizer.") || is_applied || implied.contains(&key))
+    });
+    let dropped = Vec::from_iter(dropped.map(|(key, _)| key));
+    if !dropped.is_empty() {
+        model.notes.push(format!("not carried into a checkpoint: {}", abridged(&dropped, "keys")));
+    }
+    let mut metadata = Metadata::new();
+    metadata.set("format", "pt");
+    replace(model, tensors, metadata, files)
+}
+
+/// The checkpoint's tensors. Settings that only tensors tell, such as biases, go into `mapping`.
+pub(super) fn tensors(model: &Model, mapping: &mut Mapping) -> Result<Vec<Tensor>> {
+    let mut stored = unjoined(model, mapping)?;
+    let (mut tensors, mut faults) = (Vec::new(), Vec::new());
+    for part in &mut mapping.parts {
+        for slot in slots_in_use(part, &stored, model.tensors().len())? {
+            match undo(&slot, &mut stored, |name| part.saved_name(name)) {
+                Ok(sources) => tensors.extend(sources),
+                Err(fault) => faults.push(fault),
+            }
         }
-        let head = Some(slots::of_head(config)?).filter(|head| model.get(&head.gguf).is_some());
-        config.settings.set("tie_word_embeddings", head.is_none());
+    }
+    let unknown = stored.keys().filter(|name| !rope::TENSORS.contains(&name.as_str()));
+    faults.extend(unknown.map(|name| unmapped(&mapping.parts[0], name)));
+    Error::all(faults, "tensors do not fit the architecture")?;
+    tensors.sort_by(|a, b| a.name().cmp(b.name()));
+    Ok(tensors)
+}
+
+/// The tensors of `model`, with those that another converter joined taken apart.
+pub(super) fn unjoined(model: &Model, mapping: &Mapping) -> Result<Stored> {
+    let by_name = |tensor: Tensor| (tensor.name().to_owned(), tensor);
+    let mut stored = Stored::from_iter(model.tensors().iter().cloned().map(by_name));
+    for part in &mapping.parts {
+        for slot in part.joined_slots(model.tensors().len())? {
+            // With both forms present, the joined one is left to be reported.
+            if model.get(&slot.targets[0].0).is_some() && model.get(&slot.sources[0].0).is_none() {
+                let pieces = undo(&slot, &mut stored, str::to_owned)?;
+                stored.extend(pieces.into_iter().map(by_name));
+            }
+        }
+    }
+    Ok(stored)
+}
+
+fn slots_in_use(part: &mut Configured, stored: &Stored, tensors: usize) -> Result<Vec<Slot>> {
+    let is_present = |slot: &Slot| stored.contains_key(&slot.targets[0].0);
+    let mut slots = part.slots(tensors)?;
+    let switched_on: HashSet<_> =
+        slots.iter().filter(|slot| is_present(slot)).filter_map(Slot::condition).collect();
+    slots.retain(|slot| match slot.need {
+        _ if slot.alternative.is_some() => false,
+        Need::If(setting) => switched_on.contains(setting),
+        need => need == Need::Always || is_present(slot),
+    });
+    slots.iter().filter_map(Slot::condition).for_each(|name| part.config.settings.set(name, true));
+    if part.component.head != Head::None {
+        let head = Some(part.head_slot()?).filter(is_present);
+        part.config.settings.set("tie_word_embeddings", head.is_none());
         slots.extend(head);
     }
-
-    let mut importer = Importer { model, config, tensors: Vec::new() };
-    let mut faults: Vec<_> =
-        slots.iter().filter_map(|slot| importer.add(slot, &slots).err()).collect();
-    let known: HashSet<_> = slots
-        .iter()
-        .map(|slot| joined(model, slot).map_or(&*slot.gguf, Tensor::name))
-        .chain(super::rope::TENSORS)
-        .collect();
-    let unknown = model.tensors().iter().filter(|tensor| !known.contains(tensor.name()));
-    faults.extend(unknown.map(|tensor| unmapped(config, &tensor.name)));
-    Error::all(faults, "tensors do not fit the architecture")?;
-    importer.tensors.sort_by(|a, b| a.name().cmp(b.name()));
-    Ok(importer.tensors)
+    Ok(slots)
 }
 
-fn joined<'a>(model: &'a Model, slot: &Slot) -> Option<&'a Tensor> {
-    model.get(slot.joined.as_ref()?)
-}
-
-fn part_of_joined(whole: &Tensor, slot: &Slot, all: &[Slot]) -> Result<Tensor> {
-    let parts = all.iter().filter(|other| other.joined == slot.joined);
-    let add_rows = |rows: u64, part: &Slot| rows.saturating_add(part.shape[0]);
-    check_shape(whole, &[parts.clone().fold(0, add_rows), slot.shape[1]])?;
-    let first = parts.take_while(|part| part.gguf != slot.gguf).fold(0, add_rows);
-    ops::slice(whole, &[first..add_rows(first, slot), 0..slot.shape[1]])
-}
-
-struct Importer<'a> {
-    model: &'a Model,
-    config: &'a Config,
-    tensors: Vec<Tensor>,
-}
-
-impl Importer<'_> {
-    fn add(&mut self, slot: &Slot, all: &[Slot]) -> Result<()> {
-        let stored = self.stored(slot, all)?;
-        let dtype = stored.dtype;
-        // The other of two slots that come from one tensor.
-        let twin =
-            || all.iter().find(|s| s.hugging_face == slot.hugging_face && s.gguf != slot.gguf);
-        let tensor = match slot.change {
-            Change::None | Change::Trimmed | Change::Ternary => stored,
-            Change::Rotary => changes::unpair_rotary(&stored, self.config.dim(Dim::HeadSize)?)?,
-            Change::PlusOne => changes::add(&stored, -1.0)?,
-            Change::Transposed => ops::transpose(&as_floats(&stored)?)?,
-            Change::Stacked { .. } => {
-                let (flat, rows) = (changes::flatten(&stored), slot.shape[1]);
-                return (0..slot.shape[0]).try_for_each(|expert| {
-                    let ranges = [expert * rows..(expert + 1) * rows, 0..slot.shape[2]];
-                    let name = slot.hugging_face.replace('@', &expert.to_string());
-                    self.push(&name, &ops::slice(&flat, &ranges)?, stored.dtype)
-                });
-            }
-            Change::Tiled(tiling) => heads::untile(&stored, self.config, tiling)?,
-            Change::LatentKeys => {
-                let values = self.stored(twin().expect("the table has both or neither"), all)?;
-                // The two may differ in type, and f32 holds either.
-                let dtype =
-                    if values.dtype == dtype && dtype.is_float() { dtype } else { Type::F32 };
-                let keys = ops::cast(&stored, dtype)?;
-                heads::join_latent(&keys, &ops::cast(&values, dtype)?)?
-            }
-            Change::LatentValues | Change::Experts { parity: Some(1) } => return Ok(()),
-            Change::Experts { parity } => {
-                let mut stack = as_floats(&stored)?;
-                if let Some(odd) = parity.and_then(|_| twin()) {
-                    stack = changes::interleave(&stack, &as_floats(&self.stored(odd, all)?)?)?;
-                }
-                if slot.is_bias { stack } else { ops::transpose(&stack)? }
-            }
-        };
-        self.push(&slot.hugging_face, &tensor, dtype)
-    }
-
-    fn stored(&self, slot: &Slot, all: &[Slot]) -> Result<Tensor> {
-        let tensor = match joined(self.model, slot) {
-            Some(whole) => part_of_joined(whole, slot, all)?,
-            None => self.model.get(&slot.gguf).ok_or_else(|| missing(&slot.gguf))?.clone(),
-        };
-        check_shape(&tensor, &slot.shape)?;
-        Ok(tensor)
-    }
-
-    fn push(&mut self, name: &str, tensor: &Tensor, stored: Type) -> Result<()> {
-        let widened_from = (stored != tensor.dtype && !stored.is_float()).then_some(stored);
-        self.tensors.push(Tensor { widened_from, ..tensor.renamed(name) });
-        Ok(())
-    }
-}
-
-/// Blocks cannot be transposed.
-fn as_floats(tensor: &Tensor) -> Result<Tensor> {
-    ops::cast(tensor, if tensor.dtype.is_float() { tensor.dtype } else { Type::F32 })
+/// Takes the targets of `slot` out of `stored`, and returns its sources.
+fn undo(
+    slot: &Slot,
+    stored: &mut Stored,
+    full_name: impl Fn(&str) -> String,
+) -> Result<Vec<Tensor>> {
+    let targets = Vec::from_iter(slot.targets.iter().map(|(name, shape)| {
+        let tensor = stored.swap_remove(name).ok_or_else(|| missing(name))?;
+        check_shape(&tensor, shape).map(|()| tensor)
+    }));
+    let targets = targets.into_iter().collect::<Result<Vec<_>>>()?;
+    let dtype = targets[0].dtype;
+    let sources = slot.steps.iter().rev().try_fold(targets, |all, step| step.invert(all))?;
+    let named = sources.iter().zip(slot.each_source()).map(|(tensor, (name, _))| {
+        let widened_from = (dtype != tensor.dtype && !dtype.is_float()).then_some(dtype);
+        Tensor { widened_from, ..tensor.renamed(&full_name(&name)) }
+    });
+    Ok(named.collect())
 }

@@ -1,64 +1,63 @@
 //! Where single tensors go between a checkpoint and its GGUF, for adapters, which bring only some.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
-use super::config::Config;
-use super::dim::Dim;
-use super::family::Head;
-use super::row::Change;
-use super::{Options, changes, slots, tokenizer};
+use super::family::{Head, Registry};
+use super::keys::KeyReader;
+use super::mapping::{Mapping, Options, is_mapped};
+use super::operation::{Operation, Step};
+use super::slots::Slot;
 use crate::error::{Error, Result};
 use crate::model::{Losses, Metadata, Model, Tensor};
-use crate::ops;
+use crate::tokenizer;
 
-/// The places of one model's tensors, whether it is a checkpoint or a mapped GGUF.
+/// The places of a text model's tensors, whether it is a checkpoint or a mapped GGUF.
 pub(crate) struct Places {
-    config: Config,
+    mapping: Mapping,
     places: Vec<Place>,
     by_name: HashMap<String, usize>,
 }
 
+/// One target of a slot.
 pub(crate) struct Place {
-    /// Without the family's base prefix. `@` stands for an expert.
-    hugging_face: String,
     pub gguf: String,
     /// In GGUF, outermost axis first.
     pub shape: Vec<u64>,
-    change: Change,
-    head_size: u64,
+    slot: Arc<Slot>,
 }
 
 impl Places {
-    pub(crate) fn of(model: &Model) -> Result<Self> {
-        let config = match super::is_mapped(model) {
-            true => {
-                let architecture = model.metadata.string(super::ARCHITECTURE).unwrap_or_default();
-                let (metadata, asked) = (&model.metadata, &Default::default());
-                super::config_of_gguf(model, super::KeyReader { architecture, metadata, asked })?
-            }
-            false => Config::read(model)?,
+    pub(crate) fn of(registry: &'static Registry, model: &Model) -> Result<Self> {
+        let mapping = match is_mapped(model) {
+            true => Mapping::of_gguf(
+                registry,
+                model,
+                KeyReader::new(&model.metadata, &Default::default()),
+            )?,
+            false => Mapping::of_checkpoint(registry, model)?,
         };
-        let head_size = config.dim(Dim::HeadSize)?;
-        let mut slots = slots::of_body(&config, model.tensors().len())?;
-        slots.push(slots::of_head(&config)?);
-        let places = Vec::from_iter(slots.into_iter().map(|slot| {
-            let slots::Slot { hugging_face, gguf, shape, change, .. } = slot;
-            Place { hugging_face, gguf, shape, change, head_size }
-        }));
-        let names = places.iter().enumerate().flat_map(|(index, place)| {
-            [(place.hugging_face.clone(), index), (place.gguf.clone(), index)]
-        });
-        Ok(Self { config, by_name: names.collect(), places })
+        let text = &mapping.parts[0];
+        let slots = text.slots(model.tensors().len())?.into_iter().chain([text.head_slot()?]);
+        let (mut places, mut by_name) = (Vec::new(), HashMap::new());
+        for slot in slots.filter(|slot| slot.alternative.is_none()).map(Arc::new) {
+            for (gguf, shape) in slot.targets.iter().cloned() {
+                by_name
+                    .extend([&slot.sources[0].0, &gguf].map(|name| (name.clone(), places.len())));
+                places.push(Place { gguf, shape, slot: slot.clone() });
+            }
+        }
+        Ok(Self { mapping, places, by_name })
     }
 
     /// `general.architecture`.
     pub(crate) fn architecture(&self) -> &'static str {
-        self.config.family.name
+        self.mapping.family.name
     }
 
     /// Whether llama.cpp would use an output matrix that differs from the embeddings.
     pub(crate) fn can_untie(&self) -> bool {
-        matches!(self.config.family.head, Head::UnlessTied | Head::Always)
+        matches!(self.mapping.parts[0].component.head, Head::UnlessTied | Head::Always)
     }
 
     /// The place of a GGUF name.
@@ -68,15 +67,14 @@ impl Places {
 
     /// The place of a checkpoint's name without its prefixes, and the expert that it is in a stack.
     pub(crate) fn of_hugging_face(&self, name: &str) -> Option<(&Place, Option<u64>)> {
-        let renames = self.config.family.renames.iter();
-        let name = renames.fold(name.to_owned(), |name, (from, to)| name.replace(from, to));
+        let name = self.mapping.parts[0].rule_name(name);
         let numbered = name.split_once(".experts.").and_then(|(layer, rest)| {
             let (number, rest) = rest.split_once('.')?;
             Some((format!("{layer}.experts.@.{rest}"), Some(number.parse().ok()?)))
         });
         let (name, expert) = numbered.unwrap_or((name, None));
         let place = &self.places[*self.by_name.get(&name)?];
-        (place.hugging_face == name).then_some((place, expert))
+        (place.slot.sources[0].0 == name).then_some((place, expert))
     }
 
     /// The `tokenizer.*` keys that the side files of `folder` give to `model`, the mapped GGUF of
@@ -88,14 +86,15 @@ impl Places {
         rows: u64,
         options: &Options,
     ) -> Result<Metadata> {
-        self.config.settings.set("vocab_size", rows);
+        let settings = &mut self.mapping.parts[0].config.settings;
+        settings.set("vocab_size", rows);
         for id in ["bos_token_id", "eos_token_id"] {
-            self.config.settings.set(id, model.metadata.unsigned(&format!("tokenizer.ggml.{id}")));
+            settings.set(id, model.metadata.unsigned(&format!("tokenizer.ggml.{id}")));
         }
         // Training adds tokens. It does not change how text is split.
         let pre = options.pre_tokenizer.as_deref().or(model.metadata.string("tokenizer.ggml.pre"));
         let (mut keys, mut losses) = (Metadata::new(), Losses::default());
-        tokenizer::write(folder, &self.config.tokenizer_target(pre)?, &mut keys, &mut losses)?;
+        tokenizer::write(folder, &self.mapping.tokenizer_target(pre)?, &mut keys, &mut losses)?;
         model.notes.append(losses.settle(&options.allow_loss)?);
         Ok(keys)
     }
@@ -104,42 +103,65 @@ impl Places {
 impl Place {
     /// Its name in a checkpoint, without prefixes.
     pub(crate) fn hugging_face(&self, expert: Option<u64>) -> String {
-        match expert {
-            Some(expert) => self.hugging_face.replace('@', &expert.to_string()),
-            None => self.hugging_face.clone(),
-        }
+        let name = &self.slot.sources[0].0;
+        expert.map_or_else(|| name.clone(), |expert| name.replace('@', &expert.to_string()))
     }
 
     /// Whether a checkpoint has this weight as `[in, out]`.
     pub(crate) fn is_transposed(&self) -> bool {
-        self.change == Change::Transposed
+        let is_transpose = |step: &Step| matches!(step.operation, Operation::Transpose);
+        self.shape.len() == 2 && self.slot.steps.iter().any(is_transpose)
     }
 
     /// `rows`, which has one for each of the weight's outputs, in the other side's order.
     pub(crate) fn reorder(&self, rows: &Tensor, to_gguf: bool) -> Result<Tensor> {
-        match self.change {
-            Change::Rotary if rows.shape.is_empty() => Ok(rows.clone()),
-            Change::Rotary if to_gguf => changes::pair_rotary(rows, self.head_size),
-            Change::Rotary => changes::unpair_rotary(rows, self.head_size),
-            Change::Ternary
-            | Change::Experts { .. }
-            | Change::LatentKeys
-            | Change::LatentValues
-            | Change::Tiled(_) => {
-                let message = format!("a checkpoint and a GGUF differ too much in '{}'", self.gguf);
-                let hint = "merge into the base that the adapter was made for";
-                Err(Error::unsupported("lora.target", message).with_hint(hint))
-            }
-            _ => Ok(rows.clone()),
-        }
+        self.reorder_axis(rows, 0, to_gguf)
+    }
+
+    /// Likewise for `columns`, a matrix with one column for each of the weight's inputs.
+    pub(crate) fn reorder_columns(&self, columns: &Tensor, to_gguf: bool) -> Result<Tensor> {
+        self.reorder_axis(columns, 1, to_gguf)
+    }
+
+    fn reorder_axis(&self, factor: &Tensor, axis: usize, to_gguf: bool) -> Result<Tensor> {
+        self.require(Step::suits_adapters)?;
+        // A misfit is reported where the adapter meets the base.
+        let fits = factor.shape.get(axis) == self.shape.get(axis);
+        self.through(factor, to_gguf, |step| fits && step.reorders(axis))
     }
 
     /// The whole tensor as the other side has it.
     pub(crate) fn carry(&self, tensor: &Tensor, to_gguf: bool) -> Result<Tensor> {
-        match self.change {
-            Change::PlusOne => changes::add(tensor, if to_gguf { 1.0 } else { -1.0 }),
-            Change::Transposed => ops::transpose(tensor),
-            _ => self.reorder(tensor, to_gguf),
+        self.require(Step::suits_lone_tensors)?;
+        let expected = if to_gguf { &self.slot.sources[0].1 } else { &self.shape };
+        let acts = |step: &Step| !matches!(step.operation, Operation::Trim | Operation::Stack(_));
+        if tensor.shape != *expected && self.slot.steps.iter().any(acts) {
+            let message = format!("it is {:?}, but the base has {expected:?}", tensor.shape);
+            return Err(Error::malformed("lora.shape", message).in_tensor(&tensor.name));
+        }
+        self.through(tensor, to_gguf, acts)
+    }
+
+    fn require(&self, suits: fn(&Step) -> bool) -> Result<()> {
+        if self.slot.steps.iter().all(suits) {
+            return Ok(());
+        }
+        let message = format!("a checkpoint and a GGUF differ too much in '{}'", self.gguf);
+        let hint = "merge into the base that the adapter was made for";
+        Err(Error::unsupported("lora.target", message).with_hint(hint))
+    }
+
+    fn through(
+        &self,
+        tensor: &Tensor,
+        to_gguf: bool,
+        takes: impl Fn(&Step) -> bool,
+    ) -> Result<Tensor> {
+        let mut steps = self.slot.steps.iter().filter(|step| takes(step));
+        let carry = |tensor: Tensor, step: &Step| step.change(&tensor, 0, to_gguf);
+        match to_gguf {
+            true => steps.try_fold(tensor.clone(), carry),
+            false => steps.try_rfold(tensor.clone(), carry),
         }
     }
 }

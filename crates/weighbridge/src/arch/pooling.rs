@@ -2,11 +2,10 @@
 
 use serde_json::json;
 
-use super::config::{Config, Settings};
-use super::dim::Dim;
+use super::config::{Config, Dim};
 use super::keys::{KeyReader, KeyWriter};
 use crate::error::{Error, ErrorKind, Result};
-use crate::model::{Losses, Model, SideFile, Value, json_file};
+use crate::model::{Losses, Model, Settings, SideFile, Value, json_file};
 
 const MODULES: &str = "modules.json";
 const KEY: &str = "pooling_type";

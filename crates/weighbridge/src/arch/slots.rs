@@ -1,99 +1,123 @@
-//! A family's rows spelt out for one model: every tensor that its GGUF can have.
+//! A component's rules spelt out for one model: a slot for each rule in each layer.
 
-use super::config::Config;
-use super::dim::Dim;
-use super::row::{Change, Need, Row};
+use super::config::Dim::{Hidden, Vocabulary};
+use super::mapping::Configured;
+use super::operation::{Operation, Shape, Step};
+use super::rule::{Need, Rule, rule};
 use crate::error::{Error, Result};
 use crate::model::Tensor;
 
-pub(crate) const EMBEDDINGS: &str = "token_embd.weight";
+const HEAD: Rule = rule("lm_head", "output", &[Vocabulary, Hidden]);
 
 pub(super) struct Slot {
-    /// Without the family's base prefix. `@` stands for an expert.
-    pub hugging_face: String,
-    pub gguf: String,
-    /// In GGUF, outermost axis first.
-    pub shape: Vec<u64>,
-    pub change: Change,
-    pub is_bias: bool,
+    /// Without the component's prefix. `@` stands for each piece of a stack.
+    pub sources: Vec<(String, Shape)>,
+    pub steps: Vec<Step>,
+    pub targets: Vec<(String, Shape)>,
     pub need: Need,
-    /// The matrix that a GGUF may hold it in.
-    pub joined: Option<String>,
+    pub alternative: Option<fn(&Tensor) -> bool>,
 }
 
 impl Slot {
-    /// The setting that says whether the tensor exists, if one does.
+    /// The setting that says whether its tensors exist, if one does.
     pub(super) fn condition(&self) -> Option<&'static str> {
-        match self.need {
-            Need::If(setting) => Some(setting),
-            _ => None,
-        }
+        if let Need::If(setting) = self.need { Some(setting) } else { None }
+    }
+
+    /// Each source, with a stack's pieces one by one.
+    pub(super) fn each_source(&self) -> impl Iterator<Item = (String, &Shape)> {
+        let stack = self.steps.iter().find(|step| matches!(step.operation, Operation::Stack(_)));
+        let pieces = stack.map_or(1, |stack| stack.after[0][0]);
+        self.sources.iter().flat_map(move |(name, shape)| {
+            (0..pieces).map(move |piece| (name.replace('@', &piece.to_string()), shape))
+        })
     }
 }
 
-/// The slots of all but the head. A model of `tensors` tensors has no more layers than that, which
-/// bounds the work that a config can ask for.
-pub(super) fn of_body(config: &Config, tensors: usize) -> Result<Vec<Slot>> {
-    let layers = config.blocks()?;
-    if layers > tensors as u64 {
-        let message = format!("{tensors} tensors cannot make up {layers} layers");
-        return Err(Error::malformed("arch.missing", message));
+impl Configured {
+    /// The slots of all but the head. A model of `tensors` tensors has no more layers than that,
+    /// which bounds the work that a config can ask for.
+    pub(super) fn slots(&self, tensors: usize) -> Result<Vec<Slot>> {
+        let rules = self.component.rules.iter().copied().flatten();
+        self.spell_out(rules, self.component.stack, tensors)
     }
-    let mut slots = Vec::new();
-    for row in config.family.tensors.iter().copied().flatten() {
-        for layer in 0..if row.gguf.contains('#') { layers } else { 1 } {
-            let need = (row.need)(config, layer)?;
-            if need == Need::Never {
-                continue;
+
+    /// The slots of [`Component::joined`](super::family::Component::joined).
+    pub(super) fn joined_slots(&self, tensors: usize) -> Result<Vec<Slot>> {
+        self.spell_out(self.component.joined.iter(), [self.component.stack[1]; 2], tensors)
+    }
+
+    pub(super) fn head_slot(&self) -> Result<Slot> {
+        self.slot(&HEAD, self.component.stack, 0, Need::Always)
+    }
+
+    fn spell_out<'a>(
+        &self,
+        rules: impl Iterator<Item = &'a Rule>,
+        stack: [&str; 2],
+        tensors: usize,
+    ) -> Result<Vec<Slot>> {
+        let layers = self.config.blocks()?;
+        if layers > tensors as u64 {
+            let message = format!("{tensors} tensors cannot make up {layers} layers");
+            return Err(Error::malformed("arch.missing", message));
+        }
+        let mut slots = Vec::new();
+        for rule in rules {
+            let is_layered = rule.targets.iter().any(|name| name.starts_with('#'));
+            for layer in 0..if is_layered { layers } else { 1 } {
+                let need = (rule.need)(&self.config, layer)?;
+                if need == Need::Never {
+                    continue;
+                }
+                let weight = self.slot(rule, stack, layer, need)?;
+                let bias = (rule.bias != Need::Never).then(|| self.bias(&weight, rule.bias, layer));
+                slots.push(weight);
+                slots.extend(bias.transpose()?);
             }
-            let shape = shape(config, row, layer)?;
-            slots.push(Slot { need, ..weight(row, layer, shape.clone()) });
-            slots.extend((row.bias != Need::Never).then(|| bias(row, layer, &shape)));
         }
+        Ok(slots)
     }
-    Ok(slots)
-}
 
-pub(super) fn of_head(config: &Config) -> Result<Slot> {
-    Ok(weight(&super::table::OUTPUT, 0, shape(config, &super::table::OUTPUT, 0)?))
-}
-
-fn shape(config: &Config, row: &Row, layer: u64) -> Result<Vec<u64>> {
-    if row.change == Change::Rotary && !config.dim(Dim::HeadSize)?.is_multiple_of(2) {
-        return Err(super::config::bad_setting("head_dim", "a rope needs an even head size"));
+    fn slot(&self, rule: &Rule, stack: [&str; 2], layer: u64, need: Need) -> Result<Slot> {
+        let name = |side: usize, name: &str| {
+            name.replace('#', &format!("{}{layer}", stack[side])) + rule.suffixes[side]
+        };
+        let sources = rule
+            .sources
+            .iter()
+            .map(|(own, dims)| self.config.dims(dims, layer).map(|shape| (name(0, own), shape)));
+        let targets = rule.targets.iter().map(|own| name(1, own)).collect();
+        let operations = rule.operations.iter().copied();
+        let slot = self.chain(sources.collect::<Result<_>>()?, operations, targets, layer)?;
+        Ok(Slot { need, alternative: rule.alternative, ..slot })
     }
-    row.shape.iter().map(|&dim| config.dim_in_layer(dim, layer)).collect()
-}
 
-fn name(pattern: &str, layer: u64, suffix: &str) -> String {
-    pattern.replace('#', &layer.to_string()) + suffix
-}
-
-fn weight(row: &Row, layer: u64, shape: Vec<u64>) -> Slot {
-    let suffix = if row.whole { "" } else { ".weight" };
-    Slot {
-        hugging_face: name(row.hugging_face, layer, if row.bare { "" } else { suffix }),
-        gguf: name(row.gguf, layer, suffix),
-        shape,
-        change: row.change,
-        is_bias: false,
-        need: Need::Always,
-        joined: row.joined.map(|joined| name(joined, layer, suffix)),
+    fn bias(&self, weight: &Slot, need: Need, layer: u64) -> Result<Slot> {
+        let name = |(name, _): &(String, _)| name.trim_end_matches("weight").to_owned() + "bias";
+        let source = (name(&weight.sources[0]), vec![weight.targets[0].1[0]]);
+        let moves = weight.steps.iter().filter(|step| step.reorders(0)).map(|step| step.operation);
+        Ok(Slot { need, ..self.chain(vec![source], moves, vec![name(&weight.targets[0])], layer)? })
     }
-}
 
-fn bias(row: &Row, layer: u64, weight_shape: &[u64]) -> Slot {
-    Slot {
-        hugging_face: name(row.hugging_face, layer, if row.bare { "_bias" } else { ".bias" }),
-        gguf: name(row.gguf, layer, ".bias"),
-        shape: weight_shape[..(weight_shape.len() - 1).max(1)].to_vec(),
-        change: match row.change {
-            Change::Rotary | Change::Experts { .. } => row.change,
-            _ => Change::None,
-        },
-        is_bias: true,
-        need: row.bias,
-        joined: None,
+    /// Works out the shapes from the sources to the targets.
+    fn chain(
+        &self,
+        sources: Vec<(String, Shape)>,
+        operations: impl Iterator<Item = Operation>,
+        targets: Vec<String>,
+        layer: u64,
+    ) -> Result<Slot> {
+        let mut shapes = Vec::from_iter(sources.iter().map(|source| source.1.clone()));
+        let mut steps = Vec::new();
+        for operation in operations {
+            let step = Step::new(operation, shapes, &self.config, layer);
+            let step = step.map_err(|error| error.in_tensor(&sources[0].0))?;
+            shapes = step.after.clone();
+            steps.push(step);
+        }
+        let targets = targets.into_iter().zip(shapes).collect();
+        Ok(Slot { sources, steps, targets, need: Need::Always, alternative: None })
     }
 }
 
@@ -101,15 +125,7 @@ pub(super) fn missing(name: &str) -> Error {
     Error::malformed("arch.missing", "the model needs it, but it is not there").in_tensor(name)
 }
 
-pub(super) fn unmapped(config: &Config, name: &str) -> Error {
-    let message = format!("this {} model has no place for it", config.family.model_type);
+pub(super) fn unmapped(part: &Configured, name: &str) -> Error {
+    let message = format!("this {} model has no place for it", part.component.model_type);
     Error::unsupported("arch.unmapped", message).in_tensor(name)
-}
-
-pub(super) fn check_shape(tensor: &Tensor, expected: &[u64]) -> Result<()> {
-    if tensor.shape == expected {
-        return Ok(());
-    }
-    let message = format!("its shape is {:?}, but the settings give {expected:?}", tensor.shape);
-    Err(Error::malformed("arch.shape", message).in_tensor(&tensor.name))
 }

@@ -3,9 +3,12 @@
 
 use serde_json::{Value as Json, json};
 
-use super::config::Settings;
+use super::keys::ARCHITECTURE;
+use super::mapping::Mapping;
 use super::*;
 use crate::error::ErrorKind;
+use crate::families::{FAMILIES, REGISTRY, from_gguf, places, to_gguf};
+use crate::model::{Settings, Tensor, Type, json_file};
 
 const LAYER: &str = "model.layers.1.mlp.up_proj.weight";
 
@@ -31,19 +34,16 @@ fn edit_tensors(model: &mut Model, edit: impl Fn(Tensor) -> Option<Tensor>) {
 }
 
 /// Small whole numbers, which every change keeps exactly; ternary where the family wants that.
-fn filled(slot: &slots::Slot, seed: usize) -> Tensor {
-    let spread = if slot.change == row::Change::Ternary { 3 } else { 251 };
-    let count = slot.shape.iter().product::<u64>() as usize;
-    // The one rate of decay whose logarithm is whole.
-    let spread = if slot.change == row::Change::Tiled(row::Tiling::Decay) { 1 } else { spread };
-    let values = (seed..seed + count).map(|index| (index % spread) as f32 - 1.0);
-    Tensor::new(
-        &slot.gguf,
-        Type::F32,
-        &slot.shape,
-        Vec::from_iter(values.flat_map(f32::to_le_bytes)),
-    )
-    .unwrap()
+fn filled(slot: &slots::Slot, name: &str, shape: &[u64], seed: usize) -> Tensor {
+    let spread = slot.steps.iter().find_map(|step| match step.operation {
+        Operation::Custom { .. } => Some(3),
+        // The one rate of decay whose logarithm is whole.
+        Operation::Exp => Some(1),
+        _ => None,
+    });
+    let count = shape.iter().product::<u64>() as usize;
+    let values = (seed..seed + count).map(|index| (index % spread.unwrap_or(251)) as f32 - 1.0);
+    Tensor::new(name, Type::F32, shape, Vec::from_iter(values.flat_map(f32::to_le_bytes))).unwrap()
 }
 
 /// The sizes that only some families have.
@@ -82,17 +82,22 @@ fn checkpoint(model_type: &str, changes: Json) -> Model {
         "sliding_window": 32, "hidden_act": if model_type == "bert" { "gelu" } else { "silu" },
         "tie_word_embeddings": model_type != "gpt_oss",
     });
-    model.side_files = vec![json_file(config::FILE, &settings), tokenizer_file()];
-    edit_file(&mut model, config::FILE, own_settings(model_type));
-    let mut config = Config::read(&model).unwrap();
-    config.drafts = u64::from(["glm4_moe", "qwen3_5_moe_text"].contains(&model_type));
-    let mut slots = slots::of_body(&config, 4).unwrap();
-    slots.extend((model_type == "gpt_oss").then(|| slots::of_head(&config).unwrap()));
+    model.side_files = vec![json_file(SideFile::CONFIG, &settings), tokenizer_file()];
+    edit_file(&mut model, SideFile::CONFIG, own_settings(model_type));
+    let mut mapping = Mapping::of_checkpoint(&REGISTRY, &model).unwrap();
+    let text = &mut mapping.parts[0];
+    text.config.mtp_layers = u64::from(["glm4_moe", "qwen3_5_moe_text"].contains(&model_type));
+    let mut slots = text.slots(4).unwrap();
+    slots.extend((model_type == "gpt_oss").then(|| text.head_slot().unwrap()));
     let mut mapped = Model::new();
-    mapped.extend(slots.iter().enumerate().map(|(seed, slot)| Ok(filled(slot, seed)))).unwrap();
-    let tensors = import::tensors(&mapped, &mut config);
+    for slot in slots.iter().filter(|slot| slot.alternative.is_none()) {
+        for (name, shape) in &slot.targets {
+            mapped.push(filled(slot, name, shape, mapped.tensors().len())).unwrap();
+        }
+    }
+    let tensors = import::tensors(&mapped, &mut mapping);
     model.extend(tensors.unwrap().into_iter().map(Ok)).unwrap();
-    edit_file(&mut model, config::FILE, changes);
+    edit_file(&mut model, SideFile::CONFIG, changes);
     model
 }
 
@@ -108,12 +113,13 @@ fn refusal(model: Model) -> Error {
 
 #[test]
 fn every_family_goes_there_and_back() {
-    for family in table::FAMILIES {
-        let (original, options) = (checkpoint(family.model_type, json!({})), Options::default());
+    for family in FAMILIES {
+        let (original, options) =
+            (checkpoint(family.components[0].model_type, json!({})), Options::default());
         let mapped = to_gguf(original.clone(), &options).unwrap();
         assert!(is_mapped(&mapped) && mapped.side_files.is_empty());
         let back = from_gguf(mapped.clone(), &options).unwrap();
-        assert_eq!(contents(&back), contents(&original), "{}", family.model_type);
+        assert_eq!(contents(&back), contents(&original), "{}", family.components[0].model_type);
         let again = to_gguf(back, &options).unwrap();
         assert_eq!(contents(&again), contents(&mapped));
         for key in ["tokenizer.ggml.tokens", "tokenizer.ggml.merges", ARCHITECTURE] {
@@ -140,6 +146,7 @@ fn a_lost_setting_is_refused_by_name_until_allowed() {
         ("gemma3_text", "attn_logit_softcapping", json!({"attn_logit_softcapping": 50})),
         ("gpt_oss", "layer_types", json!({"layer_types": irregular})),
         ("gpt_oss", "swiglu_limit", json!({"swiglu_limit": 5})),
+        ("llama", "per_layer_config", json!({"per_layer_config": {"0": {"hidden_act": "gelu"}}})),
         ("llama", "hidden_act", json!({"hidden_act": "gelu"})),
         ("llama", "partial_rotary_factor", json!({"partial_rotary_factor": 0.5})),
         ("llama", "rope_scaling", json!({"rope_scaling": {"type": "dynamic", "factor": 2}})),
@@ -172,7 +179,7 @@ fn a_lost_setting_is_refused_by_name_until_allowed() {
         let options = Options { allow_loss: vec![setting.into()], ..Options::default() };
         let mapped = to_gguf(model.clone(), &options).unwrap();
         assert!(mapped.notes().iter().any(|note| note.starts_with(&format!("dropped {setting}"))));
-        let [ours, theirs] = compare(model, mapped, &mut Vec::new()).unwrap();
+        let [ours, theirs] = compare(&REGISTRY, model, mapped, &mut Vec::new()).unwrap();
         assert_eq!(contents(&ours), contents(&theirs));
         assert!(ours.metadata.get(setting).is_some());
     }
@@ -185,6 +192,10 @@ fn a_setting_without_effect_is_ignored() {
         ("qwen2", json!({"sliding_window": 8, "use_sliding_window": true, "max_window_layers": 2})),
         ("llama", json!({"sliding_window": 8, "rope_scaling": null, "attention_dropout": 0.5})),
         ("gpt_oss", json!({"swiglu_limit": 7})),
+        // transformers does not read these for these classes.
+        ("gemma2", json!({"sliding_window_pattern": 1, "hidden_act": "relu"})),
+        ("mixtral", json!({"moe_intermediate_size": 3, "made_up": true})),
+        ("bert", json!({"head_dim": 3, "num_key_value_heads": 1})),
     ];
     for (model_type, changes) in cases {
         let keys = |changes| {
@@ -232,10 +243,13 @@ fn tensors_that_do_not_fit_are_errors() {
 
 #[test]
 fn a_head_is_dropped_only_if_it_is_the_embeddings() {
-    let with_head = |model_type, amount| {
+    let with_head = |model_type, amount: f32| {
         let mut model = checkpoint(model_type, json!({}));
         let embeddings = model.tensor("model.embed_tokens.weight").unwrap();
-        model.push(changes::add(embeddings, amount).unwrap().renamed("lm_head.weight")).unwrap();
+        let values =
+            embeddings.to_f32().unwrap().into_iter().flat_map(|x| f32::to_le_bytes(x + amount));
+        let head = Tensor::new("lm_head.weight", Type::F32, &[6, 8], Vec::from_iter(values));
+        model.push(head.unwrap()).unwrap();
         to_gguf(model, &Options::default()).map(|mapped| mapped.get("output.weight").is_some())
     };
     assert!(with_head("llama", 1.0).unwrap());
@@ -301,14 +315,14 @@ fn groups_of_experts_are_written_only_where_they_narrow_the_choice() {
 }
 
 #[test]
-fn an_adapter_does_not_cross_regrouped_heads() {
+fn an_adapter_does_not_cross_a_split() {
     let cases = [
         ("deepseek_v3", "layers.0.self_attn.kv_b_proj.weight"),
-        ("qwen3_5_text", "layers.0.linear_attn.out_proj.weight"),
+        ("gpt_oss", "layers.0.mlp.experts.gate_up_proj"),
     ];
     for (model_type, name) in cases {
         let model = checkpoint(model_type, json!({}));
-        let (places, rows) = (Places::of(&model).unwrap(), model.tensor(&format!("model.{name}")));
+        let (places, rows) = (places(&model).unwrap(), model.tensor(&format!("model.{name}")));
         let crossed = places.of_hugging_face(name).unwrap().0.reorder(rows.unwrap(), true);
         assert_eq!(crossed.unwrap_err().rule(), Some("lora.target"));
     }
@@ -319,9 +333,16 @@ fn no_value_of_a_setting_or_key_panics() {
     let values = json!([0, 3, -0.5, 4_294_967_295_u32, "x", null, []]);
     let ropes = ["linear", "yarn", "llama3", "longrope"];
     let (options, mut refused) = (Options::default(), 0);
-    for (family, rope) in table::FAMILIES.iter().zip(ropes.iter().cycle()) {
-        let sound = checkpoint(family.model_type, json!({}));
-        let names = Config::read(&sound).unwrap().settings.0.into_iter().map(|(name, _)| name);
+    for (family, rope) in FAMILIES.iter().zip(ropes.iter().cycle()) {
+        let sound = checkpoint(family.components[0].model_type, json!({}));
+        let names = Mapping::of_checkpoint(&REGISTRY, &sound)
+            .unwrap()
+            .text()
+            .settings
+            .0
+            .clone()
+            .into_iter()
+            .map(|(name, _)| name);
         let others =
             ["layer_types", "sliding_window_pattern", "partial_rotary_factor", "text_config"];
         let names = Vec::from_iter(names.chain(others.map(String::from)));
@@ -330,7 +351,7 @@ fn no_value_of_a_setting_or_key_panics() {
             let changes = names.iter().map(|name| json!({name: value}));
             for changes in changes.chain([json!({"rope_scaling": scaling})]) {
                 let mut model = sound.clone();
-                edit_file(&mut model, config::FILE, changes);
+                edit_file(&mut model, SideFile::CONFIG, changes);
                 refused += usize::from(to_gguf(model, &options).is_err());
             }
         }
@@ -346,4 +367,108 @@ fn no_value_of_a_setting_or_key_panics() {
         }
     }
     assert!(refused > 500);
+}
+
+#[test]
+fn an_adapter_follows_the_order_of_its_weight() {
+    let cases = [
+        ("llama", "layers.0.self_attn.q_proj.weight"),
+        ("qwen3_5_text", "layers.0.linear_attn.in_proj_qkv.weight"),
+        ("qwen3_5_text", "layers.0.linear_attn.out_proj.weight"),
+    ];
+    for (model_type, name) in cases {
+        let model = checkpoint(model_type, json!({}));
+        let (places, weight) =
+            (places(&model).unwrap(), model.tensor(&format!("model.{name}")).unwrap());
+        let (place, _) = places.of_hugging_face(name).unwrap();
+        let mapped = to_gguf(model.clone(), &Options::default()).unwrap();
+        let values = |tensor: &Tensor| tensor.to_f32().unwrap();
+        let cross = |tensor: &Tensor, to_gguf| {
+            place.reorder_columns(&place.reorder(tensor, to_gguf)?, to_gguf)
+        };
+        let there = cross(weight, true).unwrap();
+        assert_ne!(values(&there), values(weight));
+        assert_eq!(values(&there), values(mapped.tensor(&place.gguf).unwrap()));
+        assert_eq!(values(&cross(&there, false).unwrap()), values(weight));
+    }
+}
+
+/// Llama with a second stack, which has the rules `second`.
+fn two_stacks(second: &'static [&'static [Rule]]) -> (&'static Registry, Model) {
+    let components = vec![
+        Component { ..FAMILIES[0].components[0] },
+        Component {
+            config: &["decoder"],
+            prefix: "decoder.",
+            stack: ["block.", "dec.blk."],
+            key_prefix: "decoder.",
+            rules: second,
+            head: Head::None,
+            ..FAMILIES[0].components[0]
+        },
+    ];
+    let family: &Family =
+        Box::leak(Box::new(Family { components: components.leak(), ..*FAMILIES[0] }));
+    let classes = serde_json::from_str(include_str!("../families/transformers.json")).unwrap();
+    let registry = Box::leak(Box::new(Registry { families: vec![family].leak(), classes }));
+    let decoder = json!({"num_hidden_layers": 1, "hidden_size": 2, "num_attention_heads": 1});
+    let mut model = checkpoint("llama", json!({"decoder": decoder}));
+    let values = Vec::from_iter([1.0, 2.0].into_iter().flat_map(f32::to_le_bytes));
+    model
+        .push(Tensor::new("decoder.block.0.norm.weight", Type::F32, &[2], values).unwrap())
+        .unwrap();
+    (registry, model)
+}
+
+const NORM: Rule = rule("#.norm", "#.attn_norm", &[Dim::Hidden]);
+
+#[test]
+fn each_component_has_its_own_settings_names_and_keys() {
+    const RULES: &[&[Rule]] = &[&[NORM.with(&[Operation::Scale(2.0), Operation::Add(1.0)])]];
+    let (registry, model) = two_stacks(RULES);
+    let mapped = export::to_gguf(registry, model, &Options::default()).unwrap();
+    assert_eq!(mapped.tensor("dec.blk.0.attn_norm.weight").unwrap().to_f32().unwrap(), [3.0, 5.0]);
+    let layers = ["llama.block_count", "llama.decoder.block_count"];
+    assert_eq!(layers.map(|key| mapped.metadata.unsigned(key)), [Some(2), Some(1)]);
+
+    let back = import::from_gguf(registry, mapped, &Options::default()).unwrap();
+    assert_eq!(back.tensor("decoder.block.0.norm.weight").unwrap().to_f32().unwrap(), [1.0, 2.0]);
+    let config = back.config().unwrap().unwrap();
+    assert_eq!([&config["hidden_size"], &config["decoder"]["hidden_size"]], [8, 2]);
+}
+
+#[test]
+fn custom_code_without_an_inverse_refuses_the_way_back() {
+    const CUSTOM: Operation =
+        Operation::Custom { forward: |tensor, _| Ok(tensor.clone()), inverse: None };
+    const RULES: &[&[Rule]] = &[&[NORM.with(&[CUSTOM])]];
+    let (registry, model) = two_stacks(RULES);
+    let mapped = export::to_gguf(registry, model, &Options::default()).unwrap();
+    let error = import::from_gguf(registry, mapped, &Options::default()).unwrap_err();
+    assert_eq!(error.rule(), Some("arch.inverse"));
+}
+
+#[test]
+fn a_field_that_the_family_does_not_classify_stops_it() {
+    let mut classes: Json =
+        serde_json::from_str(include_str!("../families/transformers.json")).unwrap();
+    classes["llama"]["defaults"]["new_field"] = 1.into();
+    let classes = serde_json::from_value(classes).unwrap();
+    let registry = Box::leak(Box::new(Registry { families: FAMILIES, classes }));
+    let refusal = export::to_gguf(registry, checkpoint("llama", json!({})), &Options::default());
+    assert!(refusal.unwrap_err().to_string().contains("new_field"));
+}
+
+#[test]
+fn the_manual_lists_every_family() {
+    let manual = include_str!("../../../../docs/architectures.md");
+    let table = manual.split("## Supported models").nth(1).unwrap().split("\n\n").nth(1).unwrap();
+    let rows =
+        table.lines().skip(2).map(|row| Vec::from_iter(row.split('|').skip(1).map(str::trim)));
+    let mut listed = Vec::from_iter(rows.map(|cells| format!("{} {}", cells[0], cells[1])));
+    let row = |family: &&Family| format!("`{}` `{}`", family.components[0].model_type, family.name);
+    let mut registered = Vec::from_iter(FAMILIES.iter().map(row));
+    listed.sort();
+    registered.sort();
+    assert_eq!(listed, registered);
 }

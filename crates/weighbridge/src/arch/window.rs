@@ -2,26 +2,42 @@
 
 use serde_json::Value as Json;
 
-use super::config::{Config, FULL};
-use super::dim::Dim;
-use super::family::Window;
+use super::config::{Config, Dim, FULL, SLIDING};
 use super::keys::{KeyReader, KeyWriter};
 use crate::error::Result;
 use crate::model::{Losses, Value};
 
 const SIZE: &str = "attention.sliding_window";
 const PERIOD: &str = "attention.sliding_window_pattern";
-pub(super) const SLIDING: &str = "sliding_attention";
+/// Where a class has this switch, its window is off without it.
+const SWITCH: &str = "use_sliding_window";
+
+/// What llama.cpp makes of a component's `sliding_window`.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Window {
+    None,
+    /// GGUF has no place for it.
+    Lost,
+    /// GGUF records it, and llama.cpp runs without it, so the context is capped at the window.
+    CapsContext,
+    /// It applies to all layers but every n-th, where `usual` is the default n on both sides. If
+    /// it is `optional`, llama.cpp takes a file without a window to have none.
+    Periodic {
+        usual: u64,
+        optional: bool,
+    },
+}
 
 /// With `may_drop`, a window that llama.cpp ignores is given up, and the context kept.
 pub(super) fn write(
+    kind: Window,
     config: &Config,
     may_drop: bool,
     keys: &mut KeyWriter,
     losses: &mut Losses,
 ) -> Result<()> {
-    let (kind, settings) = (config.family.window, &config.settings);
-    let is_off = kind == Window::LostIfUsed && settings.flag("use_sliding_window") != Some(true);
+    let settings = &config.settings;
+    let is_off = config.defaults.get(SWITCH).is_some() && settings.flag(SWITCH) != Some(true);
     if kind == Window::None || is_off {
         return Ok(());
     }
@@ -32,7 +48,7 @@ pub(super) fn write(
     let listed = listed_layers(config)?;
     let effect = format!("llama.cpp attends to all tokens, not the last {size}");
     match kind {
-        Window::Recorded => {
+        Window::CapsContext => {
             keys.set(SIZE, size);
             if hides && may_drop {
                 losses.lose("sliding_window", effect);
@@ -53,8 +69,7 @@ pub(super) fn write(
         }
         _ => {
             let first = settings.count("max_window_layers")?.map_or(0, u64::from);
-            let has_range = config.family.has_default("max_window_layers");
-            let slides = listed.map_or(!has_range || first < layers, |list| list.contains(&true));
+            let slides = listed.map_or(first < layers, |list| list.contains(&true));
             if hides && slides {
                 losses.lose("sliding_window", effect);
             }
@@ -97,12 +112,13 @@ fn listed_layers(config: &Config) -> Result<Option<Vec<bool>>> {
     config.settings.get("layer_types").map(|_| (0..layers).map(slides).collect()).transpose()
 }
 
-pub(super) fn read(keys: KeyReader, config: &mut Config) -> Result<()> {
+pub(super) fn read(kind: Window, keys: KeyReader, config: &mut Config) -> Result<()> {
     let size = keys.count(SIZE)?.filter(|&size| size > 0);
-    match config.family.window {
-        Window::None | Window::LostIfUsed => {}
+    match kind {
+        Window::None => {}
+        Window::Lost if config.defaults.get(SWITCH).is_some() => {}
         Window::Lost => config.settings.set("sliding_window", Json::Null),
-        Window::Recorded => config.settings.set("sliding_window", size),
+        Window::CapsContext => config.settings.set("sliding_window", size),
         Window::Periodic { usual, optional } => {
             let is_off = size.is_none() && optional;
             let layers = config.layers()?;

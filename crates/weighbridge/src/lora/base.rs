@@ -7,6 +7,7 @@ use super::suffixed::EMBEDDINGS;
 use super::vocabulary::Vocabulary;
 use crate::arch::{Place, Places};
 use crate::error::{Error, ErrorKind, Result};
+use crate::families;
 use crate::model::{Model, Tensor};
 use crate::ops::Lines;
 
@@ -50,7 +51,7 @@ impl<'a> Base<'a> {
     /// `adapter` with every target a name that [`tensor`](Self::tensor) knows, and every product
     /// turned as that tensor is.
     pub(super) fn adopt(&self, mut adapter: Adapter) -> Result<Adapter> {
-        let places = Places::of(self.model);
+        let places = families::places(self.model);
         let (places, crosses) = match adapter.is_gguf == self.is_gguf {
             true => (places.ok(), false),
             false => (Some(places.map_err(names_differ)?), true),
@@ -145,6 +146,7 @@ pub(super) fn cross(adapter: Adapter, places: &Places) -> Result<Adapter> {
             target,
             expert,
             left: place.reorder(&update.left, to_gguf)?,
+            right: place.reorder_columns(&update.right, to_gguf)?,
             lengths,
             ..update
         })

@@ -12,6 +12,7 @@ use super::{peft, side_files};
 use crate::arch::{self, Places};
 use crate::decode::Values;
 use crate::error::{Error, Result};
+use crate::families;
 use crate::model::{Metadata, Model, SideFile, Tensor};
 use crate::{ops, schemes};
 
@@ -25,7 +26,7 @@ pub(crate) fn to_gguf(mut model: Model, base: Option<&Model>) -> Result<Model> {
     };
     let adapter = Adapter::read(&model.clone(), 1.0, &mut model.notes)?;
     let base = schemes::decoded(base)?;
-    let (places, base) = (Places::of(&base)?, Base::new(&base));
+    let (places, base) = (families::places(&base)?, Base::new(&base));
     check_nothing_is_saved(&adapter, &base)?;
     let updates = cross(Adapter { saved: Vec::new(), ..adapter }, &places)?.updates;
     let faults = updates.iter().filter_map(|update| check(update, &places, &base).err());

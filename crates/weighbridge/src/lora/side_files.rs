@@ -6,9 +6,9 @@ use serde_json::{Map, Value as Json};
 use super::Lora;
 use super::suffixed::EMBEDDINGS;
 use super::vocabulary::Change;
-use crate::arch::{self, Places};
 use crate::error::{Error, Result};
 use crate::model::{Model, SideFile};
+use crate::{arch, families};
 
 const SETTINGS: &str = "tokenizer_config.json";
 const TEMPLATE: &str = "chat_template.jinja";
@@ -131,7 +131,7 @@ fn update_keys(
     if VOCABULARIES.iter().any(|name| brought.side_file(name).is_some()) {
         let stored = model.tensor(EMBEDDINGS)?.shape.first().copied();
         let rows = change.rows.or(stored).unwrap_or_default();
-        let keys = Places::of(model)?.tokenizer_keys(model, brought, rows, mapping)?;
+        let keys = families::places(model)?.tokenizer_keys(model, brought, rows, mapping)?;
         let has_template = keys.get(TEMPLATE_KEY).is_some();
         model.metadata.retain(|key, _| {
             // Arrays have an entry for each token, so none of the old ones can stay.

@@ -9,9 +9,9 @@ use super::adapter::{Adapter, OTHER_BASE, Saved};
 use super::base::{Base, unwrapped};
 use super::suffixed::EMBEDDINGS;
 use super::{Edit, Edits};
-use crate::arch::{self, Places};
 use crate::error::{Error, Result};
 use crate::model::{Model, Notes, Value};
+use crate::{arch, families};
 
 const CHECKPOINT_EMBEDDINGS: [&str; 5] = [
     "embed_tokens.weight",
@@ -101,7 +101,8 @@ impl Vocabulary {
             change.is_untied = self.settle_tie(embeddings, base, edits)?;
         }
         if change.is_untied {
-            if base.is_gguf && Places::of(base.model).is_ok_and(|places| !places.can_untie()) {
+            if base.is_gguf && families::places(base.model).is_ok_and(|places| !places.can_untie())
+            {
                 let message = "the adapter unties the head from it, and llama.cpp cannot run that";
                 return Err(Error::refused("lora.untie", message).in_tensor(EMBEDDINGS));
             }

@@ -13,7 +13,7 @@ use regex_lite::{Captures, Regex};
 use serde_json::{Map, Value as Json};
 
 use self::naming::{Naming, title};
-use super::ARCHITECTURE;
+use super::keys::ARCHITECTURE;
 use crate::error::Result;
 use crate::model::{Array, Losses, Metadata, Model, Tensor, Value, publishable};
 use crate::tokenizer;

@@ -2,24 +2,23 @@
 
 use std::f32::consts::TAU;
 
-use super::{
-    ATTENTION_FACTOR_KEY, ORIGINAL_CONTEXT, ORIGINAL_CONTEXT_KEY, original_context, positive,
+use super::settings::{
+    ATTENTION_FACTOR_KEY, ORIGINAL_CONTEXT, ORIGINAL_CONTEXT_KEY, Rope, original_context, positive,
+    rotary_size,
 };
-use crate::arch::config::{Config, Settings, bad_setting};
-use crate::arch::dim::Dim;
-use crate::arch::family::Rope;
+use crate::arch::config::{Config, Dim, check_shape};
 use crate::arch::keys::{KeyReader, KeyWriter};
 use crate::decode::Values;
 use crate::error::{Error, Result};
-use crate::model::{Model, Tensor, Type};
+use crate::model::{Model, Settings, Tensor, Type, bad_setting};
 
 const DIVISORS: &str = "rope_freqs.weight";
 const LONG_FACTORS: &str = "rope_factors_long.weight";
 const SHORT_FACTORS: &str = "rope_factors_short.weight";
 /// The tensors that hold rope settings, not weights.
-pub(in crate::arch) const TENSORS: [&str; 3] = [DIVISORS, LONG_FACTORS, SHORT_FACTORS];
+pub(crate) const TENSORS: [&str; 3] = [DIVISORS, LONG_FACTORS, SHORT_FACTORS];
 
-/// A divisor so large that its wave stands still.
+/// A divisor so large that its frequency is as good as zero.
 const STOPPED: f32 = 1e30;
 
 fn vector(name: &str, values: &[f32]) -> Result<Tensor> {
@@ -37,13 +36,13 @@ pub(super) fn write_llama3(config: &Config, rope: &Settings, base: f64) -> Resul
         high: positive(rope, "high_freq_factor", Some(4.0))?,
         context: original_context(config, rope)?.into(),
     };
-    divisors(&bands.divisors(base, config.dim(Dim::Rotary)?))
+    divisors(&bands.divisors(base, config.dim(Dim::HeadSize)?))
 }
 
 /// The size of a head in the layers that a proportional rope turns.
 const GLOBAL_HEAD: Dim = Dim::Setting("global_head_dim");
 
-/// The divisors that keep `share` of the waves, the fastest, and stop the others.
+/// The divisors that keep `share` of the frequencies, the highest, and make the others zero.
 pub(super) fn write_proportional(config: &Config, share: f64) -> Result<Vec<Tensor>> {
     let head_size = config.dim(GLOBAL_HEAD)?;
     let turning = (head_size as f64 * share / 2.0) as u64;
@@ -51,10 +50,10 @@ pub(super) fn write_proportional(config: &Config, share: f64) -> Result<Vec<Tens
     divisors(&Vec::from_iter((0..head_size / 2).map(divisor)))
 }
 
-/// The share of the waves that turn.
+/// The share of the frequencies that rotate.
 pub(super) fn read_proportional(model: &Model, config: &Config) -> Result<f64> {
     let (tensor, waves) = (model.tensor(DIVISORS)?, config.dim(GLOBAL_HEAD)? / 2);
-    crate::arch::slots::check_shape(tensor, &[waves])?;
+    check_shape(tensor, &[waves])?;
     let divisors = Values::of(tensor)?.to_vec()?;
     let turning = divisors.iter().take_while(|&&divisor| divisor == 1.0).count();
     if !divisors[turning..].iter().all(|&divisor| divisor >= STOPPED) {
@@ -65,6 +64,7 @@ pub(super) fn read_proportional(model: &Model, config: &Config) -> Result<f64> {
 }
 
 pub(super) fn write_longrope(
+    can: &[Rope],
     config: &Config,
     rope: &Settings,
     keys: &mut KeyWriter,
@@ -73,13 +73,14 @@ pub(super) fn write_longrope(
     let stretch = config.dim(Dim::Positions)? as f64 / f64::from(context);
     let stretch = positive(rope, "factor", Some(stretch))?.max(1.0);
     let usual_gain = (1.0 + stretch.ln() / f64::from(context.max(2)).ln()).sqrt();
-    if config.family.rope == Rope::Llama {
+    // This tells llama.cpp which of the two kinds of tensor to look for.
+    if can.contains(&Rope::Divisors) {
         keys.set("rope.scaling.type", "longrope");
     }
     keys.set(ORIGINAL_CONTEXT_KEY, context);
     keys.set(ATTENTION_FACTOR_KEY, rope.real("attention_factor")?.unwrap_or(usual_gain) as f32);
 
-    let count = config.dim(Dim::Rotary)? / 2;
+    let count = rotary_size(can, config)? / 2;
     let factors = |(setting, name)| {
         let list = rope.get(setting).and_then(|list| list.as_array());
         let list = list.filter(|list| list.len() as u64 == count);
@@ -94,7 +95,7 @@ pub(super) fn write_longrope(
         .collect()
 }
 
-/// Llama 3's scaling: long waves are slowed by `factor`, short ones kept, the rest blended.
+/// Llama 3's scaling: low frequencies are divided by `factor`, high ones kept, the rest blended.
 struct Bands {
     factor: f64,
     low: f64,
@@ -137,6 +138,7 @@ impl Bands {
 
 /// The scaling that the rope's tensors hold, if it has any.
 pub(super) fn read(
+    can: &[Rope],
     model: &Model,
     keys: KeyReader,
     config: &Config,
@@ -145,7 +147,9 @@ pub(super) fn read(
 ) -> Result<Option<Settings>> {
     let values = |name| {
         let tensor = model.tensor(name)?;
-        if tensor.shape != [count] || !matches!(config.family.rope, Rope::Llama | Rope::Phi3) {
+        if tensor.shape != [count]
+            || !can.contains(if name == DIVISORS { &Rope::Divisors } else { &Rope::LongFactors })
+        {
             let message = "it does not fit this architecture's rope";
             return Err(Error::malformed("arch.shape", message).in_tensor(name));
         }

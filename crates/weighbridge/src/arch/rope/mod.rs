@@ -1,26 +1,26 @@
 //! Rotary position settings, from a config and back. Some kinds are keys, some are tensors.
 
 mod factors;
+mod settings;
 mod yarn;
 
 use serde_json::json;
 
 pub(super) use self::factors::TENSORS;
+pub(crate) use self::settings::Rope;
+use self::settings::{
+    ATTENTION_FACTOR_KEY, FACTOR_KEY, ORIGINAL_CONTEXT, ORIGINAL_CONTEXT_KEY, original_context,
+    positive,
+};
 pub(super) use self::yarn::is_idle_key;
-use super::config::{Config, Settings, bad_setting};
-use super::dim::Dim;
-use super::family::Rope;
+use super::config::{Config, Dim};
 use super::keys::{KeyReader, KeyWriter};
 use crate::error::Result;
-use crate::model::{Array, Losses, Model, Tensor, Value};
+use crate::model::{Array, Losses, Model, Settings, Tensor, Value, bad_setting};
 
-const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
-const ORIGINAL_CONTEXT_KEY: &str = "rope.scaling.original_context_length";
-const ATTENTION_FACTOR_KEY: &str = "rope.scaling.attn_factor";
-const FACTOR_KEY: &str = "rope.scaling.factor";
 const USUAL_BASE: f64 = 10_000.0;
 const SLIDING_BASE_KEY: &str = "rope.freq_base_swa";
-pub(super) const TEMPERATURE_KEY: &str = "attention.temperature_scale";
+const TEMPERATURE_KEY: &str = "attention.temperature_scale";
 const TEMPERATURE: &str = "llama_4_scaling_beta";
 const SECTIONS_KEY: &str = "rope.dimension_sections";
 const SECTIONS: &str = "mrope_section";
@@ -28,29 +28,30 @@ const SECTIONS: &str = "mrope_section";
 /// Writes the rope's keys and returns its tensors. The head size must have been checked against
 /// the weights, since it sizes them.
 pub(super) fn write(
+    can: &[Rope],
     config: &Config,
     keys: &mut KeyWriter,
     losses: &mut Losses,
 ) -> Result<Vec<Tensor>> {
-    let runtime = config.family.rope;
-    if runtime == Rope::None {
+    if can.is_empty() {
         return Ok(Vec::new());
     }
     let rope = config.rope();
     let base = rope.real("rope_theta")?.unwrap_or(USUAL_BASE);
     keys.set("rope.freq_base", base as f32);
-    match runtime {
-        Rope::Gemma3 | Rope::Proportional => write_sliding(config, keys, losses)?,
-        Rope::Sections => write_sections(config, &rope, keys, losses)?,
-        Rope::Ministral => {
-            // The temperature rises with each such stretch of positions.
-            keys.set(ORIGINAL_CONTEXT_KEY, original_context(config, &rope)?);
-            keys.set(TEMPERATURE_KEY, rope.real(TEMPERATURE)?.unwrap_or(0.0) as f32);
-        }
-        _ => {}
+    if can.contains(&Rope::SlidingBase) {
+        write_sliding(config, keys, losses)?;
+    }
+    if can.contains(&Rope::Sections) {
+        write_sections(config, &rope, keys, losses)?;
+    }
+    if can.contains(&Rope::Temperature) {
+        // The temperature rises with each such stretch of positions.
+        keys.set(ORIGINAL_CONTEXT_KEY, original_context(config, &rope)?);
+        keys.set(TEMPERATURE_KEY, rope.real(TEMPERATURE)?.unwrap_or(0.0) as f32);
     }
     let kind = kind(&rope);
-    if runtime == Rope::Proportional {
+    if can.contains(&Rope::Proportional) {
         let is_proportional = kind == "proportional";
         if !(is_proportional || kind == "default") || rope.real("factor")?.is_some_and(|f| f != 1.0)
         {
@@ -59,23 +60,27 @@ pub(super) fn write(
         let share = if is_proportional { config.rotary_share()? } else { 1.0 };
         return factors::write_proportional(config, share);
     }
-    if !runtime.may_be_partial() && config.rotary_share()? != 1.0 {
-        losses.lose("partial_rotary_factor", "llama.cpp turns the whole of each head");
+    if !can.contains(&Rope::Partial) && config.rotary_share()? != 1.0 {
+        losses.lose("partial_rotary_factor", "llama.cpp rotates the whole of each head");
     }
 
     let has_factors = rope.get("long_factor").is_some();
-    match (kind.as_str(), runtime) {
-        ("default", _) => {}
+    match kind.as_str() {
+        "default" => {}
         // Early Phi-3 configs call LongRoPE by the other two names.
-        ("longrope" | "su" | "yarn", Rope::Llama | Rope::Phi3) if has_factors => {
-            return factors::write_longrope(config, &rope, keys);
+        "longrope" | "su" | "yarn" if has_factors && can.contains(&Rope::LongFactors) => {
+            return factors::write_longrope(can, config, &rope, keys);
         }
-        ("linear", _) if runtime != Rope::Latent => {
+        "linear" if can.contains(&Rope::Linear) => {
             keys.set("rope.scaling.type", "linear");
             keys.set(FACTOR_KEY, positive(&rope, "factor", None)? as f32);
         }
-        ("yarn", _) => return yarn::write(config, &rope, base, keys, losses),
-        ("llama3", Rope::Llama) => return factors::write_llama3(config, &rope, base),
+        "yarn" if can.contains(&Rope::Yarn) => {
+            return yarn::write(can, config, &rope, base, keys, losses);
+        }
+        "llama3" if can.contains(&Rope::Divisors) => {
+            return factors::write_llama3(config, &rope, base);
+        }
         _ => losses.lose("rope_scaling", format!("llama.cpp runs a plain rope, not '{kind}'")),
     }
     Ok(Vec::new())
@@ -83,18 +88,6 @@ pub(super) fn write(
 
 fn kind(rope: &Settings) -> String {
     rope.text("rope_type").or(rope.text("type")).unwrap_or("default").to_lowercase()
-}
-
-fn positive(rope: &Settings, name: &str, default: Option<f64>) -> Result<f64> {
-    let real = rope.real(name)?.or(default).filter(|&real| real > 0.0);
-    real.ok_or_else(|| bad_setting(name, "the rope needs a number above zero here"))
-}
-
-/// The context before scaling. As in transformers, one at the top of the config wins.
-fn original_context(config: &Config, rope: &Settings) -> Result<u32> {
-    let holder = [&config.settings, rope].into_iter().find(|s| s.get(ORIGINAL_CONTEXT).is_some());
-    let context = holder.map_or(config.dim(Dim::Positions), |holder| holder.size(ORIGINAL_CONTEXT));
-    Ok(context? as u32)
 }
 
 fn write_sliding(config: &Config, keys: &mut KeyWriter, losses: &mut Losses) -> Result<()> {
@@ -108,7 +101,7 @@ fn write_sliding(config: &Config, keys: &mut KeyWriter, losses: &mut Losses) -> 
     Ok(())
 }
 
-/// Waves take a token's time, height and width in turn, for as many turns as each section says.
+/// Frequencies take a token's time, height and width in turn, as often as each section says.
 fn write_sections(
     config: &Config,
     rope: &Settings,
@@ -123,53 +116,64 @@ fn write_sections(
     let sections = [time, height, width].map(u64::from);
     let waves = (config.dim(Dim::Rotary)? / 2).min(sections.iter().sum::<u64>().max(1));
     if (0..waves).any(|wave| wave / 3 >= sections[(wave % 3) as usize]) {
-        losses.lose(SECTIONS, "llama.cpp stops the waves that fall in no section");
+        losses.lose(SECTIONS, "llama.cpp does not rotate the frequencies in no section");
     }
     Ok(())
 }
 
 /// Sets the rope in the older layout, which every version of transformers reads, if the family
 /// has that.
-pub(super) fn read(model: &Model, keys: KeyReader, config: &mut Config) -> Result<()> {
-    let runtime = config.family.rope;
-    if runtime == Rope::None {
+pub(super) fn read(
+    can: &[Rope],
+    model: &Model,
+    keys: KeyReader,
+    config: &mut Config,
+) -> Result<()> {
+    if can.is_empty() {
         return Ok(());
     }
     // Ollama's Gemma 3 files have their own names for the two bases.
     let base = keys.real("rope.freq_base")?.or(keys.real("rope.global.freq_base")?);
     let base = base.unwrap_or(USUAL_BASE);
     let sliding_base = keys.real(SLIDING_BASE_KEY)?.or(keys.real("rope.local.freq_base")?);
-    if runtime == Rope::Proportional {
-        return read_proportional(model, keys, config, [base, sliding_base.unwrap_or(USUAL_BASE)]);
+    if can.contains(&Rope::Proportional) {
+        return read_proportional(
+            can,
+            model,
+            keys,
+            config,
+            [base, sliding_base.unwrap_or(USUAL_BASE)],
+        );
     }
     config.settings.set("rope_theta", base);
-    if runtime == Rope::Gemma3 {
+    if can.contains(&Rope::SlidingBase) {
         config.settings.set("rope_local_base_freq", sliding_base.unwrap_or(USUAL_BASE));
     } else if sliding_base.is_some_and(|other| other != base) {
         return Err(keys.refusal(SLIDING_BASE_KEY, "this model's config has one base for RoPE"));
     }
     let head_size = config.dim(Dim::HeadSize)?;
-    let fits = |&size: &u64| size == head_size || (runtime.may_be_partial() && size < head_size);
+    let fits =
+        |&size: &u64| size == head_size || (can.contains(&Rope::Partial) && size < head_size);
     let rotary = keys.get("rope.dimension_count", |size| size.as_u64().filter(fits))?;
     let rotary = rotary.unwrap_or(head_size);
-    if rotary != head_size || config.family.has_default("partial_rotary_factor") {
+    if rotary != head_size || config.defaults.real("partial_rotary_factor")?.unwrap_or(1.0) != 1.0 {
         config.settings.set("partial_rotary_factor", rotary as f64 / head_size as f64);
     }
 
-    let divided = factors::read(model, keys, config, base, rotary / 2)?;
-    let scaled = read_scaling(keys, runtime, divided.is_some())?;
+    let divided = factors::read(can, model, keys, config, base, rotary / 2)?;
+    let scaled = read_scaling(keys, can, divided.is_some())?;
     let mut scaling = divided.or(scaled).unwrap_or_default();
-    if runtime == Rope::Ministral {
+    if can.contains(&Rope::Temperature) {
         let context = keys.count(ORIGINAL_CONTEXT_KEY)?.or(keys.count("context_length")?);
         scaling.set(ORIGINAL_CONTEXT, context);
         scaling.set(TEMPERATURE, keys.real(TEMPERATURE_KEY)?.unwrap_or(0.0));
     }
-    if runtime == Rope::Sections {
+    if can.contains(&Rope::Sections) {
         let sections = keys.list(SECTIONS_KEY, 4, Value::as_u64)?;
         scaling.set(SECTIONS, &sections.ok_or_else(|| keys.missing(SECTIONS_KEY))?[..3]);
         scaling.set("mrope_interleaved", true);
     }
-    if !scaling.0.is_empty() || config.family.has_default("rope_scaling") {
+    if !scaling.0.is_empty() || config.defaults.get("rope_parameters").is_some() {
         scaling.0.entry("rope_type").or_insert("default".into());
         config.settings.set("rope_scaling", scaling.0);
     }
@@ -177,14 +181,14 @@ pub(super) fn read(model: &Model, keys: KeyReader, config: &mut Config) -> Resul
 }
 
 fn read_proportional(
+    can: &[Rope],
     model: &Model,
     keys: KeyReader,
     config: &mut Config,
     [base, sliding_base]: [f64; 2],
 ) -> Result<()> {
-    if read_scaling(keys, Rope::Proportional, false)?.is_some() {
-        return Err(keys.refusal(FACTOR_KEY, "this model's config has no scaled rope"));
-    }
+    // This refuses any scaling, since none goes with proportional RoPE.
+    read_scaling(keys, can, false)?;
     let ropes = json!({
         "full_attention": {
             "rope_type": "proportional", "rope_theta": base,
@@ -200,7 +204,7 @@ fn read_proportional(
 }
 
 /// The scaling that the keys state. If the model `has_divisors`, those take the attention factor.
-fn read_scaling(keys: KeyReader, runtime: Rope, has_divisors: bool) -> Result<Option<Settings>> {
+fn read_scaling(keys: KeyReader, can: &[Rope], has_divisors: bool) -> Result<Option<Settings>> {
     let is_known = |kind: &&str| ["none", "linear", "yarn", "longrope"].contains(kind);
     let kind = keys.get("rope.scaling.type", |kind| kind.as_str().filter(is_known))?;
     let factor = keys.real(FACTOR_KEY)?.or(keys.real("rope.scale_linear")?);
@@ -212,17 +216,19 @@ fn read_scaling(keys: KeyReader, runtime: Rope, has_divisors: bool) -> Result<Op
     }
     // YaRN with a factor of one is plain RoPE with an attention factor.
     let is_yarn = kind == Some("yarn") || factor == 1.0;
-    if has_divisors || (!is_yarn && runtime == Rope::Latent) {
+    if has_divisors || !can.contains(if is_yarn { &Rope::Yarn } else { &Rope::Linear }) {
         return Err(keys.refusal(FACTOR_KEY, "no config of this model gives such a scaling"));
     }
-    if has_gain && (!is_yarn || matches!(runtime, Rope::Gemma3 | Rope::Phi3 | Rope::Proportional)) {
+    // A class that has only LongRoPE takes "yarn" for a name of that.
+    let has_other_yarn = can.contains(&Rope::LongFactors) && !can.contains(&Rope::Divisors);
+    if has_gain && (!is_yarn || has_other_yarn || can.contains(&Rope::SlidingBase)) {
         return Err(keys.refusal(ATTENTION_FACTOR_KEY, "no config of this model gives this factor"));
     }
     let mut scaling = Settings::default();
     scaling.set("rope_type", if is_yarn { "yarn" } else { "linear" });
     scaling.set("factor", factor);
     if is_yarn {
-        yarn::read(keys, runtime, (factor, stated_gain), &mut scaling)?;
+        yarn::read(keys, can, (factor, stated_gain), &mut scaling)?;
     }
     Ok(Some(scaling))
 }

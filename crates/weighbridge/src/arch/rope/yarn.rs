@@ -1,17 +1,16 @@
-//! YaRN, which slows the long waves and raises attention to make up for it.
+//! YaRN, which divides the low frequencies and raises attention to make up for it.
 
 use std::f64::consts::TAU;
 
-use super::{
-    ATTENTION_FACTOR_KEY, ORIGINAL_CONTEXT, ORIGINAL_CONTEXT_KEY, factors, original_context,
-    positive,
+use super::factors;
+use super::settings::{
+    ATTENTION_FACTOR_KEY, FACTOR_KEY, ORIGINAL_CONTEXT, ORIGINAL_CONTEXT_KEY, Rope,
+    original_context, positive, rotary_size,
 };
-use crate::arch::config::{Config, Settings};
-use crate::arch::dim::Dim;
-use crate::arch::family::Rope;
+use crate::arch::config::{Config, Dim};
 use crate::arch::keys::{KeyReader, KeyWriter, shortest};
 use crate::error::Result;
-use crate::model::{Losses, Tensor, Value};
+use crate::model::{Losses, Settings, Tensor, Value};
 
 /// Holds `mscale_all_dim`.
 const WEIGHT_KEY: &str = "rope.scaling.yarn_log_multiplier";
@@ -50,6 +49,7 @@ fn ramp(size: u64, base: f64, context: u32, betas: [f64; 2], truncates: bool) ->
 
 /// Returns the divisors, if only they can express the ramp.
 pub(super) fn write(
+    can: &[Rope],
     config: &Config,
     rope: &Settings,
     base: f64,
@@ -72,30 +72,30 @@ pub(super) fn write(
     };
     let (betas, truncates) =
         ([beta(RAMP[0])?, beta(RAMP[1])?], rope.flag("truncate") != Some(false));
-    let size = config.dim(Dim::Rotary)?;
+    let size = rotary_size(can, config)?;
     let own_ramp = ramp(size, base, context, betas, truncates);
     // llama.cpp always truncates, and reads the betas for few architectures.
-    let heeded = if config.family.name == "mistral3" { betas } else { usual };
+    let heeded = if can.contains(&Rope::YarnBetas) { betas } else { usual };
     let their_ramp = ramp(size, base, context, heeded, true);
     if factor != 1.0 && own_ramp != their_ramp {
-        if config.family.rope == Rope::Llama {
+        if can.contains(&Rope::Divisors) {
             keys.set(ATTENTION_FACTOR_KEY, wanted.unwrap_or(gain(factor, 1.0)) as f32);
             let divisor = |share: f64| (1.0 - share + share / factor).recip() as f32;
             return factors::divisors(&Vec::from_iter(own_ramp.into_iter().map(divisor)));
         } else if ramp(size, base, context, betas, true) != their_ramp {
             let name = if betas[0] == usual[0] { RAMP[1].0 } else { RAMP[0].0 };
             losses.lose(name, "llama.cpp runs this YaRN with beta_fast 32 and beta_slow 1");
-        } else if config.family.name == "gpt-oss" {
+        } else if can.contains(&Rope::YarnToleratesTruncation) {
             losses
                 .notes
-                .push("llama.cpp rounds the ends of YaRN's ramp, as for every gpt-oss model");
+                .push("llama.cpp rounds the ends of YaRN's ramp, as for the published models");
         } else {
             losses.lose("truncate", "llama.cpp rounds the ends of YaRN's ramp to whole dimensions");
         }
     }
 
     keys.set("rope.scaling.type", "yarn");
-    keys.set("rope.scaling.factor", factor as f32);
+    keys.set(FACTOR_KEY, factor as f32);
     keys.set(ORIGINAL_CONTEXT_KEY, context);
     if let Some(truncate) = rope.flag("truncate") {
         keys.set("rope.scaling.yarn_truncate", truncate);
@@ -108,33 +108,24 @@ pub(super) fn write(
     if let Some(stated) = stated.or(rope.real("attn_factor")?) {
         keys.set(UNREAD_FACTOR_KEY, stated as f32);
     }
-    match config.family.rope {
-        Rope::Latent => {
-            if let Some(weight) = all_weight {
-                keys.set(WEIGHT_KEY, (LATENT_UNIT * weight) as f32);
-            }
-            if factor > 1.0 && (dividing.is_none() || wanted != Some(1.0)) {
-                losses
-                    .lose("rope_scaling", "llama.cpp needs mscale and mscale_all_dim, both alike");
-            }
+    if can.contains(&Rope::YarnForMla) {
+        all_weight
+            .into_iter()
+            .for_each(|weight| keys.set(WEIGHT_KEY, (LATENT_UNIT * weight) as f32));
+        if factor > 1.0 && (dividing.is_none() || wanted != Some(1.0)) {
+            losses.lose("rope_scaling", "llama.cpp needs mscale and mscale_all_dim, both alike");
         }
-        Rope::Ministral => {
-            if let Some(weight) = all_weight {
-                keys.set(WEIGHT_KEY, weight as f32);
-            }
-            let rest = wanted.unwrap_or(gain(factor, 1.0)) / unasked_gain(factor, dividing);
-            if rest != 1.0 {
-                keys.set(ATTENTION_FACTOR_KEY, rest as f32);
-            }
+    } else if can.contains(&Rope::YarnMscale) {
+        all_weight.into_iter().for_each(|weight| keys.set(WEIGHT_KEY, weight as f32));
+        let rest = wanted.unwrap_or(gain(factor, 1.0)) / unasked_gain(factor, dividing);
+        if rest != 1.0 {
+            keys.set(ATTENTION_FACTOR_KEY, rest as f32);
         }
+    } else if let Some(rest) = wanted.map(|wanted| (wanted / unasked_gain(factor, None)) as f32) {
         // This key is the one that llama.cpp acts on, on top of its own gain.
-        _ => {
-            if let Some(rest) = wanted.map(|wanted| (wanted / unasked_gain(factor, None)) as f32) {
-                keys.set(ATTENTION_FACTOR_KEY, rest);
-                if rest != 1.0 && config.family.rope == Rope::Gemma3 {
-                    losses.lose("attention_factor", "llama.cpp applies it to sliding layers too");
-                }
-            }
+        keys.set(ATTENTION_FACTOR_KEY, rest);
+        if rest != 1.0 && can.contains(&Rope::SlidingBase) {
+            losses.lose("attention_factor", "llama.cpp applies it to sliding layers too");
         }
     }
     Ok(Vec::new())
@@ -143,7 +134,7 @@ pub(super) fn write(
 /// Adds YaRN's settings to `scaling`.
 pub(super) fn read(
     keys: KeyReader,
-    runtime: Rope,
+    can: &[Rope],
     (factor, rest): (f64, Option<f64>),
     scaling: &mut Settings,
 ) -> Result<()> {
@@ -155,14 +146,14 @@ pub(super) fn read(
     scaling.set("truncate", keys.get("rope.scaling.yarn_truncate", Value::as_bool)?);
     let weight = keys.real(WEIGHT_KEY)?;
     let weight = weight.filter(|&weight| weight != 0.0);
-    if runtime == Rope::Latent {
+    if can.contains(&Rope::YarnForMla) {
         let weight = weight.filter(|_| rest.is_none_or(|rest| rest == 1.0));
         let weight = weight.ok_or_else(|| keys.refusal(WEIGHT_KEY, "no config gives this YaRN"))?;
         let weight = shortest(weight / LATENT_UNIT);
         scaling.set("mscale", weight);
         scaling.set("mscale_all_dim", weight);
     } else {
-        if weight.is_some() && runtime != Rope::Ministral {
+        if weight.is_some() && !can.contains(&Rope::YarnMscale) {
             return Err(keys.refusal(WEIGHT_KEY, "no config gives this YaRN"));
         }
         scaling.set("mscale", weight.map(|_| 1.0));
@@ -179,7 +170,7 @@ pub(super) fn read(
 }
 
 /// Whether a key of YaRN is one that llama.cpp never reads, or says what it assumes anyway.
-pub(in crate::arch) fn is_idle_key(key: &str, value: &Value) -> bool {
+pub(crate) fn is_idle_key(key: &str, value: &Value) -> bool {
     let is_usual =
         |&(_, name, usual): &(_, &str, f64)| key.ends_with(name) && value.as_f64() == Some(usual);
     RAMP.iter().any(is_usual)

@@ -5,14 +5,14 @@ mod error_sums;
 mod keys;
 mod tensors;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 pub(crate) use tensors::compare_tensors;
 
 use crate::error::Result;
 use crate::exec::Workers;
 use crate::model::{Model, SideFile, Tensor, Value};
-use crate::{arch, schemes};
+use crate::{arch, families, schemes};
 
 /// What changes from one model to another.
 #[derive(Clone, Debug, Default)]
@@ -125,30 +125,29 @@ fn compare_models(before: &Model, after: &Model, workers: &Workers) -> Result<Di
         })
     });
     keep_runtime_scales(stored.each_ref(), [&mut before, &mut after], &mut notes)?;
+    let is_reversed = maps_to(&after, &before);
+    let is_mapped = is_reversed || maps_to(&before, &after);
+    if is_mapped {
+        let (checkpoint, gguf) = if is_reversed { (after, before) } else { (before, after) };
+        let [checkpoint, gguf] = arch::compare(&families::REGISTRY, checkpoint, gguf, &mut notes)?;
+        let mut checkpoint = crate::quant::typed_for_ggml(checkpoint, None)?;
+        checkpoint.metadata.remove("general.file_type");
+        (before, after) = if is_reversed { (gguf, checkpoint) } else { (checkpoint, gguf) };
+        notes.push("compared under GGUF's names, row order and keys".into());
+    }
     for (stored, decoded) in stored.iter().zip([&mut before, &mut after]) {
         let adapter = stored.provenance.adapter.iter().flat_map(|adapter| adapter.tensors());
         decoded.extend(adapter.cloned().map(Ok))?;
     }
-    let is_reversed = maps_to(&after, &before);
-    if is_reversed || maps_to(&before, &after) {
-        let (checkpoint, gguf) = if is_reversed { (after, before) } else { (before, after) };
-        let [checkpoint, gguf] = arch::compare(checkpoint, gguf, &mut notes)?;
-        let mut checkpoint = crate::quant::typed_for_ggml(checkpoint, None)?;
-        checkpoint.metadata.remove("general.file_type");
-        let (before, after) = if is_reversed { (gguf, checkpoint) } else { (checkpoint, gguf) };
-        notes.push("compared under GGUF's names, row order and keys".into());
-        let keys = keys::changes(None, &before.metadata, &after.metadata, false);
-        return Ok(Diff { keys, notes, ..compare_tensors(&before, &after, workers)? });
-    }
+    let keys = match is_mapped {
+        true => keys::changes(None, &before.metadata, &after.metadata, false),
+        false => keys::compare(&before, &after),
+    };
 
-    let are_both_full = !before.side_files.is_empty() && !after.side_files.is_empty();
     if before.side_files.is_empty() != after.side_files.is_empty() {
         notes.push("only one has side files, so only those that hold weights count".into());
     }
-    let side_files = changed_side_files([&before, &after], |name| {
-        are_both_full || name.ends_with(".safetensors") || name.ends_with(".bin")
-    })?;
-    let keys = keys::compare(&before, &after);
+    let side_files = changed_side_files([&before, &after])?;
     Ok(Diff { keys, side_files, notes, ..compare_tensors(&before, &after, workers)? })
 }
 
@@ -188,12 +187,30 @@ fn maps_to(checkpoint: &Model, gguf: &Model) -> bool {
         && arch::is_mapped(gguf)
 }
 
-fn changed_side_files(models: [&Model; 2], counts: impl Fn(&str) -> bool) -> Result<Vec<String>> {
+/// Whether a weights file that opening left out adds to the model, as a value head's does. Most are
+/// another copy of the model, or a trainer's state.
+fn adds_weights(name: &str) -> bool {
+    const OTHERS: [&str; 6] =
+        ["model", "consolidated", "optimizer", "rng_state", "scaler", "scheduler"];
+    let is_weights = [".safetensors", ".bin", ".pt"].iter().any(|ending| name.ends_with(ending));
+    is_weights
+        && !name.contains('/')
+        && name != "training_args.bin"
+        && !OTHERS.iter().any(|word| name.contains(word))
+}
+
+fn changed_side_files(models: [&Model; 2]) -> Result<Vec<String>> {
+    let are_both_full = models.iter().all(|model| !model.side_files.is_empty());
     let mut pairs = BTreeMap::<&str, [Option<&SideFile>; 2]>::new();
     for (side, model) in models.into_iter().enumerate() {
-        for file in model.side_files.iter().filter(|file| counts(file.name())) {
+        let counts = |file: &&SideFile| are_both_full || SideFile::is_module_weights(file.name());
+        for file in model.side_files.iter().filter(counts) {
             pairs.entry(file.name()).or_default()[side] = Some(file);
         }
+    }
+    let [one, other] = models.map(|model| BTreeSet::from_iter(&model.provenance.left_out));
+    for name in one.symmetric_difference(&other).filter(|name| adds_weights(name)) {
+        pairs.entry(name).or_default();
     }
     let mut changed = Vec::new();
     for (name, pair) in pairs {

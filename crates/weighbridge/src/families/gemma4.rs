@@ -1,22 +1,11 @@
 //! Gemma 4. Its layers differ: those with full attention have larger heads and may take keys for
 //! values, and the last ones may read an earlier layer's cache and be twice as wide.
 
-use serde_json::{Value as Json, json};
+use serde_json::Value as Json;
 
 use super::shared::*;
-use crate::arch::config::{Config, FULL, Settings};
-use crate::arch::dim::Dim::{
-    self, ByLayer, Constant, ExpertFeedForward, Experts, FeedForward, HeadSize, Heads, Hidden,
-    Product, Setting, Vocabulary,
-};
-use crate::arch::family::Key::{Count, Derived, Real};
-use crate::arch::family::{Family, Rope};
-use crate::arch::keys::{KeyReader, KeyWriter};
-use crate::arch::row::{Need, Row, only, row};
-use crate::arch::window::SLIDING;
-use crate::error::Result;
-use crate::model::{Array, Losses, Model, Value};
-use crate::tokenizer::Capability;
+use crate::arch::{FULL, SLIDING};
+use crate::model::Settings;
 
 const GLOBAL_HEAD_SIZE: &str = "global_head_dim";
 const GLOBAL_HEADS: &str = "num_global_key_value_heads";
@@ -64,97 +53,117 @@ fn needs_values(config: &Config, layer: u64) -> Result<Need> {
     if takes_keys { Ok(Need::Never) } else { needs_keys(config, layer) }
 }
 
-const HEAD: Dim = ByLayer(head_size);
+const HEAD: Dim = Computed(head_size);
 const QUERY: Dim = Product(&[Heads, HEAD]);
-const KEY_VALUE: Dim = Product(&[ByLayer(key_heads), HEAD]);
-const WIDTH: Dim = ByLayer(width);
-const GATE_AND_UP: Dim = Product(&[Constant(2), ExpertFeedForward]);
+const KEY_VALUE: Dim = Product(&[Computed(key_heads), HEAD]);
+const WIDTH: Dim = Computed(width);
 const INPUT: Dim = Setting("hidden_size_per_layer_input");
 const ALL_INPUTS: Dim = Product(&[Setting("num_hidden_layers"), INPUT]);
 
-const LAYERS: &[Row] = &[
+const LAYERS: &[Rule] = &[
     EMBEDDINGS,
     FINAL_NORM,
     ATTENTION_NORM,
     POST_ATTENTION_NORM,
-    row("layers.#.pre_feedforward_layernorm", "blk.#.ffn_norm", &[Hidden]),
-    row("layers.#.post_feedforward_layernorm", "blk.#.post_ffw_norm", &[Hidden]),
-    row("layers.#.layer_scalar", "blk.#.layer_output_scale", &[Constant(1)]).bare(),
-    Row { shape: &[QUERY, Hidden], ..Q },
-    Row { shape: &[HEAD], ..Q_NORM },
-    Row { shape: &[KEY_VALUE, Hidden], need: needs_keys, ..K },
-    Row { shape: &[HEAD], need: needs_keys, ..K_NORM },
-    Row { shape: &[KEY_VALUE, Hidden], need: needs_values, ..V },
-    Row { shape: &[Hidden, QUERY], ..O },
-    Row { shape: &[WIDTH, Hidden], ..GATE },
-    Row { shape: &[WIDTH, Hidden], ..UP },
-    Row { shape: &[Hidden, WIDTH], ..DOWN },
+    rule("#.pre_feedforward_layernorm", "#.ffn_norm", &[Hidden]),
+    rule("#.post_feedforward_layernorm", "#.post_ffw_norm", &[Hidden]),
+    rule("#.layer_scalar", "#.layer_output_scale", &[ONE]).bare(),
+    Q.shaped(&[QUERY, Hidden]),
+    Q_NORM.shaped(&[HEAD]),
+    K.shaped(&[KEY_VALUE, Hidden]).when(needs_keys),
+    K_NORM.shaped(&[HEAD]).when(needs_keys),
+    V.shaped(&[KEY_VALUE, Hidden]).when(needs_values),
+    O.shaped(&[Hidden, QUERY]),
+    GATE.shaped(&[WIDTH, Hidden]),
+    UP.shaped(&[WIDTH, Hidden]),
+    DOWN.shaped(&[Hidden, WIDTH]),
 ];
 /// Each layer gets an embedding of its own for each token.
-const LAYER_INPUTS: &[Row] = &only(
+const LAYER_INPUTS: &[Rule] = &only(
     |config, _| Ok(config.settings.is_on("hidden_size_per_layer_input").into()),
     [
-        row("embed_tokens_per_layer", "per_layer_token_embd", &[Vocabulary, ALL_INPUTS]),
-        row("per_layer_model_projection", "per_layer_model_proj", &[ALL_INPUTS, Hidden]),
-        row("per_layer_projection_norm", "per_layer_proj_norm", &[INPUT]),
-        row("layers.#.per_layer_input_gate", "blk.#.inp_gate", &[INPUT, Hidden]),
-        row("layers.#.per_layer_projection", "blk.#.proj", &[Hidden, INPUT]),
-        row("layers.#.post_per_layer_input_norm", "blk.#.post_norm", &[Hidden]),
+        rule("embed_tokens_per_layer", "per_layer_token_embd", &[Vocabulary, ALL_INPUTS]),
+        rule("per_layer_model_projection", "per_layer_model_proj", &[ALL_INPUTS, Hidden]),
+        rule("per_layer_projection_norm", "per_layer_proj_norm", &[INPUT]),
+        rule("#.per_layer_input_gate", "#.inp_gate", &[INPUT, Hidden]),
+        rule("#.per_layer_projection", "#.proj", &[Hidden, INPUT]),
+        rule("#.post_per_layer_input_norm", "#.post_norm", &[Hidden]),
     ],
 );
 /// These run beside the dense block, and stay fused.
-const EXPERTS: &[Row] = &only(
+const EXPERTS: &[Rule] = &only(
     |config, _| Ok(config.settings.is_on("enable_moe_block").into()),
     [
-        router("layers.#.router.proj"),
-        row("layers.#.router.scale", "blk.#.ffn_gate_inp.scale", &[Hidden]).whole(),
-        row("layers.#.router.per_expert_scale", "blk.#.ffn_down_exps.scale", &[Experts]).whole(),
-        row(
-            "layers.#.experts.gate_up_proj",
-            "blk.#.ffn_gate_up_exps",
-            &[Experts, GATE_AND_UP, Hidden],
-        )
-        .bare(),
-        down_experts("layers.#.experts.down_proj").bare(),
-        row("layers.#.pre_feedforward_layernorm_2", "blk.#.pre_ffw_norm_2", &[Hidden]),
-        row("layers.#.post_feedforward_layernorm_1", "blk.#.post_ffw_norm_1", &[Hidden]),
-        row("layers.#.post_feedforward_layernorm_2", "blk.#.post_ffw_norm_2", &[Hidden]),
+        ROUTER.named("#.router.proj"),
+        rule("#.router.scale", "#.ffn_gate_inp.scale", &[Hidden]).whole(),
+        rule("#.router.per_expert_scale", "#.ffn_down_exps.scale", &[Experts]).whole(),
+        rule("#.experts.gate_up_proj", "#.ffn_gate_up_exps", &[Experts, GATE_AND_UP, Hidden])
+            .bare(),
+        FUSED_DOWN.named("#.experts.down_proj"),
+        rule("#.pre_feedforward_layernorm_2", "#.pre_ffw_norm_2", &[Hidden]),
+        rule("#.post_feedforward_layernorm_1", "#.post_ffw_norm_1", &[Hidden]),
+        rule("#.post_feedforward_layernorm_2", "#.post_ffw_norm_2", &[Hidden]),
     ],
 );
 
 pub(super) const GEMMA4: Family = Family {
     name: "gemma4",
-    model_type: "gemma4_text",
     classes: &["Gemma4ForCausalLM"],
-    defaults: r#"{"vocab_size": 262144, "hidden_size": 2304, "intermediate_size": 9216,
-        "num_hidden_layers": 30, "num_attention_heads": 8, "num_key_value_heads": 4,
-        "head_dim": 256, "global_head_dim": 512, "max_position_embeddings": 131072,
-        "rms_norm_eps": 1e-6, "tie_word_embeddings": true, "sliding_window": 512,
-        "hidden_size_per_layer_input": 256, "num_kv_shared_layers": 0}"#,
-    spellings: &[("num_local_experts", "num_experts"), ("num_experts_per_tok", "top_k_experts")],
-    tensors: &[LAYERS, LAYER_INPUTS, EXPERTS],
-    keys: &[
-        &[
-            Count("block_count", "num_hidden_layers"),
-            Count("context_length", "max_position_embeddings"),
-            Count("embedding_length", "hidden_size"),
-            Count("embedding_length_per_layer_input", "hidden_size_per_layer_input"),
-            Count("attention.head_count", "num_attention_heads"),
-            Count("attention.key_length", GLOBAL_HEAD_SIZE),
-            Count("attention.value_length", GLOBAL_HEAD_SIZE),
-            Count("attention.key_length_swa", "head_dim"),
-            Count("attention.value_length_swa", "head_dim"),
-            Count("attention.shared_kv_layers", SHARING_LAYERS),
-            Count("attention.sliding_window", "sliding_window"),
-            Real("attention.layer_norm_rms_epsilon", "rms_norm_eps"),
-            Derived("rope.dimension_count", Setting(GLOBAL_HEAD_SIZE)),
-            Derived("rope.dimension_count_swa", HeadSize),
-            Count("expert_feed_forward_length", "moe_intermediate_size"),
+    wrapper: Some("gemma4"),
+    components: &[Component {
+        model_type: "gemma4_text",
+        rules: &[LAYERS, LAYER_INPUTS, EXPERTS],
+        spellings: &[
+            ("num_local_experts", "num_experts"),
+            ("num_experts_per_tok", "top_k_experts"),
         ],
-        EXPERT_KEYS,
-    ],
-    fixed: &[GEMMA_GELU, ("use_bidirectional_attention", r#"[null, false, "vision"]"#)],
-    rope: Rope::Proportional,
+        keys: &[
+            &[
+                Needed("block_count", "num_hidden_layers"),
+                Needed("context_length", "max_position_embeddings"),
+                Needed("embedding_length", "hidden_size"),
+                Count("embedding_length_per_layer_input", "hidden_size_per_layer_input"),
+                Count("attention.head_count", "num_attention_heads"),
+                Count("attention.key_length", GLOBAL_HEAD_SIZE),
+                Count("attention.value_length", GLOBAL_HEAD_SIZE),
+                Count("attention.key_length_swa", "head_dim"),
+                Count("attention.value_length_swa", "head_dim"),
+                Count("attention.shared_kv_layers", SHARING_LAYERS),
+                Count("attention.sliding_window", "sliding_window"),
+                Real("attention.layer_norm_rms_epsilon", "rms_norm_eps"),
+                Derived("rope.dimension_count", Setting(GLOBAL_HEAD_SIZE)),
+                Derived("rope.dimension_count_swa", HeadSize),
+                Count("expert_feed_forward_length", "moe_intermediate_size"),
+            ],
+            EXPERT_KEYS,
+        ],
+        fields: &[
+            COMMON_FIELDS,
+            &[
+                ATTENTION_FIELDS,
+                GEMMA_GELU,
+                Fixed("use_bidirectional_attention", r#"[null, false, "vision"]"#),
+                Mapped(&[
+                    "layer_types",
+                    "intermediate_size",
+                    "num_key_value_heads",
+                    "use_double_wide_mlp",
+                ]),
+                Mapped(&[
+                    "enable_moe_block",
+                    "expert_intermediate_size",
+                    "vocab_size_per_layer_input",
+                ]),
+                Mapped(&[GLOBAL_HEADS, KEYS_ARE_VALUES, OVERRIDES, SOFTCAP]),
+            ],
+        ],
+        rope: &[Rope::SlidingBase, Rope::Proportional],
+        assumed: r#"{"hidden_size_per_layer_input": 0}"#,
+        complete,
+        write,
+        read,
+        ..DECODER
+    }],
     tokenizer: &[
         Capability::PiecesByMerges,
         Capability::SuppressedTokens,
@@ -168,32 +177,19 @@ pub(super) const GEMMA4: Family = Family {
             "<|\"|>",
         ]),
     ],
-    assumed: r#"{"hidden_size_per_layer_input": 0}"#,
-    complete,
-    write,
-    read,
-    ..DECODER
+    ..FAMILY
 };
 
 /// The text model of the wrapper that has no vision or audio encoder.
 pub(super) const GEMMA4_UNIFIED: Family = Family {
-    model_type: "gemma4_unified_text",
     classes: &["Gemma4UnifiedForCausalLM"],
-    defaults: r#"{"vocab_size": 262144, "hidden_size": 2304, "intermediate_size": 9216,
-        "num_hidden_layers": 30, "num_attention_heads": 8, "num_key_value_heads": 4,
-        "head_dim": 256, "global_head_dim": 512, "max_position_embeddings": 262144,
-        "rms_norm_eps": 1e-6, "tie_word_embeddings": true, "sliding_window": 1024,
-        "num_kv_shared_layers": 0}"#,
+    wrapper: Some("gemma4_unified"),
+    components: &[Component { model_type: "gemma4_unified_text", ..GEMMA4.components[0] }],
     ..GEMMA4
 };
 
 fn complete(config: &mut Config) -> Result<()> {
     let settings = &mut config.settings;
-    if settings.get("rope_parameters").is_none() {
-        let rope =
-            json!({"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6});
-        settings.set("rope_parameters", json!({FULL: rope}));
-    }
     if let Some(size) = settings.get("expert_intermediate_size").cloned() {
         settings.set("moe_intermediate_size", size);
     }

@@ -1,0 +1,56 @@
+//! What llama.cpp can do with RoPE, and the settings and keys that several kinds of it share.
+
+use crate::arch::config::{Config, Dim};
+use crate::error::Result;
+use crate::model::{Settings, bad_setting};
+
+pub(super) const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
+pub(super) const ORIGINAL_CONTEXT_KEY: &str = "rope.scaling.original_context_length";
+pub(super) const ATTENTION_FACTOR_KEY: &str = "rope.scaling.attn_factor";
+pub(super) const FACTOR_KEY: &str = "rope.scaling.factor";
+
+/// A capability of llama.cpp's RoPE for an architecture. Any of them implies plain RoPE.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Rope {
+    Linear,
+    Yarn,
+    /// It reads YaRN's `beta_fast` and `beta_slow`.
+    YarnBetas,
+    /// It reads YaRN's `mscale_all_dim`.
+    YarnMscale,
+    /// YaRN as MLA (latent attention) has it: `mscale_all_dim` scales all of a head's attention.
+    YarnForMla,
+    /// It rounds the ends of YaRN's ramp although the published models do not, and they work.
+    YarnToleratesTruncation,
+    /// A divisor for each frequency, which gives Llama 3's scaling and any YaRN.
+    Divisors,
+    /// LongRoPE: one list of divisors for short contexts, and one for long.
+    LongFactors,
+    /// It can rotate only part of each head.
+    Partial,
+    /// Sliding layers have a plain RoPE with its own base.
+    SlidingBase,
+    /// M-RoPE: sections for the positions of images.
+    Sections,
+    /// Queries grow with their position.
+    Temperature,
+    /// Full-attention layers rotate only the highest frequencies.
+    Proportional,
+}
+
+/// How much of each head is rotated.
+pub(super) fn rotary_size(can: &[Rope], config: &Config) -> Result<u64> {
+    config.dim(if can.contains(&Rope::Partial) { Dim::Rotary } else { Dim::HeadSize })
+}
+
+pub(super) fn positive(rope: &Settings, name: &str, default: Option<f64>) -> Result<f64> {
+    let real = rope.real(name)?.or(default).filter(|&real| real > 0.0);
+    real.ok_or_else(|| bad_setting(name, "RoPE needs a number above zero here"))
+}
+
+/// The context before scaling. As in transformers, one at the top of the config wins.
+pub(super) fn original_context(config: &Config, rope: &Settings) -> Result<u32> {
+    let holder = [&config.settings, rope].into_iter().find(|s| s.get(ORIGINAL_CONTEXT).is_some());
+    let context = holder.map_or(config.dim(Dim::Positions), |holder| holder.size(ORIGINAL_CONTEXT));
+    Ok(context? as u32)
+}
