@@ -47,6 +47,7 @@ def test_several_mixes_at_once(path, tmp_path):
     assert (tmp_path / "q4_k_m.gguf").read_bytes() == (tmp_path / "alone.gguf").read_bytes()
     fine, coarse = (mix["relative_error"] for mix in report.mixes)
     assert 0 < fine < coarse and len(report.files) == 2 and alone.mixes == []
+    assert alone.relative_error == coarse and alone.tensors == report.mixes[1]["tensors"]
 
 
 def test_options_are_checked(path, tmp_path):

@@ -59,9 +59,7 @@ mod tokenizer;
 mod upgrade;
 
 pub use codec::{decode, encode, encode_weighted};
-pub use convert::{
-    ConvertOptions, Plan, Report, SetPlan, StreamWriter, convert, save_parts, write,
-};
+pub use convert::{ConvertOptions, Plan, Report, SetPlan, StreamWriter, convert, write};
 pub use error::{Error, ErrorKind, Result, Spelling, escape};
 pub use exec::{Progress, Workers};
 pub use format::hurray::{HurrayWriter, StreamReader};
@@ -77,17 +75,22 @@ pub use lora::Lora;
 pub use matvec::{Activations, TernaryMatrix};
 pub use model::{
     Array, Digest, DigestAlgorithm, Format, Metadata, Model, Part, SideFile, Tensor, Type, Value,
-    Verification, read_text,
+    Verification,
 };
 pub use open::{OpenOptions, open};
 pub use quant::mix::{Fallback, Mix, Quantization};
 pub use quant::{EmbedType, Ptqtp};
 pub use upgrade::upgrade;
+// Only the command needs these, so they are no part of the API.
+#[doc(hidden)]
+pub use {convert::save_parts, model::read_text};
 
-/// The manual's Rust examples, as doctests.
+/// The Rust examples of the manual, and those of each release, as doctests.
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/checkpoints.md")]
 #[doc = include_str!("../../../docs/codecs.md")]
 #[doc = include_str!("../../../docs/formats/trit.md")]
 #[doc = include_str!("../../../docs/guide.md")]
+#[doc = include_str!("../../../tests/promises/releases/0.1.0/examples.md")]
+#[doc = include_str!("../../../tests/promises/releases/0.1.0/names.md")]
 struct Manual;

@@ -222,7 +222,7 @@ impl Convert {
         }
     }
 
-    fn options(&self, _measure_error: bool, host: &dyn Host) -> Outcome<ConvertOptions> {
+    fn options(&self, measure_error: bool, host: &dyn Host) -> Outcome<ConvertOptions> {
         let mut options = (self.output.options())
             .raw(self.raw)
             .compress(self.compress)
@@ -230,8 +230,13 @@ impl Convert {
             .wrap(self.wrap)
             .envelope(!self.no_envelope)
             .verify(self.verify)
+            .measure_error(measure_error && !self.quant.quant.is_empty())
             .resume(self.sharing.resume)
             .workers(self.resources.workers(host));
+        let adapters = self.lora.iter().map(|adapter| &adapter.source);
+        let sources = [&self.source].into_iter().chain(&self.base).chain(adapters);
+        options = sources.fold(options, |options, source| source.protected_in(options));
+        options = self.quant.tensor_type_file.iter().fold(options, ConvertOptions::protect);
         options = self.quant.quantization()?.into_iter().fold(options, ConvertOptions::quant);
         options = self.allow_loss.iter().fold(options, ConvertOptions::allow_loss);
         options = self.pre_tokenizer.iter().fold(options, ConvertOptions::pre_tokenizer);
@@ -271,10 +276,11 @@ impl Convert {
             return Ok(plan.reports().cloned().collect());
         }
         host.before_writing(&self.destination)?;
-        if self.sharing.worker.is_some() || self.sharing.finish {
-            return Err(Failure::usage("workers need one file or folder"));
-        }
-        let reports = plan.run()?;
+        let reports = match self.sharing.worker {
+            Some((worker, workers)) => plan.write_shards(worker, workers),
+            None if self.sharing.finish => plan.finish(),
+            None => plan.run(),
+        }?;
         let mut notes = distinct_notes(reports.iter());
         notes.retain(|note| !told.contains(note));
         host.notes(&notes);

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use clap::Args;
-use weighbridge::{Model, OpenOptions, Workers};
+use weighbridge::{ConvertOptions, Model, OpenOptions, Workers};
 use wildmatch::WildMatch;
 
 use crate::failure::Outcome;
@@ -73,7 +73,16 @@ impl Source {
         Ok(model)
     }
 
-    pub(crate) fn is_standard_input(&self) -> bool {
+    /// Keeps an output from replacing this source, also where it is a file on standard input.
+    pub(crate) fn protected_in(&self, options: ConvertOptions) -> ConvertOptions {
+        match self {
+            _ if self.is_standard_input() => options.protect("/dev/stdin"),
+            Self::Path(path) => options.protect(path),
+            Self::Model(_) => options,
+        }
+    }
+
+    fn is_standard_input(&self) -> bool {
         matches!(self, Self::Path(path) if path == Path::new("-"))
     }
 }

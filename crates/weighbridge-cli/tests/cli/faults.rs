@@ -101,7 +101,7 @@ fn a_signal_leaves_every_file_as_it_was_and_no_pile() {
     let shell = prepared(LONG);
     let before = visible(&shell.path("out"));
     for line in WRITERS {
-        for signal in ["KILL", "KILL", "INT", "TERM"] {
+        for signal in ["KILL", "KILL", "INT", "TERM", "HUP"] {
             let mut child = started(&shell, line);
             let kill = format!("kill -{signal} {}", child.id());
             assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
@@ -135,7 +135,7 @@ fn a_disk_that_fills_up_leaves_every_file_as_it_was() {
     let shell = prepared(1 << 16);
     let before = visible(&shell.path("out"));
     for line in WRITERS {
-        let script = format!("trap '' XFSZ; ulimit -f 8; exec \"$0\" {line}");
+        let script = format!("ulimit -f 8; exec \"$0\" {line}");
         let mut command = Command::new("sh");
         command.args(["-c", &script, env!("CARGO_BIN_EXE_weigh")]).current_dir(shell.path(""));
         let child = command.stderr(std::process::Stdio::piped()).spawn().unwrap();

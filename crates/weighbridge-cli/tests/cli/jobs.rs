@@ -100,8 +100,7 @@ fn flags_that_make_no_job_are_refused() {
         ("m.zt --worker 1", "from 1 to N"),
         ("m.zt --worker 1/3 --finish", "cannot be used with"),
         ("m.zt --resume --append", "cannot be used with"),
-        ("- --format gguf --resume", "need one file or folder"),
-        ("m-{quant}.gguf --quant q8_0,q4_0 --worker 1/2", "need one file or folder"),
+        ("- --format gguf --resume", "needs a file or a folder"),
     ] {
         assert!(
             shell.run(2, &format!("convert a.gguf {flags}")).errors.contains(message),

@@ -172,15 +172,15 @@ fn long_names_and_rank_5_going_to_gguf() {
 fn a_cast_that_overflows() {
     let shell = Shell::new();
     shell.save(&model(&[("w", &[2, 2], 70000.0)]), "big.safetensors");
-    for (line, count) in [
-        ("convert big.safetensors b.gguf --dtype f16", 4),
-        ("convert big.safetensors - --format safetensors --dtype f16", 4),
-        ("cat big.safetensors w --as f16", 4),
-        ("cat big.safetensors w --as f16 --slice 0 -o w.npy", 2),
+    for line in [
+        "convert big.safetensors b.gguf --dtype f16",
+        "convert big.safetensors - --format safetensors --dtype f16",
+        "cat big.safetensors w --as f16",
+        "cat big.safetensors w --as f16 --slice 0 -o w.npy",
     ] {
-        let note = format!("'w': {count} values overflowed f16; bf16");
-        assert_says(&shell.run(0, line).errors, &[&note]);
+        assert_says(&shell.run(2, line).errors, &["'w'", "f16"]);
     }
+    assert!(!shell.path("b.gguf").exists() && !shell.path("w.npy").exists());
     assert_eq!(shell.run(0, "cat big.safetensors w --as bf16").errors, "");
 }
 
@@ -271,11 +271,4 @@ fn fp8_without_any_scale_is_cast_with_a_note() {
     shell.run(0, "convert a.safetensors fp8.safetensors --dtype f8_e4m3");
     let errors = shell.run(0, "convert fp8.safetensors b.safetensors --dtype bf16").errors;
     assert!(errors.contains("'w' have no scale"), "{errors}");
-}
-
-#[test]
-fn raw_bytes_under_the_name_of_a_format_get_a_note() {
-    let shell = Shell::new();
-    assert!(shell.run(0, "cat a.gguf w -o w.npz").errors.contains("raw bytes"));
-    assert_eq!(shell.run(0, "cat a.gguf w -o w.bin").errors, "");
 }

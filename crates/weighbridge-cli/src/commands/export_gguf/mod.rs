@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use clap::Args;
-use weighbridge::{Format, Lora, Model, Plan, Ptqtp, Type};
+use weighbridge::{ConvertOptions, Format, Lora, Model, Plan, Ptqtp, Type};
 
 use self::memory::MemoryWatch;
 use crate::console::Console;
@@ -67,6 +67,10 @@ pub(crate) struct ExportGguf {
     #[arg(long, value_name = "SUB[,SUB]", value_delimiter = ',')]
     ptqtp_exclude: Vec<String>,
 
+    /// Export although this is lost; the refusal gives its name
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    allow_loss: Vec<String>,
+
     /// With --ptqtp, print the plan for each tensor and write nothing
     #[arg(long)]
     dry_run: bool,
@@ -96,8 +100,8 @@ impl ExportGguf {
     pub(crate) fn run(self, console: &Console) -> Outcome {
         let ptqtp = self.ptqtp();
         self.check_modes(ptqtp.is_some()).map_err(Failure::usage)?;
-        let model =
-            Source::Path(self.from_gguf.clone()).open(&self.digests.opening(console), console)?;
+        let source = Source::Path(self.from_gguf.clone());
+        let model = source.open(&self.digests.opening(console), console)?;
         if model.format() != Some(Format::GGUF) {
             let path = self.from_gguf.display();
             return Err(Failure::usage(format!(
@@ -110,13 +114,13 @@ impl ExportGguf {
             watch.sample();
             listener(progress.done, progress.total)
         });
-        let mut options = self
-            .output
-            .options()
+        let mut options = source
+            .protected_in(self.output.options())
             .format(Format::GGUF)
             .raw(true)
             .transcode(self.dtype.0)
             .workers(workers);
+        options = self.allow_loss.iter().fold(options, ConvertOptions::allow_loss);
         if let Some(Mode(dtype)) = self.experts_dtype {
             options = options.transcode_experts(dtype);
         }
