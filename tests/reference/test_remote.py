@@ -32,11 +32,11 @@ def files(weigh, tmp_path_factory):
     random = np.random.default_rng(9)
     weights = {f"w{i}": random.standard_normal((400, 1024), np.float32) for i in range(6)}
     save_file(weights, root / "lone.safetensors")
-    (root / "config.json").write_text("{}")
     for name in ["model.safetensors", "split.gguf", "split.zt"]:
         weigh("convert", root / "lone.safetensors", root / name, "--max-shard-size", "4MB")
     weigh("convert", root / "lone.safetensors", root / "packed.zt", "--compress")
     weigh("convert", root / "lone.safetensors", root / "with space.npz")
+    (root / "config.json").write_text("{}")
     return root
 
 

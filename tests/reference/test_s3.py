@@ -211,7 +211,8 @@ def test_what_exists_is_kept_unless_forced(weigh, model, prefix, tmp_path):
     assert prefix.contents() == contents(tmp_path / "out")
     address = f"{prefix.address}/a.zt"
     assert b"output.is_input" in weigh("convert", address, address, "--force", code=2).stderr
-    assert b"output.remote" in weigh("convert", model, address, "--verify", code=2).stderr
+    weigh("convert", model, address, "--verify", "--force")
+    assert prefix.contents().keys() == {"a.zt"}
 
 
 @pytest.mark.parametrize("refusal", [None, 501, 400])
@@ -294,7 +295,7 @@ def test_an_object_past_five_gibibytes_is_kept_in_parts(weigh, prefix, relay, re
         if request.command == "HEAD" and forward(request).status == 200:
             return Answer(200, {"Content-Length": (5 << 30) + 7})
         if copied := request.headers["x-amz-copy-source-range"]:
-            ranges.append(copied)
+            ranges.append(copied if forward(request).status != 403 else "badly signed")
             return Answer(200, body=b"<CopyPartResult><ETag>&quot;a&quot;</ETag></CopyPartResult>")
         if step_of(request) == "complete" and ".weigh-" in request.path:
             completions.append(request.body)

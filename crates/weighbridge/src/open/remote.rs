@@ -85,7 +85,7 @@ pub(super) fn listener(options: &OpenOptions) -> Listener {
 pub(super) fn watch(options: &OpenOptions) -> Watch {
     let is_stopped = options.is_stopped.clone();
     Arc::new(move || match is_stopped.as_ref().is_some_and(|is_stopped| is_stopped()) {
-        true => Err(Error::new(ErrorKind::Cancelled, "the work was stopped")),
+        true => Err(Error::new(ErrorKind::Cancelled, "the work was interrupted")),
         false => Ok(()),
     })
 }
