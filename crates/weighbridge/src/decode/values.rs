@@ -7,7 +7,7 @@ use super::elements::Elements;
 use crate::codec;
 use crate::error::{Error, Result};
 use crate::io::Scratch;
-use crate::model::{Block, Fill, Inputs, Layout, Part, Stretch, Tensor, Type};
+use crate::model::{Block, Fill, Inputs, Layout, Name, Part, Stretch, Tensor, Type};
 
 /// Values are produced in pieces of about this many, so that each step finds the last one's output
 /// in cache.
@@ -158,12 +158,12 @@ fn decode_range(part: &Part, block: Block, start: u64, out: &mut [f32]) -> Resul
 /// An `f32` tensor whose `produce(row, first_column, out)` is given ranges within one row. Rows are
 /// counted across all outer axes.
 pub(crate) fn from_rows(
-    name: &str,
+    name: &Name,
     shape: Vec<u64>,
     produce: impl Fn(u64, u64, &mut [f32]) -> Result<()> + Send + Sync + 'static,
 ) -> Result<Tensor> {
     let len = Tensor::dense_byte_len(Type::F32, &shape)? / 4;
-    let (columns, label) = (shape.last().copied().unwrap_or(1), name.to_owned());
+    let (columns, label) = (shape.last().copied().unwrap_or(1), name.clone());
     let values = Values::from_fn(len, move |mut start, mut out| {
         while !out.is_empty() {
             let in_row = (columns - start % columns).min(out.len() as u64);
@@ -173,5 +173,5 @@ pub(crate) fn from_rows(
         }
         Ok(())
     });
-    Ok(Tensor::dense(name, shape, values.into_part()?))
+    Ok(Tensor::dense(name.clone(), shape, values.into_part()?))
 }

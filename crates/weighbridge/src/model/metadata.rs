@@ -1,5 +1,7 @@
 //! Keys and values, in the order in which they were stored.
 
+use std::sync::{Arc, LazyLock};
+
 use indexmap::IndexMap;
 
 use super::{Name, Value};
@@ -13,8 +15,16 @@ use super::{Name, Value};
 /// metadata.set("llama.block_count", 30_u32);
 /// assert_eq!(metadata.get("llama.block_count").and_then(Value::as_u64), Some(30));
 /// ```
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Metadata(IndexMap<Name, Value>);
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Metadata(Arc<IndexMap<Name, Value>>);
+
+impl Default for Metadata {
+    /// Every tensor has two, nearly always empty, so the empty ones share one map.
+    fn default() -> Self {
+        static EMPTY: LazyLock<Metadata> = LazyLock::new(|| Metadata(Arc::default()));
+        EMPTY.clone()
+    }
+}
 
 impl Metadata {
     /// An empty map.
@@ -45,18 +55,18 @@ impl Metadata {
     /// Sets `key`, with the wire type of `value`'s Rust type. An existing key keeps its place; a
     /// new one goes last.
     pub fn set(&mut self, key: &str, value: impl Into<Value>) {
-        self.0.insert(key.into(), value.into());
+        Arc::make_mut(&mut self.0).insert(key.into(), value.into());
     }
 
     /// Removes `key`, keeping the order of the rest.
     pub fn remove(&mut self, key: &str) -> Option<Value> {
-        self.0.shift_remove(key)
+        Arc::make_mut(&mut self.0).shift_remove(key)
     }
 
     /// Sets every key of `other` but those in `skip`, verbatim and in `other`'s order.
     pub fn copy_from(&mut self, other: &Metadata, skip: &[&str]) {
         let kept = other.entries().filter(|(key, _)| !skip.contains(&&***key));
-        self.0.extend(kept.map(|(key, value)| (key.clone(), value.clone())));
+        Arc::make_mut(&mut self.0).extend(kept.map(|(key, value)| (key.clone(), value.clone())));
     }
 
     /// Sets a key as llama.cpp does: wherever it was, it goes to the end.
@@ -67,7 +77,7 @@ impl Metadata {
 
     /// Sets a key as read from a file, and returns the value that it replaces.
     pub(crate) fn insert(&mut self, key: Name, value: Value) -> Option<Value> {
-        self.0.insert(key, value)
+        Arc::make_mut(&mut self.0).insert(key, value)
     }
 
     pub(crate) fn entries(&self) -> impl Iterator<Item = (&Name, &Value)> {
@@ -75,7 +85,9 @@ impl Metadata {
     }
 
     pub(crate) fn retain(&mut self, mut keep: impl FnMut(&Name, &Value) -> bool) {
-        self.0.retain(|key, value| keep(key, value));
+        if !self.is_empty() {
+            Arc::make_mut(&mut self.0).retain(|key, value| keep(key, value));
+        }
     }
 
     pub(crate) fn string(&self, key: &str) -> Option<&str> {

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fmt;
+use std::sync::Arc;
 
 use super::{Data, Format, Metadata, Name, Notes, Part, Provenance, SideFile, Tensor};
 use crate::error::{Error, ErrorKind, Result};
@@ -13,12 +14,18 @@ use crate::io::Source;
 /// touches the file that it came from.
 #[derive(Clone, Default)]
 pub struct Model {
-    tensors: Vec<Tensor>,
-    positions: HashMap<Name, usize>,
+    /// Clones share it until one changes, since each step of a conversion keeps a model.
+    table: Arc<Table>,
     pub(crate) metadata: Metadata,
     pub(crate) side_files: Vec<SideFile>,
     pub(crate) provenance: Provenance,
     pub(crate) notes: Notes,
+}
+
+#[derive(Clone, Default)]
+struct Table {
+    tensors: Vec<Tensor>,
+    positions: HashMap<Name, usize>,
 }
 
 impl Model {
@@ -34,12 +41,12 @@ impl Model {
 
     /// The tensors, in stored order.
     pub fn tensors(&self) -> &[Tensor] {
-        &self.tensors
+        &self.table.tensors
     }
 
     /// The tensor called `name`, if there is one.
     pub fn get(&self, name: &str) -> Option<&Tensor> {
-        self.positions.get(name).map(|&position| &self.tensors[position])
+        self.table.positions.get(name).map(|&position| &self.table.tensors[position])
     }
 
     /// The tensor called `name`, or an error that names it.
@@ -54,7 +61,7 @@ impl Model {
     /// Tied weights: each tensor that shares the stored bytes of an earlier one, with that one.
     pub fn aliases(&self) -> Vec<(&Tensor, &Tensor)> {
         let mut firsts = HashMap::new();
-        let stored = self.tensors.iter().filter(|tensor| tensor.byte_len() > 0);
+        let stored = self.table.tensors.iter().filter(|tensor| tensor.byte_len() > 0);
         let pairs = stored.filter_map(|tensor| {
             Some((tensor, *firsts.entry(tensor.data().ok()?.identity()).or_insert(tensor)))
         });
@@ -78,12 +85,13 @@ impl Model {
 
     /// Adds a tensor at the end. Its name must be new.
     pub fn push(&mut self, tensor: Tensor) -> Result<()> {
-        if self.positions.contains_key(&*tensor.name) {
+        if self.table.positions.contains_key(&*tensor.name) {
             return Err(Error::malformed("tensor.duplicate", "two tensors have this name")
                 .in_tensor(&tensor.name));
         }
-        self.positions.insert(tensor.name.clone(), self.tensors.len());
-        self.tensors.push(tensor);
+        let table = Arc::make_mut(&mut self.table);
+        table.positions.insert(tensor.name.clone(), table.tensors.len());
+        table.tensors.push(tensor);
         Ok(())
     }
 
@@ -153,10 +161,12 @@ impl Model {
 
     /// Removes and returns all tensors, for a transform to push back what it makes of them.
     pub(crate) fn take_tensors(&mut self) -> Vec<Tensor> {
-        self.positions.clear();
-        // About as many usually come back.
-        let room = Vec::with_capacity(self.tensors.len());
-        std::mem::replace(&mut self.tensors, room)
+        let table = std::mem::take(&mut self.table);
+        Arc::try_unwrap(table).map_or_else(|shared| shared.tensors.clone(), |own| own.tensors)
+    }
+
+    pub(crate) fn clear_tensors(&mut self) {
+        self.table = Arc::default();
     }
 
     /// Adds each of `tensors`, and reports all that are errors together.
@@ -164,8 +174,10 @@ impl Model {
         &mut self,
         tensors: impl IntoIterator<Item = Result<Tensor>>,
     ) -> Result<()> {
-        let faults =
-            tensors.into_iter().filter_map(|tensor| tensor.and_then(|t| self.push(t)).err());
+        let (tensors, table) = (tensors.into_iter(), Arc::make_mut(&mut self.table));
+        table.tensors.reserve(tensors.size_hint().0);
+        table.positions.reserve(tensors.size_hint().0);
+        let faults = tensors.filter_map(|tensor| tensor.and_then(|t| self.push(t)).err());
         Error::all(faults.collect(), "tensors cannot be converted")
     }
 }
@@ -174,7 +186,7 @@ impl fmt::Debug for Model {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Model")
             .field("format", &self.provenance.format)
-            .field("tensors", &self.tensors.len())
+            .field("tensors", &self.table.tensors.len())
             .field("keys", &self.metadata.len())
             .field("side_files", &self.side_files.len())
             .finish()

@@ -11,7 +11,8 @@ use std::sync::Arc;
 #[derive(Clone)]
 pub(crate) struct Name {
     text: Arc<str>,
-    raw: Option<Arc<[u8]>>,
+    /// Behind a thin pointer, since a model may have a million names and hardly any has this.
+    raw: Option<Arc<Vec<u8>>>,
 }
 
 impl Name {
@@ -19,12 +20,12 @@ impl Name {
         if let Ok(text) = str::from_utf8(bytes) {
             return text.into();
         }
-        Self { text: with_stray_bytes_escaped(bytes).into(), raw: Some(bytes.into()) }
+        Self { text: with_stray_bytes_escaped(bytes).into(), raw: Some(bytes.to_vec().into()) }
     }
 
     /// The bytes as stored.
     pub(crate) fn stored(&self) -> &[u8] {
-        self.raw.as_deref().unwrap_or(self.text.as_bytes())
+        self.raw.as_deref().map_or(self.text.as_bytes(), Vec::as_slice)
     }
 
     pub(crate) fn is_utf8(&self) -> bool {

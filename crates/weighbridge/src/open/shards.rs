@@ -64,6 +64,7 @@ pub(super) fn read_indexed(listing: &dyn Listing, name: &str) -> Result<(Model, 
             .retain(|tensor| is_listed(tensor.name()) || !weight_map.contains_key(tensor.name()));
         shard.extend(tensors.into_iter().map(Ok))?;
     }
+    drop(weight_map);
     let mut model = join(shards)?;
     model.provenance.index = Some(source);
     Ok((model, files))

@@ -1,6 +1,8 @@
 //! Recognising the schemes that are not decoded, so that their words never pass for values.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
+
+use indexmap::IndexMap;
 
 use super::{Stored, is_ggml, is_narrow, is_runtime_scale};
 use crate::error::{Error, Result};
@@ -65,7 +67,7 @@ pub(super) fn check_marks(model: &Model) -> Result<()> {
 pub(super) fn check_leftovers(
     stored: &Stored<'_>,
     left: &[&Tensor],
-    joined: &HashMap<Name, Tensor>,
+    joined: &IndexMap<Name, Tensor>,
 ) -> Result<()> {
     let Stored { model, settings, .. } = stored;
     let is_quantized =
@@ -112,7 +114,7 @@ pub(super) fn check_leftovers(
 fn codes_described_by<'a>(
     model: &'a Model,
     name: &str,
-    joined: &HashMap<Name, Tensor>,
+    joined: &IndexMap<Name, Tensor>,
 ) -> Option<&'a Tensor> {
     let leaf = name.rfind('.').map_or(0, |dot| dot + 1);
     let word = leaf + PARAMETERS.iter().filter_map(|word| name[leaf..].find(word)).min()?;

@@ -61,6 +61,7 @@ pub(super) fn join(stored: &Stored<'_>, weight: &Tensor) -> Result<Option<Joined
     let divides = settings.all("weight_scale_semantics weight_scale_method").next().is_some();
     let may_divide = settings.method.is_none() && !is_exponent && scale.name.ends_with("_inv");
     let last = axes.pop().unwrap_or(Axis { len: 1, block: 1, scales: 1 });
+    let axes = axes.into_boxed_slice();
     // The joined weight lists what it reads, and a model can have 45,000 of them.
     let (numbers, scale_values) = (Values::of(weight)?.reading(&[]), scale_values.reading(&[]));
 

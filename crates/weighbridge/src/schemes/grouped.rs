@@ -124,7 +124,7 @@ pub(super) fn join(stored: &Stored<'_>, codes: &Tensor) -> Result<Option<Joined>
         scales: Values::of(&transpose(scales)?)?,
     };
     let decode = move |output, input, out: &mut [f32]| weight.decode(output, input, out);
-    let weight = from_rows(&format!("{stem}weight"), vec![outputs, inputs], decode)?;
+    let weight = from_rows(&format!("{stem}weight").into(), vec![outputs, inputs], decode)?;
     Ok(Some(Joined {
         weight: if is_conv1d(stored.settings, stem)? { transpose(&weight)? } else { weight },
         companions: companions.iter().map(|tensor| tensor.name.clone()).collect(),

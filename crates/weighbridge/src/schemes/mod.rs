@@ -17,10 +17,11 @@ mod settings;
 mod tests;
 
 use std::borrow::Cow;
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
 pub(crate) use ggml::{decoded_where, with_original_shapes};
 pub(crate) use rotation::is_rotated;
+use indexmap::IndexMap;
 use settings::Settings;
 
 use crate::decode::made_from;
@@ -105,11 +106,13 @@ pub(crate) fn decoded_for_ggml(model: Model) -> Result<Model> {
 
 fn join_all(mut model: Model, as_ggml_blocks: bool) -> Result<Model> {
     // A view has the type and bits of a plain tensor, and whatever follows must treat it as one.
-    let tensors = model.take_tensors();
-    model.extend(tensors.into_iter().map(|tensor| match tensor.unstrided() {
-        Ok(Cow::Owned(unstrided)) => Ok(unstrided),
-        _ => Ok(tensor),
-    }))?;
+    if model.tensors().iter().any(|tensor| matches!(tensor.unstrided(), Ok(Cow::Owned(_)))) {
+        let tensors = model.take_tensors();
+        model.extend(tensors.into_iter().map(|tensor| match tensor.unstrided() {
+            Ok(Cow::Owned(unstrided)) => Ok(unstrided),
+            _ => Ok(tensor),
+        }))?;
+    }
     let settings = Settings::of(&model)?;
     settings.check_method()?;
     foreign::check_marks(&model)?;
@@ -117,7 +120,7 @@ fn join_all(mut model: Model, as_ggml_blocks: bool) -> Result<Model> {
         settings.check_fields()?;
     }
     let stored = Stored { model: &model, settings: &settings, as_ggml_blocks };
-    let (mut weights, mut used, mut faults) = (HashMap::new(), HashSet::new(), Vec::new());
+    let (mut weights, mut used, mut faults) = (IndexMap::new(), HashSet::new(), Vec::new());
     let mut widths = Vec::new();
     for tensor in model.tensors() {
         match JOINERS.iter().find_map(|join| join(&stored, tensor).transpose()) {
@@ -150,8 +153,13 @@ fn join_all(mut model: Model, as_ggml_blocks: bool) -> Result<Model> {
     }
 
     widths.into_iter().for_each(|bits| note_code_bits(&mut model, bits));
-    let kept = model.take_tensors().into_iter().filter(|tensor| !used.contains(&tensor.name));
-    model.extend(kept.map(|tensor| Ok(weights.remove(&tensor.name).unwrap_or(tensor))))?;
+    // The caller may share the stored tensors, and only those that stay are copied.
+    let stored = model.clone();
+    model.clear_tensors();
+    let kept = stored.tensors().iter().filter(|tensor| !used.contains(&tensor.name));
+    model.extend(kept.map(|tensor| {
+        Ok(weights.swap_remove(&tensor.name).unwrap_or_else(|| tensor.clone()))
+    }))?;
     drop_runtime_scales(&mut model)?;
     ptqtp::remove_keys(&mut model.metadata);
     if settings.method.is_some() {
@@ -161,6 +169,9 @@ fn join_all(mut model: Model, as_ggml_blocks: bool) -> Result<Model> {
 }
 
 fn drop_runtime_scales(model: &mut Model) -> Result<()> {
+    if !model.tensors().iter().any(|tensor| is_runtime_scale(&tensor.name)) {
+        return Ok(());
+    }
     let (runtime, kept): (Vec<_>, Vec<_>) =
         model.take_tensors().into_iter().partition(|tensor| is_runtime_scale(&tensor.name));
     if let Some(first) = runtime.first() {

@@ -84,7 +84,7 @@ fn with_outputs_last(name: &str, blocks: &Tensor, scales: &Tensor) -> Result<Ten
     codec::decode(Type::F4_E2M1, &codes, &mut numbers)?;
 
     from_rows(
-        name,
+        &name.into(),
         vec![experts, count.saturating_mul(BLOCK), outputs],
         move |input, output, out| {
             let mut bytes = Scratch::new(out.len());
