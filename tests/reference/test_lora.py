@@ -264,3 +264,67 @@ def test_smollm2_with_new_tokens_speaks_and_stops_as_in_peft(weigh, smollm2, tmp
         for key, value in [("chat_template", tokenizer.chat_template), ("ggml.pre", "smollm")]:
             assert value in weigh("meta", output, f"tokenizer.{key}").stdout.decode()
     shutil.rmtree(tmp_path)
+
+
+@pytest.mark.parametrize("feature", ["plain", "patterns", "embeddings", "fan_in_fan_out"])
+def test_a_gguf_adapter_goes_back_to_one_that_peft_loads(weigh, tmp_path, feature):
+    family, base_settings, settings = FEATURES[feature]
+    base, adapter, adapted = case(tmp_path, family, base_settings, **settings)
+    weigh("convert", base, base_gguf := tmp_path / "base.gguf")
+    weigh("convert", adapter, converted := tmp_path / "adapter.gguf")
+    assert b"--base" in weigh("convert", converted, f"{tmp_path}/none/", code=2).stderr
+    for given in base, base_gguf:
+        weigh("convert", converted, back := f"{tmp_path}/back-{given.name}/", "--base", given)
+        ours = peft.PeftModel.from_pretrained(load(base), back)
+        with torch.inference_mode():
+            torch.testing.assert_close(ours(input_ids=IDS)[0], adapted(input_ids=IDS)[0])
+
+
+def test_an_adapter_beside_its_base_is_merged_once_and_left_out(weigh, tmp_path):
+    base, adapter, adapted = case(tmp_path)
+    shutil.copytree(adapter, base, dirs_exist_ok=True)
+    expected = merged_by_peft(adapted)
+    for name, flags in {"found": [], "named": ["--lora", base]}.items():
+        weigh("convert", base, f"{tmp_path}/{name}/", *flags)
+        assert not list((tmp_path / name).glob("adapter*"))
+        assert_same_weights(tmp_path / name, expected)
+
+
+def write_gguf(path, tensors, **texts):
+    writer = gguf.GGUFWriter(path, "llama")
+    for key, text in texts.items():
+        writer.add_string(key, text)
+    for name, tensor in tensors.items():
+        writer.add_tensor(name, tensor)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def test_an_update_is_added_after_the_scale_of_its_target(weigh, tmp_path):
+    weight, scale = np.full((2, 32), 12, "f2"), np.array([0.25], "f4")
+    up, gate = "blk.0.ffn_up", "blk.0.ffn_gate"
+    untouched = {f"{gate}.weight": weight, f"{gate}.scale": scale}
+    base = write_gguf(tmp_path / "b.gguf", {f"{up}.weight": weight, f"{up}.scale": scale} | untouched)
+    pair = {
+        f"{up}.weight.lora_a": np.ones((1, 32), "f4"),
+        f"{up}.weight.lora_b": np.full((2, 1), 2, "f4"),
+    }
+    kind = {"general.type": "adapter", "adapter.type": "lora"}
+    adapter = write_gguf(tmp_path / "a.gguf", pair, **kind)
+    weigh("convert", base, output := tmp_path / "out.gguf", "--lora", adapter)
+    expected = untouched | {f"{up}.weight": np.full((2, 32), 5, "f2")}
+    found = {tensor.name: tensor.data.tobytes() for tensor in gguf.GGUFReader(output).tensors}
+    assert found == {name: tensor.tobytes() for name, tensor in expected.items()}
+
+
+def test_settings_without_a_vocabulary_reach_a_gguf_base(weigh, tmp_path):
+    base, adapter, _ = case(tmp_path, base_settings={"tokenizer": "spm"})
+    weigh("convert", base, base_gguf := tmp_path / "base.gguf")
+    settings = {"chat_template": "new", "eos_token": "<s>"}
+    (adapter / "tokenizer_config.json").write_text(json.dumps(settings))
+    weigh("convert", base_gguf, output := tmp_path / "out.gguf", "--lora", adapter)
+    keys = tiny_models.read_gguf(output)[0]
+    assert (keys["tokenizer.chat_template"][1], keys["tokenizer.ggml.eos_token_id"][1]) == ("new", 1)

@@ -40,6 +40,7 @@ mod convert;
 mod decode;
 mod error;
 mod exec;
+mod families;
 mod fit;
 mod format;
 mod inspect;

@@ -50,7 +50,6 @@ pub(crate) use self::window::Window;
 use crate::error::{Error, Result};
 use crate::model::{Model, SideFile};
 use crate::tokenizer;
-pub(crate) use crate::tokenizer::is_file as is_tokenizer_file;
 
 /// Gives `model` the tokenizer files of `folder`, in place of its own.
 pub(crate) fn replace_tokenizer(model: &mut Model, folder: &Path) -> Result<()> {

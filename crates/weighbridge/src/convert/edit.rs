@@ -8,7 +8,7 @@ use crate::error::{Error, Result};
 use crate::format::Writable;
 use crate::lora::{self, Afterwards, Lora};
 use crate::model::{Model, SideFile};
-use crate::{arch, schemes};
+use crate::{arch, families, schemes, tokenizer};
 
 pub(super) struct Edits {
     /// Whether the side files that lie beside a named weights file are to count as its own.
@@ -36,6 +36,13 @@ pub(super) enum Mapping {
     ToGguf,
     FromGguf,
     AdapterToGguf,
+    AdapterFromGguf,
+}
+
+impl Mapping {
+    pub(super) fn is_of_adapter(self) -> bool {
+        matches!(self, Self::AdapterToGguf | Self::AdapterFromGguf)
+    }
 }
 
 impl Edits {
@@ -65,6 +72,7 @@ impl Edits {
             _ if is_for_llama_cpp && !keeps_names && !is_mapped && has(SideFile::CONFIG) => {
                 Mapping::ToGguf
             }
+            _ if is_folder && lora::is_gguf_adapter(model) => Mapping::AdapterFromGguf,
             _ if is_folder && is_mapped => Mapping::FromGguf,
             _ => Mapping::None,
         };
@@ -117,8 +125,7 @@ impl Edits {
     /// Refuses options that would do nothing, and weights that would be left behind.
     fn check(&self, model: &Model, keeps_side_files: bool) -> Result<()> {
         let maps_tokenizer = matches!(self.mapping, Mapping::ToGguf | Mapping::FromGguf);
-        let (is_mapped, is_adapter) =
-            (arch::is_mapped(model), self.mapping == Mapping::AdapterToGguf);
+        let (is_mapped, is_adapter) = (arch::is_mapped(model), self.mapping.is_of_adapter());
         if self.tokenizer.is_some()
             && !maps_tokenizer
             && (is_mapped || is_adapter || !keeps_side_files)
@@ -127,7 +134,7 @@ impl Edits {
                 .with_hint("a GGUF takes a tokenizer when it is made from a folder"));
         }
         let has_tokenizer = |adapter: &Lora| {
-            adapter.model.side_files.iter().any(|file| arch::is_tokenizer_file(&file.name))
+            adapter.model.side_files.iter().any(|file| tokenizer::is_file(&file.name))
         };
         let merges_tokenizer = is_mapped && self.adapters.iter().any(has_tokenizer);
         if self.mapping_options.pre_tokenizer.is_some() && !maps_tokenizer && !merges_tokenizer {
@@ -157,19 +164,15 @@ impl Edits {
         if self.takes_neighbours {
             model = with_neighbours(model);
         }
-        if self.mapping == Mapping::AdapterToGguf {
-            return lora::to_gguf(model, self.base.as_ref());
+        let (options, base) = (&self.mapping_options, self.base.as_ref());
+        match self.mapping {
+            Mapping::AdapterToGguf => return lora::to_gguf(model, base, &options.allow_loss),
+            Mapping::AdapterFromGguf => return lora::to_peft(model, base),
+            _ => {}
         }
-        let options = &self.mapping_options;
         model = match self.decode {
             Some(decode) if self.adapters.is_empty() => decode(model)?,
-            Some(decode) => {
-                let mut merged =
-                    lora::merge(model, decode, &self.adapters, self.afterwards, options)?;
-                // Its values are no longer those of the codes.
-                merged.provenance.code_bits = None;
-                merged
-            }
+            Some(decode) => lora::merge(model, decode, &self.adapters, self.afterwards, options)?,
             None if self.restores_shapes => schemes::with_original_shapes(model)?,
             None => model,
         };
@@ -178,12 +181,12 @@ impl Edits {
             model.side_files.extend(source.side_file(SideFile::CONFIG).cloned());
         }
         if self.mapping == Mapping::FromGguf {
-            model = arch::from_gguf(model, options)?;
+            model = families::from_gguf(model, options)?;
         }
         if let Some(folder) = &self.tokenizer {
             arch::replace_tokenizer(&mut model, folder)?;
         }
-        if self.mapping == Mapping::ToGguf { arch::to_gguf(model, options) } else { Ok(model) }
+        if self.mapping == Mapping::ToGguf { families::to_gguf(model, options) } else { Ok(model) }
     }
 
     /// A pickle may hold weights that only running its code would give.

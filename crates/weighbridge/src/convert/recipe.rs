@@ -241,7 +241,7 @@ fn earlier(
     let files = |model: &Model, option| {
         container.files_to_build_on(model).unwrap_or_else(|| Err(not_for(container, option)))
     };
-    let is_adapter = matches!(edits.mapping, Mapping::AdapterToGguf);
+    let is_adapter = edits.mapping.is_of_adapter();
     match options.base.as_ref().filter(|_| !is_adapter) {
         Some(_) if options.append => {
             Err(conflict("append", "a file is an overlay or a new generation, not both"))

@@ -47,11 +47,16 @@ pub(super) struct Saved {
 
 impl Adapter {
     /// Tells the kind by content. `scale` multiplies every update.
-    pub(super) fn read(model: &Model, scale: f32, notes: &mut Notes) -> Result<Self> {
+    pub(super) fn read(
+        model: &Model,
+        scale: f32,
+        allow_loss: &[String],
+        notes: &mut Notes,
+    ) -> Result<Self> {
         let has = |piece| model.tensors().iter().any(|tensor| tensor.name.contains(piece));
         let adapter = if peft::is_peft(model) {
-            peft::read(model, scale, notes)?
-        } else if model.metadata.string("general.type") == Some("adapter") {
+            peft::read(model, scale, allow_loss, notes)?
+        } else if suffixed::is_gguf_adapter(model) {
             suffixed::read_gguf(model, scale)?
         } else if has(".lora_A") || has(".lora_embedding_A") {
             let message = format!("a PEFT adapter needs its {}", peft::CONFIG);
@@ -60,10 +65,13 @@ impl Adapter {
             suffixed::read_fucina(model, scale)?
         };
         if adapter.updates.is_empty() {
-            return Err(Error::malformed("lora.empty", "there are no LoRA pairs in it")
-                .with_hint("an adapter needs a folder that has no model's weights in it"));
+            return Err(Self::empty());
         }
         Ok(adapter)
+    }
+
+    pub(super) fn empty() -> Error {
+        Error::malformed("lora.empty", "there are no LoRA pairs in it")
     }
 }
 

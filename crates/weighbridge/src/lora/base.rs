@@ -33,13 +33,13 @@ pub(super) fn unwrapped(mut name: &str) -> &str {
 }
 
 impl<'a> Base<'a> {
-    pub(super) fn new(model: &'a Model) -> Self {
+    pub(super) fn new(model: &'a Model) -> Result<Self> {
         let mut names = HashMap::new();
         for name in model.tensors().iter().map(Tensor::name) {
             names.entry(unwrapped(name)).and_modify(|only| *only = None).or_insert(Some(name));
         }
         let is_gguf = names.keys().any(|&name| name.starts_with("blk.") || name == EMBEDDINGS);
-        Self { model, is_gguf, vocabulary: Vocabulary::of(model, is_gguf), names }
+        Ok(Self { model, is_gguf, vocabulary: Vocabulary::of(model, is_gguf)?, names })
     }
 
     /// The tensor `name`, which may be a tied head that is not stored.

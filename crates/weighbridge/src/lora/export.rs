@@ -16,17 +16,23 @@ use crate::families;
 use crate::model::{Metadata, Model, SideFile, Tensor};
 use crate::{ops, schemes};
 
-const MERGE_INSTEAD: &str = "merge it instead: weigh convert BASE DST --lora ADAPTER";
+fn merge_instead(error: Error) -> Error {
+    error.with_option("to merge it instead, converting the base", "lora", "ADAPTER")
+}
 
 /// `base` gives the architecture. Without it, the local folder that the adapter names does.
-pub(crate) fn to_gguf(mut model: Model, base: Option<&Model>) -> Result<Model> {
+pub(crate) fn to_gguf(
+    mut model: Model,
+    base: Option<&Model>,
+    allow_loss: &[String],
+) -> Result<Model> {
     let base = match base {
         Some(base) => base.clone(),
         None => named_base(&mut model)?,
     };
-    let adapter = Adapter::read(&model.clone(), 1.0, &mut model.notes)?;
+    let adapter = Adapter::read(&model.clone(), 1.0, allow_loss, &mut model.notes)?;
     let base = schemes::decoded(base)?;
-    let (places, base) = (families::places(&base)?, Base::new(&base));
+    let (places, base) = (families::places(&base)?, Base::new(&base)?);
     check_nothing_is_saved(&adapter, &base)?;
     let updates = cross(Adapter { saved: Vec::new(), ..adapter }, &places)?.updates;
     let faults = updates.iter().filter_map(|update| check(update, &places, &base).err());
@@ -69,7 +75,7 @@ pub(crate) fn to_gguf(mut model: Model, base: Option<&Model>) -> Result<Model> {
 }
 
 fn named_base(adapter: &mut Model) -> Result<Model> {
-    match peft::base_name(adapter) {
+    match peft::base_name(adapter)? {
         Some(name) if Path::new(&name).join("config.json").is_file() => {
             adapter.notes.push(format!("the base is {name}, as {} says", peft::CONFIG));
             crate::open::open(name)
@@ -79,9 +85,7 @@ fn named_base(adapter: &mut Model) -> Result<Model> {
                 name.map_or(String::new(), |name| format!(" (it was trained on {name})"));
             Err(Error::invalid("a GGUF adapter's names and row order depend on its base")
                 .with_rule("lora.base")
-                .with_hint(format!(
-                    "name the base with --base{trained_on}, or keep PEFT's with --raw"
-                )))
+                .with_option(format!("to name it{trained_on}"), "base", "MODEL"))
         }
     }
 }
@@ -92,7 +96,7 @@ fn check_nothing_is_saved(adapter: &Adapter, base: &Base) -> Result<()> {
     for saved in base.adopt(only_saved)?.saved {
         if !arch::are_equal(&saved.tensor, &base.tensor(&saved.target)?)? {
             let message = "it replaces a tensor of the base, which a GGUF adapter cannot do";
-            let error = Error::refused("lora.saved", message).with_hint(MERGE_INSTEAD);
+            let error = merge_instead(Error::refused("lora.saved", message));
             return Err(error.in_tensor(&saved.tensor.name));
         }
     }
@@ -101,16 +105,14 @@ fn check_nothing_is_saved(adapter: &Adapter, base: &Base) -> Result<()> {
 
 fn check(update: &Update, places: &Places, base: &Base) -> Result<()> {
     let refused = |message| {
-        Err(Error::refused("lora.target", message)
-            .with_hint(MERGE_INSTEAD)
-            .in_tensor(&update.left.name))
+        Err(merge_instead(Error::refused("lora.target", message)).in_tensor(&update.left.name))
     };
     let place =
         places.of_gguf(&update.target).ok_or_else(|| no_target(&update.target, &update.left))?;
     let is_tied = base.vocabulary.tied_head().is_some();
     if update.lengths.is_some() {
         let error = not_implemented("use_dora", "a GGUF adapter would have to rescale its rows");
-        return Err(error.with_hint(MERGE_INSTEAD));
+        return Err(merge_instead(error));
     }
     if update.expert.is_some() {
         return refused("it changes one expert, and a GGUF adapter changes whole stacks");

@@ -1,4 +1,4 @@
-//! LoRA adapters: merging them into a base, and turning PEFT's into GGUF's.
+//! LoRA adapters: merging them into a base, and turning PEFT's into GGUF's and back.
 //!
 //! An adapter of any kind is read into one description ([`adapter`]), which is then put in the
 //! base's names and orientation ([`base`]). Nothing in an adapter is passed over: a setting that is
@@ -14,7 +14,6 @@ mod suffixed;
 mod tests;
 mod vocabulary;
 
-use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use indexmap::IndexMap;
@@ -22,7 +21,8 @@ use indexmap::IndexMap;
 use self::adapter::{Adapter, Saved, Update};
 use self::base::Base;
 pub(crate) use self::export::to_gguf;
-pub(crate) use self::peft::is_peft;
+pub(crate) use self::peft::{is_peft, to_peft};
+pub(crate) use self::suffixed::is_gguf_adapter;
 use crate::error::{Error, Result};
 use crate::model::{Model, Notes, Tensor, Type};
 use crate::ops::{self, LowRank};
@@ -49,7 +49,9 @@ pub struct Lora {
 impl Lora {
     /// `adapter` is an opened PEFT folder, GGUF adapter or Fucina checkpoint.
     pub fn new(adapter: &Model) -> Self {
-        Self { model: Arc::new(adapter.clone()), scale: 1.0, allow_requantize: false }
+        // A folder may hold the base's weights too.
+        let model = adapter.provenance.adapter.clone().unwrap_or_else(|| Arc::new(adapter.clone()));
+        Self { model, scale: 1.0, allow_requantize: false }
     }
 
     /// Multiplies the adapter's own scale. Modules that it saves whole are not scaled.
@@ -84,6 +86,8 @@ struct Edit {
     saved: Option<Saved>,
     /// In the adapters' order.
     updates: Vec<Update>,
+    /// One of the adapters does not allow a second quantization.
+    must_not_requantize: bool,
 }
 
 type Edits = IndexMap<String, Edit>;
@@ -101,33 +105,31 @@ pub(crate) fn merge(
     if let Some(stored) = staying {
         check_types_can_stay(&stored, &model)?;
     }
-    let (base, mut notes, mut edits) = (Base::new(&model), Notes::default(), Edits::new());
+    let (base, mut notes, mut edits) = (Base::new(&model)?, Notes::default(), Edits::new());
     for lora in adapters {
-        let adapter = read(lora, &base, afterwards, &mut notes);
-        adapter.and_then(|adapter| add(&mut edits, adapter)).map_err(|e| e.in_file(lora.name()))?;
+        let adapter = read(lora, &base, &mapping.allow_loss, &mut notes);
+        let added = adapter.and_then(|adapter| add(&mut edits, adapter, lora));
+        added.map_err(|error| error.in_file(lora.name()))?;
     }
-    // llama.cpp adds an adapter to the weight that a tensor stands for, after its scale or rotation.
-    let stored_types = edits.keys().map(|name| Ok((name.clone(), base.tensor(name)?.dtype)));
-    let stored_types: HashMap<_, _> = stored_types.collect::<Result<_>>()?;
-    let targets = edits.keys().flat_map(|name| [Some(&**name), base.vocabulary.stand_in(name)]);
-    let targets: HashSet<_> = targets.flatten().map(str::to_owned).collect();
-    model = schemes::decoded_where(model, |name| targets.contains(name))?;
-    let base = Base::new(&model);
     let change = base.vocabulary.settle(&base, &mut edits, &mut notes)?;
+    if let Some(embeddings) = edits.keys().find_map(|name| base.vocabulary.stand_in(name)) {
+        // A head that is untied starts from the embeddings, so they are decoded with it.
+        edits.entry(embeddings.to_owned()).or_default();
+    }
 
+    // llama.cpp adds an adapter after a weight's scale and rotation, so these go into the targets.
+    let folded = schemes::decoded_where(model.clone(), |name| edits.contains_key(name))?;
+    let folded_base = Base::new(&folded)?;
     let (mut merged, mut faults) = (IndexMap::with_capacity(edits.len()), Vec::new());
     for (name, edit) in edits {
-        let tensor = base.tensor(&name).and_then(|original| {
-            let tensor = apply(&original, &edit)?.renamed(&name);
-            let dtype = stored_types.get(&name).copied().unwrap_or(original.dtype);
-            match afterwards {
-                // Without their scale, the values may be too small for such a type.
-                Afterwards::Stored if dtype != original.dtype && dtype.bits() < Some(16) => {
-                    Err(cannot_write_back())
-                }
-                Afterwards::Stored => ops::cast(&tensor, dtype),
-                _ => Ok(tensor),
+        let tensor = base.tensor(&name).and_then(|stored| {
+            let original = folded_base.tensor(&name)?;
+            if edit.saved.is_none() && edit.updates.is_empty() {
+                return Ok(original);
             }
+            let dtype = merged_type(&stored, &original, &edit, afterwards)?;
+            let tensor = apply(&original, &edit)?.renamed(&name);
+            dtype.map_or(Ok(tensor.clone()), |dtype| ops::cast(&tensor, dtype))
         });
         match tensor {
             Ok(tensor) => drop(merged.insert(name, tensor)),
@@ -137,6 +139,9 @@ pub(crate) fn merge(
     Error::all(faults, "tensors do not fit their adapter")?;
 
     let is_gguf = base.is_gguf;
+    model = folded;
+    // The sums are new values, and no longer codes of the base's scheme.
+    model.provenance.code_bits = None;
     model.notes.append(notes);
     side_files::update(&mut model, is_gguf, adapters, &change, mapping)?;
     for tensor in model.take_tensors() {
@@ -152,60 +157,76 @@ fn check_types_can_stay(stored: &Model, decoded: &Model) -> Result<()> {
     let is_joined = |tensor: &&Tensor| {
         tensor.dtype == Type::F32 && stored.get(&tensor.name).is_none_or(|t| t.dtype != Type::F32)
     };
-    let joined = decoded.tensors().iter().find(is_joined);
-    joined.map_or(Ok(()), |tensor| Err(cannot_write_back().in_tensor(&tensor.name)))
+    decoded.tensors().iter().find(is_joined).map_or(Ok(()), |tensor| {
+        let message = "it is stored in a scheme that a merge cannot write back";
+        Err(needs_type(message).in_tensor(&tensor.name))
+    })
 }
 
-fn cannot_write_back() -> Error {
-    Error::refused("lora.quantized_base", "it is stored in a scheme that a merge cannot write back")
-        .with_option("to choose the output's type", "dtype", Type::BF16)
+fn needs_type(message: impl Into<String>) -> Error {
+    Error::refused("lora.quantized_base", message)
+        .with_option("to write floats", "dtype", "bf16")
+        .with_option("to quantize", "quant", "q8_0")
 }
 
-/// The adapter in the base's terms, checked against the base's types.
-fn read(lora: &Lora, base: &Base, afterwards: Afterwards, notes: &mut Notes) -> Result<Adapter> {
+/// The adapter in the base's terms.
+fn read(lora: &Lora, base: &Base, allow_loss: &[String], notes: &mut Notes) -> Result<Adapter> {
     if !lora.scale.is_finite() {
         return Err(Error::invalid(format!("{} is no scale for an adapter", lora.scale)));
     }
-    let adapter = base.adopt(Adapter::read(&lora.model, lora.scale, notes)?)?;
+    let adapter = base.adopt(Adapter::read(&lora.model, lora.scale, allow_loss, notes)?)?;
     if lora.scale != 1.0 && adapter.saved.iter().any(|saved| saved.is_own_copy) {
         notes.push(format!("the modules that {} saves whole are not scaled", lora.name()));
-    }
-    let saved = adapter.saved.iter().map(|saved| &saved.target);
-    for target in adapter.updates.iter().map(|update| &update.target).chain(saved) {
-        let tensor = base.tensor(target)?;
-        let refusal =
-            |message: String| Error::refused("lora.quantized_base", message).in_tensor(target);
-        let (storage, dtype) = (tensor.storage(), tensor.dtype);
-        let can_stay =
-            tensor.is_plain() && codec::can_encode(dtype) && !codec::needs_importance(dtype);
-        if !tensor.holds_floats() {
-            let message = format!("the base has it as {storage}, which holds no weights");
-            return Err(Error::malformed("lora.target", message).in_tensor(target));
-        }
-        if afterwards == Afterwards::Stored && !can_stay {
-            let fault =
-                refusal(format!("the base has it as {storage}, which a merge cannot write"));
-            return Err(fault.with_option("to choose the output's type", "dtype", Type::BF16));
-        }
-        let is_quantized = dtype.is_quantized() || tensor.quantization.is_some();
-        if is_quantized && afterwards != Afterwards::Cast && !lora.allow_requantize {
-            return Err(refusal(format!("the base has it as {storage}"))
-                .with_hint("merge into unquantized weights")
-                .with_switch("to accept the added error", "allow_requantize"));
-        }
     }
     Ok(adapter)
 }
 
-fn add(edits: &mut Edits, adapter: Adapter) -> Result<()> {
+/// The type to round a merged tensor to, unless a later step chooses one. `folded` is `stored` with
+/// its scale and rotation applied.
+fn merged_type(
+    stored: &Tensor,
+    folded: &Tensor,
+    edit: &Edit,
+    afterwards: Afterwards,
+) -> Result<Option<Type>> {
+    let dtype = stored.dtype;
+    let has_it_as = format!("the base has it as {}", stored.storage());
+    if !stored.holds_floats() {
+        return Err(Error::malformed("lora.target", has_it_as + ", which holds no weights"));
+    }
+    // A narrow type would lose much more without the scale or the rotation that it was made for.
+    let is_widened = folded.dtype != dtype && dtype != Type::F16;
+    let can_stay = stored.is_plain() && codec::can_encode(dtype) && !codec::needs_importance(dtype);
+    let is_quantized = dtype.is_quantized() || stored.quantization.is_some();
+    match afterwards {
+        Afterwards::Cast => Ok(None),
+        Afterwards::Stored if is_widened => Ok(Some(Type::BF16)),
+        Afterwards::Stored if !can_stay => {
+            Err(needs_type(has_it_as + ", which a merge cannot write"))
+        }
+        _ if is_quantized && edit.must_not_requantize => {
+            Err(Error::refused("lora.quantized_base", has_it_as)
+                .with_hint("merge into unquantized weights")
+                .with_switch("to accept the added error", "allow_requantize"))
+        }
+        Afterwards::Stored => Ok(Some(dtype)),
+        Afterwards::Quantized => Ok(None),
+    }
+}
+
+fn add(edits: &mut Edits, adapter: Adapter, lora: &Lora) -> Result<()> {
     edits.reserve(adapter.updates.len());
     for update in adapter.updates {
         // Updates are large, and most tensors have one.
-        let new = || Edit { saved: None, updates: Vec::with_capacity(1) };
-        edits.entry(update.target.clone()).or_insert_with(new).updates.push(update);
+        let new = || Edit { updates: Vec::with_capacity(1), ..Edit::default() };
+        let edit = edits.entry(update.target.clone()).or_insert_with(new);
+        edit.must_not_requantize |= !lora.allow_requantize;
+        edit.updates.push(update);
     }
     for saved in adapter.saved {
-        let slot = &mut edits.entry(saved.target.clone()).or_default().saved;
+        let edit = edits.entry(saved.target.clone()).or_default();
+        edit.must_not_requantize |= !lora.allow_requantize;
+        let slot = &mut edit.saved;
         match slot {
             Some(earlier) if earlier.is_own_copy && !saved.is_own_copy => {}
             Some(earlier)

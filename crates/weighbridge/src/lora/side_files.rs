@@ -3,15 +3,14 @@
 
 use serde_json::{Map, Value as Json};
 
-use super::Lora;
 use super::suffixed::EMBEDDINGS;
 use super::vocabulary::Change;
+use super::{Lora, peft};
 use crate::error::{Error, Result};
-use crate::model::{Model, SideFile};
-use crate::{arch, families};
+use crate::model::{Losses, Model, SideFile};
+use crate::{arch, families, tokenizer};
 
 const SETTINGS: &str = "tokenizer_config.json";
-const TEMPLATE: &str = "chat_template.jinja";
 const TEMPLATE_SETTING: &str = "chat_template";
 const TEMPLATE_KEY: &str = "tokenizer.chat_template";
 const GENERATION: &str = "generation_config.json";
@@ -26,6 +25,9 @@ pub(super) fn update(
     change: &Change,
     mapping: &arch::Options,
 ) -> Result<()> {
+    // transformers would apply an adapter that it finds beside the weights a second time.
+    model.side_files.retain(|file| file.name != peft::CONFIG);
+    model.provenance.adapter = None;
     let mut brought = Model::new();
     for lora in adapters {
         let files = brought_by(&lora.model);
@@ -43,7 +45,7 @@ pub(super) fn update(
 }
 
 pub(super) fn brought_by(adapter: &Model) -> Vec<SideFile> {
-    let counts = |file: &&SideFile| arch::is_tokenizer_file(&file.name) || file.name == GENERATION;
+    let counts = |file: &&SideFile| tokenizer::is_file(&file.name) || file.name == GENERATION;
     adapter.side_files.iter().filter(counts).cloned().collect()
 }
 
@@ -92,7 +94,7 @@ fn edit_json(
     if let Some(file) = files.iter_mut().find(|file| file.name == name) {
         let mut settings = file.json()?;
         edit(&mut settings);
-        *file = SideFile::inline(name, format!("{:#}\n", Json::Object(settings)));
+        *file = SideFile::of_json(name, &Json::Object(settings));
     }
     Ok(())
 }
@@ -127,7 +129,6 @@ fn update_keys(
 ) -> Result<()> {
     let architecture = model.metadata.string("general.architecture").unwrap_or_default();
     let size_key = format!("{architecture}.vocab_size");
-    let mut unused = Vec::from_iter(brought.side_files.iter().map(SideFile::name));
     if VOCABULARIES.iter().any(|name| brought.side_file(name).is_some()) {
         let stored = model.tensor(EMBEDDINGS)?.shape.first().copied();
         let rows = change.rows.or(stored).unwrap_or_default();
@@ -140,21 +141,21 @@ fn update_keys(
             keys.get(key).is_some() || !(is_list || (has_template && key.starts_with(TEMPLATE_KEY)))
         });
         model.metadata.copy_from(&keys, &[]);
-        unused.retain(|&name| name == GENERATION);
     } else if change.rows.is_some() {
         let message = "the adapter resizes the vocabulary, and has no tokenizer to say how";
         let hint = "save the tokenizer in the adapter's folder, or merge into the checkpoint";
         return Err(Error::refused("lora.tokenizer", message).with_hint(hint));
-    } else if let Some(template) = brought.side_file(TEMPLATE) {
-        model.metadata.set(TEMPLATE_KEY, template.text()?);
-        unused.retain(|&name| name != TEMPLATE);
+    } else {
+        let mut losses = Losses::default();
+        tokenizer::update(brought, &mut model.metadata, &mut losses)?;
+        model.notes.append(losses.settle(&mapping.allow_loss)?);
     }
     if let Some(rows) = change.rows.filter(|_| model.metadata.get(&size_key).is_some()) {
         // Writing the tokenizer has checked that it fits.
         model.metadata.set(&size_key, rows as u32);
     }
-    if !unused.is_empty() {
-        model.notes.push(format!("not carried into GGUF: {}", unused.join(", ")));
+    if brought.side_file(GENERATION).is_some() {
+        model.notes.push(format!("not carried into GGUF: the adapter's {GENERATION}"));
     }
     Ok(())
 }

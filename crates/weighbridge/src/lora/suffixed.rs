@@ -20,6 +20,11 @@ const FUCINA_TARGETS: [(&str, &str); 7] = [
     ("down", "ffn_down"),
 ];
 
+/// Whether `model` is an adapter for llama.cpp, in whatever format.
+pub(crate) fn is_gguf_adapter(model: &Model) -> bool {
+    model.metadata.string("general.type") == Some("adapter")
+}
+
 pub(super) fn read_gguf(model: &Model, scale: f32) -> Result<Adapter> {
     if model.metadata.string("adapter.type") != Some("lora") {
         return Err(not_implemented("adapter.type", "this is another kind of adapter than LoRA"));
@@ -104,13 +109,12 @@ fn fucina_alpha(model: &Model) -> Result<f64> {
     }
     let state = model.side_file("trainer_state.json").map(|file| file.json::<serde_json::Value>());
     state.transpose()?.and_then(|state| state["lora_alpha"].as_f64()).ok_or_else(|| {
-        let hint = "name the checkpoint folder, whose trainer_state.json has lora_alpha, or use \
-                    export-gguf --alpha";
+        let hint = "name the checkpoint folder, whose trainer_state.json has lora_alpha";
         Error::malformed("lora.config", "the adapter does not say its alpha").with_hint(hint)
     })
 }
 
-fn stated_alpha(model: &Model) -> Result<Option<f64>> {
+pub(super) fn stated_alpha(model: &Model) -> Result<Option<f64>> {
     let Some(value) = model.metadata.get(ALPHA) else { return Ok(None) };
     let fault = || Error::malformed("lora.config", "this must be a number").at_key(ALPHA);
     value.as_f64().map(Some).ok_or_else(fault)

@@ -4,7 +4,6 @@ use serde_json::json;
 
 use super::*;
 use crate::model::SideFile;
-use crate::schemes;
 
 const Q: &str = "model.layers.0.self_attn.q_proj.weight";
 const EMBED: &str = "model.embed_tokens.weight";
@@ -83,7 +82,10 @@ fn a_setting_that_is_not_implemented_is_refused_by_name() {
         assert!(error.to_string().contains(name), "{error}");
     }
     let off = json!({"lora_bias": false, "layer_replication": null, "use_later": false, "tag": 1});
-    let model = merged(base(), &[Lora::new(&peft(pair(), off))]).unwrap();
+    let adapter = [Lora::new(&peft(pair(), off))];
+    assert_eq!(merged(base(), &adapter).unwrap_err().rule(), Some("lora.option"));
+    let options = arch::Options { allow_loss: vec!["tag".into()], ..Default::default() };
+    let model = merge(base(), schemes::decoded, &adapter, Afterwards::Stored, &options).unwrap();
     assert_eq!(model.notes(), ["ignored the unknown setting 'tag' of adapter_config.json"]);
 }
 

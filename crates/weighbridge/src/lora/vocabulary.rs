@@ -28,6 +28,7 @@ pub(super) struct Vocabulary {
     /// The name that it has, or would have once untied.
     head: String,
     is_tied: bool,
+    has_head: bool,
 }
 
 /// What the model's settings must now say.
@@ -39,15 +40,14 @@ pub(super) struct Change {
 }
 
 impl Vocabulary {
-    pub(super) fn of(model: &Model, is_gguf: bool) -> Self {
+    pub(super) fn of(model: &Model, is_gguf: bool) -> Result<Self> {
         let find =
             |names: &[&str]| model.tensors().iter().find(|t| names.contains(&unwrapped(&t.name)));
         let (embeddings, head) = match is_gguf {
             true => (&[EMBEDDINGS][..], GGUF_HEAD),
             false => (&CHECKPOINT_EMBEDDINGS[..], CHECKPOINT_HEAD),
         };
-        let config = model.side_file("config.json").and_then(|file| file.json::<Json>().ok());
-        let (embeddings, config) = (find(embeddings), config.unwrap_or_default());
+        let (embeddings, config) = (find(embeddings), model.config()?.unwrap_or_default());
         let is_tied = embeddings.is_some_and(|embeddings| match find(&[head]) {
             Some(head) => {
                 config["tie_word_embeddings"] == true || arch::are_aliases(head, embeddings)
@@ -56,11 +56,16 @@ impl Vocabulary {
         });
         let is_nested = embeddings.is_some_and(|t| t.name.starts_with("language_model."));
         let unstored = || format!("{}{head}", if is_nested { "language_model." } else { "" });
-        Self {
+        Ok(Self {
             embeddings: embeddings.map(|tensor| tensor.name().to_owned()),
             head: find(&[head]).map_or_else(unstored, |tensor| tensor.name().to_owned()),
             is_tied,
-        }
+            has_head: is_tied || find(&[head]).is_some(),
+        })
+    }
+
+    pub(super) fn has_head(&self) -> bool {
+        self.has_head
     }
 
     pub(super) fn is_head(&self, name: &str) -> bool {
@@ -121,7 +126,11 @@ impl Vocabulary {
         let mut pair = names.map(|name| edits.get(name).cloned().unwrap_or_default());
         let saved = pair.iter().filter_map(|edit| edit.saved.clone());
         let shared = saved.into_iter().find(|saved: &Saved| !saved.is_own_copy);
-        pair.iter_mut().for_each(|edit| edit.saved = edit.saved.take().or(shared.clone()));
+        let must_not_requantize = pair.iter().any(|edit| edit.must_not_requantize);
+        for edit in &mut pair {
+            edit.saved = edit.saved.take().or(shared.clone());
+            edit.must_not_requantize = must_not_requantize;
+        }
 
         let original = base.tensor(embeddings)?;
         let [first, second] =

@@ -11,10 +11,6 @@ use crate::error::{Error, Result};
 use crate::io::{Cached, Scratch, sized, zeroed};
 use crate::model::Tensor;
 
-/// A cache line between the right factor's rows, whose lengths are often powers of two and would
-/// otherwise compete for the same few cache sets.
-const ROW_GAP: u64 = 16;
-
 /// A function that gives what `load` gives, and calls it again only if that has left the cache.
 fn cached(
     load: impl Fn() -> Result<Vec<f32>> + Send + Sync + 'static,
@@ -43,12 +39,13 @@ impl LowRank {
         };
         let (source, name) = (Values::of(right)?, right.name.clone());
         let right = cached(move || {
-            let mut spaced = zeroed(rank.saturating_mul(columns + ROW_GAP))?;
-            for (term, row) in (0..).zip(spaced.chunks_mut((columns + ROW_GAP) as usize)) {
-                source.read(term * columns, &mut row[..columns as usize])?;
+            let (mut packed, mut row) = (zeroed(Product::packed_len(rank, columns))?, zeroed(columns)?);
+            for term in 0..rank {
+                source.read(term * columns, &mut row)?;
+                check_finite(&row).map_err(|error| error.in_tensor(&name))?;
+                Product::pack(rank as usize, term as usize, &row, &mut packed);
             }
-            check_finite(&spaced).map_err(|error| error.in_tensor(&name))?;
-            Ok(spaced)
+            Ok(packed)
         });
         let (source, name) = (Values::of(left)?, left.name.clone());
         let left = Values::from_fn(source.len(), move |start, out| {
@@ -88,8 +85,7 @@ impl LowRank {
             let mut left = Scratch::for_floats(whole_rows.max(1) * rank);
             self.left.read(row * rank as u64, left.floats())?;
             let (rows, rest) = out.split_at_mut(len);
-            let (right, stride) = (&right[column..], columns + ROW_GAP as usize);
-            Product { left: left.floats(), right, stride, rank, scale: self.scale }
+            Product { left: left.floats(), right: &right, first_column: column, rank, scale: self.scale }
                 .add_to(path, rows);
             (start, out) = (start + len as u64, rest);
         }

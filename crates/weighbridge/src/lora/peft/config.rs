@@ -35,7 +35,7 @@ const REFUSED: [(&str, &str); 6] = [
 ];
 
 /// The others, such as PiSSA, change the base before training, so the adapter fits only that.
-const HARMLESS_STARTS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
+const HARMLESS_STARTS: [&str; 4] = ["gaussian", "eva", "mica", "orthogonal"];
 
 /// A number, and the first of some patterns that overrides it for a module.
 struct ByModule {
@@ -55,12 +55,13 @@ pub(super) struct Config {
 }
 
 impl Config {
-    pub(super) fn read(model: &Model, notes: &mut Notes) -> Result<Self> {
+    pub(super) fn read(model: &Model, allow_loss: &[String], notes: &mut Notes) -> Result<Self> {
         let settings = model.side_file(CONFIG).map(|file| file.json()).transpose()?;
-        Self::new(&settings.unwrap_or_default(), notes).map_err(|error| error.in_file(CONFIG))
+        Self::new(&settings.unwrap_or_default(), allow_loss, notes)
+            .map_err(|error| error.in_file(CONFIG))
     }
 
-    fn new(settings: &Map<String, Json>, notes: &mut Notes) -> Result<Self> {
+    fn new(settings: &Map<String, Json>, allow_loss: &[String], notes: &mut Notes) -> Result<Self> {
         match settings.get("peft_type").and_then(Json::as_str) {
             Some("LORA") => {}
             kind => {
@@ -69,7 +70,8 @@ impl Config {
             }
         }
         let in_effect = settings.iter().filter(|(_, value)| is_on(value));
-        let refusals = in_effect.filter_map(|(name, value)| check(name, value, notes).err());
+        let refusals =
+            in_effect.filter_map(|(name, value)| check(name, value, allow_loss, notes).err());
         Error::all(refusals.collect(), "settings are not supported")?;
         let flag = |name| settings.get(name).is_some_and(is_on);
         let modules =
@@ -113,7 +115,7 @@ fn is_on(value: &Json) -> bool {
     }
 }
 
-fn check(name: &str, value: &Json, notes: &mut Notes) -> Result<()> {
+fn check(name: &str, value: &Json, allow_loss: &[String], notes: &mut Notes) -> Result<()> {
     if let ("init_lora_weights", Json::String(start)) = (name, value)
         && !HARMLESS_STARTS.iter().any(|harmless| start.eq_ignore_ascii_case(harmless))
     {
@@ -131,6 +133,14 @@ fn check(name: &str, value: &Json, notes: &mut Notes) -> Result<()> {
     // This is how peft names the switch of every variant.
     if name.starts_with("use_") || name.ends_with("_config") {
         return Err(not_implemented(name, "this turns on a variant of LoRA"));
+    }
+    if !allow_loss.iter().any(|allowed| allowed == name) {
+        return Err(Error::refused(
+            "lora.option",
+            "this setting is unknown, and may change the weights",
+        )
+        .with_option("to ignore it", "allow_loss", name)
+        .at_key(name));
     }
     notes.push(format!("ignored the unknown setting '{name}' of {CONFIG}"));
     Ok(())

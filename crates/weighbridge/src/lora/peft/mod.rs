@@ -2,13 +2,15 @@
 
 mod config;
 mod patterns;
+mod write;
 
 use indexmap::IndexMap;
 
 use self::config::Config;
+pub(crate) use self::write::to_peft;
 use super::adapter::{Adapter, Saved, Update, floats, half_pair};
 use crate::error::{Error, Result};
-use crate::model::{Model, Notes, Tensor};
+use crate::model::{Model, Notes, Settings, Tensor};
 use crate::ops::Lines;
 
 pub(super) const CONFIG: &str = "adapter_config.json";
@@ -29,13 +31,18 @@ pub(crate) fn is_peft(model: &Model) -> bool {
 }
 
 /// The folder or repository that the adapter says it was trained on.
-pub(super) fn base_name(model: &Model) -> Option<String> {
-    let config: serde_json::Value = model.side_file(CONFIG)?.json().ok()?;
-    config["base_model_name_or_path"].as_str().filter(|name| !name.is_empty()).map(str::to_owned)
+pub(super) fn base_name(model: &Model) -> Result<Option<String>> {
+    let config = Settings::read(model, CONFIG)?;
+    Ok(config.text("base_model_name_or_path").filter(|name| !name.is_empty()).map(str::to_owned))
 }
 
-pub(super) fn read(model: &Model, scale: f32, notes: &mut Notes) -> Result<Adapter> {
-    let config = Config::read(model, notes)?;
+pub(super) fn read(
+    model: &Model,
+    scale: f32,
+    allow_loss: &[String],
+    notes: &mut Notes,
+) -> Result<Adapter> {
+    let config = Config::read(model, allow_loss, notes)?;
     let mut adapter = Adapter {
         fan_in_fan_out: config.fan_in_fan_out,
         keeps_tie: config.ensure_weight_tying,
