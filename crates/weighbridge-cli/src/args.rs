@@ -13,7 +13,3 @@ pub(crate) use crate::jobs::{Resources as WorkerArgs, SOURCE_HELP};
 pub(crate) fn open(source: &Path, console: &Console) -> Outcome<Model> {
     Source::Path(source.into()).open(&console.opening().stream(true), console)
 }
-
-pub(crate) fn read_text(path: &Path) -> Outcome<String> {
-    Ok(weighbridge::read_text(path)?)
-}

@@ -90,7 +90,17 @@ impl From<io::Error> for Failure {
 
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.worded(as_flag))
+        f.write_str(&self.worded(as_flag))?;
+        match self {
+            Self::Library(error) if error.rule() == Some("trit.v0") => {
+                // The name goes into a command to copy, so only one that needs no quoting does.
+                let is_plain = |c: char| c.is_alphanumeric() || "._-/".contains(c);
+                let old = error.file().filter(|name| name.chars().all(is_plain));
+                let old = old.unwrap_or("OLD.trit");
+                write!(f, "\nhint: run `weigh upgrade --input {old} --output NEW.trit`")
+            }
+            _ => Ok(()),
+        }
     }
 }
 

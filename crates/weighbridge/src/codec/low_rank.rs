@@ -76,7 +76,7 @@ impl Product<'_> {
             }
         }
         for column in (0..head).chain(tiled..columns) {
- let (panel, at) = self.panel(column);
+            let (panel, at) = self.panel(column);
             for row in 0..ROWS {
                 let terms = by_term.iter().zip(panel);
                 let sum = terms.fold(0.0, |sum, (left, right)| sum + right[at] * left[row]);
@@ -123,7 +123,9 @@ mod tests {
             let (left, right) = (random.values(rows * rank), random.values(rank * stride));
             let base = random.values(rows * columns);
             let expected = Vec::from_iter(base.iter().enumerate().map(|(i, value)| {
-                let term = |k| left[i / columns * rank + k] * right[k * stride + first_column + i % columns];
+                let term = |k| {
+                    left[i / columns * rank + k] * right[k * stride + first_column + i % columns]
+                };
                 value + 0.3 * (0..rank).fold(0.0, |sum, k| sum + term(k))
             }));
             let mut packed = vec![0.0; Product::packed_len(rank as u64, stride as u64) as usize];
@@ -132,7 +134,8 @@ mod tests {
             }
             for path in SimdPath::available() {
                 let mut out = base.clone();
-                let product = Product { left: &left, right: &packed, first_column, rank, scale: 0.3 };
+                let product =
+                    Product { left: &left, right: &packed, first_column, rank, scale: 0.3 };
                 product.add_to(path, &mut out);
                 assert_eq!(out, expected, "{rows} x {columns} on {path}");
             }

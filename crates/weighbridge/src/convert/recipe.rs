@@ -6,14 +6,15 @@ use std::path::Path;
 use super::ConvertOptions;
 use super::edit::{Edits, Mapping};
 use super::inputs::Inputs;
+use crate::arch;
 use crate::error::{Error, Result};
+use crate::exec::Workers;
 use crate::fit::FitOptions;
 use crate::format::{Earlier, Numbered, Sharding, Writable, WriteOptions};
 use crate::model::{Model, SideFile};
 use crate::quant::mix::{self, Mix};
 use crate::quant::{self, Floats, Loader, Policy, Ternary, Transcode, Types};
 use crate::store::{Destination, Medium, Publishing, Replace};
-use crate::{Workers, arch};
 
 /// What is to be done. Nothing changes it once it is resolved.
 pub(super) struct Recipe {

@@ -9,6 +9,8 @@ mod pieces;
 pub(crate) mod trits;
 mod values;
 
+use std::ops::Range;
+
 pub(crate) use contents::{check_contents, check_exponents};
 pub(crate) use encoded::{Encoder, LONGEST_WEIGHTED_ROW, NonFinite, check_finite};
 pub(crate) use pieces::pieces;
@@ -16,6 +18,7 @@ pub(crate) use values::{PIECE, Values, from_rows};
 
 use self::elements::Elements;
 use crate::error::Result;
+use crate::io::Source;
 use crate::model::{Fill, Inputs, Part, Stretch, Tensor};
 
 /// The elements of a tensor without quantization, as one row-major array of its own type.
@@ -30,8 +33,11 @@ pub(crate) fn made_from<'a>(
     stored: impl IntoIterator<Item = &'a Tensor>,
 ) -> Tensor {
     let stored = stored.into_iter().flat_map(|tensor| tensor.members.iter().chain([tensor]));
-    let stored = stored.flat_map(|tensor| tensor.parts().to_vec()).collect();
-    let part = computed.parts[0].clone();
+    let mut ranges = Vec::new();
+    for part in stored.flat_map(Tensor::parts) {
+        part.inputs(0..part.len, &mut |source, range| ranges.push((source.clone(), range)));
+    }
+    let (part, stored) = (computed.parts[0].clone(), ranges.into());
     let role = part.role.clone();
     computed.parts[0] =
         Part::computed(part.dtype, part.len, Traced { part, stored }).with_role(role);
@@ -40,7 +46,7 @@ pub(crate) fn made_from<'a>(
 
 struct Traced {
     part: Part,
-    stored: Vec<Part>,
+    stored: Box<[(Source, Range<u64>)]>,
 }
 
 impl Fill for Traced {
@@ -53,6 +59,6 @@ impl Fill for Traced {
     }
 
     fn inputs(&self, stretch: Stretch, inputs: Inputs) {
-        self.stored.iter().for_each(|part| part.inputs(stretch.of(part), inputs));
+        self.stored.iter().for_each(|(source, range)| inputs(source, stretch.within(range)));
     }
 }

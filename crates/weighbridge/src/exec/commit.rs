@@ -42,7 +42,7 @@ impl<'a> Committer<'a> {
     pub(super) fn commit(&mut self, action: Action, chunk: Chunk) -> Result<()> {
         let output = self.committed.files.len();
         let address = |error, sink: &Sink| {
-            sink.address(output).into_iter().fold(error, crate::Error::in_file)
+            sink.address(output).into_iter().fold(error, crate::error::Error::in_file)
         };
         self.act(action, chunk).map_err(|error| address(error, &self.sink))
     }

@@ -2,11 +2,22 @@
 
 use crate::decode;
 use crate::error::{Error, ErrorKind, Result};
-use crate::format::Writable;
-use crate::model::{Format, Metadata, Tensor, Type};
+use crate::format::{TernaryForm, Writable};
+use crate::model::{Layout, Metadata, Notes, Tensor, Type};
+use crate::ops::ternary;
 
 /// The nearest exact form of `tensor` that `container` holds, if there is one.
-pub(super) fn repack(tensor: &Tensor, container: &dyn Writable) -> Option<Result<Tensor>> {
+pub(super) fn repack(
+    tensor: &Tensor,
+    container: &dyn Writable,
+    notes: &mut Notes,
+) -> Option<Result<Tensor>> {
+    match container.ternary_form().filter(|_| tensor.layout == Layout::BitPlanes) {
+        Some(TernaryForm::Groups) => return Some(ternary::as_groups(tensor)),
+        Some(TernaryForm::Int2) => return Some(ternary::as_int2(tensor)),
+        Some(TernaryForm::Blocks) => return Some(ternary::as_blocks(tensor, Type::TQ2_0, notes)),
+        None => {}
+    }
     let is_held = |form: &Tensor| {
         // The envelope takes care of attributes, and of a scalar's rank.
         let mut bare = Tensor { attributes: Metadata::new(), ..form.clone() };
@@ -21,7 +32,7 @@ pub(super) fn repack(tensor: &Tensor, container: &dyn Writable) -> Option<Result
 
 /// Refuses elements that the container has a type for, yet forbids.
 pub(super) fn check_values(tensor: &Tensor, container: &dyn Writable) -> Result<()> {
-    if ![Format::HURRAY, Format::HURRAY_STREAM].contains(&container.format()) {
+    if !container.forbids_extreme_exponents() {
         return Ok(());
     }
     decode::check_exponents(tensor).map_err(|error| match error.kind() {

@@ -6,6 +6,5 @@ mod choose_form;
 pub(crate) mod envelope;
 mod repack;
 mod tensors;
-mod ternary;
 
 pub(crate) use tensors::{FitOptions, fit};

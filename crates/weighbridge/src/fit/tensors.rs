@@ -1,6 +1,6 @@
 //! Making a model into one that its target holds, or saying all that stands in the way.
 
-use super::{choose_form, ternary};
+use super::choose_form;
 use crate::decode::Values;
 use crate::error::Result;
 use crate::fit::envelope::Sealer;
@@ -67,8 +67,7 @@ fn fit_tensor(
             Err(_) if options.wrap && sealer.is_enabled() => return sealer.wrap(tensor),
             Err(refusal) => refusal,
         };
-    let repacked = ternary::repack(tensor, container.format(), notes);
-    let mut refusal = match repacked.or_else(|| choose_form::repack(tensor, container)) {
+    let mut refusal = match choose_form::repack(tensor, container, notes) {
         Some(Ok(repacked)) => return sealer.admit(&repacked),
         Some(Err(closer)) => closer,
         None => refusal,

@@ -4,6 +4,7 @@
 //! format holds and turns a fitted model into a [`Script`]; it does no I/O. A new format is one
 //! folder and one row of [`FORMATS`].
 
+mod container;
 pub(crate) mod fucina;
 pub(crate) mod gguf;
 pub(crate) mod hurray;
@@ -21,6 +22,9 @@ pub(crate) mod zt;
 use std::cmp::Ordering;
 use std::path::Path;
 
+pub(crate) use container::{
+    Container, InFolder, OpenBeside, Surroundings, TernaryForm, Writable, WriteOptions,
+};
 pub(crate) use numbering::Numbered;
 pub(crate) use script::{
     Blob, Committed, Compression, FileHash, Home, Script, SerialHash, Step, TieKey,
@@ -29,8 +33,7 @@ pub(crate) use shards::{Output, Sharding};
 pub(crate) use zt::Earlier;
 
 use crate::error::{Error, Result};
-use crate::io::Source;
-use crate::model::{Format, Model, Name, Tensor, Value};
+use crate::model::{Format, Model, Tensor};
 
 /// In the order in which content is tried: formats without a magic number come last.
 const FORMATS: &[Row] = &[
@@ -59,109 +62,6 @@ pub(crate) const HEAD_LEN: u64 = 512;
 
 /// The name of a tensor that is all of its file and has none of its own.
 const LONE_TENSOR: &str = "tensor";
-
-/// The caller's wishes for a file's layout. A format refuses those that it cannot meet.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct WriteOptions {
-    pub(crate) alignment: Option<u64>,
-    pub(crate) compress: bool,
-    pub(crate) earlier: Option<Earlier>,
-    pub(crate) sharding: Sharding,
-}
-
-/// A format that can be read.
-pub(crate) trait Container: Sync {
-    fn format(&self) -> Format;
-
-    /// File name extensions without the dot, the usual one first.
-    fn extensions(&self) -> &'static [&'static str];
-
-    fn recognizes(&self, head: &[u8]) -> bool;
-
-    /// Reads one file. The caller adds the file's name to errors.
-    fn read(&self, source: &Source) -> Result<Model>;
-
-    /// The keys and the one tensor called `name`, if an index makes that quicker than reading all.
-    fn read_one(&self, _source: &Source, _name: &str) -> Result<Option<Model>> {
-        Ok(None)
-    }
-
-    /// The order in which reading gives tensors back, if not the one that they were written in.
-    /// The order within such a format means nothing.
-    fn tensor_order(&self) -> Option<fn(&Tensor, &Tensor) -> Ordering> {
-        None
-    }
-}
-
-/// A format that a model can be converted to.
-pub(crate) trait Writable: Container {
-    /// Succeeds if the format holds `tensor` as it is. The error says why not.
-    fn check_tensor(&self, tensor: &Tensor) -> Result<()>;
-
-    /// What reading would give back for this key if it were written: `value` itself, something
-    /// wider or looser, or `None` if the format has no place for it. Whatever differs from `value`
-    /// travels in the envelope as well. A format without keys has no envelope either.
-    fn stored_value(&self, _key: &Name, _value: &Value) -> Option<Value> {
-        None
-    }
-
-    /// Whether reading gives keys back in the order that they were written in.
-    fn keeps_key_order(&self) -> bool {
-        true
-    }
-
-    /// Whether tied weights are stored once.
-    fn shares_equal_parts(&self) -> bool {
-        false
-    }
-
-    /// Whether the format has a place of its own for the side file called `name`.
-    fn holds_side_file(&self, _name: &str) -> bool {
-        false
-    }
-
-    /// What is legal in the format but will trouble its usual readers.
-    fn warnings(&self, _model: &Model) -> Vec<String> {
-        Vec::new()
-    }
-
-    /// Lays out a model whose tensors and keys have been fitted to the format.
-    fn script(&self, model: &Model, options: &WriteOptions) -> Result<Script>;
-
-    /// Lays it out as the file `name`, or as the shards that stand for that, in writing order.
-    fn files(&self, model: &Model, options: &WriteOptions, name: &str) -> Result<Vec<Output>> {
-        let script = self.script(model, options)?;
-        let error = Error::invalid(format!("{} has no shards", self.format()));
-        match options.sharding {
-            Sharding::BySize(most) if script.len() > most && model.tensors().len() > 1 => {
-                Err(error.about_option("max_shard_size"))
-            }
-            Sharding::ByCount(_) => Err(error.about_option("keep_split")),
-            _ => Ok(vec![Output::whole(name, script)]),
-        }
-    }
-
-    /// Whether llama.cpp loads it, so that a model gets llama.cpp's names, keys and types.
-    fn is_for_llama_cpp(&self) -> bool {
-        false
-    }
-
-    /// Whether it is made for ternary matrices, and so chooses a model's types itself.
-    fn is_ternary(&self) -> bool {
-        false
-    }
-
-    /// Whether it can store its parts compressed.
-    fn compresses(&self) -> bool {
-        false
-    }
-
-    /// The files of `earlier` that a new file may refer to, as its overlay or its next generation.
-    /// `None` if the format has no such thing.
-    fn files_to_build_on(&self, _earlier: &Model) -> Option<Result<Vec<Source>>> {
-        None
-    }
-}
 
 pub(crate) fn containers() -> impl Iterator<Item = &'static dyn Container> {
     FORMATS.iter().map(|row| match *row {
@@ -192,6 +92,13 @@ pub(crate) fn writable(format: Format) -> Result<&'static dyn Writable> {
 pub(crate) fn by_extension(name: impl AsRef<Path>) -> Option<&'static dyn Container> {
     let extension = name.as_ref().extension()?.to_str()?.to_ascii_lowercase();
     containers().find(|row| row.extensions().contains(&extension.as_str()))
+}
+
+impl Model {
+    /// The container that it was read from.
+    pub(crate) fn container(&self) -> Option<&'static dyn Container> {
+        self.format().map(container)
+    }
 }
 
 impl Format {

@@ -28,9 +28,14 @@ impl Stretch {
 
     /// The same share of `part`.
     pub(crate) fn of(self, part: &Part) -> Range<u64> {
-        let (len, whole) = (u128::from(part.len), u128::from(self.whole));
+        self.within(&(0..part.len))
+    }
+
+    /// The same share of `range`.
+    pub(crate) fn within(self, range: &Range<u64>) -> Range<u64> {
+        let (len, whole) = (u128::from(range.end - range.start), u128::from(self.whole));
         let (start, end) = (u128::from(self.start) * len, u128::from(self.end) * len);
-        (start / whole) as u64..end.div_ceil(whole) as u64
+        range.start + (start / whole) as u64..range.start + end.div_ceil(whole) as u64
     }
 }
 

@@ -2,26 +2,24 @@
 
 use super::impostor::{self, unrecognized};
 use super::listing::Listing;
-use super::zt_shards::{self, Places};
 use crate::error::Result;
-use crate::format::{self, Container, HEAD_LEN};
+use crate::format::{self, Container, HEAD_LEN, Surroundings};
 use crate::io::Source;
-use crate::model::{Format, Model};
+use crate::model::Model;
 
 /// Reads the file `name` of `listing`.
 pub(super) fn read_in(listing: &dyn Listing, name: &str) -> Result<Model> {
-    read(&listing.open(name)?, Places { home: Some((listing, name)), stores: listing.stores() })
+    let open = |name: &str| listing.open(name);
+    read(&open(name)?, Surroundings { home: Some((&open, name)), stores: listing.stores() })
 }
 
 /// Reads one file, in whatever format it is.
-pub(super) fn read(source: &Source, places: Places) -> Result<Model> {
+pub(super) fn read(source: &Source, others: Surroundings) -> Result<Model> {
     let name = source.to_string();
     let head = source.read_vec(0, source.len().min(HEAD_LEN))?;
     let container = identify(&head, &name).map_err(|error| error.in_file(source))?;
     let format = container.format();
-    let model =
-        if format == Format::ZT { zt_shards::read(source, places) } else { container.read(source) };
-    let mut model = model.map_err(|error| error.in_file(source))?;
+    let mut model = container.read_among(source, others).map_err(|error| error.in_file(source))?;
     // That ending is used for anything.
     let named = format::by_extension(&name).filter(|_| !name.ends_with(".bin"));
     if let Some(named) = named.filter(|named| named.format() != format) {

@@ -3,18 +3,16 @@
 use std::collections::{BTreeMap, HashSet};
 
 use super::listing::Listing;
-use super::{checkpoint, detect, shards, side_files, zt_shards};
+use super::{checkpoint, detect, shards, side_files};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::safetensors::index;
 use crate::format::{self, Numbered, fucina};
-use crate::model::{Format, Model, SideFile};
+use crate::model::{Model, SideFile};
 
 const WHOLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 /// Weights that no reader here takes, worth naming when they are passed over.
 const OTHER_WEIGHTS: [&str; 3] = ["h5", "msgpack", "onnx"];
-/// Formats that also hold what lies beside a model. They count only where there is no other.
-const LAST_RESORT: [Format; 4] = [Format::PYTORCH, Format::NPZ, Format::NPY, Format::FUCINA];
 /// Where a folder has several models, the first of these is the one meant. Each may stand for its
 /// shards.
 const USUAL_NAMES: [&str; 5] = [
@@ -58,8 +56,7 @@ pub(super) fn read(listing: &dyn Listing) -> Result<Model> {
         model.provenance.adapter = Some(adapter.into());
         names.retain(|name| name != weights && name != ADAPTER_CONFIG);
     }
-    // A GGUF has its config and tokenizer inside.
-    let has_side_files = model.provenance.format != Some(Format::GGUF);
+    let has_side_files = !model.container().is_some_and(|it| it.in_folder().is_self_contained);
     if has_side_files {
         model.side_files.extend(side_files::choose(listing, &names)?);
         model.provenance.label = listing.label();
@@ -95,7 +92,7 @@ pub(super) fn read(listing: &dyn Listing) -> Result<Model> {
 /// The model that one named file stands for. An adapter beside it is no part of that.
 pub(super) fn read_named(listing: &dyn Listing, name: &str) -> Result<Model> {
     let (mut model, _) = read_weights(listing, name)?;
-    if !matches!(model.provenance.format, Some(Format::SAFETENSORS | Format::PYTORCH)) {
+    if !model.container().is_some_and(|it| it.in_folder().follows_config) {
         return Ok(model);
     }
     let is_set = name.ends_with(index::SUFFIX) || Numbered::parse(name).is_some();
@@ -153,7 +150,8 @@ fn read_weights(listing: &dyn Listing, name: &str) -> Result<(Model, Vec<String>
     let Some(set) = Numbered::parse(name) else {
         return Ok((detect::read_in(listing, name)?, vec![name.to_owned()]));
     };
-    if let Some(root) = zt_shards::root_of(listing, name) {
+    let open = |name: &str| listing.open(name);
+    if let Some(root) = format::by_extension(name).and_then(|it| it.root_of(&open, name)) {
         return read_weights(listing, &root);
     }
     let index = set.single() + index::SUFFIX;
@@ -195,7 +193,7 @@ fn choose_weights(listing: &dyn Listing, names: &[String]) -> Result<String> {
         models.retain(|name, _| !ADAPTER_WEIGHTS.contains(&name.as_str()));
     }
     let is_last_resort = |name: &String| {
-        format::by_extension(name).is_some_and(|row| LAST_RESORT.contains(&row.format()))
+        format::by_extension(name).is_some_and(|row| row.in_folder().is_last_resort)
     };
     if !models.keys().all(is_last_resort) {
         models.retain(|name, _| !is_last_resort(name));

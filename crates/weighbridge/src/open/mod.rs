@@ -12,7 +12,6 @@ mod one;
 mod remote;
 mod shards;
 mod side_files;
-mod zt_shards;
 
 use std::io::{self, Read};
 use std::ops::ControlFlow;
@@ -205,14 +204,15 @@ impl OpenOptions {
     }
 
     fn read_lone(&self, source: &Source) -> Result<Model> {
-        detect::read(source, zt_shards::Places { home: None, stores: &self.stores })
+        detect::read(source, format::Surroundings { home: None, stores: &self.stores })
     }
 
     /// The steps that need the whole model, after its files have been joined.
     fn finish(&self, mut model: Model) -> Result<Model> {
-        shards::check_whole(&model)?;
-        model.provenance.is_ordered =
-            model.provenance.format.is_some_and(|f| format::container(f).tensor_order().is_none());
+        if let Some(container) = model.container() {
+            container.check_whole(&model)?;
+            model.provenance.is_ordered = container.tensor_order().is_none();
+        }
         crate::fit::envelope::restore(&mut model)
             .map_err(|error| error.in_file(&model.provenance.sources[0]))?;
         limits::check_tensors_of_files(&model)

@@ -5,10 +5,9 @@ use std::collections::{BTreeSet, HashMap};
 use super::detect;
 use super::listing::Listing;
 use crate::error::{Error, Result};
-use crate::format::gguf::split;
 use crate::format::safetensors::index::Index;
 use crate::io::Source;
-use crate::model::{Format, Model, SideFile, limits};
+use crate::model::{Model, SideFile, limits};
 
 /// Few enough that their first bytes are still in memory when they are read.
 const PREPARED_AT_ONCE: usize = 32;
@@ -94,8 +93,8 @@ pub(super) fn read_each(listing: &dyn Listing, names: &[String]) -> Result<Vec<M
 
 /// One model from at least one shard. A key keeps the first value that it is given.
 pub(super) fn join(mut shards: Vec<Model>) -> Result<Model> {
-    if shards[0].format() == Some(Format::GGUF) {
-        split::check_and_strip(&mut shards)?;
+    if let Some(container) = shards[0].container() {
+        container.check_shards(&mut shards)?;
     }
     let mut model = shards.remove(0);
     for mut shard in shards {
@@ -123,19 +122,4 @@ pub(super) fn join(mut shards: Vec<Model>) -> Result<Model> {
         model.notes.append(shard.notes);
     }
     Ok(model)
-}
-
-/// Refuses one part of a split GGUF that came without the others: it would pass for a whole model.
-pub(super) fn check_whole(model: &Model) -> Result<()> {
-    match split::part_count(&model.metadata) {
-        count @ 2.. if model.provenance.format == Some(Format::GGUF) => Err(Error::malformed(
-            "gguf.split",
-            format!("this is one of {count} parts, and the others cannot be found"),
-        )
-        .in_file(&model.provenance.sources[0])
-        .with_hint(format!(
-            "keep them in one folder, named NAME-00001-of-{count:05}.gguf and so on"
-        ))),
-        _ => Ok(()),
-    }
 }

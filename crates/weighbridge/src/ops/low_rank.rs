@@ -39,7 +39,8 @@ impl LowRank {
         };
         let (source, name) = (Values::of(right)?, right.name.clone());
         let right = cached(move || {
-            let (mut packed, mut row) = (zeroed(Product::packed_len(rank, columns))?, zeroed(columns)?);
+            let (mut packed, mut row) =
+                (zeroed(Product::packed_len(rank, columns))?, zeroed(columns)?);
             for term in 0..rank {
                 source.read(term * columns, &mut row)?;
                 check_finite(&row).map_err(|error| error.in_tensor(&name))?;
@@ -85,8 +86,14 @@ impl LowRank {
             let mut left = Scratch::for_floats(whole_rows.max(1) * rank);
             self.left.read(row * rank as u64, left.floats())?;
             let (rows, rest) = out.split_at_mut(len);
-            Product { left: left.floats(), right: &right, first_column: column, rank, scale: self.scale }
-                .add_to(path, rows);
+            Product {
+                left: left.floats(),
+                right: &right,
+                first_column: column,
+                rank,
+                scale: self.scale,
+            }
+            .add_to(path, rows);
             (start, out) = (start + len as u64, rest);
         }
         Ok(())

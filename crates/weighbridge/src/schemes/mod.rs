@@ -20,8 +20,8 @@ use std::borrow::Cow;
 use std::collections::HashSet;
 
 pub(crate) use ggml::{decoded_where, with_original_shapes};
-pub(crate) use rotation::is_rotated;
 use indexmap::IndexMap;
+pub(crate) use rotation::is_rotated;
 use settings::Settings;
 
 use crate::decode::made_from;
@@ -157,9 +157,9 @@ fn join_all(mut model: Model, as_ggml_blocks: bool) -> Result<Model> {
     let stored = model.clone();
     model.clear_tensors();
     let kept = stored.tensors().iter().filter(|tensor| !used.contains(&tensor.name));
-    model.extend(kept.map(|tensor| {
-        Ok(weights.swap_remove(&tensor.name).unwrap_or_else(|| tensor.clone()))
-    }))?;
+    model.extend(
+        kept.map(|tensor| Ok(weights.swap_remove(&tensor.name).unwrap_or_else(|| tensor.clone()))),
+    )?;
     drop_runtime_scales(&mut model)?;
     ptqtp::remove_keys(&mut model.metadata);
     if settings.method.is_some() {

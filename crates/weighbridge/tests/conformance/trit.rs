@@ -46,10 +46,10 @@ fn the_checkpoint_gives_the_reference_files() {
 }
 
 #[test]
-fn version_0_is_refused_with_the_command_that_upgrades_it() {
+fn version_0_is_refused_until_it_is_upgraded() {
     let old = fixture("trit/model_v0.trit");
     let error = weighbridge::open(&old).unwrap_err();
-    assert!(error.to_string().contains("weigh upgrade --input"), "{error}");
+    assert!(error.rule() == Some("trit.v0"), "{error}");
 
     let folder = tempfile::tempdir().unwrap();
     let new = folder.path().join("new.trit");

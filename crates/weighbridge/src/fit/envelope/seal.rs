@@ -5,7 +5,7 @@ use super::value::{self, Blob, Entry};
 use super::{EnclosedFile, Envelope, KEY, VERSION, check_size, fingerprint};
 use crate::error::{Error, Result};
 use crate::format::{Writable, abridged};
-use crate::model::{Format, Metadata, Model, SideFile, Tensor, Type, Value, limits};
+use crate::model::{Metadata, Model, SideFile, Tensor, Type, Value, limits};
 
 /// Builds the envelope for one output. Tensors go through it first, then the model.
 pub(crate) struct Sealer<'a> {
@@ -53,10 +53,11 @@ impl<'a> Sealer<'a> {
 
     /// The bytes of `tensor` as a vector of `u8`, under its own name if the container takes that.
     pub(crate) fn wrap(&mut self, tensor: &Tensor) -> Result<Tensor> {
+        // GGUF's only bytes are signed.
+        let unsigned = self.container.check_tensor(&Tensor::new("bytes", Type::U8, &[1], [0])?);
+        let byte = unsigned.map_or(Type::I8, |()| Type::U8);
         let wrap_as = |name: &str| -> Result<_> {
             let (wrapped, vector) = Wrapped::new(tensor, name)?;
-            // GGUF's only bytes are signed.
-            let byte = if self.container.format() == Format::GGUF { Type::I8 } else { Type::U8 };
             Ok((wrapped, vector.with_data(vector.data()?.clone().with_dtype(byte))))
         };
         let (mut wrapped, mut vector) = wrap_as(tensor.name())?;

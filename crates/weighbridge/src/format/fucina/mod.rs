@@ -11,7 +11,7 @@ pub use frame::{Algorithm, Frame, Optimizer, Slot};
 pub(crate) use trainer_state::MARKER;
 pub use trainer_state::TrainerState;
 
-use super::Container;
+use super::{Container, InFolder};
 use crate::error::Result;
 use crate::io::Source;
 use crate::model::{Format, Model};
@@ -37,6 +37,10 @@ impl Container for Fucina {
 
     fn extensions(&self) -> &'static [&'static str] {
         &["fucina", "fzt1"]
+    }
+
+    fn in_folder(&self) -> InFolder {
+        InFolder::LAST_RESORT
     }
 
     fn recognizes(&self, head: &[u8]) -> bool {

@@ -6,12 +6,12 @@ mod extents;
 mod fields;
 pub(crate) mod known_keys;
 mod read;
-pub(crate) mod split;
+mod split;
 mod wire;
 mod write;
 
 use super::shards::NumberedShards;
-use super::{Container, Output, Script, Writable, WriteOptions};
+use super::{Container, InFolder, Output, Script, TernaryForm, Writable, WriteOptions};
 use crate::error::{Error, Result};
 use crate::io::Source;
 use crate::model::{Format, Model, Name, Tensor, Value, limits};
@@ -41,6 +41,18 @@ impl Container for Gguf {
 
     fn read(&self, source: &Source) -> Result<Model> {
         read::read(source)
+    }
+
+    fn check_shards(&self, shards: &mut [Model]) -> Result<()> {
+        split::check_and_strip(shards)
+    }
+
+    fn check_whole(&self, model: &Model) -> Result<()> {
+        split::check_whole(model)
+    }
+
+    fn in_folder(&self) -> InFolder {
+        InFolder { is_self_contained: true, ..InFolder::PLAIN }
     }
 }
 
@@ -85,6 +97,10 @@ impl Writable for Gguf {
 
     fn is_for_llama_cpp(&self) -> bool {
         true
+    }
+
+    fn ternary_form(&self) -> Option<TernaryForm> {
+        Some(TernaryForm::Blocks)
     }
 
     fn warnings(&self, model: &Model) -> Vec<String> {

@@ -9,9 +9,13 @@ const NUMBER: &str = "split.no";
 const COUNT: &str = "split.count";
 const TENSORS: &str = "split.tensors.count";
 
-/// How many parts the model has, by this part's word. A merged file says 0.
-pub(crate) fn part_count(metadata: &Metadata) -> u64 {
-    metadata.unsigned(COUNT).unwrap_or(1).max(1)
+/// A merged file says that it has 0 parts.
+pub(super) fn check_whole(model: &Model) -> Result<()> {
+    let Some(count @ 2..) = model.metadata.unsigned(COUNT) else { return Ok(()) };
+    let message = format!("this is one of {count} parts, and the others cannot be found");
+    Err(Error::malformed("gguf.split", message).in_file(&model.provenance.sources[0]).with_hint(
+        format!("keep them in one folder, named NAME-00001-of-{count:05}.gguf and so on"),
+    ))
 }
 
 /// The keys of part `index`, from 0, of `count`.
@@ -43,7 +47,7 @@ pub(super) fn part_keys(
 }
 
 /// Checks that `parts` are one whole set, in order, and removes the keys that say so.
-pub(crate) fn check_and_strip(parts: &mut [Model]) -> Result<()> {
+pub(super) fn check_and_strip(parts: &mut [Model]) -> Result<()> {
     let count = parts.len() as u64;
     let tensors = parts.iter().map(|part| part.tensors().len() as u64).sum();
     for (index, part) in (0..).zip(parts) {

@@ -18,13 +18,12 @@ mod wire;
 mod write;
 
 pub use forward::StreamReader;
-pub(crate) use read::check_padding;
 pub use write::HurrayWriter;
 
-use super::{Container, Script, Writable, WriteOptions};
+use super::{Container, Script, TernaryForm, Writable, WriteOptions};
 use crate::error::{Error, Result};
 use crate::io::Source;
-use crate::model::{Format, Model, Name, Tensor, Value};
+use crate::model::{Format, Model, Name, Part, Tensor, Value, Verification};
 
 pub(crate) struct File;
 
@@ -48,6 +47,20 @@ impl Container for File {
     fn read_one(&self, source: &Source, name: &str) -> Result<Option<Model>> {
         read::one(source, name)
     }
+
+    fn verify(&self, model: &Model, found: &mut Verification) -> Result<Vec<Part>> {
+        for source in &model.provenance.sources {
+            let has_crc =
+                found.record(read::check_padding(source).map_err(|e| e.in_file(source)))?;
+            let crc = if has_crc == Some(true) { "index CRC-32C, and " } else { "" };
+            found.checks.push(format!("{crc}zero padding"));
+        }
+        Ok(Vec::new())
+    }
+
+    fn forbids_extreme_exponents(&self) -> bool {
+        true
+    }
 }
 
 impl Writable for File {
@@ -60,6 +73,10 @@ impl Writable for File {
 
     fn stored_value(&self, key: &Name, value: &Value) -> Option<Value> {
         keys::stored(value).filter(|_| wire::holds_name(key))
+    }
+
+    fn ternary_form(&self) -> Option<TernaryForm> {
+        Some(TernaryForm::Int2)
     }
 
     fn warnings(&self, model: &Model) -> Vec<String> {
@@ -90,11 +107,19 @@ impl Container for Stream {
     fn read(&self, source: &Source) -> Result<Model> {
         read::stream(source)
     }
+
+    fn forbids_extreme_exponents(&self) -> bool {
+        true
+    }
 }
 
 impl Writable for Stream {
     fn check_tensor(&self, tensor: &Tensor) -> Result<()> {
         encode::entries(tensor).map(drop)
+    }
+
+    fn ternary_form(&self) -> Option<TernaryForm> {
+        Some(TernaryForm::Int2)
     }
 
     fn warnings(&self, model: &Model) -> Vec<String> {

@@ -144,7 +144,7 @@ fn locate(
 
 /// Checks that every byte outside the file's structures and buffers is zero. Returns whether the
 /// index has a CRC, which has then been checked too.
-pub(crate) fn check_padding(source: &Source) -> Result<bool> {
+pub(super) fn check_padding(source: &Source) -> Result<bool> {
     const STEP: u64 = 1 << 20;
     let (directory, mut used) = (Directory::read(source)?, Vec::new());
     for (name, place) in directory.entries()? {

@@ -7,7 +7,7 @@ mod header;
 use std::cmp::Ordering;
 
 use self::header::Header;
-use super::{Container, LONE_TENSOR, Script, Step, Writable, WriteOptions, raw, zip};
+use super::{Container, InFolder, LONE_TENSOR, Script, Step, Writable, WriteOptions, raw, zip};
 use crate::error::{Error, Result};
 use crate::io::Source;
 use crate::model::{Format, Layout, Model, Name, Order, Part, Tensor};
@@ -23,6 +23,10 @@ impl Container for Npy {
 
     fn extensions(&self) -> &'static [&'static str] {
         &["npy"]
+    }
+
+    fn in_folder(&self) -> InFolder {
+        InFolder::LAST_RESORT
     }
 
     fn recognizes(&self, head: &[u8]) -> bool {
@@ -55,7 +59,7 @@ impl Writable for Npy {
         let [tensor] = model.tensors() else {
             let message = format!("an .npy file holds one tensor, not {}", model.tensors().len());
             return Err(Error::refused("npy.count", message)
-                .with_hint("write an .npz, or take one with `weigh cat SRC NAME -o FILE.npy`"));
+                .with_hint("write an .npz, or select one tensor"));
         };
         let mut script = Script::default();
         script.push(Step::Bytes(header::write(tensor.dtype, &tensor.shape)));
@@ -76,6 +80,10 @@ impl Container for Npz {
     }
 
     /// PyTorch keeps every entry in a folder, under a name that no array has.
+    fn in_folder(&self) -> InFolder {
+        InFolder::LAST_RESORT
+    }
+
     fn recognizes(&self, head: &[u8]) -> bool {
         zip::first_name(head).is_some_and(|name| {
             name.ends_with(SUFFIX.as_bytes())

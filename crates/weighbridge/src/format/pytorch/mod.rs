@@ -15,7 +15,7 @@ use self::flatten::{flatten, foreign_callables, refusal};
 use self::pickle::{Item, Pickle};
 use self::storage::{Reference, Storages, element_len};
 use self::tensor::Rebuilder;
-use super::{Container, zip};
+use super::{Container, InFolder, zip};
 use crate::error::{Error, ErrorKind, Result};
 use crate::io::{Reader, Source};
 use crate::model::{DigestAlgorithm, Format, Model, Part, Tensor, Type, limits};
@@ -34,6 +34,10 @@ impl Container for PyTorch {
 
     fn extensions(&self) -> &'static [&'static str] {
         &["pt", "pth", "bin", "ckpt"]
+    }
+
+    fn in_folder(&self) -> InFolder {
+        InFolder { follows_config: true, ..InFolder::LAST_RESORT }
     }
 
     fn recognizes(&self, head: &[u8]) -> bool {

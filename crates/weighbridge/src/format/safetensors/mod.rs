@@ -10,7 +10,7 @@ use std::cmp::Ordering;
 pub(crate) use read::read_frame;
 
 use super::shards::NumberedShards;
-use super::{Container, Output, Script, Step, Writable, WriteOptions};
+use super::{Container, InFolder, Output, Script, Step, Writable, WriteOptions};
 use crate::error::{Error, Result};
 use crate::io::Source;
 use crate::model::{Format, Model, Name, Tensor, Type, Value};
@@ -46,6 +46,10 @@ impl Container for Safetensors {
 
     fn extensions(&self) -> &'static [&'static str] {
         &["safetensors", "sft"]
+    }
+
+    fn in_folder(&self) -> InFolder {
+        InFolder { follows_config: true, ..InFolder::PLAIN }
     }
 
     fn recognizes(&self, head: &[u8]) -> bool {

@@ -7,7 +7,7 @@ mod hash;
 pub(crate) mod read;
 #[cfg(test)]
 mod tests;
-pub(crate) mod verify;
+mod verify;
 mod write;
 
 use std::cmp::Ordering;
@@ -16,7 +16,7 @@ use std::ops::RangeInclusive;
 use super::{Container, Script, Writable, WriteOptions};
 use crate::error::Result;
 use crate::io::Source;
-use crate::model::{Format, Model, Tensor, Type};
+use crate::model::{ExtentCheck, Format, Model, Tensor, Type};
 
 const MAGIC: [u8; 4] = *b"TRIT";
 const VERSION: u32 = 1;
@@ -50,6 +50,10 @@ impl Container for Trit {
 
     fn read(&self, source: &Source) -> Result<Model> {
         Ok(read::read(source)?.0)
+    }
+
+    fn payload_check(&self, source: &Source) -> Option<Result<ExtentCheck>> {
+        Some(verify::payload_check(source))
     }
 
     fn tensor_order(&self) -> Option<fn(&Tensor, &Tensor) -> Ordering> {

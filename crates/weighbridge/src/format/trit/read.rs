@@ -202,7 +202,7 @@ fn check_extents(records: &[Record], payload_start: u64, file_len: u64) -> Resul
 
 pub(super) fn read(source: &Source) -> Result<(Model, Payload)> {
     let (mut fields, version) = Fields::open(source)?;
-    check_version(source, version)?;
+    check_version(version)?;
     let flags = fields.u32()?;
     if flags != 0 {
         let message = format!("unknown header flags {flags:#x}");
@@ -217,18 +217,11 @@ pub(super) fn read(source: &Source) -> Result<(Model, Payload)> {
     Ok((model, Payload { start, hash }))
 }
 
-fn check_version(source: &Source, version: u32) -> Result<()> {
+fn check_version(version: u32) -> Result<()> {
     let unknown = |rule, message| Error::new(ErrorKind::UnknownVersion, message).with_rule(rule);
     match version {
         VERSION => Ok(()),
-        0 => {
-            // The name goes into a command to copy, so only one that needs no quoting does.
-            let is_plain = |c: char| c.is_alphanumeric() || "._-/".contains(c);
-            let name = source.path().and_then(|path| path.to_str());
-            let old = name.filter(|name| name.chars().all(is_plain)).unwrap_or("OLD.trit");
-            Err(unknown("trit.v0", "this is .trit version 0, which must be upgraded".to_owned())
-                .with_hint(format!("run `weigh upgrade --input {old} --output NEW.trit`")))
-        }
+        0 => Err(unknown("trit.v0", "this is .trit version 0, which must be upgraded".to_owned())),
         _ => Err(unknown("trit.version", format!("unsupported .trit version {version}"))),
     }
 }

@@ -9,27 +9,30 @@ mod draft;
 mod footer;
 mod heap;
 mod interpret;
+mod locate;
 mod manifest;
 mod profile;
 mod read;
 pub(crate) mod seekable;
 mod shard;
 mod types;
+mod verify;
 mod write;
 
 use std::cmp::Ordering;
 
-pub(crate) use canonical::why_not_canonical;
 pub(crate) use describe::content_digest;
 pub(crate) use heap::Earlier;
-pub(crate) use manifest::Shard;
-pub(crate) use read::{read, shard_table};
-pub(crate) use shard::shard_file_name;
+use read::{read, shard_table};
+use shard::shard_file_name;
 
-use super::{Container, Output, Script, Sharding, Writable, WriteOptions};
+use super::{
+    Container, OpenBeside, Output, Script, Sharding, Surroundings, TernaryForm, Writable,
+    WriteOptions,
+};
 use crate::error::{Error, Result};
 use crate::io::Source;
-use crate::model::{Format, Model, Name, Tensor, Value};
+use crate::model::{Format, Model, Name, Part, Tensor, Value, Verification};
 
 pub(crate) struct ZTensor;
 
@@ -49,6 +52,22 @@ impl Container for ZTensor {
 
     fn read(&self, source: &Source) -> Result<Model> {
         read(source, |shard, _| Source::custom(&shard.name, shard.clone()))
+    }
+
+    fn read_among(&self, source: &Source, others: Surroundings) -> Result<Model> {
+        locate::read(source, others)
+    }
+
+    fn root_of(&self, open: &OpenBeside, name: &str) -> Option<String> {
+        locate::root_of(open, name)
+    }
+
+    fn verify(&self, model: &Model, found: &mut Verification) -> Result<Vec<Part>> {
+        verify::check(model, found)
+    }
+
+    fn name_fault(&self, fault: Error) -> Error {
+        verify::name_fault(fault)
     }
 
     fn tensor_order(&self) -> Option<fn(&Tensor, &Tensor) -> Ordering> {
@@ -92,6 +111,10 @@ impl Writable for ZTensor {
         let shard =
             |(label, script): (String, _)| Output::shard(shard_file_name(name, &label), script);
         Ok(shards.into_iter().map(shard).chain([root]).collect())
+    }
+
+    fn ternary_form(&self) -> Option<TernaryForm> {
+        Some(TernaryForm::Groups)
     }
 
     fn compresses(&self) -> bool {

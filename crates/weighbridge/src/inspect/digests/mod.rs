@@ -13,6 +13,7 @@ pub(super) use self::serial::run_during;
 use super::unchanged;
 use crate::error::{Error, Result};
 use crate::exec::Workers;
+use crate::format::container;
 use crate::io::Source;
 use crate::model::{Data, Digest, ExtentCheck, Format, Model, Part, Verification};
 
@@ -170,7 +171,7 @@ pub(super) fn of_file(model: &Model, source: &Source) -> impl Iterator<Item = Du
 }
 
 /// All of `source` with the digest that it is named by.
-pub(super) fn blob(source: &Source) -> Option<Part> {
+fn blob(source: &Source) -> Option<Part> {
     let digest = Digest::parse(&format!("sha256:{}", source.expected_sha256()?))?;
     Some(Part::whole(source).with_digest(Some(digest)))
 }
@@ -190,10 +191,9 @@ impl Due {
                     }));
                 })
             }),
-            Self::Payload(Format::TRIT, source) => {
-                Some(crate::format::trit::verify::payload_check(&source)?)
+            Self::Payload(format, source) => {
+                container(format).payload_check(&source).transpose()?
             }
-            Self::Payload(..) => None,
         })
     }
 }

@@ -46,11 +46,6 @@ pub(super) fn check_parts<'a>(
     Ok(model.tensors().iter().filter(lacks_digest).collect())
 }
 
-/// The files of `model` that are named by their SHA-256, each with that digest.
-pub(crate) fn hub_blobs(model: &Model) -> impl Iterator<Item = Part> {
-    model.provenance.sources.iter().filter_map(digests::blob)
-}
-
 /// Checks the digests of whole files, even of those that have passed before.
 pub(super) fn check_files(
     model: &Model,

@@ -4,23 +4,13 @@
 
 mod checkpoint;
 mod digests;
-mod hurray;
 mod values;
-mod ztensor;
 
-pub(crate) use self::digests::hub_blobs;
+use crate::decode;
 use crate::error::Result;
 use crate::exec::Workers;
-use crate::model::{Format, Model, Tensor, Verification};
-
-type Check = fn(&Model, &Workers, &mut Verification) -> Result<()>;
-
-/// The checks that only one format has.
-const FORMAT_CHECKS: &[(Format, Check)] = &[
-    (Format::ZT, ztensor::check),
-    (Format::HURRAY, hurray::check_file),
-    (Format::HURRAY_STREAM, hurray::check_stream),
-];
+use crate::format::Container;
+use crate::model::{Model, Tensor, Verification};
 
 /// Checks the data of `model`. Faults in it are part of the result; an error means that it could
 /// not be read.
@@ -35,16 +25,15 @@ pub fn verify(model: &Model, workers: &Workers) -> Result<Verification> {
         if files == 1 { "" } else { "s" }
     ));
 
-    for (_, check) in
-        FORMAT_CHECKS.iter().filter(|(format, _)| model.provenance.format == Some(*format))
-    {
-        check(model, workers, &mut found)?;
+    let container = model.container();
+    if let Some(container) = container {
+        check_format(container, model, workers, &mut found)?;
     }
     digests::check_files(model, workers, &mut found)?;
     let unvouched = digests::check_parts(model, workers, &mut found)?;
     found.content_checked |= unvouched.is_empty();
-    // The planes are all that a `.trit` file has rules for, and its own check has seen them.
-    if model.provenance.format != Some(Format::TRIT) {
+    let first = container.zip(model.provenance.sources.first());
+    if first.is_none_or(|(container, file)| container.payload_check(file).is_none()) {
         values::check_rules(model, &mut found)?;
     }
     if !found.content_checked {
@@ -54,11 +43,32 @@ pub fn verify(model: &Model, workers: &Workers) -> Result<Verification> {
             .push(format!("content is unchecked: {count} of {tensors} tensors have no digest"));
         values::look_for_damage(&unvouched, workers, &mut found)?;
     }
-    if model.provenance.format == Some(Format::ZT) {
-        found.faults = ztensor::name_rules(found.faults);
+    if let Some(container) = container {
+        found.faults = found.faults.into_iter().map(|it| container.name_fault(it)).collect();
     }
     model.check_unchanged()?;
     Ok(found)
+}
+
+fn check_format(
+    container: &dyn Container,
+    model: &Model,
+    workers: &Workers,
+    found: &mut Verification,
+) -> Result<()> {
+    let files = container.verify(model, found)?;
+    let requests = Vec::from_iter(files.iter().map(|file| (file, file.stated_algorithm())));
+    for outcome in workers.digests(&requests)? {
+        found.record(outcome)?;
+    }
+    // The files are read again, since a wrapped tensor is not bound by the format's rules.
+    for source in model.provenance.sources.iter().filter(|_| container.forbids_extreme_exponents())
+    {
+        for tensor in container.read(source)?.tensors() {
+            found.record(decode::check_exponents(tensor))?;
+        }
+    }
+    Ok(())
 }
 
 /// `tensor` and all that it is composed of.

@@ -71,7 +71,7 @@ impl Parked {
                 None => self.complete(bucket, key, true),
             },
             // An earlier try may have succeeded, and only its answer have been lost.
-            _ if (tries > 1 || error.kind() == crate::ErrorKind::Cancelled)
+            _ if (tries > 1 || error.kind() == crate::error::ErrorKind::Cancelled)
                 && self.is_there(bucket, key) =>
             {
                 Ok(())

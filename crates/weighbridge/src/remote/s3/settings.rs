@@ -76,7 +76,9 @@ impl Profile {
         let is_given = given[0].is_some() || given[1].is_some();
         let unsupported = |source: &str| {
             Err(fault(format!("the AWS credentials come from {source}, which is not supported"))
-                .with_hint("run `eval \"$(aws configure export-credentials --format env)\"`"))
+                .with_hint(
+                    "put them in the environment: see `aws configure export-credentials help`",
+                ))
         };
         if let Some(key) = SERVICES.iter().find(|key| !is_given && self.0.contains_key(**key)) {
             return unsupported(key);

@@ -7,26 +7,19 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::{fs, io};
 
-use super::listing::Listing;
+use super::manifest::Shard;
+use super::read::shard_table;
+use super::shard::shard_file_name;
 use crate::error::{Error, ErrorKind, Result};
-use crate::format::Numbered;
-use crate::format::zt::{self, Shard};
+use crate::format::{Numbered, OpenBeside, Surroundings};
 use crate::io::{ByteSource, Source};
 use crate::model::Model;
 
-/// Where the shards of a root may be.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Places<'a> {
-    /// The place that holds the root, and the root's name there.
-    pub(super) home: Option<(&'a dyn Listing, &'a str)>,
-    pub(super) stores: &'a [PathBuf],
-}
-
 /// Reads a `.zt` file, with its shards if it has any.
-pub(super) fn read(root: &Source, places: Places) -> Result<Model> {
-    zt::read(root, |shard, check| {
+pub(super) fn read(root: &Source, places: Surroundings) -> Result<Model> {
+    super::read::read(root, |shard, check| {
         let mut rejected = None;
-        for candidate in places.likely(shard) {
+        for candidate in likely(places, shard) {
             match candidate
                 .and_then(|file| check(&file).map_err(|e| e.in_file(&file)).map(|()| file))
             {
@@ -38,7 +31,7 @@ pub(super) fn read(root: &Source, places: Places) -> Result<Model> {
         let beside =
             root.path().filter(|_| places.home.is_some()).map(|path| path.with_file_name("."));
         let folders = beside.into_iter().chain(places.stores.iter().cloned()).collect();
-        let name = zt::shard_file_name(&root.to_string(), &shard.name);
+        let name = shard_file_name(&root.to_string(), &shard.name);
         Source::custom(
             &name,
             Absent { shard: shard.clone(), folders, rejected, found: OnceLock::new() },
@@ -47,33 +40,29 @@ pub(super) fn read(root: &Source, places: Places) -> Result<Model> {
 }
 
 /// The name of the root beside `name`, if that is numbered and the root lists it as a shard.
-pub(super) fn root_of(listing: &dyn Listing, name: &str) -> Option<String> {
-    let root = Numbered::parse(name).filter(|set| set.extension == ".zt")?.single();
-    let shards = zt::shard_table(&listing.open(&root).ok()?).ok()?;
-    shards.iter().any(|shard| zt::shard_file_name(&root, &shard.name) == name).then_some(root)
+pub(super) fn root_of(open: &OpenBeside, name: &str) -> Option<String> {
+    let root = Numbered::parse(name)?.single();
+    let shards = shard_table(&open(&root).ok()?).ok()?;
+    shards.iter().any(|shard| shard_file_name(&root, &shard.name) == name).then_some(root)
 }
 
-impl Places<'_> {
-    fn likely(self, shard: &Shard) -> impl Iterator<Item = Result<Source>> {
-        // An overlay names its base after that file.
-        let own_name = format!("{}.zt", shard.name);
-        let mut stored = Vec::new();
-        for store in self.stores {
-            // Only a known algorithm's name is safe in a path.
-            if let Some(algorithm) = shard.digest.algorithm() {
-                let folders = [format!("blobs/{algorithm}"), algorithm.to_string(), String::new()];
-                stored.extend(folders.map(|folder| store.join(folder).join(shard.digest.hex())));
-            }
-            stored.push(store.join(&own_name));
+fn likely(places: Surroundings, shard: &Shard) -> impl Iterator<Item = Result<Source>> {
+    // An overlay names its base after that file.
+    let own_name = format!("{}.zt", shard.name);
+    let mut stored = Vec::new();
+    for store in places.stores {
+        // Only a known algorithm's name is safe in a path.
+        if let Some(algorithm) = shard.digest.algorithm() {
+            let folders = [format!("blobs/{algorithm}"), algorithm.to_string(), String::new()];
+            stored.extend(folders.map(|folder| store.join(folder).join(shard.digest.hex())));
         }
-        let beside = self.home.into_iter().flat_map(move |(listing, root)| {
-            let sibling = Path::new(root).with_file_name(&own_name).to_string_lossy().into_owned();
-            [zt::shard_file_name(root, &shard.name), sibling]
-                .into_iter()
-                .map(move |name| listing.open(&name))
-        });
-        beside.chain(stored.into_iter().map(|path| Source::open(&path)))
+        stored.push(store.join(&own_name));
     }
+    let beside = places.home.into_iter().flat_map(move |(open, root)| {
+        let sibling = Path::new(root).with_file_name(&own_name).to_string_lossy().into_owned();
+        [shard_file_name(root, &shard.name), sibling].into_iter().map(move |name| open(&name))
+    });
+    beside.chain(stored.into_iter().map(|path| Source::open(&path)))
 }
 
 /// A shard that was in none of the likely places.
