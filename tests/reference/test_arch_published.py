@@ -3,6 +3,7 @@ multimodal wrapper, with layers for multi-token prediction, in FP8, or with an o
 """
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -208,13 +209,15 @@ MIXED = {
 
 
 @pytest.mark.parametrize("family", MIXED)
-def test_mixes_equal_llama_quantize(weigh, tmp_path, family):
+def test_mixes_equal_llama_quantize(weigh, tmp_path, family, monkeypatch):
+    # Of an absolute path, we record only the last part.
+    monkeypatch.chdir(tmp_path)
     folder = build(family, tmp_path / "model", **MIXED[family])
     if family == "glm4moe":
         append_draft(folder)
     weigh("convert", folder, plain := tmp_path / "plain.gguf")
-    (text := tmp_path / "text.txt").write_text("\n".join(tiny.CORPUS[:60]))
-    matrix = tmp_path / "imatrix.gguf"
+    (text := Path("text.txt")).write_text("\n".join(tiny.CORPUS[:60]))
+    matrix = "imatrix.gguf"
     tiny.run(
         "llama-imatrix", "-m", plain, "-f", text, "-o", matrix, "-c", 64, "--chunks", 2, "-t", 1
     )

@@ -17,8 +17,8 @@ DIVISIONS = {
     "resumed": [["--worker", "2/3"], ["--resume"]],
     "workers": [["--worker", "2/2"], ["--worker", "1/2"], ["--finish"]],
 }
-# safetensors holds no blocks, and Hurray has no shards.
-REASONS_IN_THE_FORMATS = r"\[safetensors\.dtype\]|hurray has no shards"
+# safetensors holds no blocks, and Hurray has few kinds of them and no shards.
+REASONS_IN_THE_FORMATS = r"\[safetensors\.dtype\]|\[hurray\.type\]|hurray has no shards"
 
 
 def combinations(count):

@@ -79,6 +79,8 @@ def write_model(
         block["attn_q_norm"] = (2, width)
         shapes |= {f"blk.{layer}.{name}.weight": shape for name, shape in block.items()}
         shapes[f"blk.{layer}.ffn_up.bias"] = (2, width)
+    # Padding would hide which type 42 is meant, if every matrix were that small.
+    shapes["blk.0.attn_output.weight"] = (16, width)
     if not tied:
         shapes["output.weight"] = (4, width)
 

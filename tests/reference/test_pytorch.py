@@ -60,9 +60,9 @@ def views(dtype):
     }
 
 
-def assert_converts_exactly(weigh, source, expected):
+def assert_converts_exactly(weigh, source, expected, *flags):
     output = source.parent / "out.safetensors"
-    done = weigh("convert", source, output, "--force")
+    done = weigh("convert", source, output, "--force", *flags)
     found = safetensors.torch.load_file(output)
     assert found.keys() == expected.keys()
     for name, tensor in expected.items():
@@ -124,9 +124,12 @@ def test_a_training_checkpoint(weigh, tmp_path, options):
     }
     torch.save(saved, tmp_path / "last.ckpt", **options)
     del saved["sparse"]
-    notes = assert_converts_exactly(weigh, tmp_path / "last.ckpt", flat(saved))
+    refusal = weigh("convert", tmp_path / "last.ckpt", tmp_path / "a.zt", code=2).stderr
+    assert b"torch._utils._rebuild_sparse_tensor" in refusal
+    allowed = ["--allow-loss", "unreadable_tensors"]
+    notes = assert_converts_exactly(weigh, tmp_path / "last.ckpt", flat(saved), *allowed)
     assert "args (argparse.Namespace)" in notes
-    assert "sparse (torch._utils._rebuild_sparse_tensor)" in notes
+    assert "left out, as unreadable: sparse" in notes
     assert "optimizer.param_groups" in notes
 
 

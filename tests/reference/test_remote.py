@@ -172,10 +172,12 @@ def shifted(answer):
 )
 def test_a_failure_has_its_own_message_and_leaves_nothing(weigh, server, tmp_path, fault, words):
     address = f"{server.url}/lone.safetensors?Signature={SECRET}".replace("//", f"//me:{SECRET}@")
-    for sound in [6] if "remote.changed" in words else [6, 0]:
+    for sound in [3] if "remote.changed" in words else [3, 0]:
         server.requests.clear()
-        server.fault = lambda _, answer, n=sound: (
-            None if len(server.requests) < n else fault(answer)
+        server.fault = lambda request, answer, n=sound: (
+            fault(answer)
+            if "lone" in request.path and sum("lone" in path for path in server.requests) >= n
+            else None
         )
         message = weigh("convert", address, tmp_path / "a.gguf", *SMALL, code=2).stderr.decode()
         assert all(word in message for word in [f"{server.url}/lone.safetensors", *words])
@@ -212,17 +214,17 @@ def test_signed_addresses_expire_and_see_no_credentials(same, server, files, tmp
     basic = "Basic " + base64.b64encode(f"me:{SECRET}".encode()).decode()
     expected = f"Bearer {SECRET}" if service == "hub" else basic
     with RangeServer(files) as store:
-        seen = []
+        seen, signatures = [], itertools.count()
 
         def sign(request, answer):
             if request.headers["Authorization"] != expected:
                 return Answer(401)
-            signed = f"{store.url}/lone.safetensors?expires={len(seen) + 8}"
+            signed = f"{store.url}/lone.safetensors?signature={next(signatures)}"
             return Answer(302, {"Location": signed}) if answer.file else None
 
         def check(request, answer):
             seen.append(request.headers["Authorization"])
-            return Answer(403) if len(seen) > int(request.path.rpartition("=")[2]) else None
+            return Answer(403) if store.requests.count(request.path) > 4 else None
 
         server.fault, store.fault = sign, check
         web = f"{server.url}/lone.safetensors".replace("//", f"//me:{SECRET}@")

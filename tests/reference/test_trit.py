@@ -1,6 +1,7 @@
 """`.trit` against transformers' BitNet layers, and its ternary forms against their own readers."""
 
 import json
+import shutil
 
 import gguf
 import hurray
@@ -114,7 +115,8 @@ def test_a_packed_checkpoints_trit_still_decodes_in_another_format(weigh, tmp_pa
 def test_damaged_or_ambiguous_packed_weights_are_refused(weigh, tmp_path):
     folder = packed_checkpoint(tmp_path / "packed", "bitlinear")
     file, out = folder / "model.safetensors", tmp_path / "model.trit"
-    assert b"BitNet" in weigh("convert", file, out, code=2).stderr
+    alone = shutil.copy(file, tmp_path / "alone.safetensors")
+    assert b"BitNet" in weigh("convert", alone, out, code=2).stderr
 
     name = "model.layers.0.mlp.up_proj.weight"
     whole = {key: tensor.clone() for key, tensor in load_file(file).items()}
@@ -131,14 +133,11 @@ def test_damaged_or_ambiguous_packed_weights_are_refused(weigh, tmp_path):
         assert not out.exists()
 
 
-def test_master_weights_of_a_bitnet_get_no_warning(weigh, tmp_path):
+def test_only_the_master_weights_of_a_bitnet_are_rounded_unasked(weigh, tmp_path):
     save_file({"q_proj.weight": torch.randn(4, 8)}, tmp_path / "model.safetensors")
-    for model_type, warned in [("bitnet", False), ("llama", True)]:
+    for model_type, code, text in [("bitnet", 0, b"RMS error"), ("llama", 2, b"ternary.untrained")]:
         (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
-        notes = weigh("convert", tmp_path, tmp_path / f"{model_type}.trit").stderr
-        assert b"relative RMS error" in notes
-        assert (b"trained for" in notes) == warned
-        (tmp_path / f"{model_type}.trit").unlink()
+        assert text in weigh("convert", tmp_path, tmp_path / f"{model_type}.trit", code=code).stderr
 
 
 @pytest.fixture

@@ -58,7 +58,10 @@ fn an_unknown_architecture_is_named_with_the_ways_on() {
         r#"{"architectures": ["NovelForCausalLM"], "model_type": "novel"}"#,
     );
     let errors = shell.run(2, "convert m b.gguf").errors;
-    assert!(["Novel", "llama", "--raw"].iter().all(|word| errors.contains(word)), "{errors}");
+    assert!(
+        ["Novel", "llama", "convert_hf_to_gguf.py"].iter().all(|word| errors.contains(word)),
+        "{errors}"
+    );
     shell.run(0, "convert m b.gguf --raw");
     assert!(shell.run(0, "convert a.safetensors c.gguf").errors.contains("convert the folder"));
 }

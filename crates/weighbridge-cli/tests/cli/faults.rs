@@ -34,7 +34,7 @@ fn prepared(len: u64) -> Shell {
         "w": {"dtype": "BF16", "shape": [len / 512, 256], "data_offsets": [4, 4 + len]},
     });
     let header = header.to_string();
-    let start = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), b"bias"].concat();
+    let start = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &[0; 4]].concat();
     shell.write("out/in.safetensors", &start);
     set_len(&shell, start.len() as u64 + len);
     shell

@@ -41,7 +41,9 @@ fn concurrent_workers_give_the_bytes_of_one_process() {
         let line =
             |folder| format!("convert big.gguf {folder}/{name} --raw --max-shard-size 300KB");
         shell.run(0, &line("one"));
-        assert!(shell.run(2, &format!("{} --finish", line("out"))).errors.contains("not finished"));
+        assert!(
+            shell.run(2, &format!("{} --finish", line("out"))).errors.contains("shard.unfinished")
+        );
         let start = |worker| shell.command(&format!("{} --worker {worker}/3", line("out"))).spawn();
         for worker in [3, 1, 2].map(start) {
             let done = worker.unwrap().wait_with_output().unwrap();

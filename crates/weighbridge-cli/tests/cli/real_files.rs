@@ -53,7 +53,7 @@ fn git_lfs_pointers_in_place_of_weights_or_side_files() {
     let shell = Shell::new();
     shell.run(0, "convert a.safetensors m/");
     shell.write("m/tokenizer.model", POINTER);
-    assert_says(&shell.run(0, "convert m copy/").errors, &["tokenizer.model", "4915 bytes"]);
+    assert_says(&shell.run(2, "convert m copy/").errors, &["tokenizer.model", "4915 bytes"]);
     shell.write("m/model.safetensors", POINTER);
     let errors = shell.run(2, "info m").errors;
     assert_says(&errors, &["2 files", "model.safetensors", "tokenizer.model", "git lfs pull"]);
@@ -239,7 +239,7 @@ fn an_adapter_for_a_packed_bitnet_base_going_to_trit() {
     shell.save(&model(&[(&a, &[1, 64], 0.0), (&b, &[4, 1], 0.0)]), "l/adapter_model.safetensors");
     shell.write("l/adapter_config.json", r#"{"peft_type": "LORA", "r": 1, "lora_alpha": 1}"#);
     let errors = shell.run(2, "convert m m.trit --lora l").errors;
-    assert_says(&errors, &["merge into a folder with --dtype f32"]);
+    assert_says(&errors, &["a merge cannot write", "--dtype"]);
     shell.run(0, "convert m merged/ --lora l --dtype f32");
     shell.run(0, "convert merged m.trit");
 }
@@ -270,5 +270,5 @@ fn fp8_without_any_scale_is_cast_with_a_note() {
     let shell = Shell::new();
     shell.run(0, "convert a.safetensors fp8.safetensors --dtype f8_e4m3");
     let errors = shell.run(0, "convert fp8.safetensors b.safetensors --dtype bf16").errors;
-    assert!(errors.contains("'w' have no scale"), "{errors}");
+    assert!(errors.contains("no scale is stored or stated"), "{errors}");
 }

@@ -28,5 +28,5 @@ fn several_mixes_need_a_place_for_their_names() {
     for line in ["b.gguf --quant q8_0,q4_0", "- --format gguf --quant q8_0 --quant q4_0"] {
         assert!(shell.run(2, &format!("convert a.gguf {line}")).errors.contains("{quant}"));
     }
-    assert!(shell.run(2, "convert a.gguf b-{quant}.gguf").errors.contains("at least one mix"));
+    assert!(shell.run(2, "convert a.gguf b-{quant}.gguf").errors.contains("--quant MIX"));
 }

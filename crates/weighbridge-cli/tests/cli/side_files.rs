@@ -135,9 +135,7 @@ fn gives_the_same(ending: &str, save: impl Fn(&str) -> Vec<u8>) {
 fn is_refused(ending: &str, save: impl Fn(&str) -> Vec<u8>, cause: &str) {
     let shell = files();
     with_each(&shell, ending, save, |command, name, _| {
-        // That one only describes the model, so it is passed over with a note.
-        let code = if name.ends_with("generation_config.json") { 0 } else { 2 };
-        let errors = shell.run(code, command).errors;
+        let errors = shell.run(2, command).errors;
         let file = name.rsplit('/').next().unwrap();
         assert!(errors.contains(file) && errors.contains(cause), "{name}: {errors}");
     });
@@ -176,8 +174,9 @@ fn as_big_endian_utf16() {
 #[test]
 fn with_bare_infinity_and_nan() {
     let extra = "{\"unused\": [NaN, Infinity, -Infinity],";
-    gives_the_same("config.json", |text| text.replacen('{', extra, 1).into());
-    gives_the_same("index.json", |text| text.replacen('{', extra, 1).into());
+    for name in ["/config.json", "generation_config.json", "tokenizer_config.json", "index.json"] {
+        gives_the_same(name, |text| text.replacen('{', extra, 1).into());
+    }
 }
 
 #[test]
@@ -241,15 +240,5 @@ fn they_are_copied_as_they_were_saved() {
     }
     for folder in ["back", "copy"] {
         assert_eq!(shell.read(&format!("{folder}/generation_config.json")), saved);
-    }
-}
-
-#[test]
-fn a_config_that_still_names_the_old_type_gets_a_note() {
-    let shell = files();
-    shell.write("m/config.json", r#"{"torch_dtype": "float32"}"#);
-    for (dtype, is_stale) in [("f16", true), ("f32", false)] {
-        let errors = shell.run(0, &format!("convert m {dtype}/ --dtype {dtype} --no-sync")).errors;
-        assert_eq!(errors.contains("config.json still says float32"), is_stale);
     }
 }

@@ -345,5 +345,7 @@ fn unknown(registry: &Registry, name: &str) -> Error {
     let types = registry.families.iter().map(|family| family.components[0].model_type);
     let supported = Vec::from_iter(indexmap::IndexSet::<_>::from_iter(types)).join(", ");
     let message = format!("architecture '{name}' is not supported; these are: {supported}");
-    Error::unsupported("arch.unknown", message)
+    Error::unsupported("arch.unknown", message).with_hint(
+        "convert it with llama.cpp's convert_hf_to_gguf.py; any GGUF can be quantized here",
+    )
 }

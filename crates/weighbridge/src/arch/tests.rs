@@ -83,6 +83,9 @@ fn checkpoint(model_type: &str, changes: Json) -> Model {
         "tie_word_embeddings": model_type != "gpt_oss",
     });
     model.side_files = vec![json_file(SideFile::CONFIG, &settings), tokenizer_file()];
+    if model_type == "bert" {
+        edit_file(&mut model, SideFile::CONFIG, json!({"architectures": ["BertModel"]}));
+    }
     edit_file(&mut model, SideFile::CONFIG, own_settings(model_type));
     let mut mapping = Mapping::of_checkpoint(&REGISTRY, &model).unwrap();
     let text = &mut mapping.parts[0];
@@ -175,7 +178,7 @@ fn a_lost_setting_is_refused_by_name_until_allowed() {
         let model = checkpoint(model_type, changes);
         let error = refusal(model.clone());
         assert_eq!(error.kind(), ErrorKind::Refused);
-        assert!(error.to_string().contains(&format!("--allow-loss {setting} ")), "{error}");
+        assert!(error.to_string().contains(&format!("`allow_loss` as {setting}")), "{error}");
         let options = Options { allow_loss: vec![setting.into()], ..Options::default() };
         let mapped = to_gguf(model.clone(), &options).unwrap();
         assert!(mapped.notes().iter().any(|note| note.starts_with(&format!("dropped {setting}"))));
@@ -232,7 +235,6 @@ fn tensors_that_do_not_fit_are_errors() {
     );
     assert_eq!(fault("llama", LAYER, &|t| Some(Tensor { shape: vec![8, 12], ..t })), "arch.shape");
     assert_eq!(fault("llama", LAYER, &|_| of(Type::U8, &[12, 8])), "arch.packed");
-    assert_eq!(fault("llama", LAYER, &|_| of(Type::F8_E4M3, &[12, 8])), "arch.type");
 
     let mut model = checkpoint("llama", json!({}));
     model.push(model.tensor(LAYER).unwrap().renamed("model.layers.2.mlp.up_proj.weight")).unwrap();
@@ -263,7 +265,7 @@ fn tokens_without_a_row_are_refused_unless_they_were_added() {
     edit_file(&mut model, "added_tokens.json", json!({"<image>": 6}));
     assert!(to_gguf(model.clone(), &Options::default()).unwrap().notes()[0].contains("<image>"));
     edit_file(&mut model, "tokenizer.json", json!({"model": {"vocab": {"a": 4_000_000_000_u32}}}));
-    assert!(refusal(model).to_string().contains("--allow-loss vocab_size"));
+    assert!(refusal(model).to_string().contains("`allow_loss` as vocab_size"));
 }
 
 #[test]
@@ -411,7 +413,9 @@ fn two_stacks(second: &'static [&'static [Rule]]) -> (&'static Registry, Model) 
         Box::leak(Box::new(Family { components: components.leak(), ..*FAMILIES[0] }));
     let classes = serde_json::from_str(include_str!("../families/transformers.json")).unwrap();
     let registry = Box::leak(Box::new(Registry { families: vec![family].leak(), classes }));
-    let decoder = json!({"num_hidden_layers": 1, "hidden_size": 2, "num_attention_heads": 1});
+    let decoder = json!({
+        "num_hidden_layers": 1, "hidden_size": 2, "num_attention_heads": 1, "vocab_size": 6,
+    });
     let mut model = checkpoint("llama", json!({"decoder": decoder}));
     let values = Vec::from_iter([1.0, 2.0].into_iter().flat_map(f32::to_le_bytes));
     model

@@ -99,7 +99,7 @@ fn every_cpu_and_path_encodes_the_same_bytes() {
         }
         state = digest(state, &expected);
     }
-    assert_eq!(state, 0xa575_dd40_0142_170a);
+    assert_eq!(state, 0x7491_5ff5_0fc3_3432);
 }
 
 #[test]

@@ -7,6 +7,8 @@ use crate::model::Notes;
 #[derive(Default)]
 pub(crate) struct Losses {
     pub lost: Vec<(&'static str, String)>,
+    /// Files that cannot be read, each under the name of what is lost without it.
+    pub unreadable: Vec<(&'static str, Error)>,
     pub notes: Notes,
 }
 
@@ -19,6 +21,12 @@ impl Losses {
     /// Refuses every loss that is not `allowed`. The others join the notes.
     pub(crate) fn settle(mut self, allowed: &[String]) -> Result<Notes> {
         let mut refused = Vec::new();
+        for (setting, error) in self.unreadable {
+            match allowed.iter().any(|name| name == setting) {
+                true => self.notes.push(format!("dropped {setting}: {}", error.without_hints())),
+                false => refused.push(error.with_option("to do without it", "allow_loss", setting)),
+            }
+        }
         for (setting, effect) in self.lost {
             if allowed.iter().any(|name| name == setting) {
                 self.notes.push(format!("dropped {setting}: {effect}"));

@@ -87,12 +87,17 @@ impl Prefix<'_> {
     /// any is an error.
     fn superseded(&self) -> Result<Vec<String>> {
         let (destination, may_replace) = (self.order.destination, self.order.may_replace());
-        if self.order.outputs.len() == 1 && !destination.is_folder() {
-            // Without the right to list, an absent key is forbidden too. Completing will tell.
-            let is_taken = !may_replace && matches!(self.bucket.etag(&self.key(0)), Ok(Some(_)));
-            return if is_taken { Err(exists()) } else { Ok(Vec::new()) };
-        }
-        let listed = self.bucket.list(&self.prefix, "")?;
+        let stem = destination.weights_name().rsplit_once('.').map_or("", |halves| halves.0);
+        let is_lone = self.order.outputs.len() == 1 && !destination.is_folder();
+        let start = if destination.is_folder() { "" } else { stem };
+        let listed = match self.bucket.list(&self.prefix, start) {
+            Err(error) if is_lone && error.rule() == Some("remote.forbidden") => {
+                // Without the right to list, an absent key is forbidden too. Completing will tell.
+                let is_taken = matches!(self.bucket.etag(&self.key(0)), Ok(Some(_)));
+                return if is_taken && !may_replace { Err(exists()) } else { Ok(Vec::new()) };
+            }
+            listed => listed?,
+        };
         let mut present = Vec::from_iter(listed.files.into_iter().map(|(name, _)| name));
         if listed.folders.iter().any(|name| name.trim_end_matches('/') == TEMPLATES) {
             let templates = self.bucket.list(&format!("{}{TEMPLATES}/", self.prefix), "")?.files;

@@ -80,6 +80,7 @@ impl Destination {
     fn remote(scheme: &str, rest: &str) -> Result<Self> {
         if scheme != "s3" {
             return Err(Error::invalid(format!("nothing can be written to {scheme}://"))
+                .in_file(format!("{scheme}://{rest}"))
                 .with_rule("output.remote")
                 .with_hint("write to a file or to s3://"));
         }

@@ -22,10 +22,13 @@ pub(super) fn read(source: &Source) -> Result<Model> {
     }
     let config = fields.config()?;
     let records = fields.records(record)?;
-    assemble(source, config, records, fields.position(), |record, stored| {
+    let mut model = assemble(source, config, records, fields.position(), |record, stored| {
         Trits::of_codes(&record.name, [record.shape[0], record.shape[1]], stored, CODES)
             .into_planes()
-    })
+    })?;
+    // The hash that version 1 has is not there to be checked.
+    model.provenance.skips_digests = true;
+    Ok(model)
 }
 
 fn record(fields: &mut Fields, name: Name) -> Result<Record> {

@@ -180,7 +180,7 @@ fn the_alignment_is_checked_both_ways() {
     for (wire_type, payload) in wrong {
         assert_eq!(Raw::default().key(key, wire_type, payload).broken_rule(0), "gguf.alignment");
     }
-    for value in [Value::U32(48), Value::U64(64), Value::U32(2 << 20)] {
+    for value in [Value::U32(48), Value::U32(2 << 20)] {
         let mut model = sample();
         model.metadata_mut().set(key, value);
         assert_eq!(

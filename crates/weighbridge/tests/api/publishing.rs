@@ -116,38 +116,37 @@ fn an_input_that_shrinks_is_an_error() {
 }
 
 #[test]
-fn a_cast_spares_integers_and_counts_its_overflows() {
+fn a_cast_spares_integers_and_overflows_only_if_that_is_allowed() {
     let steps = weighbridge::Tensor::new("steps", Type::I64, &[1], [1; 8]).unwrap();
     let model = model_of([floats("w", &[4], &[70000.0, -1e9, 65519.0, f32::INFINITY]), steps]);
-    let report =
-        weighbridge::write(&model, Format::GGUF, Vec::new(), &force().dtype(Type::F16)).unwrap();
-    assert_eq!(Vec::from_iter(report.tensors().iter().map(|t| t.dtype())), [Type::F16, Type::I64]);
-    assert!(
-        report.notes()[0].contains("'w': 2 values overflowed f16; bf16"),
-        "{:?}",
-        report.notes()
+    let options = force().dtype(Type::F16);
+    assert_eq!(
+        rule(weighbridge::write(&model, Format::GGUF, Vec::new(), &options)),
+        "cast.overflow"
     );
+    let options = options.allow_loss("non_finite");
+    let report = weighbridge::write(&model, Format::GGUF, Vec::new(), &options).unwrap();
+    assert_eq!(Vec::from_iter(report.tensors().iter().map(|t| t.dtype())), [Type::F16, Type::I64]);
 }
 
 #[test]
-fn overflows_from_f64_and_into_a_type_without_infinity_are_counted() {
-    let wide = [1e300, f64::INFINITY, 1.0].map(f64::to_le_bytes).concat();
-    let model = model_of([weighbridge::Tensor::new("w", Type::F64, &[3], wide).unwrap()]);
-    let notes = |dtype| {
-        let report = weighbridge::write(&model, Format::ZT, Vec::new(), &force().dtype(dtype));
-        report.unwrap().notes().join("; ")
+fn overflows_from_f64_and_into_a_type_without_infinity_are_refused() {
+    let cast = |value: f64, dtype| {
+        let tensor = weighbridge::Tensor::new("w", Type::F64, &[1], value.to_le_bytes()).unwrap();
+        weighbridge::write(&model_of([tensor]), Format::ZT, Vec::new(), &force().dtype(dtype))
     };
-    assert!(notes(Type::F32).contains("'w': 1 values overflowed f32"));
-    assert!(notes(Type::BF16).contains("'w': 1 values overflowed f32"));
-    assert!(notes(Type::F8_E4M3).contains("'w': 2 values overflowed f8_e4m3"));
+    for (value, dtype) in [(1e300, Type::F32), (1e300, Type::BF16), (f64::INFINITY, Type::F8_E4M3)]
+    {
+        assert_eq!(rule(cast(value, dtype)), "cast.overflow", "{dtype}");
+    }
+    cast(f64::INFINITY, Type::F32).unwrap();
 }
 
 #[test]
-fn side_files_that_outlast_their_model_are_named() {
+fn new_weights_never_join_another_models_tokenizer() {
     let home = tempfile::tempdir().unwrap();
     fs::write(home.path().join("tokenizer.model.v3"), "old").unwrap();
-    let report = convert(&sample(), home.path().join(""), &force()).unwrap();
-    assert!(report.notes()[0].ends_with("not this model's: tokenizer.model.v3"));
+    assert_eq!(rule(convert(&sample(), home.path().join(""), &force())), "output.stale");
 }
 
 #[test]

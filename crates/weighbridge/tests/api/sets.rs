@@ -86,7 +86,7 @@ fn a_refusal_of_several_mixes_gives_the_reason() {
     let model = model_of(["a", "b"].map(|name| random(name, Type::F32, &[2, 256])));
     let mixes = [Mix::Q8_0, Mix::IQ2_XXS, Mix::IQ1_S];
     let text = run(&model, folder.path(), &mixes, &ConvertOptions::new()).unwrap_err().to_string();
-    for piece in ["tensor 'a': iq1_s needs an importance matrix", "hint: give --imatrix"] {
+    for piece in ["tensor 'a': iq1_s needs an importance matrix", "the option `imatrix`"] {
         assert_eq!(text.matches(piece).count(), 1, "{text}");
     }
 }

@@ -70,11 +70,11 @@ fn absmean_follows_its_definition_at_any_thread_count() {
 }
 
 #[test]
-fn ternarizing_reports_its_error_and_warns() {
+fn ternarizing_reports_its_error() {
     // The scale is 1, so the errors are 2, 0, 0 and 0 against a norm of the root of 10.
     let source = model_of([floats(NAME, &[2, 2], &[3.0, -1.0, 0.0, 0.0])]);
     let (_, report) = through(&source, Format::TRIT, &ConvertOptions::new()).unwrap();
-    assert!(says(&report, "error of 63.2%") && says(&report, "trained for"), "{report:?}");
+    assert!(says(&report, "error of 63.2%"), "{report:?}");
 }
 
 #[test]

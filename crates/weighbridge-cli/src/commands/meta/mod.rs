@@ -11,10 +11,10 @@ use clap::{ArgGroup, Args};
 use weighbridge::{ConvertOptions, Format, Metadata, Model, Plan, Value, escape};
 
 pub(super) use self::show::abridged;
-use crate::args::{self, SOURCE_HELP, WorkerArgs};
+use crate::args::{SOURCE_HELP, WorkerArgs};
 use crate::console::Console;
 use crate::failure::{Answer, Failure, Outcome};
-use crate::jobs::ValueRow;
+use crate::jobs::{Digests, Source, ValueRow};
 use crate::table;
 
 /// Show metadata, or change it without touching any tensor's bytes
@@ -22,6 +22,7 @@ use crate::table;
 #[command(group(ArgGroup::new("edits").multiple(true).requires("target").conflicts_with_all(["key", "json"])))]
 #[command(group(ArgGroup::new("target").requires("edits")))]
 #[command(mut_arg("threads", |arg| arg.requires("edits")))]
+#[command(mut_arg("no_digests", |arg| arg.requires("edits")))]
 #[command(mut_arg("memory", |arg| arg.requires("edits")))]
 pub(crate) struct Meta {
     #[arg(value_name = "SRC", help = SOURCE_HELP)]
@@ -64,12 +65,16 @@ pub(crate) struct Meta {
     json: bool,
 
     #[command(flatten)]
+    digests: Digests,
+
+    #[command(flatten)]
     workers: WorkerArgs,
 }
 
 impl Meta {
     pub(crate) fn run(self, console: &Console) -> Outcome {
-        let mut model = args::open(&self.source, console)?;
+        let opening = self.digests.opening(console).stream(true);
+        let mut model = Source::Path(self.source.clone()).open(&opening, console)?;
         match self.output.as_deref().or(self.in_place.then_some(&*self.source)) {
             Some(destination) => {
                 self.edit(model.metadata_mut(), console)?;
@@ -126,6 +131,9 @@ impl Meta {
         let mut options =
             ConvertOptions::new().raw(true).wrap(true).force(self.force).workers(workers);
         options = self.allow_loss.iter().fold(options, ConvertOptions::allow_loss);
+        if !self.in_place {
+            options = Source::Path(self.source.clone()).protected_in(options);
+        }
         for assignment in &self.set_file {
             options = options.protect(parse::split(assignment, "KEY=PATH")?.1);
         }

@@ -216,10 +216,7 @@ fn write_sampling(model: &Model, set: &mut impl FnMut(&str, Value), losses: &mut
     let settings = match model.side_file(GENERATION_FILE).map(|file| file.json::<Map<_, _>>()) {
         None => return,
         Some(Ok(settings)) => settings,
-        Some(Err(error)) => {
-            return losses
-                .lose("generation_config", format!("no sampling defaults are written: {error}"));
-        }
+        Some(Err(error)) => return losses.unreadable.push(("generation_config", error)),
     };
     for (key, names, read) in SAMPLING {
         let mut given = names.iter().filter_map(|name| settings.get_key_value(*name));

@@ -129,6 +129,7 @@ impl<'a> Sealer<'a> {
         if to_text(&envelope) != to_text(&Envelope::default()) {
             if !model.provenance.is_ordered && self.container.tensor_order().is_none() {
                 sort_by_name(model)?;
+                envelope.keys.sort_by_cached_key(|key| key.name.to_string());
             }
             (envelope.version, envelope.ordered) = (VERSION, model.provenance.is_ordered);
             envelope.tensors = fingerprint(model);

@@ -29,7 +29,7 @@ impl<'de> Deserialize<'de> for Blob {
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Entry {
-    name: Json,
+    pub(super) name: Json,
     #[serde(rename = "type")]
     type_name: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -70,7 +70,7 @@ pub fn set(home: &Path) -> Vec<(String, Model)> {
     write(&llama, "split.gguf", plain().max_shard_size(12_000));
     write(&llama, "sharded.zt", packed(Format::ZT).max_shard_size(40_000));
     write(&llama, "mapped-q4_0.gguf", plain().quant(Mix::Q4_0));
-    write(&llama, "ternary.trit", plain());
+    write(&llama, "ternary.trit", plain().allow_loss("ternary"));
     let matrix = model_of([random("blk.0.ffn_up.weight", Type::F32, &[2, 256])]);
     write(&matrix, "ptqtp.gguf", plain().ptqtp(Ptqtp::new(2)));
 

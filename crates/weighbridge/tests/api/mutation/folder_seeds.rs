@@ -7,6 +7,7 @@ use serde_json::{Value as Json, json};
 use weighbridge::{ConvertOptions, Format, Type};
 
 use super::seeds::{in_pieces, unpadded, with_keys};
+use super::targets::exercise::options;
 use super::targets::input::{Folder, NEXT_FILE, NEXT_FOLDER, PAGE};
 use crate::support::{bytes_of, bytes_with, files_in, model_of, random};
 
@@ -102,7 +103,7 @@ fn tensors_for(files: &[u8]) -> Vec<u8> {
     loop {
         let tensors = file("tensors", lines[usize::from(lines.len() > 1)..].join("\n"));
         let model = Folder::new(&[files, &tensors].concat()).open().unwrap();
-        let Err(error) = bytes_with(&model, Format::GGUF, &ConvertOptions::new()) else {
+        let Err(error) = bytes_with(&model, Format::GGUF, &options()) else {
             return tensors;
         };
         let before = lines.clone();
@@ -202,7 +203,13 @@ pub fn adapter() -> Vec<Vec<u8>> {
     };
     let fucina = [
         file("tensors", "layers.0.q.lora_a F32 1 4\nlayers.0.q.lora_b F32 4 1"),
-        json_file("trainer_state.json", json!({"lora_alpha": 2})),
+        json_file(
+            "trainer_state.json",
+            json!({
+                "format": "fucina.training_checkpoint", "version": 1, "step": 0, "seed": 0,
+                "lora_rank": 1, "lora_alpha": 2,
+            }),
+        ),
     ];
     let factor = |half, shape| random(&format!("blk.0.attn_q.weight.{half}"), Type::F32, shape);
     let mut ggml = model_of([factor("lora_a", &[1, 4]), factor("lora_b", &[4, 1])]);

@@ -22,7 +22,8 @@ fn workers() -> Workers {
 }
 
 pub fn options() -> ConvertOptions {
-    ConvertOptions::new().workers(workers())
+    // A vocabulary of three tokens has no room for the 256 byte tokens.
+    ConvertOptions::new().workers(workers()).allow_loss("byte_fallback")
 }
 
 /// Checks the text of an error.

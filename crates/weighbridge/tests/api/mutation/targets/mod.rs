@@ -4,7 +4,7 @@
 //! A target repairs the lengths and checksums that would stop most inputs at the door. It returns
 //! `Ok` if the input got through its parser, and panics on a finding.
 
-mod exercise;
+pub mod exercise;
 pub mod input;
 pub mod mutate;
 
