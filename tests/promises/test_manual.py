@@ -64,6 +64,7 @@ def inputs(weigh, fixtures, tmp_path_factory):
         "model/ model-q4_k_m.gguf --quant q4_k_m",
         "model/model.safetensors model.safetensors",
         "model/ model.zt",
+        "model/ model.trit --allow-loss ternary",
         "model/ tuned/ --lora adapter/",
     ]:
         weigh("convert", *line.split(), cwd=home)
