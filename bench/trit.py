@@ -17,6 +17,8 @@ def conversion(label: str, *flags: str) -> list[str]:
     source = llama_1b()
     with scratch() as folder:
         output = folder / "model.trit"
+        # Its weights are random, so it was not trained as ternary.
+        flags = (*flags, "--allow-loss", "ternary")
         ours = timed(weigh("convert", source, output, "--threads", THREADS, *flags), output)
         read = timed(["dd", f"if={source / 'model.safetensors'}", "of=/dev/null", "bs=1M"])
         hashed = subprocess.run([example("serial_hash"), output], capture_output=True, check=True)

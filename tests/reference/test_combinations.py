@@ -92,7 +92,11 @@ def test_a_run_equals_its_steps(weigh, inputs, prefix, tmp_path, case):  # noqa:
 
 @pytest.mark.parametrize("is_remote", [False, True])
 def test_a_set_in_shards_by_workers_has_the_bytes_of_lone_runs(
-    weigh, inputs, prefix, tmp_path, is_remote  # noqa: F811
+    weigh,
+    inputs,
+    prefix,
+    tmp_path,
+    is_remote,  # noqa: F811
 ):
     mixes, flags = ["q8_0", "q4_k_m", "q5_0"], ["--max-shard-size", "60KB", "--no-sync"]
     for mix in mixes:

@@ -307,7 +307,9 @@ def test_an_update_is_added_after_the_scale_of_its_target(weigh, tmp_path):
     weight, scale = np.full((2, 32), 12, "f2"), np.array([0.25], "f4")
     up, gate = "blk.0.ffn_up", "blk.0.ffn_gate"
     untouched = {f"{gate}.weight": weight, f"{gate}.scale": scale}
-    base = write_gguf(tmp_path / "b.gguf", {f"{up}.weight": weight, f"{up}.scale": scale} | untouched)
+    base = write_gguf(
+        tmp_path / "b.gguf", {f"{up}.weight": weight, f"{up}.scale": scale} | untouched
+    )
     pair = {
         f"{up}.weight.lora_a": np.ones((1, 32), "f4"),
         f"{up}.weight.lora_b": np.full((2, 1), 2, "f4"),
@@ -327,4 +329,7 @@ def test_settings_without_a_vocabulary_reach_a_gguf_base(weigh, tmp_path):
     (adapter / "tokenizer_config.json").write_text(json.dumps(settings))
     weigh("convert", base_gguf, output := tmp_path / "out.gguf", "--lora", adapter)
     keys = tiny_models.read_gguf(output)[0]
-    assert (keys["tokenizer.chat_template"][1], keys["tokenizer.ggml.eos_token_id"][1]) == ("new", 1)
+    assert (keys["tokenizer.chat_template"][1], keys["tokenizer.ggml.eos_token_id"][1]) == (
+        "new",
+        1,
+    )

@@ -89,7 +89,9 @@ def test_a_normalizer_in_tokenizer_json_counts_too(weigh, folder, tmp_path):
 def test_a_cased_wordpiece_vocabulary_is_a_loss(weigh, folder, tmp_path):
     (folder / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\ncat\nCat\n")
     (folder / "tokenizer_config.json").write_text('{"do_lower_case": false}')
-    assert b"do_lower_case" in weigh("convert", folder, output := tmp_path / "a.gguf", code=2).stderr
+    assert (
+        b"do_lower_case" in weigh("convert", folder, output := tmp_path / "a.gguf", code=2).stderr
+    )
     weigh("convert", folder, output, "--allow-loss", "do_lower_case")
     # Once llama.cpp gives 5 here, this is a loss no more.
     assert llama_tokens(output, "Cat")[1:-1] == [4]

@@ -1,20 +1,13 @@
 //! Sizes and counts as people write them.
 
+use bytesize::ByteSize;
+
 /// Parses `500MB`, `1.5G` or `64KiB`. Without the `i`, units are powers of 1000, as they are for
 /// Hugging Face and llama.cpp.
 pub fn parse_size(text: &str) -> Result<u64, String> {
-    let size = || {
-        let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-        let unit = unit.to_ascii_lowercase();
-        let unit = unit.strip_suffix('b').unwrap_or(&unit);
-        let power = ["", "k", "m", "g", "t"].iter().position(|prefix| {
-            unit == *prefix || (!prefix.is_empty() && unit.strip_suffix('i') == Some(prefix))
-        })?;
-        let base: f64 = if unit.ends_with('i') { 1024.0 } else { 1000.0 };
-        let bytes = (number.trim().parse::<f64>().ok()? * base.powi(power as i32)).round();
-        (1.0..u64::MAX as f64).contains(&bytes).then_some(bytes as u64)
-    };
-    size().ok_or_else(|| "expected a size such as 4096, 64KiB, 500MB or 2G".to_owned())
+    let size = text.parse().ok().map(|size: ByteSize| size.as_u64());
+    let size = size.filter(|size| (1..u64::MAX).contains(size));
+    size.ok_or_else(|| "expected a size such as 4096, 64KiB, 500MB or 2G".to_owned())
 }
 
 pub(crate) fn size(bytes: u64) -> String {

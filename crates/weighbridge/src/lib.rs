@@ -49,6 +49,7 @@ mod load;
 mod lora;
 mod matvec;
 mod model;
+mod normalize;
 mod open;
 mod ops;
 mod quant;

@@ -27,6 +27,8 @@ pub(crate) fn to_gguf(
     let drops_window = options.allow_loss.iter().any(|name| name == "sliding_window");
     let Weights { tensors, mut metadata, .. } =
         weights(&model, &mapping, drops_window, &mut losses)?;
+    // A large checkpoint's table would otherwise lie in memory beside the tokenizer.
+    model.clear_tensors();
     // This holds the key's place until the types are assigned.
     metadata.set("general.file_type", 0_u32);
     metadata.set("general.quantization_version", QUANTIZATION_VERSION);

@@ -8,7 +8,7 @@ use crate::error::{Error, Result};
 use crate::format::Writable;
 use crate::lora::{self, Afterwards, Lora};
 use crate::model::{Model, SideFile};
-use crate::{arch, families, schemes, tokenizer};
+use crate::{arch, families, normalize, schemes, tokenizer};
 
 pub(super) struct Edits {
     /// Whether the side files that lie beside a named weights file are to count as its own.
@@ -69,7 +69,11 @@ impl Edits {
             {
                 Mapping::AdapterToGguf
             }
-            _ if is_for_llama_cpp && !keeps_names && !is_mapped && has(SideFile::CONFIG) => {
+            _ if is_for_llama_cpp
+                && !keeps_names
+                && !is_mapped
+                && normalize::has_settings(model) =>
+            {
                 Mapping::ToGguf
             }
             _ if is_folder && lora::is_gguf_adapter(model) => Mapping::AdapterFromGguf,
@@ -169,6 +173,9 @@ impl Edits {
             Mapping::AdapterToGguf => return lora::to_gguf(model, base, &options.allow_loss),
             Mapping::AdapterFromGguf => return lora::to_peft(model, base),
             _ => {}
+        }
+        if self.mapping == Mapping::ToGguf || !self.adapters.is_empty() {
+            model = normalize::checkpoint(model)?;
         }
         model = match self.decode {
             Some(decode) if self.adapters.is_empty() => decode(model)?,

@@ -10,6 +10,7 @@ pub(crate) mod trits;
 mod values;
 
 use std::ops::Range;
+use std::sync::Arc;
 
 pub(crate) use contents::{check_contents, check_exponents};
 pub(crate) use encoded::{Encoder, LONGEST_WEIGHTED_ROW, NonFinite, check_finite};
@@ -19,7 +20,7 @@ pub(crate) use values::{PIECE, Values, from_rows};
 use self::elements::Elements;
 use crate::error::Result;
 use crate::io::Source;
-use crate::model::{Fill, Inputs, Part, Stretch, Tensor};
+use crate::model::{Data, Fill, Inputs, Stretch, Tensor};
 
 /// The elements of a tensor without quantization, as one row-major array of its own type.
 pub(crate) fn densified(tensor: &Tensor) -> Result<Tensor> {
@@ -37,25 +38,28 @@ pub(crate) fn made_from<'a>(
     for part in stored.flat_map(Tensor::parts) {
         part.inputs(0..part.len, &mut |source, range| ranges.push((source.clone(), range)));
     }
-    let (part, stored) = (computed.parts[0].clone(), ranges.into());
-    let role = part.role.clone();
-    computed.parts[0] =
-        Part::computed(part.dtype, part.len, Traced { part, stored }).with_role(role);
+    if let Data::Computed(fill) = &mut computed.parts[0].data {
+        *fill = Arc::new(Traced { fill: fill.clone(), stored: ranges.into() });
+    }
     computed
 }
 
 struct Traced {
-    part: Part,
+    fill: Arc<dyn Fill>,
     stored: Box<[(Source, Range<u64>)]>,
 }
 
 impl Fill for Traced {
     fn granule(&self) -> usize {
-        self.part.granule()
+        self.fill.granule()
     }
 
     fn fill(&self, offset: u64, out: &mut [u8]) -> Result<()> {
-        self.part.read_at(offset, out)
+        self.fill.fill(offset, out)
+    }
+
+    fn measure(&self, advance: &dyn Fn(u64) -> Result<()>) -> Result<()> {
+        self.fill.measure(advance)
     }
 
     fn inputs(&self, stretch: Stretch, inputs: Inputs) {

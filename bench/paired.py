@@ -1,0 +1,116 @@
+"""Times this build against another on the benchmark's jobs, in turns, and compares their output.
+
+python -m bench.paired OTHER_WEIGH [PATTERN]
+"""
+
+import argparse
+import filecmp
+import os
+import re
+import statistics
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+from bench import scaling
+from bench.common import THREADS, Command, llama_1b, remove, scratch, table, timed, weigh
+from bench.lora import write_adapter
+from bench.range_server import RangeServer
+from bench.remote import JOBS, LATENCY
+from bench.scaling import Job, Jobs, convert
+from bench.sets import MIXES
+
+#: Pairs are run until they have taken this long, within the two counts.
+SECONDS, FEWEST, MOST = 6, 3, 15
+
+
+def large_jobs(folder: Path) -> Jobs:
+    model, small = llama_1b(), llama_1b(4)
+    weights = model / "model.safetensors"
+    gguf, q4, zt, hurray = (folder / name for name in ["a.gguf", "q4.gguf", "a.zt", "a.hrry"])
+    output, threads = folder / "out.gguf", ["--threads", str(THREADS)]
+    yield "Q4_K_M", convert(model, q4, "--quant", "q4_k_m")
+    yield "Q8_0", convert(model, output, "--quant", "q8_0")
+    yield "Folder to bf16 GGUF", convert(model, gguf)
+    yield "GGUF to GGUF", convert(gguf, output)
+    adapter = write_adapter(small, folder / "adapter")
+    yield "`--lora`, 4 layers", convert(small, output, "--quant", "q4_k_m", "--lora", adapter)
+    a_set = convert(small, folder / "set/{quant}.gguf", "--quant", ",".join(MIXES))
+    yield "Six mixes, 4 layers", Job(a_set.command, folder / "set")
+    yield "To `.zt`", convert(weights, zt)
+    yield "`verify`", Job(weigh("verify", zt, *threads))
+    yield "`id`", Job(weigh("id", weights, *threads))
+    yield "`stats`", Job(weigh("stats", model, *threads))
+    yield "`diff`, equal", Job(weigh("diff", weights, zt, *threads))
+    yield "`diff`, Q4_K_M", Job(["sh", "-c", '"$@"; [ $? = 1 ]', "sh", *weigh("diff", model, q4)])
+    yield "To Hurray", convert(weights, hurray)
+    yield "From Hurray", convert(hurray, folder / "out.safetensors")
+    yield "To `.trit`", convert(model, folder / "out.trit", "--allow-loss", "ternary")
+    yield "To bf16 GGUF, 4 layers", convert(small, folder / "small.gguf")
+    export = weigh("export-gguf", "--from-gguf", folder / "small.gguf", "--out", output, *threads)
+    yield "PTQTP, 4 layers", Job([*export, "--ptqtp"], output)
+
+
+def remote_jobs(folder: Path) -> Jobs:
+    with RangeServer(llama_1b(), LATENCY) as server:
+        os.environ.update(server.hub_environment(folder), NO_PROXY="127.0.0.1")
+        for label, name, flags in JOBS:
+            command = weigh("convert", "hf://o/n", folder / name, "--stream", *flags)
+            yield f"Streamed: {label}", Job(command, folder / name)
+
+
+def all_jobs() -> Jobs:
+    for source in large_jobs, remote_jobs:
+        with scratch() as folder:
+            yield from source(folder)
+    counts = [scaling.TENSORS, scaling.KEYS, scaling.TOKENS, scaling.LAYERS]
+    kinds = [scaling.tensors, scaling.keys, scaling.tokens, scaling.layers]
+    for jobs, count in zip(kinds, counts, strict=True):
+        with scratch() as folder:
+            for label, job in jobs(folder, 10 * count):
+                yield f"{10 * count:,} {jobs.__name__}: {label}", job
+
+
+def are_equal(ours: Path, theirs: Path) -> bool:
+    if ours.is_dir():
+        return subprocess.run(["diff", "-rq", ours, theirs], capture_output=True).returncode == 0
+    return filecmp.cmp(ours, theirs, shallow=False)
+
+
+def compared(job: Job, other: Path) -> list[str]:
+    theirs: Command = [other if word == weigh()[0] else word for word in job.command]
+    once = timed(theirs, job.output, runs=1).seconds
+    kept = job.output and job.output.rename(job.output.with_name("theirs"))
+    once += timed(*job, runs=1).seconds
+    verdict = ""
+    if job.output and kept:
+        verdict = "same" if are_equal(job.output, kept) else "other"
+        remove(kept)
+    count = max(FEWEST, min(MOST, round(SECONDS / once)))
+    rounds = [(timed(theirs, job.output, runs=1), timed(*job, runs=1)) for _ in range(count)]
+    time = statistics.median(new.seconds / old.seconds for old, new in rounds)
+    peaks = [max(pair[side].peak_mib for pair in rounds) for side in (1, 0)]
+    best = min(new.seconds for _, new in rounds)
+    return [f"{best:.3f} s", f"{time:.2f}", *(f"{peak:.0f} MiB" for peak in peaks), verdict]
+
+
+def rows(other: Path, pattern: str) -> Iterator[list[str]]:
+    for label, job in all_jobs():
+        if re.search(pattern, label):
+            yield [label, *compared(job, other)]
+        elif job.output and not label.startswith("Streamed"):
+            # A later job may read its output.
+            timed(*job, runs=1)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.paired", description=__doc__)
+    parser.add_argument("other", type=Path, help="the build to compare with")
+    parser.add_argument("pattern", nargs="?", default="", help="only the jobs that match it")
+    arguments = parser.parse_args()
+    headings = ["Job", "Time", "Share of the other's", "Peak", "The other's", "Bytes"]
+    table(headings, rows(arguments.other.resolve(), arguments.pattern))
+
+
+if __name__ == "__main__":
+    main()
