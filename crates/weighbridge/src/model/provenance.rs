@@ -15,6 +15,10 @@ pub(crate) struct Provenance {
     pub(crate) neighbours: Vec<SideFile>,
     /// The weight files in its folder that were not read, such as the same model in another format.
     pub(crate) left_out: Vec<String>,
+    /// Those of them that add to the model, such as a value head, and are no other copy of it.
+    pub(crate) extra_weights: Vec<String>,
+    /// If one weights file was named, the adapter beside it, which naming the folder would apply.
+    pub(crate) adapter_beside: Option<String>,
     /// The PEFT adapter in its folder, which transformers applies when it loads that folder.
     pub(crate) adapter: Option<Arc<Model>>,
     pub(crate) format: Option<Format>,

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 
 use super::listing::Listing;
-use super::{checkpoint, detect, shards, side_files};
+use super::{checkpoint, detect, left_out, shards, side_files};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::safetensors::index;
 use crate::format::{self, Numbered, fucina};
@@ -23,7 +23,7 @@ const USUAL_NAMES: [&str; 5] = [
     "adapter_model.bin",
 ];
 
-const ADAPTER_CONFIG: &str = "adapter_config.json";
+pub(super) const ADAPTER_CONFIG: &str = "adapter_config.json";
 const ADAPTER_WEIGHTS: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];
 /// One of these beside a named file says what its tensors mean.
 pub(super) const CONFIGS: [&str; 6] = [
@@ -80,6 +80,10 @@ pub(super) fn read(listing: &dyn Listing) -> Result<Model> {
         });
         model.provenance.strays = shown.collect();
         model.provenance.strays.dedup();
+        let read = model.provenance.sources[0].to_string();
+        let read = read.rsplit(['/', '\\']).next().unwrap_or_default();
+        let extra = left_out.iter().filter(|name| left_out::adds_weights(name, read));
+        model.provenance.extra_weights = extra.cloned().collect();
     }
     if !left_out.is_empty() {
         let list = format::abridged(&left_out);
@@ -92,11 +96,15 @@ pub(super) fn read(listing: &dyn Listing) -> Result<Model> {
 /// The model that one named file stands for. An adapter beside it is no part of that.
 pub(super) fn read_named(listing: &dyn Listing, name: &str) -> Result<Model> {
     let (mut model, _) = read_weights(listing, name)?;
-    if !model.container().is_some_and(|it| it.in_folder().follows_config) {
+    let role = model.container().map(|container| container.in_folder());
+    if !role.is_some_and(|role| role.is_self_contained) {
+        model.side_files.extend(side_files::only_asked(listing)?);
+    }
+    if !role.is_some_and(|role| role.follows_config) {
         return Ok(model);
     }
     let is_set = name.ends_with(index::SUFFIX) || Numbered::parse(name).is_some();
-    let beside = match files_beside(listing, name, &mut model) {
+    let mut beside = match files_beside(listing, name, &mut model) {
         // A plain copy of one file needs none of them.
         Err(error) if !is_set && error.kind() != ErrorKind::Cancelled => {
             vec![SideFile::unreadable(SideFile::CONFIG, error)]
@@ -104,6 +112,7 @@ pub(super) fn read_named(listing: &dyn Listing, name: &str) -> Result<Model> {
         beside => beside?,
     };
     model.provenance.label = listing.label().filter(|_| !beside.is_empty());
+    beside.retain(|file| model.side_file(file.name()).is_none());
     match is_set {
         true => model.side_files.extend(beside),
         false => model.provenance.neighbours = beside,
@@ -122,6 +131,7 @@ fn files_beside(listing: &dyn Listing, name: &str, model: &mut Model) -> Result<
     if let Some(adapter) = adapter_among(&names).filter(|_| !ADAPTER_WEIGHTS.contains(&name)) {
         names.retain(|name| name != ADAPTER_CONFIG);
         model.notes.push(format!("{adapter} is applied only if the folder is named, not {name}"));
+        model.provenance.adapter_beside = Some(adapter.to_owned());
     }
     side_files::choose(listing, &names)
 }

@@ -6,6 +6,7 @@ mod folder;
 #[cfg(feature = "hub")]
 mod hub;
 mod impostor;
+mod left_out;
 mod listing;
 mod one;
 #[cfg(feature = "remote")]
@@ -56,6 +57,7 @@ pub struct OpenOptions {
     on_download: Option<Arc<DownloadListener>>,
     is_stopped: Option<Arc<dyn Fn() -> bool + Send + Sync>>,
     side_files: Vec<String>,
+    config: Option<PathBuf>,
     stores: Vec<PathBuf>,
     stream: bool,
     skips_digests: bool,
@@ -95,10 +97,19 @@ impl OpenOptions {
 
     /// Also takes the files of a folder that match `pattern` as side files, such as `notes/*.txt`,
     /// and follows them if they are links. By default only the files that loaders read, the code
-    /// that `auto_map` names, the model card and the licence are side files.
+    /// that `auto_map` names, the model card and the licence are side files. Opening fails if no
+    /// side file matches.
     #[must_use]
     pub fn side_file(mut self, pattern: impl Into<String>) -> Self {
         self.side_files.push(pattern.into());
+        self
+    }
+
+    /// Takes the config, the tokenizer and the other side files from the local `folder`, for
+    /// weights that were saved without them. They replace the model's own of the same kinds.
+    #[must_use]
+    pub fn config(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.config = Some(folder.into());
         self
     }
 
@@ -215,9 +226,16 @@ impl OpenOptions {
         }
         crate::fit::envelope::restore(&mut model)
             .map_err(|error| error.in_file(&model.provenance.sources[0]))?;
+        if let Some(folder) = &self.config {
+            let given = side_files::of_config_folder(&LocalFolder::new(folder, self), &model)?;
+            side_files::replace(&mut model, given);
+        }
+        side_files::check_asked(self, &model)?;
         limits::check_tensors_of_files(&model)
             .map_err(|error| error.in_file(&model.provenance.sources[0]))?;
-        model.provenance.faulty_keys = format::gguf::known_keys::faults(&model.metadata);
+        if model.container().is_some_and(|container| container.in_folder().is_self_contained) {
+            model.provenance.faulty_keys = format::gguf::known_keys::faults(&model.metadata);
+        }
         model.collect_digests(!self.skips_digests)?;
         Ok(model)
     }

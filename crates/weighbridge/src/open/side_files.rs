@@ -9,10 +9,12 @@ use regex_lite::Regex;
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::OpenOptions;
+use super::folder::ADAPTER_CONFIG;
 use super::listing::Listing;
-use crate::error::{ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::io::is_contained;
-use crate::model::{SideFile, limits};
+use crate::model::{Model, SideFile, limits};
 
 /// The files in which `auto_map` may name the model's own code.
 const NAMING_CODE: [&str; 5] = [
@@ -22,6 +24,8 @@ const NAMING_CODE: [&str; 5] = [
     "tokenizer_config.json",
     "video_preprocessor_config.json",
 ];
+const TOKENIZER_SETTINGS: [&str; 4] =
+    ["tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"];
 const GENERATION_CODE: &str = "custom_generate/generate.py";
 /// sentence-transformers lists its modules here. One that holds others lists them in its config.
 const MODULES: &str = "modules.json";
@@ -47,18 +51,9 @@ struct Router {
 
 /// The side files among `names`, with those that they refer to, sorted by name.
 pub(super) fn choose(listing: &dyn Listing, names: &[String]) -> Result<Vec<SideFile>> {
-    let mut chosen = Chosen { listing, asked: asked(listing), sought: 0, files: BTreeMap::new() };
-    let is_wanted = |name: &&String| {
-        SideFile::is_read_by_loaders(name)
-            || is_card_or_licence(name)
-            || chosen.asked.is_match(name)
-    };
-    chosen.add(Vec::from_iter(names.iter().filter(is_wanted).cloned()))?;
-    if !listing.is_complete() {
-        chosen.add(
-            listing.options().side_files.iter().filter(|n| !n.contains(['*', '?'])).cloned(),
-        )?;
-    }
+    let mut chosen = Chosen::asked(listing, names)?;
+    let is_wanted = |name: &&String| SideFile::is_read_by_loaders(name) || is_card_or_licence(name);
+    chosen.add(names.iter().filter(is_wanted).cloned())?;
 
     // A file that does not parse names nothing. Whatever needs its settings reports the fault.
     let mut classes = String::new();
@@ -81,31 +76,107 @@ pub(super) fn choose(listing: &dyn Listing, names: &[String]) -> Result<Vec<Side
     Ok(chosen.files.into_values().collect())
 }
 
+/// The files of `listing` that the caller asks for, and no others.
+pub(super) fn only_asked(listing: &dyn Listing) -> Result<Vec<SideFile>> {
+    if listing.options().side_files.is_empty() {
+        return Ok(Vec::new());
+    }
+    Ok(Chosen::asked(listing, &listing.names()?)?.files.into_values().collect())
+}
+
+/// Refuses a pattern that brought no file: the copy would lack what the caller meant it to have.
+pub(super) fn check_asked(options: &OpenOptions, model: &Model) -> Result<()> {
+    for pattern in &options.side_files {
+        let asked = matcher(std::slice::from_ref(pattern));
+        if !model.side_files.iter().any(|file| asked.is_match(file.name())) {
+            let hint = match model.container().filter(|it| it.in_folder().is_self_contained) {
+                Some(container) => {
+                    format!("a {} file takes none from its folder", container.format())
+                }
+                None => "names count from the model's folder, and hidden files never match".into(),
+            };
+            let error = Error::invalid(format!("no side file matches '{pattern}'"));
+            return Err(error.with_rule("side_file.unmatched").with_hint(hint));
+        }
+    }
+    Ok(())
+}
+
+/// The side files of the folder that the caller names for `model`'s config and tokenizer.
+pub(super) fn of_config_folder(listing: &dyn Listing, model: &Model) -> Result<Vec<SideFile>> {
+    let mut names = listing.names()?;
+    // With that file, full weights would pass for an adapter.
+    if !model.tensors().iter().any(|tensor| tensor.name().contains("lora_")) {
+        names.retain(|name| name != ADAPTER_CONFIG);
+    }
+    let files = choose(listing, &names)?;
+    if files.iter().any(|file| SideFile::is_read_by_loaders(file.name())) {
+        return Ok(files);
+    }
+    let error = Error::new(ErrorKind::NotFound, "there is no config and no tokenizer here");
+    Err(error.with_rule("open.no_config").in_file(listing))
+}
+
+/// Gives `model` these files in place of its own of the same kinds. A tokenizer is replaced whole,
+/// since a file that stayed behind would add its tokens or its template to the new one.
+pub(super) fn replace(model: &mut Model, given: Vec<SideFile>) {
+    let is_template = |name: &str| name.contains("chat_template");
+    let has_vocabulary = given.iter().any(|file| is_vocabulary(file.name()));
+    let has_template = given.iter().any(|file| is_template(file.name()));
+    let is_replaced = |name: &str| {
+        given.iter().any(|file| file.name() == name)
+            || has_vocabulary && (is_vocabulary(name) || TOKENIZER_SETTINGS.contains(&name))
+            || (has_vocabulary || has_template) && is_template(name)
+    };
+    model.side_files.retain(|file| !is_replaced(file.name()));
+    model.provenance.neighbours.retain(|file| !is_replaced(file.name()));
+    model.side_files.extend(given);
+}
+
+fn is_vocabulary(name: &str) -> bool {
+    let marks = ["tokenizer.json", "tekken.json", "vocab", ".model", ".tiktoken", ".bpe", ".spm"];
+    !name.contains('/')
+        && SideFile::is_read_by_loaders(name)
+        && marks.iter().any(|mark| name.contains(mark))
+}
+
 /// The file `name`, which is there.
 pub(super) fn open(listing: &dyn Listing, name: &str) -> Result<SideFile> {
     match listing.local_path() {
-        Some(folder) if !asked(listing).is_match(name) => SideFile::in_folder(folder, name),
+        Some(folder) if !matcher(&listing.options().side_files).is_match(name) => {
+            SideFile::in_folder(folder, name)
+        }
         _ => SideFile::checked(name, &listing.open(name)?),
     }
 }
 
-/// Matches the names that the caller asks for.
-fn asked(listing: &dyn Listing) -> Regex {
+/// Matches the names that any of `globs` does.
+fn matcher(globs: &[String]) -> Regex {
     let translated =
         |glob: &String| regex_lite::escape(glob).replace(r"\*", ".*").replace(r"\?", ".");
-    let patterns = Vec::from_iter(listing.options().side_files.iter().map(translated));
+    let patterns = Vec::from_iter(globs.iter().map(translated));
     Regex::new(&format!("^(?:{})$", patterns.join("|"))).expect("all else is escaped")
 }
 
 struct Chosen<'a> {
     listing: &'a dyn Listing,
-    asked: Regex,
     /// How many names have been looked for.
     sought: u64,
     files: BTreeMap<String, SideFile>,
 }
 
-impl Chosen<'_> {
+impl<'a> Chosen<'a> {
+    /// Starts with those of `names` that the caller asks for.
+    fn asked(listing: &'a dyn Listing, names: &[String]) -> Result<Self> {
+        let globs = &listing.options().side_files;
+        let (mut chosen, asked) =
+            (Self { listing, sought: 0, files: BTreeMap::new() }, matcher(globs));
+        chosen.add(names.iter().filter(|name| asked.is_match(name)).cloned())?;
+        // These may lie deeper than the listing goes, or on a server that has none.
+        chosen.add(globs.iter().filter(|glob| !glob.contains(['*', '?'])).cloned())?;
+        Ok(chosen)
+    }
+
     /// Adds those of `names` that are there.
     fn add(&mut self, names: impl IntoIterator<Item = String>) -> Result<()> {
         let is_new = |name: &String| SideFile::is_side_file(name) && !self.files.contains_key(name);
