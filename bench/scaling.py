@@ -84,6 +84,13 @@ def tensors(folder: Path, count: int) -> Jobs:
     sharded = folder / "sharded"
     yield "To shards", convert(folder / "source", sharded, "--max-shard-size", "3200", slash="/")
     yield from reading("model.safetensors.index.json", sharded, "ls")
+    flags = ["--align", "4096", "--max-shard-size", "40KB"]
+    in_shards = convert(folder / "source", folder / "zt/model.zt", *flags)
+    yield "To `.zt` shards", Job(in_shards.command, folder / "zt")
+    yield "Their folder, `ls`", Job(weigh("ls", folder / "zt"))
+    (folder / "rules").write_text("".join(f"^{name}$=f16\n" for name in names))
+    flags = ["--quant", "q8_0", "--tensor-type-file", str(folder / "rules")]
+    yield "A rule for each tensor", convert(folder / "source", folder / "ruled.gguf", *flags)
 
 
 def keys(folder: Path, count: int) -> Jobs:

@@ -70,3 +70,14 @@ def test_exports_share_one_map_and_no_writes(tmp_path):
     arrays.pop("t7")[:] = -1
     assert np.from_dlpack(model["t7"]).tolist() == [7] * 4
     assert all(array.tolist() == [int(name[1:])] * 4 for name, array in arrays.items())
+
+
+@pytest.mark.parametrize("suffix", ["zt", "trit", "npz"])
+def test_tensors_taken_from_a_damaged_model_get_no_fresh_digest(tmp_path, suffix):
+    path, values = tmp_path / f"m.{suffix}", np.full(64, 1.5, "f4")
+    wb.convert({"w": values}, path)
+    path.write_bytes(path.read_bytes().replace(values.tobytes(), (values * 4).tobytes()))
+    tensor = wb.open(path)["w"]
+    for taken in tensor, tensor.cast("f16"):
+        with pytest.raises(wb.Error, match="digest|hash|CRC"):
+            wb.convert({"w": taken}, tmp_path / "out.zt")

@@ -198,7 +198,7 @@ def test_a_date_pins_where_there_is_no_etag(weigh, same, server, tmp_path):
     run = weigh("convert", f"{server.url}/lone.safetensors", tmp_path / "a.zt", code=2)
     assert b"remote.changed" in run.stderr
     server.fault = lambda request, answer: answer.headers.pop("ETag") and None
-    assert "would go unnoticed" in same()
+    assert "gives no ETag or date" in same()
 
 
 @pytest.mark.parametrize("address", [None, "hf://o/n/lone.safetensors"])

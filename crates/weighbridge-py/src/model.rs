@@ -51,6 +51,7 @@ impl Model {
     fn new(tensors: Vec<Py<Tensor>>, keys: Vec<(String, Bound<'_, PyAny>)>) -> Result<Self> {
         let mut model = weighbridge::Model::new();
         tensors.iter().try_for_each(|tensor| model.push(tensor.get().0.clone()))?;
+        tensors.iter().flat_map(|tensor| &tensor.get().1).for_each(|it| model.borrows_from(it));
         for (key, typed) in keys {
             model.metadata_mut().set(&key, value::from_typed(&typed)?);
         }

@@ -75,8 +75,8 @@ pub struct Convert {
     #[arg(long)]
     pub compress: bool,
 
-    /// Write a .zt overlay that stores only what this .zt lacks; or the model that a PEFT
-    /// adapter adapts, to write a GGUF adapter
+    /// Write a .zt overlay that stores only what this .zt lacks; or the model that an adapter
+    /// adapts, to convert that between PEFT and GGUF
     #[arg(long, value_name = "BASE")]
     pub base: Option<Source>,
 
@@ -92,7 +92,7 @@ pub struct Convert {
     #[arg(long)]
     pub dry_run: bool,
 
-    /// Read the output back and compare it with the plan before publishing it
+    /// Read the output back and compare it with the plan: before publishing, or on S3 after
     #[arg(long)]
     pub verify: bool,
 

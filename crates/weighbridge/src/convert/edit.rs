@@ -10,6 +10,9 @@ use crate::lora::{self, Afterwards, Lora};
 use crate::model::{Model, SideFile};
 use crate::{arch, families, normalize, schemes, tokenizer};
 
+/// The loss to allow for a model without the adapter that lies in its folder.
+const OWN_ADAPTER: &str = "adapter";
+
 pub(super) struct Edits {
     /// Whether the side files that lie beside a named weights file are to count as its own.
     takes_neighbours: bool,
@@ -56,8 +59,9 @@ impl Edits {
         let is_for_llama_cpp = container.is_for_llama_cpp();
         let is_same_format = model.format() == Some(container.format());
         let has = |name| model.side_file_or_neighbour(name).is_some();
-        let (is_mapped, adapters) = (arch::is_mapped(model), adapters(model, options));
-        let with_neighbours = || with_neighbours(model.clone());
+        let (is_mapped, adapters) = (arch::is_mapped(model), adapters(model, options)?);
+        let has_envelope =
+            !options.no_envelope && container.stored_value(&"key".into(), &"text".into()).is_some();
         // Wrapped tensors need the envelope, which a mapped GGUF lacks.
         let keeps_names = options.raw || options.wrap;
         let mapping = match () {
@@ -65,7 +69,7 @@ impl Edits {
             _ if is_for_llama_cpp
                 && adapters.is_empty()
                 && has("adapter_config.json")
-                && lora::is_peft(&with_neighbours()) =>
+                && lora::is_peft(&model.clone().with_neighbours()) =>
             {
                 Mapping::AdapterToGguf
             }
@@ -98,7 +102,9 @@ impl Edits {
         let needs_values = afterwards != Afterwards::Stored
             || !adapters.is_empty()
             || matches!(mapping, Mapping::ToGguf | Mapping::FromGguf)
-            || (container.is_ternary() && !is_same_format);
+            || (container.is_ternary() && !is_same_format)
+            // The keys that say how to undo it would be left behind.
+            || (schemes::is_rotated(model) && !(is_for_llama_cpp || has_envelope || keeps_names));
         let decode = match mapping {
             Mapping::ToGguf => schemes::decoded_for_ggml,
             // Scale tensors and rotations go on acting in a GGUF.
@@ -106,7 +112,12 @@ impl Edits {
             _ => schemes::decoded,
         };
         let edits = Self {
-            takes_neighbours: matches!(mapping, Mapping::ToGguf | Mapping::AdapterToGguf),
+            takes_neighbours: matches!(mapping, Mapping::ToGguf | Mapping::AdapterToGguf)
+                || is_folder
+                || (has_envelope
+                    && !needs_values
+                    && !options.in_place
+                    && has_quantization_beside(model)),
             adapters,
             afterwards,
             decode: needs_values.then_some(decode),
@@ -121,8 +132,6 @@ impl Edits {
             keeps_config: container.holds_side_file(SideFile::CONFIG),
             note,
         };
-        let has_envelope =
-            !options.no_envelope && container.stored_value(&"key".into(), &"text".into()).is_some();
         edits.check(model, is_folder || has_envelope).map(|()| edits)
     }
 
@@ -165,8 +174,13 @@ impl Edits {
         model.notes = Default::default();
         self.note.into_iter().for_each(|note| model.notes.push(note));
         self.leave_out_unreadable(&mut model)?;
+        if model.provenance.adapter.is_some() {
+            let fate = if self.allows(OWN_ADAPTER) { "left out" } else { "merged, as on loading" };
+            model.notes.push(format!("the adapter in the model's folder is {fate}"));
+            model.provenance.adapter = None;
+        }
         if self.takes_neighbours {
-            model = with_neighbours(model);
+            model = model.with_neighbours();
         }
         let (options, base) = (&self.mapping_options, self.base.as_ref());
         match self.mapping {
@@ -220,19 +234,32 @@ impl Edits {
 
 /// Those that the caller names, after the one in the model's own folder, which transformers would
 /// apply. That one counts once even if it is named too.
-fn adapters(model: &Model, options: &ConvertOptions) -> Vec<Lora> {
+fn adapters(model: &Model, options: &ConvertOptions) -> Result<Vec<Lora>> {
     let file = |model: &Model| {
         let first = model.provenance.sources.first();
         first.map(|file| file.file_id().ok_or_else(|| file.to_string()))
     };
     let is_named = |own: &Model| options.loras.iter().any(|lora| file(&lora.model) == file(own));
     let own = model.provenance.adapter.as_deref().filter(|own| !is_named(own));
-    own.map(Lora::new).into_iter().chain(options.loras.iter().cloned()).collect()
+    let own = own.filter(|_| !options.allows(OWN_ADAPTER));
+    if own.is_some() && options.raw {
+        let message =
+            "the tensors cannot both stay as they are and take the adapter in their folder";
+        return Err(Error::refused("lora.beside", message).with_option(
+            "to leave the adapter out",
+            "allow_loss",
+            OWN_ADAPTER,
+        ));
+    }
+    Ok(own.map(Lora::new).into_iter().chain(options.loras.iter().cloned()).collect())
 }
 
-fn with_neighbours(mut model: Model) -> Model {
-    let mut neighbours = std::mem::take(&mut model.provenance.neighbours);
-    neighbours.retain(|file| model.side_file(&file.name).is_none());
-    model.side_files.append(&mut neighbours);
-    model
+/// Whether a file beside the named weights says how to decode them, so that a copy needs it.
+fn has_quantization_beside(model: &Model) -> bool {
+    model.provenance.neighbours.iter().any(|file| match file.name() {
+        SideFile::CONFIG => file.text().is_ok_and(|text| {
+            ["\"quantization", "\"compression_config\""].iter().any(|key| text.contains(key))
+        }),
+        name => name.contains("quant") && name.ends_with("config.json"),
+    })
 }

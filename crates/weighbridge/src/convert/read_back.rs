@@ -22,7 +22,7 @@ pub(super) fn check(path: &Path, target: &Target, job: &Job) -> Result<()> {
 
     let mut planned = target.forecast.model.clone();
     envelope::restore(&mut planned)?;
-    let diff = diff::compare_tensors(&planned, &written, workers)?;
+    let diff = diff::compare_tensors(&planned, &written, workers)?.0;
     let changed = diff.changed.iter().map(|change| &change.before);
     let faults = changed.chain(&diff.removed).chain(&diff.added).map(|tensor| {
         Error::malformed("output.read_back", "it does not read back as it was written")

@@ -153,12 +153,18 @@ fn types(
         Mapping::ToGguf => Loader::LlamaCpp,
         Mapping::FromGguf => Loader::Transformers,
         Mapping::None if is_for_llama_cpp && has_ggml_names => Loader::LlamaCpp,
-        Mapping::None if is_folder && arch::has_config(model) => Loader::Transformers,
+        Mapping::None if is_folder && model.side_file_or_neighbour(SideFile::CONFIG).is_some() => {
+            Loader::Transformers
+        }
         _ => Loader::Unknown,
     };
     let is_mapped_here = matches!(edits.mapping, Mapping::ToGguf | Mapping::FromGguf);
     let floats = Floats { dtype: options.dtype, loader, is_mapped_here };
     floats.check(options.raw)?;
+    // A checkpoint as its maker saved it is copied. An archive may hold a cast without scales.
+    if !(is_same_format || options.raw || options.wrap) {
+        floats.check_scales(model)?;
+    }
 
     let quant = options.quant.clone().or_else(|| Some(mixes?[0].into()));
     let transcode = Some(options.transcode).filter(|&it| it != Transcode::default());
@@ -185,7 +191,6 @@ fn types(
         (None, Some(transcode), None) => Policy::Transcode(transcode),
         (None, None, Some(ptqtp)) => Policy::Planes(ptqtp),
         (Some(mut settings), None, None) => {
-            settings.check()?;
             if !settings.prune_layers.is_empty() && crate::schemes::is_rotated(model) {
                 return Err(conflict(
                     "prune_layers",
@@ -194,6 +199,7 @@ fn types(
             }
             settings.allows_idle_patterns = options.allows(mix::IDLE_PATTERNS);
             let mixes = mixes.map_or(vec![settings.mix], <[Mix]>::to_vec);
+            settings.check(&mixes)?;
             Policy::Mixes { mixes, settings: settings.into(), is_for_llama_cpp }
         }
         _ => return Err(conflict("quant", "a mix, a transcode and PTQTP exclude one another")),

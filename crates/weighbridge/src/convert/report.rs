@@ -91,8 +91,7 @@ impl Report {
         );
         files.sort();
         let is_exact = outputs.iter().all(|output| output.script.is_exact());
-        let warnings = outputs.iter().filter_map(|output| output.script.warning.clone());
-        let notes = model.notes().iter().cloned().chain(warnings).collect();
+        let notes = model.notes().to_vec();
         Self { format, model, files, fallbacks, errors: None, is_exact, notes }
     }
 

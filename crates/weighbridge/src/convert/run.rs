@@ -95,7 +95,7 @@ impl Job {
         // the time that every shard is finished.
         let outputs = self.targets.iter().flat_map(|target| &target.outputs);
         let parts = outputs.flat_map(|output| output.script.steps()).filter_map(Step::part);
-        let digests = digests::due(&Vec::from_iter(self.inputs.with_values()), parts).into_iter();
+        let digests = digests::due(&Vec::from_iter(self.inputs.with_values()), parts)?.into_iter();
         let written_shards =
             Vec::from_iter(self.targets.iter().zip(&files).map(|(target, files)| {
                 let shards = target.outputs.iter().zip(files).filter(|(output, _)| output.is_shard);
@@ -183,6 +183,14 @@ impl Job {
                     Ok(receipt) => tasks[shard] = Task::Kept(receipt),
                     Err(_) if resumes => {}
                     Err(fault) => {
+                        let is_there =
+                            target.destination.path_of(&target.outputs[shard].name).exists();
+                        let fault = match is_there && fault.rule() == Some("shard.unfinished") {
+                            true => fault.without_hints().with_hint(
+                                "it is published already: if an earlier finish did that, nothing is left to do",
+                            ),
+                            false => fault,
+                        };
                         faults.push(fault.in_file(store.address(shard).unwrap_or_default()))
                     }
                 }

@@ -151,8 +151,6 @@ pub(crate) struct Script {
     pub(crate) hash: Option<FileHash>,
     /// Bytes that lie elsewhere already, which blobs may share. The same in all scripts of a run.
     pub(crate) existing: Arc<[Part]>,
-    /// What in this one file's layout will trouble a reader.
-    pub(crate) warning: Option<String>,
 }
 
 impl Script {

@@ -33,6 +33,10 @@ pub fn id_by(
     workers: &Workers,
 ) -> Result<Digest> {
     model.check_describes_tensors()?;
+    if model.provenance.adapter.is_some() {
+        return Err(Error::refused("id.adapter", "this folder holds both weights and an adapter")
+            .with_hint("name the file of either, or convert the folder, which merges them"));
+    }
     model.tensors().iter().try_for_each(Tensor::check_readable)?;
     let as_in_zt = |tensor: &Tensor| match tensor.layout {
         Layout::BitPlanes => ternary::as_groups(tensor),
@@ -51,7 +55,9 @@ pub fn id_by(
     let unstated = all().filter(|(_, part)| stated(part).is_none());
     let requests =
         Vec::from_iter(unstated.map(|(_, part)| (part, parts.or(Some(DigestAlgorithm::XXH3)))));
-    let mut computed = workers.digests(&requests)?.into_iter();
+    let read = Vec::from_iter(requests.iter().map(|request| request.0));
+    let mut computed =
+        model.with_checks(&read, workers, || workers.digests(&requests))?.into_iter();
     let digests = all().filter_map(|(tensor, part)| match stated(part) {
         Some(digest) => Some(Ok(digest)),
         None => computed.next()?.map_err(|error| error.in_tensor(tensor.name())).transpose(),

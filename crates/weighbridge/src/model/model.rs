@@ -20,6 +20,8 @@ pub struct Model {
     pub(crate) side_files: Vec<SideFile>,
     pub(crate) provenance: Provenance,
     pub(crate) notes: Notes,
+    /// Opened models that its tensors were taken from, whose digests cover them.
+    pub(crate) lenders: Vec<Arc<Model>>,
 }
 
 #[derive(Clone, Default)]
@@ -95,6 +97,14 @@ impl Model {
         Ok(())
     }
 
+    /// Has every job on this model check the digests of `lender`, which some tensors came from.
+    #[doc(hidden)]
+    pub fn borrows_from(&mut self, lender: &Arc<Model>) {
+        if !self.lenders.iter().any(|known| Arc::ptr_eq(known, lender)) {
+            self.lenders.push(lender.clone());
+        }
+    }
+
     /// The model's keys and values.
     pub fn metadata(&self) -> &Metadata {
         &self.metadata
@@ -128,6 +138,14 @@ impl Model {
     /// The side file called `name`, or else the file of that name beside weights that were named.
     pub(crate) fn side_file_or_neighbour(&self, name: &str) -> Option<&SideFile> {
         self.side_files.iter().chain(&self.provenance.neighbours).find(|file| file.name == name)
+    }
+
+    /// It with the files that lie beside its named weights file as side files of its own.
+    pub(crate) fn with_neighbours(mut self) -> Self {
+        let mut neighbours = std::mem::take(&mut self.provenance.neighbours);
+        neighbours.retain(|file| self.side_file(&file.name).is_none());
+        self.side_files.append(&mut neighbours);
+        self
     }
 
     /// Which of `sources` holds `tensor`, unless it is computed or comes from elsewhere.

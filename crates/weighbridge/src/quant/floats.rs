@@ -67,6 +67,20 @@ impl Floats {
         Err(error.about_option("dtype"))
     }
 
+    /// Refuses 8-bit floats for transformers, unless the config says how they are scaled.
+    pub(crate) fn check_scales(&self, model: &Model) -> Result<()> {
+        let is_copied = self.loader == Loader::Transformers && self.dtype.is_none();
+        let is_short = |t: &&Tensor| t.dtype.is_float() && t.dtype.bits() <= Some(8);
+        match model.tensors().iter().find(is_short).filter(|_| is_copied && !self.is_mapped_here) {
+            Some(short)
+                if model.config()?.is_some_and(|it| it["quantization_config"].is_null()) =>
+            {
+                Err(not_computed("transformers", short.dtype).in_tensor(&short.name))
+            }
+            _ => Ok(()),
+        }
+    }
+
     pub(super) fn is_cast_for_llama_cpp(&self) -> bool {
         self.loader == Loader::LlamaCpp && self.dtype.is_some()
     }
@@ -111,8 +125,11 @@ impl Floats {
             return Ok(match self.dtype {
                 _ if !tensor.holds_floats() && (is_integer || !tensor.is_plain()) => None,
                 Some(dtype) => Some(if needs_f32 && is_plain(dtype) { Type::F32 } else { dtype }),
-                // An archive's norms may have been cast since it was made from a GGUF.
-                None => (needs_f32 && is_plain(stored) && tensor.is_plain()).then_some(Type::F32),
+                // An archive may have been cast since it was made from a GGUF.
+                None if !stored.is_float() || !tensor.is_plain() => None,
+                None if needs_f32 => Some(Type::F32),
+                None if stored == Type::F64 => return Err(not_computed("llama.cpp", stored)),
+                None => None,
             });
         }
         let (program, is_loaded) = match self.loader {
@@ -126,17 +143,7 @@ impl Floats {
             Some(dtype) => dtype,
             None if tensor.layout == Layout::BitPlanes => return Ok(None),
             None if is_loaded => stored,
-            None => {
-                let error = Error::refused(
-                    "arch.type",
-                    format!("{program} does not compute with {stored}"),
-                );
-                return Err(error.with_option(
-                    "to convert the weights to floats",
-                    "dtype",
-                    Type::BF16,
-                ));
-            }
+            None => return Err(not_computed(program, stored)),
         }))
     }
 
@@ -164,6 +171,14 @@ impl Floats {
         }
         Ok(())
     }
+}
+
+pub(super) fn not_computed(program: &str, dtype: Type) -> Error {
+    Error::refused("arch.type", format!("{program} does not compute with {dtype}")).with_option(
+        "to convert the weights to floats",
+        "dtype",
+        Type::BF16,
+    )
 }
 
 fn is_plain(dtype: Type) -> bool {

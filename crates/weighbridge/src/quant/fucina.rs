@@ -120,8 +120,12 @@ impl Transcode {
     pub(super) fn assign(self, model: &Model) -> Result<Assignment> {
         self.experts.flatten().map(file_type).transpose()?;
         let file_type = self.all.map(file_type).transpose()?;
+        let is_stack = |tensor: &Tensor| tensor.name.contains("_exps.weight");
+        if self.experts.flatten().is_some() && !model.tensors().iter().any(is_stack) {
+            return Err(Error::invalid("the model has no experts").about_option("experts_dtype"));
+        }
         let mut assignment = Assignment::of(model, |tensor| {
-            let own = self.experts.filter(|_| tensor.name.contains("_exps.weight"));
+            let own = self.experts.filter(|_| is_stack(tensor));
             let target = own.unwrap_or(self.all).filter(|&dtype| dtype != tensor.dtype);
             let Some(dtype) = target.filter(|_| is_matrix_weight(tensor)) else {
                 return Ok(Form::Stored);

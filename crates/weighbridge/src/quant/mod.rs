@@ -76,7 +76,6 @@ impl Types {
             self.floats.state_in_config(&mut model)?;
             earlier.push(casts);
         }
-        let mut applier = Applier::new(non_finite(!matches!(self.policy, Policy::Ternary(_))));
         let assignment = match &self.policy {
             Policy::Keep => None,
             Policy::Transcode(transcode) => Some(transcode.assign(&model)?),
@@ -84,7 +83,8 @@ impl Types {
             Policy::Ternary(ternary) => Some(ternary.assign(&mut model)?),
             Policy::Mixes { mixes, settings, is_for_llama_cpp } => {
                 let mixer = Mixer::new(model, settings, *is_for_llama_cpp)?;
-                let mut applier = applier.weighted(&mixer.importances, is_measured);
+                let mut applier =
+                    Applier::new(non_finite(true)).weighted(&mixer.importances, is_measured);
                 let typed = Vec::from_iter(mixes.iter().map(|&mix| {
                     let assignment = mixer.assign(mix)?;
                     let mut model = applier.apply(mixer.model.clone(), &assignment)?;
@@ -96,7 +96,10 @@ impl Types {
             }
         };
         if let Some(assignment) = assignment {
-            model = applier.apply(model, &assignment)?;
+            // Laying tensors out as a `.trit` is a plain copy, unless some are rounded to trits.
+            let is_copy = matches!(self.policy, Policy::Ternary(_))
+                && !assignment.forms.contains(&Form::Absmean);
+            model = Applier::new(non_finite(!is_copy)).apply(model, &assignment)?;
             earlier.push(assignment);
         }
         Ok((vec![Ok(Typed { model, assignments: earlier, split: None })], Vec::new()))

@@ -194,7 +194,13 @@ impl Pinned {
         })?;
         let has_all = self.copy.get().is_some() || self.len == Some(head.len() as u64);
         if may_change && self.validator.is_none() && !has_all {
-            self.note("has no ETag or date, so a change that keeps its size would go unnoticed");
+            // Nothing would show that two ranges come from different versions.
+            persistently(&*watch, || match self.content(self.origin.get(&[])?, 0..0)? {
+                Content::Whole(body) | Content::Range(_, body) => {
+                    Ok(self.copy_from(body).map(drop)?)
+                }
+            })?;
+            return Ok(Vec::new());
         }
         Ok(head)
     }
@@ -258,15 +264,11 @@ impl Pinned {
         })?;
         let copy = Source::from_file(file, Path::new(&self.name))?;
         if copy.len() > HEAD_LEN {
-            self.note(
-                "is on a server that ignores ranges, so it was downloaded to a temporary file",
-            );
+            let cause = "its server ignores ranges, or gives no ETag or date";
+            locked(&self.notes)
+                .push(format!("{} was downloaded to a temporary file: {cause}", self.name));
         }
         Ok(copy)
-    }
-
-    fn note(&self, text: &str) {
-        locked(&self.notes).push(format!("{} {text}", self.name));
     }
 }
 

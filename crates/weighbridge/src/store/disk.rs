@@ -189,3 +189,17 @@ fn free_space(path: &Path) -> Option<u64> {
 fn free_space(_path: &Path) -> Option<u64> {
     None
 }
+
+#[cfg(target_os = "linux")]
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::MetadataExt;
+
+    #[test]
+    fn room_is_reserved_and_the_length_stays() {
+        let file = tempfile::tempfile().unwrap();
+        super::preallocate(&file, 1 << 20).unwrap();
+        let found = file.metadata().unwrap();
+        assert!(found.len() == 0 && found.blocks() * 512 >= 1 << 20);
+    }
+}

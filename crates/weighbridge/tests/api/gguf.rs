@@ -197,7 +197,7 @@ fn the_alignment_is_checked_both_ways() {
 #[test]
 fn wrong_tensors_are_refused() {
     let one = |dims: &[u64], wire_type, offset| Raw::default().tensor("a", dims, wire_type, offset);
-    assert_eq!(one(&[1; 5], 0, 0).broken_rule(32), "gguf.rank");
+    assert_eq!(one(&[1; 9], 0, 0).broken_rule(32), "gguf.rank");
     assert_eq!(one(&[16, 2], 8, 0).broken_rule(64), "gguf.shape");
     assert_eq!(one(&[1 << 40, 1 << 40], 0, 0).broken_rule(32), "gguf.shape");
     assert_eq!(one(&[1], 0, 4).broken_rule(32), "gguf.offset");

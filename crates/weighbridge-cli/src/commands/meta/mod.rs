@@ -56,8 +56,8 @@ pub(crate) struct Meta {
     #[arg(long, requires = "edits")]
     force: bool,
 
-    /// Give this key a name that llama.cpp is not known to have, such as a new pre-tokenizer's
-    #[arg(long, value_name = "KEY", requires = "edits")]
+    /// Accept the loss that a refusal names, such as a pre-tokenizer that llama.cpp may not know
+    #[arg(long, value_name = "NAME", requires = "edits")]
     allow_loss: Vec<String>,
 
     /// Print JSON

@@ -14,10 +14,14 @@ use super::shards::NumberedShards;
 use super::{Container, InFolder, Output, Script, TernaryForm, Writable, WriteOptions};
 use crate::error::{Error, Result};
 use crate::io::Source;
-use crate::model::{Format, Model, Name, Tensor, Value, limits};
+use crate::model::{Format, Model, Name, Part, Tensor, Value, Verification, limits};
 
 const MAGIC: &[u8] = b"GGUF";
 const MAX_RANK: usize = 4;
+/// Video models have kernels of five axes, which their runtimes read and llama.cpp does not.
+const MAX_RANK_READ: usize = 8;
+/// The leftover that marks such a tensor, so that it can be copied.
+const HIGH_RANK: &str = "gguf.high_rank";
 const MAX_NESTING: usize = limits::GGUF_NESTING.most as usize;
 const ALIGNMENT_KEY: &str = "general.alignment";
 const DEFAULT_ALIGNMENT: u64 = 32;
@@ -51,6 +55,11 @@ impl Container for Gguf {
         split::check_whole(model)
     }
 
+    fn verify(&self, model: &Model, found: &mut Verification) -> Result<Vec<Part>> {
+        found.warnings.extend(self.warnings(model));
+        Ok(Vec::new())
+    }
+
     fn in_folder(&self) -> InFolder {
         InFolder { is_self_contained: true, ..InFolder::PLAIN }
     }
@@ -66,7 +75,8 @@ impl Writable for Gguf {
             return Err(Error::refused("gguf.type", format!("GGUF has no type {}", tensor.dtype)));
         }
         let rank = tensor.shape.len();
-        if !(1..=MAX_RANK).contains(&rank) {
+        let most = if tensor.leftovers.get(HIGH_RANK).is_some() { MAX_RANK_READ } else { MAX_RANK };
+        if !(1..=most).contains(&rank) {
             let message = format!("llama.cpp will refuse rank {rank}: GGUF holds 1 to {MAX_RANK}");
             return Err(Error::refused("gguf.rank", message));
         }
@@ -104,15 +114,18 @@ impl Writable for Gguf {
     }
 
     fn warnings(&self, model: &Model) -> Vec<String> {
-        let mut long = model.tensors().iter().filter(|t| t.name.stored().len() > LONGEST_GGML_NAME);
-        Vec::from_iter(long.next().map(|first| {
+        let first = |test: fn(&&Tensor) -> bool| model.tensors().iter().find(test);
+        let long = first(|tensor| tensor.name.stored().len() > LONGEST_GGML_NAME)
+            .map(|tensor| (tensor, format!("tensor names of up to {LONGEST_GGML_NAME} bytes")));
+        let high = first(|tensor| tensor.shape.len() > MAX_RANK)
+            .map(|tensor| (tensor, format!("up to {MAX_RANK} axes")));
+        let warning = |(tensor, limit): (&Tensor, _)| {
             format!(
-                "llama.cpp will refuse this file: it takes tensor names of up to \
-                 {LONGEST_GGML_NAME} bytes, and {} are longer, such as '{}'",
-                1 + long.count(),
-                first.name
+                "llama.cpp will refuse this file: it takes {limit}, and '{}' has more",
+                tensor.name
             )
-        }))
+        };
+        long.into_iter().chain(high).map(warning).collect()
     }
 }
 

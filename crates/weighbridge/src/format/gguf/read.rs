@@ -2,7 +2,7 @@
 
 use super::extents::{self, Entry};
 use super::fields::Fields;
-use super::{ALIGNMENT_KEY, MAGIC, MAX_RANK, alignment};
+use super::{ALIGNMENT_KEY, HIGH_RANK, MAGIC, MAX_RANK, MAX_RANK_READ, alignment};
 use crate::error::{Error, ErrorKind, Result};
 use crate::io::Source;
 use crate::model::{Fill, Format, Inputs, Model, Name, Part, Stretch, Tensor, limits};
@@ -37,7 +37,11 @@ pub(super) fn read(source: &Source) -> Result<Model> {
     let parts = extents::locate(&entries, source, data_start, alignment, has_fucina_keys)?;
     for (entry, part) in entries.into_iter().zip(parts) {
         let part = if fields.big_endian { from_big_endian(part) } else { part };
-        model.push(Tensor::dense(entry.name, entry.shape, part))?;
+        let mut tensor = Tensor::dense(entry.name, entry.shape, part);
+        if tensor.shape.len() > MAX_RANK {
+            tensor.leftovers.set(HIGH_RANK, true);
+        }
+        model.push(tensor)?;
     }
     if fields.big_endian {
         model
@@ -65,8 +69,8 @@ fn read_version(fields: &mut Fields) -> Result<()> {
 fn read_entry(fields: &mut Fields) -> Result<Entry> {
     let name = Name::from_bytes(fields.string()?);
     let rank = fields.u32()?;
-    if rank as usize > MAX_RANK {
-        let message = format!("it has rank {rank}, and GGUF holds at most {MAX_RANK}");
+    if rank as usize > MAX_RANK_READ {
+        let message = format!("it has rank {rank}, and at most {MAX_RANK_READ} is read");
         return Err(Error::malformed("gguf.rank", message).in_tensor(&name));
     }
     let mut shape: Vec<_> = (0..rank).map(|_| fields.u64()).collect::<Result<_>>()?;

@@ -9,10 +9,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 pub(crate) use tensors::compare_tensors;
 
+use super::digests;
 use crate::error::Result;
 use crate::exec::Workers;
-use crate::model::{Model, SideFile, Tensor, Value};
-use crate::{arch, families, schemes};
+use crate::model::{Model, Part, SideFile, Tensor, Value};
+use crate::{arch, families, normalize, schemes};
 
 /// What changes from one model to another.
 #[derive(Clone, Debug, Default)]
@@ -91,17 +92,17 @@ impl Diff {
 /// A Hugging Face checkpoint and a GGUF of its architecture are compared through that
 /// architecture's names, row order and keys, the tokenizer's included.
 pub fn diff(before: &Model, after: &Model, workers: &Workers) -> Result<Diff> {
-    fn stored_parts(model: &Model) -> Result<Vec<&crate::model::Part>> {
+    let mut due = Vec::new();
+    for model in [before, after] {
         model.tensors().iter().try_for_each(Tensor::check_readable)?;
-        Ok(model.tensors().iter().flat_map(Tensor::parts).collect())
+        due.extend(model.due_for_all()?);
     }
-    let (parts_before, parts_after) = (stored_parts(before)?, stored_parts(after)?);
-    before.with_checks(&parts_before, workers, || {
-        after.with_checks(&parts_after, workers, || compare_models(before, after, workers))
-    })
+    let diff = digests::check_rest(due, workers, || compare_models(before, after, workers))?;
+    before.check_unchanged().and(after.check_unchanged()).map(|()| diff)
 }
 
-fn compare_models(before: &Model, after: &Model, workers: &Workers) -> Result<Diff> {
+/// Also gives the parts whose digests it has checked.
+fn compare_models(before: &Model, after: &Model, workers: &Workers) -> Result<(Diff, Vec<Part>)> {
     let mut notes = Vec::new();
     let [before, after] = match [before, after].map(|model| model.provenance.training.is_some()) {
         [true, true] => {
@@ -115,7 +116,15 @@ fn compare_models(before: &Model, after: &Model, workers: &Workers) -> Result<Di
             [before.clone(), after.clone()]
         }
     };
-    let stored = [before, after];
+    // Against a whole model, a named weights file is what converting it would make of it.
+    let prepared = |model: &Model, other: &Model| match arch::is_mapped(other) {
+        true if !arch::is_mapped(model) && normalize::has_settings(model) => {
+            normalize::checkpoint(model.clone().with_neighbours())
+        }
+        _ if arch::has_config(other) => Ok(model.clone().with_neighbours()),
+        _ => Ok(model.clone()),
+    };
+    let stored = [prepared(&before, &after)?, prepared(&after, &before)?];
     let [mut before, mut after] = stored.each_ref().map(|model| {
         model.decoded().unwrap_or_else(|error| {
             let error = error.to_string();
@@ -148,7 +157,8 @@ fn compare_models(before: &Model, after: &Model, workers: &Workers) -> Result<Di
         notes.push("only one has side files, so only those that hold weights count".into());
     }
     let side_files = changed_side_files([&before, &after])?;
-    Ok(Diff { keys, side_files, notes, ..compare_tensors(&before, &after, workers)? })
+    let (tensors, checked) = compare_tensors(&before, &after, workers)?;
+    Ok((Diff { keys, side_files, notes, ..tensors }, checked))
 }
 
 /// Decoding drops the scales for activations and caches. Between two quantized checkpoints they

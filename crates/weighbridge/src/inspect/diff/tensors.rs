@@ -10,16 +10,22 @@ use crate::codec::SimdPath;
 use crate::decode::{Values, pieces};
 use crate::error::Result;
 use crate::exec::Workers;
+use crate::inspect::digests;
 use crate::io::Scratch;
-use crate::model::{Model, Part, Tensor};
+use crate::model::{DigestAlgorithm, Model, Part, Tensor};
 
 const BYTES_PER_JOB: u64 = 4 << 20;
 const BYTES_PER_READ: usize = 128 << 10;
 
 type Pair<'a> = (&'a Tensor, &'a Tensor);
 
-/// The part of a [`Diff`] that concerns the tensors, taken as they are.
-pub(crate) fn compare_tensors(before: &Model, after: &Model, workers: &Workers) -> Result<Diff> {
+/// The part of a [`Diff`] that concerns the tensors, taken as they are, and the parts whose digests
+/// were checked on the way.
+pub(crate) fn compare_tensors(
+    before: &Model,
+    after: &Model,
+    workers: &Workers,
+) -> Result<(Diff, Vec<Part>)> {
     let only_in = |one: &Model, other: &Model| {
         one.tensors().iter().filter(|tensor| other.get(tensor.name()).is_none()).cloned().collect()
     };
@@ -52,7 +58,9 @@ pub(crate) fn compare_tensors(before: &Model, after: &Model, workers: &Workers) 
         |change: &TensorChange| change.size.map_or(f64::INFINITY, |size| size.relative_error);
     diff.changed.sort_by(|a, b| badness(b).total_cmp(&badness(a)));
     diff.equal = pairs.len() - diff.changed.len();
-    Ok(diff)
+    let parts = pairs.iter().filter_map(|&pair| paired_parts(pair)).flatten();
+    let checked = parts.flat_map(|(a, b)| [a, b]).filter(|part| hasher(part).is_some());
+    Ok((diff, checked.cloned().collect()))
 }
 
 /// The matching parts of two tensors that are described alike. `None` if they are not.
@@ -84,19 +92,16 @@ fn same_bytes(pairs: &[Pair], workers: &Workers) -> Result<Vec<bool>> {
     let total = parts.clone().map(|(_, a, _)| a.len).fold(0, u64::saturating_add);
     let mut meter = workers.meter(total).reading(parts.clone().map(|(_, a, b)| (a.len, [a, b])));
     let jobs = parts.flat_map(|(index, a, b)| {
-        let starts = (0..a.len).step_by(BYTES_PER_JOB as usize);
-        starts
-            .map(move |start| (index, a, b, start..a.len.min(start.saturating_add(BYTES_PER_JOB))))
+        // A digest is taken in order, so its part is one job.
+        let step = if hasher(a).or(hasher(b)).is_some() { a.len } else { BYTES_PER_JOB };
+        let starts = (0..a.len).step_by(step as usize);
+        starts.map(move |start| (index, a, b, start..a.len.min(start.saturating_add(step))))
     });
     workers.in_order(
         jobs,
         |(index, a, b, range): (usize, _, _, Range<u64>), _| {
-            let compare = || {
-                ranges_equal(a, b, range.clone()).map_err(|e| e.in_tensor(pairs[index].0.name()))
-            };
-            if same[index].load(Ordering::Relaxed) && !compare()? {
-                same[index].store(false, Ordering::Relaxed);
-            }
+            compare([a, b], range.clone(), &same[index])
+                .map_err(|error| error.in_tensor(pairs[index].0.name()))?;
             Ok(range.end - range.start)
         },
         |len, _| meter.advance(len),
@@ -104,19 +109,33 @@ fn same_bytes(pairs: &[Pair], workers: &Workers) -> Result<Vec<bool>> {
     Ok(same.into_iter().map(AtomicBool::into_inner).collect())
 }
 
-fn ranges_equal(a: &Part, b: &Part, range: Range<u64>) -> Result<bool> {
+/// How to hash a part while it is compared, which spares reading it again for its digest.
+fn hasher(part: &Part) -> Option<DigestAlgorithm> {
+    let is_read_as_stored = part.len > 0 && part.encoded().is_none() && digests::is_local(part);
+    part.stated_algorithm().filter(|_| is_read_as_stored)
+}
+
+/// Clears `is_same` if the two differ in `range`, which is all of any that has a [`hasher`].
+fn compare(parts: [&Part; 2], range: Range<u64>, is_same: &AtomicBool) -> Result<()> {
+    let mut hashers = parts.map(|part| hasher(part).map(DigestAlgorithm::hasher));
     // A compressed part decodes a whole frame for any read.
-    let stride = BYTES_PER_READ.max(a.granule()).max(b.granule());
+    let stride = BYTES_PER_READ.max(parts[0].granule()).max(parts[1].granule());
     for start in range.clone().step_by(stride) {
-        let len = (range.end - start).min(stride as u64) as usize;
-        let (mut left, mut right) = (Scratch::new(len), Scratch::new(len));
-        a.read_at(start, left.bytes())?;
-        b.read_at(start, right.bytes())?;
-        if left.bytes() != right.bytes() {
-            return Ok(false);
+        if !is_same.load(Ordering::Relaxed) && hashers.iter().all(Option::is_none) {
+            break;
         }
+        let len = (range.end - start).min(stride as u64) as usize;
+        let mut read = [Scratch::new(len), Scratch::new(len)];
+        for ((part, hasher), bytes) in parts.iter().zip(&mut hashers).zip(&mut read) {
+            part.read_at(start, bytes.bytes())?;
+            hasher.iter_mut().for_each(|hasher| hasher.update(bytes.bytes()));
+        }
+        let [left, right] = &mut read;
+        is_same.fetch_and(left.bytes() == right.bytes(), Ordering::Relaxed);
     }
-    Ok(true)
+    let mut hashed = parts.into_iter().zip(hashers);
+    hashed
+        .try_for_each(|(part, hasher)| hasher.map_or(Ok(()), |it| part.check_digest(&it.finish())))
 }
 
 fn error_sums(pairs: &[Pair], workers: &Workers) -> Result<Vec<ErrorSums>> {

@@ -28,7 +28,10 @@ pub(crate) enum Due {
 }
 
 /// What a job must check that reads all of `models`, and writes the parts `written`.
-pub(crate) fn due<'a>(models: &[&Model], written: impl Iterator<Item = &'a Part>) -> Vec<Due> {
+pub(crate) fn due<'a>(
+    models: &[&Model],
+    written: impl Iterator<Item = &'a Part>,
+) -> Result<Vec<Due>> {
     let written = Vec::from_iter(written);
     let (mut due, mut seen) = (Vec::new(), stated_keys(&written));
     let mut reads = None;
@@ -45,8 +48,11 @@ pub(crate) fn due<'a>(models: &[&Model], written: impl Iterator<Item = &'a Part>
                 due.extend(of_file(model, source));
             }
         }
+        for lender in &model.lenders {
+            due.extend(lender.due_behind(&written, &written)?);
+        }
     }
-    due
+    Ok(due)
 }
 
 /// Runs `work`, and fails unless all of `due` passes. Nothing that `work` makes may be published
@@ -60,9 +66,7 @@ pub(crate) fn check_during<T, E: From<Error>>(
     for due in due {
         match due {
             Due::Blob(source) if source.is_verified() => {}
-            Due::Part(part) if stored(part).is_some_and(|(source, _)| source.is_local()) => {
-                before.push(part);
-            }
+            Due::Part(part) if is_local(part) => before.push(part),
             // Its digest covers the decoded bytes, which no observer of its source sees.
             Due::Part(part) if part.encoded().is_some() => after.push(part),
             _ => during.extend(due.extent_check()?),
@@ -83,6 +87,20 @@ fn check_parts(parts: &[&Part], workers: &Workers) -> Result<()> {
     let requests = Vec::from_iter(parts.iter().map(|&part| (part, part.stated_algorithm())));
     let faults = workers.digests(&requests)?.into_iter().filter_map(Result::err);
     Error::all(faults.collect(), "parts are damaged")
+}
+
+/// Like [`check_during`], for `work` that checks some local parts as it reads them, and says which.
+pub(super) fn check_rest<T>(
+    due: Vec<Due>,
+    workers: &Workers,
+    work: impl FnOnce() -> Result<(T, Vec<Part>)>,
+) -> Result<T> {
+    let (mut later, during): (Vec<_>, Vec<_>) =
+        due.into_iter().partition(|due| matches!(due, Due::Part(part) if is_local(part)));
+    let (result, checked) = check_during(&during, workers, work)?;
+    let checked = stated_keys(&Vec::from_iter(&checked));
+    later.retain(|due| !matches!(due, Due::Part(part) if checked.contains(&key(part))));
+    check_during(&later, workers, || Ok(result))
 }
 
 impl Model {
@@ -136,7 +154,22 @@ impl Model {
                 .then(|| Due::Part(part.clone()))
         });
         let files = self.provenance.sources.iter().filter(|source| reads.cover_most_of(source));
-        Ok(due.chain(files.flat_map(|source| of_file(self, source))).collect())
+        let mut due = Vec::from_iter(due.chain(files.flat_map(|source| of_file(self, source))));
+        for lender in &self.lenders {
+            due.extend(lender.due_behind(parts, checked)?);
+        }
+        Ok(due)
+    }
+
+    /// What is due when all of its tensors are read.
+    pub(super) fn due_for_all(&self) -> Result<Vec<Due>> {
+        let parts = Vec::from_iter(self.tensors().iter().flat_map(|tensor| tensor.parts()));
+        let (mut due, reads) = (self.due_behind(&parts, &[])?, Reads::of(&parts));
+        // In a small file, the tensors may be less than the header and the padding.
+        let sources = self.provenance.sources.iter().filter(|_| !self.provenance.skips_digests);
+        let small = sources.filter(|source| !reads.cover_most_of(source));
+        due.extend(small.flat_map(|source| of_file(self, source)));
+        Ok(due)
     }
 
     /// Lists the digests that its files state, so that they outlast any edit, or else drops them.
@@ -230,6 +263,10 @@ fn is_most(read: u64, len: u64) -> bool {
 /// A deflated zip entry is computed, and is checked as it is inflated.
 fn is_checkable(part: &Part) -> bool {
     part.stated_algorithm().is_some() && stored(part).is_some()
+}
+
+pub(super) fn is_local(part: &Part) -> bool {
+    stored(part).is_some_and(|(source, _)| source.is_local())
 }
 
 /// Where the bytes of `part` lie, compressed or not.

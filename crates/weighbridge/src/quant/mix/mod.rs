@@ -110,8 +110,10 @@ impl<'a> Mixer<'a> {
             arrange_as_llama_cpp(&mut survivors, options.keep_split);
         }
         if options.keep_split && mixer.model.provenance.sources.len() > 1 {
-            mixer.split =
-                Some(survivors.chunk_by(|a, b| a.file == b.file).map(<[_]>::len).collect());
+            // A first part with only keys stays so.
+            let keys_only = survivors.first().filter(|first| first.file > 0).map(|_| 0);
+            let counts = survivors.chunk_by(|a, b| a.file == b.file).map(<[_]>::len);
+            mixer.split = Some(keys_only.into_iter().chain(counts).collect());
         }
         mixer.importances = survivors.iter_mut().map(|it| it.importances.take()).collect();
         mixer.model.extend(survivors.into_iter().map(|it| Ok(it.tensor)))?;
@@ -181,6 +183,9 @@ impl<'a> Mixer<'a> {
     ) -> Result<Form> {
         if Form::of_type(tensor, dtype) == Form::Stored {
             return Ok(Form::Stored);
+        }
+        if self.is_for_llama_cpp && dtype == Type::F64 {
+            return Err(super::floats::not_computed("llama.cpp", dtype).without_hints());
         }
         if tensor.layout == Layout::BitPlanes && matches!(dtype, Type::TQ1_0 | Type::TQ2_0) {
             return Ok(Form::TritBlocks(dtype));

@@ -129,7 +129,9 @@ impl Quantization {
         self
     }
 
-    pub(crate) fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self, mixes: &[Mix]) -> Result<()> {
+        let names_types = self.tensor_types.len() > 0
+            || self.output_tensor_type.or(self.token_embedding_type).is_some();
         let (option, fault) =
             match (self.include_weights.is_empty(), self.exclude_weights.is_empty()) {
                 (false, false) => {
@@ -147,6 +149,9 @@ impl Quantization {
                 ),
                 _ if self.overrides.iter().any(|(key, _)| key.is_empty()) => {
                     ("override_kv", "a key needs a name")
+                }
+                _ if names_types && mixes.iter().all(|mix| mix.recipe().base.is_none()) => {
+                    ("quant", "a copy changes no tensor's type, so none can be named")
                 }
                 _ => return Ok(()),
             };
