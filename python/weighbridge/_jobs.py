@@ -33,6 +33,7 @@ def convert(
     raw: bool = False,
     allow_loss: Words = (),
     pre_tokenizer: str | None = None,
+    config: Path | None = None,
     tokenizer: Path | None = None,
     wrap: bool = False,
     envelope: bool = True,
@@ -85,6 +86,7 @@ def convert(
         raw: Keeps the tensors' own names instead of mapping the architecture.
         allow_loss: Converts although these are lost. A refusal gives the name.
         pre_tokenizer: llama.cpp's name for a pre-tokenizer that is not recognised.
+        config: Takes the config and the tokenizer from this folder, for weights without them.
         tokenizer: Takes the tokenizer's files from this folder.
         wrap: Carries tensors that the format cannot hold as bytes, to come back exactly.
         envelope: Keeps what the format cannot say in one extra key. `no_envelope` is its opposite.

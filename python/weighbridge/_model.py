@@ -215,6 +215,7 @@ def open(
     *,
     store: Path | Iterable[Path] = (),
     side_file: Words = (),
+    config: Path | None = None,
     stream: bool = False,
     digests: bool = True,
     progress: Progress = None,
@@ -224,10 +225,11 @@ def open(
     `store` is where else to look for the shards of a `.zt`. `progress` hears of downloads.
     `stream` reads an `hf://` source in place, as `https://` and `s3://` ones always are.
     `side_file` has patterns for more files of a folder than those that loaders read.
+    `config` is a folder with the config and tokenizer of weights that were saved without them.
     With `digests=False`, what is read is not checked against the digests that the files have.
     """
     stores = store if isinstance(store, str | os.PathLike) else list(store)
-    keywords = {"store": stores, "side_file": side_file, "digests": digests}
+    keywords = {"store": stores, "side_file": side_file, "config": config, "digests": digests}
     if not isinstance(source, str | os.PathLike):
         return Model._of(_native.Model.from_bytes(as_bytes(source), keywords))
     with listening(progress) as listener:

@@ -14,6 +14,7 @@ class ConvertOptions(TypedDict, total=False):
     raw: bool
     allow_loss: Words
     pre_tokenizer: str | None
+    config: Path | None
     tokenizer: Path | None
     wrap: bool
     envelope: bool

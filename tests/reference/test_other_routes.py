@@ -262,3 +262,25 @@ def test_the_manuals_slurm_script_finishes_after_any_task(tmp_path, request):
     stand_in = 'sbatch() { echo "$@" >> calls; echo "77;cluster"; }\n'
     subprocess.run(["bash", "-c", stand_in + script.split("\n", 1)[1]], cwd=tmp_path, check=True)
     assert "afterany:77 " in (tmp_path / "calls").read_text()
+
+
+def test_weights_beside_the_model_are_kept_or_given_up(weigh, model, tmp_path):
+    save_file({"v_head.weight": np.ones(96, "f4")}, head := model / "value_head.safetensors")
+    assert "output.extra_weights" in refusal(weigh, model, f"{tmp_path}/out/")
+    weigh("convert", model, f"{tmp_path}/with/", "--side-file", head.name)
+    assert (tmp_path / "with" / head.name).read_bytes() == head.read_bytes()
+    weigh("convert", model, f"{tmp_path}/without/", "--allow-loss", "extra_weights")
+    for flags in [], ["--side-file", head.name]:
+        weigh("diff", model, tmp_path / "with", *flags)
+        weigh("diff", model, tmp_path / "without", *flags, code=1)
+    weigh("convert", model, tmp_path / "a.gguf")
+    adapter(model)
+    assert "lora.beside" in refusal(weigh, model / "model.safetensors", tmp_path / "out.gguf")
+
+
+def test_one_option_names_the_folder_with_the_config(weigh, model, tmp_path):
+    weigh("convert", model, tmp_path / "a.gguf")
+    (tmp_path / "bare").mkdir()
+    weights = (model / "model.safetensors").rename(tmp_path / "bare/weights.safetensors")
+    weigh("convert", weights, tmp_path / "b.gguf", "--config", model)
+    assert weigh("id", tmp_path / "a.gguf").stdout == weigh("id", tmp_path / "b.gguf").stdout

@@ -107,6 +107,7 @@ pub(crate) fn convert(keywords: Bound<'_, PyDict>, progress: Option<Py<PyAny>>) 
         raw: given.switch("raw")?,
         allow_loss: given.words("allow_loss")?,
         pre_tokenizer: given.optional("pre_tokenizer", text)?,
+        config: given.optional("config", path)?,
         tokenizer: given.optional("tokenizer", path)?,
         wrap: given.switch("wrap")?,
         no_envelope: given.switch("no_envelope")?,

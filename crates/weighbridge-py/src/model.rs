@@ -38,6 +38,7 @@ fn opening(keywords: Bound<'_, PyDict>) -> Result<OpenOptions> {
     let given = Keywords(keywords);
     let options = with_stores(&given)?.check_digests(given.switch("digests")?);
     let options = given.list("side_file", text)?.into_iter().fold(options, OpenOptions::side_file);
+    let options = given.optional("config", path)?.into_iter().fold(options, OpenOptions::config);
     given.finish().map(|()| options)
 }
 

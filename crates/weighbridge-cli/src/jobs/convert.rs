@@ -3,7 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use weighbridge::{ConvertOptions, EmbedType, Format, Lora, Model, Plan, Report, SetPlan, Type};
+use weighbridge::{
+    ConvertOptions, EmbedType, Format, Lora, Model, OpenOptions, Plan, Report, SetPlan, Type,
+};
 
 use super::adapter::Adapter;
 use super::convert_report::{ConvertReport, distinct_notes};
@@ -50,6 +52,10 @@ pub struct Convert {
     /// llama.cpp's name for the pre-tokenizer, where its structure is not recognised
     #[arg(long, value_name = "NAME")]
     pub pre_tokenizer: Option<String>,
+
+    /// Take the config and the tokenizer from this folder, for weights that were saved without them
+    #[arg(long, value_name = "FOLDER")]
+    pub config: Option<PathBuf>,
 
     /// Take the tokenizer's files from this folder
     #[arg(long, value_name = "FOLDER")]
@@ -170,7 +176,8 @@ impl Convert {
         let options = self.options(measure_error, host)?;
         let opening = self.digests.opening(host).stream(self.stream || self.dry_run);
         let open = |source: &Source| source.open(&opening, host);
-        let model = self.source.open(&self.side_files.added_to(opening.clone()), host)?;
+        let own = self.config.iter().fold(opening.clone(), OpenOptions::config);
+        let model = self.source.open(&self.side_files.added_to(own), host)?;
         let base = self.base.as_ref().map(open).transpose()?;
         let mut options = base.iter().fold(options, ConvertOptions::base);
         for Adapter { source, scale } in &self.lora {
@@ -205,6 +212,18 @@ impl Convert {
         exclude(("wrap", self.wrap), &[("no_envelope", self.no_envelope)])?;
         exclude(("keep_split", self.quant.keep_split), &[shards])?;
         self.quant.check()?;
+        let opening = [
+            ("config", self.config.is_some()),
+            ("side_file", !self.side_files.side_file.is_empty()),
+        ];
+        if let (Source::Model(_), Some((option, _))) =
+            (&self.source, opening.iter().find(|it| it.1))
+        {
+            return Err(Failure::option(
+                option,
+                "acts when a model is opened, and this one is open",
+            ));
+        }
         let quantizers = [("quant", !self.quant.quant.is_empty()), ("lora", !self.lora.is_empty())];
         need(&[("allow_requantize", self.quant.allow_requantize)], &quantizers)?;
         if self.pre_tokenizer.as_deref() == Some("") {

@@ -157,8 +157,17 @@ fn with_type<S: Serializer>(value: &Option<Value>, out: S) -> Result<S::Ok, S::E
 impl Diff {
     /// Runs it.
     pub fn run(&self, host: &dyn Host) -> Outcome<DiffReport> {
-        let opening = self.side_files.added_to(self.digests.opening(host));
-        let (before, after) = (self.before.open(&opening, host)?, self.after.open(&opening, host)?);
+        let plain = self.digests.opening(host);
+        let open = |source: &Source| source.open(&self.side_files.added_to(plain.clone()), host);
+        let is_unmatched = |opened: &Outcome<_>| matches!(opened, Err(Failure::Library(error)) if error.rule() == Some("side_file.unmatched"));
+        // A pattern need match on one side only.
+        let (before, after) = match (open(&self.before), open(&self.after)) {
+            (before, Ok(after)) if is_unmatched(&before) => {
+                (self.before.open(&plain, host)?, after)
+            }
+            (Ok(before), after) if is_unmatched(&after) => (before, self.after.open(&plain, host)?),
+            (before, after) => (before?, after?),
+        };
         let diff = weighbridge::diff(&before, &after, &self.resources.workers(host))?;
         host.notes(&diff.notes);
         Ok(DiffReport {

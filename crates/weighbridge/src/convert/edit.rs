@@ -154,18 +154,28 @@ impl Edits {
             return Err(conflict("pre_tokenizer", "no tokenizer is converted here")
                 .with_hint("in an existing GGUF, set the key tokenizer.ggml.pre"));
         }
-        let module = model.side_files.iter().find(|file| SideFile::is_module_weights(&file.name));
-        match module.filter(|_| !keeps_side_files && self.mapping != Mapping::ToGguf) {
-            Some(file) if !self.allows("modules") => {
-                let message = format!("this output has no place for the weights in {}", file.name);
-                Err(Error::refused("output.modules", message).with_option(
-                    "to leave them out",
-                    "allow_loss",
-                    "modules",
-                ))
+        let modules = model.side_files.iter().map(SideFile::name);
+        let mut modules =
+            modules.filter(|name| SideFile::is_module_weights(name) && !keeps_side_files);
+        let mut extras = model.provenance.extra_weights.iter().map(String::as_str);
+        // llama.cpp has no use for an extra head, and the mapping answers for modules.
+        let (file, loss, rule) = match (modules.next(), extras.next()) {
+            _ if self.mapping == Mapping::ToGguf => {
+                (model.provenance.adapter_beside.as_deref(), OWN_ADAPTER, "lora.beside")
             }
-            _ => Ok(()),
-        }
+            (Some(file), _) if !self.allows("modules") => (Some(file), "modules", "output.modules"),
+            (_, extra) => (extra.filter(|_| !is_adapter), "extra_weights", "output.extra_weights"),
+        };
+        let Some(file) = file.filter(|_| !self.allows(loss)) else { return Ok(()) };
+        let error = Error::refused(rule, format!("the output would lack the weights in {file}"));
+        let error = match loss {
+            OWN_ADAPTER => error.with_hint("to merge them, name the folder"),
+            "extra_weights" if keeps_side_files => {
+                error.with_option("to keep them", "side_file", file)
+            }
+            _ => error,
+        };
+        Err(error.with_option("to leave them out", "allow_loss", loss))
     }
 
     pub(super) fn apply(&self, source: &Model) -> Result<Model> {

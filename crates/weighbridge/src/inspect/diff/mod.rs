@@ -197,18 +197,6 @@ fn maps_to(checkpoint: &Model, gguf: &Model) -> bool {
         && arch::is_mapped(gguf)
 }
 
-/// Whether a weights file that opening left out adds to the model, as a value head's does. Most are
-/// another copy of the model, or a trainer's state.
-fn adds_weights(name: &str) -> bool {
-    const OTHERS: [&str; 6] =
-        ["model", "consolidated", "optimizer", "rng_state", "scaler", "scheduler"];
-    let is_weights = [".safetensors", ".bin", ".pt"].iter().any(|ending| name.ends_with(ending));
-    is_weights
-        && !name.contains('/')
-        && name != "training_args.bin"
-        && !OTHERS.iter().any(|word| name.contains(word))
-}
-
 fn changed_side_files(models: [&Model; 2]) -> Result<Vec<String>> {
     let are_both_full = models.iter().all(|model| !model.side_files.is_empty());
     let mut pairs = BTreeMap::<&str, [Option<&SideFile>; 2]>::new();
@@ -218,8 +206,8 @@ fn changed_side_files(models: [&Model; 2]) -> Result<Vec<String>> {
             pairs.entry(file.name()).or_default()[side] = Some(file);
         }
     }
-    let [one, other] = models.map(|model| BTreeSet::from_iter(&model.provenance.left_out));
-    for name in one.symmetric_difference(&other).filter(|name| adds_weights(name)) {
+    let [one, other] = models.map(|model| BTreeSet::from_iter(&model.provenance.extra_weights));
+    for name in one.symmetric_difference(&other) {
         pairs.entry(name).or_default();
     }
     let mut changed = Vec::new();
