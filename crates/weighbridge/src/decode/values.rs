@@ -7,7 +7,7 @@ use super::elements::Elements;
 use crate::codec;
 use crate::error::{Error, Result};
 use crate::io::Scratch;
-use crate::model::{Block, Fill, Inputs, Layout, Name, Part, Stretch, Tensor, Type};
+use crate::model::{Data, Fill, Inputs, Layout, Name, Part, Stretch, Tensor, Type};
 
 /// Values are produced in pieces of about this many, so that each step finds the last one's output
 /// in cache.
@@ -21,7 +21,7 @@ pub(crate) struct Values {
     len: u64,
     produce: Arc<Produce>,
     /// The parts that are known to be read in step with the values.
-    parts: Vec<Part>,
+    parts: Box<[Part]>,
 }
 
 impl Values {
@@ -31,12 +31,12 @@ impl Values {
         len: u64,
         produce: impl Fn(u64, &mut [f32]) -> Result<()> + Send + Sync + 'static,
     ) -> Self {
-        Self { len, produce: Arc::new(produce), parts: Vec::new() }
+        Self { len, produce: Arc::new(produce), parts: Box::default() }
     }
 
     /// Says that the values come from `parts`, each read from front to back.
     pub(crate) fn reading(self, parts: &[Part]) -> Self {
-        Self { parts: parts.to_vec(), ..self }
+        Self { parts: parts.into(), ..self }
     }
 
     /// The values of `tensor`, or an error if nothing here can decode them.
@@ -56,15 +56,23 @@ impl Values {
     /// The first `len` values of `part`, in storage order.
     pub(crate) fn of_part(part: &Part, len: u64) -> Result<Self> {
         let dtype = part.dtype;
-        let Some(block) = dtype.block().filter(|_| codec::can_decode(dtype)) else {
+        if dtype.block().is_none() || !codec::can_decode(dtype) {
             let message = || format!("cannot decode type {dtype}");
             let stored = Elements::stored(part, len);
             return stored
                 .map_err(|_| Error::unsupported("codec.no_decoder", message()))?
                 .into_values();
-        };
+        }
+        if let (Data::Extent { source, offset }, None, None) = (&part.data, part.rule, &part.owner)
+        {
+            // A third of a part's size, and a large checkpoint has 100,000 of these.
+            let (source, offset, bytes) = (source.clone(), *offset, part.len);
+            return Ok(Self::from_fn(len, move |start, out| {
+                decode_range(&Part::extent(dtype, &source, offset, bytes), start, out)
+            }));
+        }
         let part = part.clone();
-        Ok(Self::from_fn(len, move |start, out| decode_range(&part, block, start, out)))
+        Ok(Self::from_fn(len, move |start, out| decode_range(&part, start, out)))
     }
 
     pub(crate) fn len(&self) -> u64 {
@@ -131,10 +139,11 @@ impl Fill for Values {
     }
 }
 
-fn decode_range(part: &Part, block: Block, start: u64, out: &mut [f32]) -> Result<()> {
+fn decode_range(part: &Part, start: u64, out: &mut [f32]) -> Result<()> {
     if part.dtype == Type::F32 {
         return part.read_at(start * 4, bytemuck::cast_slice_mut(out));
     }
+    let block = part.dtype.block().expect("a type with a decoder has blocks");
     let skip = (start % block.elements as u64) as usize;
     let blocks = (skip + out.len()).div_ceil(block.elements);
     let offset = start / block.elements as u64 * block.bytes as u64;
