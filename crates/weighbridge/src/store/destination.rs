@@ -111,6 +111,7 @@ impl Destination {
     }
 
     /// The folder of a destination on S3, as `BUCKET/PREFIX`.
+    #[cfg(feature = "remote")]
     pub(crate) fn in_bucket(&self) -> &str {
         self.folder.to_str().and_then(|folder| folder.strip_prefix("s3://")).unwrap_or_default()
     }

@@ -113,6 +113,7 @@ pub(super) trait Kernel {
     type Output;
 
     /// Whether to pair AVX-512's vectors too. That pays where each step waits for the last one.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
     const WIDE: bool = false;
 
     /// Must be `#[inline(always)]`.
