@@ -168,7 +168,7 @@ FAMILIES = {
         | {"layer_types": [SLIDING, FULL] * 2, "final_logit_softcapping": 30.0}
         | {"vocab_size": TOKENS, "vocab_size_per_layer_input": TOKENS}
         | {"hidden_size_per_layer_input": 8, "num_kv_shared_layers": 2}
-        | {"use_double_wide_mlp": True},
+        | {"use_double_wide_mlp": True, "bos_token_id": 2, "eos_token_id": 1},
     ),
 }
 
@@ -271,7 +271,7 @@ def sentencepiece_files(style):
     )
     added = {0: "<unk>", 1: "<s>", 2: "</s>", TOKENS: "<|endoftext|>", TOKENS + 1: "<think>"}
     settings = {
-        "tokenizer_class": "GemmaTokenizer" if style == "gemma" else "LlamaTokenizer",
+        "tokenizer_class": "GemmaTokenizer" if style == "gemma" else "TokenizersBackend",
         "unk_token": "<unk>",
         "bos_token": "<s>",
         "eos_token": "</s>",
@@ -483,12 +483,18 @@ def llama_tokens(path, text):
     return json.loads(run("llama-tokenize", "-m", path, "-f", prompt, "--ids", "--no-escape"))
 
 
-def llama_logits(path):
-    """The ids of `PROMPT` and llama.cpp's logits at each of them."""
+def llama_logits(path, prompt=PROMPT):
+    """The ids of `prompt` and llama.cpp's logits at each of them."""
     results = path.with_suffix(".results")
-    run("llama-results", "-m", path, "-p", PROMPT, "-o", results, "-c", "0", *EXACT)
+    run("llama-results", "-m", path, "-p", prompt, "-o", results, "-c", "0", *EXACT)
     tensors = {tensor.name: np.array(tensor.data) for tensor in gguf.GGUFReader(results).tensors}
     return tensors["tokens"].tolist(), tensors["logits"].reshape(len(tensors["tokens"]), -1)
+
+
+def llama_stops(path, token):
+    """Whether llama.cpp ends generation when the model says the token of this id."""
+    flags = ["-n", 2, "--temp", 0, "-no-cnv", "--no-warmup", "--logit-bias", f"{token}+1000"]
+    return "[end of text]" in run("llama-completion", "-m", path, "-p", "a", *flags, *EXACT)
 
 
 def llama_embeddings(path):

@@ -21,11 +21,13 @@ const LOADER_FILES: &str = "config.json adapter_config.json quantize_config.json
     audio_tokenizer_config.json modules.json sentence_bert_config.json \
     config_sentence_transformers.json router_config.json params.json tekken.json \
     spiece.model sentencepiece.bpe.model sentencepiece.model spm.model tiktoken.model \
-    source.spm target.spm target_vocab.json normalizer.json";
+    source.spm target.spm target_vocab.json normalizer.json open_clip_config.json \
+    tokenizer.model.v3 tokenizer.model.v7 additional_chat_templates/default.jinja \
+    additional_chat_templates/tool_use.jinja additional_chat_templates/rag.jinja";
 /// Those of a few older tokenizers and other loaders, which are taken only from a listing.
 const RARE_LOADER_FILES: &str = "bpe.codes byte_maps.json dict.txt emoji.json entity_vocab.json \
     prophetnet.tokenizer vocab-src.json vocab-tgt.json word_pronunciation.json word_shape.json \
-    configuration.json model_index.json open_clip_config.json scheduler_config.json \
+    configuration.json model_index.json scheduler_config.json \
     recipe.yaml quantization_map.json quanto_qmap.json speaker_embeddings_path.json";
 const VOCABULARY_ENDINGS: [&str; 4] = [".model", ".tiktoken", ".bpe", ".spm"];
 /// What loaders take for the weights, in any of their formats and variants.

@@ -2,7 +2,6 @@
 //! since an allocation for each would be most of a small conversion's time.
 
 use std::borrow::Cow;
-use std::collections::HashSet;
 use std::fmt;
 
 use serde::Deserialize;
@@ -10,7 +9,7 @@ use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visit
 use serde_json::{Value as Json, json};
 
 use super::vocabulary::{TokenType, Vocabulary};
-use super::{DEFINITION, special, splitter};
+use super::{DEFINITION, SPACE, files, splitter};
 use crate::error::{Error, Result};
 use crate::model::{Array, Model, Settings, SideFile};
 
@@ -51,12 +50,43 @@ pub(super) struct Definition<'a> {
     pub model: Algorithm<'a>,
 }
 
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 pub(super) struct Added {
     pub id: u32,
     pub content: String,
-    /// `None` where the file that lists the token does not say.
+    /// `None` where the file that lists the token cannot say.
     pub special: Option<bool>,
+    /// It takes the spaces before it, or those after it.
+    #[serde(default)]
+    pub lstrip: bool,
+    #[serde(default)]
+    pub rstrip: bool,
+    #[serde(default)]
+    pub single_word: bool,
+    /// It is normalized, and looked for in the normalized text.
+    #[serde(default)]
+    pub normalized: bool,
+}
+
+impl Added {
+    /// A token of the settings, still without an id.
+    pub(super) fn described(token: &Json) -> Option<Self> {
+        let is = |flag: &str| token[flag] == true;
+        Some(Self {
+            id: 0,
+            content: files::token_text(token)?.to_owned(),
+            special: Some(is("special")),
+            lstrip: is("lstrip"),
+            rstrip: is("rstrip"),
+            single_word: is("single_word"),
+            normalized: is("normalized"),
+        })
+    }
+
+    /// The token of a file in which one that is not called special is not.
+    pub(super) fn with_kind(self) -> Self {
+        Self { special: self.special.or(Some(false)), ..self }
+    }
 }
 
 #[derive(Default, Deserialize)]
@@ -118,11 +148,15 @@ impl<'a> Definition<'a> {
         }
         // These files do not say which tokens are special; transformers' classes have their own.
         let usual = ["<|endoftext|>", "[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"];
-        let named: HashSet<_> = special::named_tokens(settings).chain(usual).collect();
         let special =
-            definition.model.vocab.tokens.iter().filter(|(text, _)| named.contains(&**text));
+            definition.model.vocab.tokens.iter().filter(|(text, _)| usual.contains(&&**text));
         definition.added_tokens = special
-            .map(|(text, id)| Added { id: *id, content: text.to_string(), special: Some(true) })
+            .map(|(text, id)| Added {
+                id: *id,
+                content: text.to_string(),
+                special: Some(true),
+                ..Added::default()
+            })
             .collect();
         Ok(Some(definition))
     }
@@ -152,7 +186,7 @@ impl<'a> Definition<'a> {
 
     pub(super) fn fill<'b>(&'b self, vocabulary: &mut Vocabulary<'b>) {
         for (text, id) in &self.model.vocab.tokens {
-            vocabulary.put(*id as usize, Cow::Borrowed(text), TokenType::Normal, 0.0);
+            vocabulary.put(*id as usize, text, TokenType::Normal, 0.0);
         }
     }
 
@@ -165,6 +199,16 @@ impl<'a> Definition<'a> {
         steps(&self.normalizer).iter().any(|step| step["type"] == "Prepend")
             || steps(&self.pre_tokenizer).iter().any(prepends)
     }
+
+    /// Whether a text that starts with a space gets another, which `Metaspace` alone does not add.
+    pub(super) fn doubles_first_space(&self) -> bool {
+        steps(&self.normalizer).into_iter().any(is_doubling)
+    }
+}
+
+/// The step by which transformers 5 spaces the start of a text as SentencePiece does.
+pub(super) fn is_doubling(step: &Json) -> bool {
+    step["pattern"]["Regex"] == format!(r"\A{SPACE}") && step["content"] == SPACE.repeat(2)
 }
 
 /// A stage of the pipeline as a flat list, whether it is absent, one step or a sequence.
@@ -223,7 +267,7 @@ pub(super) struct Merges {
 }
 
 impl Merges {
-    fn push(&mut self, merge: &str) {
+    pub(super) fn push(&mut self, merge: &str) {
         self.text.push_str(merge);
         self.ends.push(self.text.len());
     }
@@ -232,7 +276,7 @@ impl Merges {
         self.ends.len()
     }
 
-    pub(super) fn iter(&self) -> impl Iterator<Item = &str> {
+    pub(super) fn iter(&self) -> impl Iterator<Item = &str> + Clone {
         let starts = [0].into_iter().chain(self.ends.iter().copied());
         starts.zip(&self.ends).map(|(start, &end)| &self.text[start..end])
     }

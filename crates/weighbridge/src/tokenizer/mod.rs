@@ -4,29 +4,35 @@
 //! scores (`llama`) or by merges (`gemma4`), Unigram (`t5`) and WordPiece (`bert`). The list of
 //! tokens always has one entry per embedding row.
 
+mod added;
 mod definition;
+mod ends;
+mod files;
 mod normalizer;
+mod pieces;
 mod rebuild;
 mod sentencepiece;
+mod spaces;
 mod special;
 mod splitter;
+mod tekken;
 mod template;
 mod vocabulary;
 
-use std::collections::{BTreeMap, HashMap, HashSet};
-
-use self::definition::{Added, Definition, Kind, Merges};
+use self::definition::Kind;
+use self::files::Files;
 pub(crate) use self::rebuild::read;
-use self::sentencepiece::ModelProto;
+pub(crate) use self::spaces::loadable_name;
 pub(crate) use self::splitter::splits_alike;
-use self::vocabulary::{TokenType, Vocabulary};
+use self::vocabulary::Vocabulary;
 use crate::error::{Error, ErrorKind, Result};
-use crate::model::{Array, Losses, Metadata, Model, Settings, SideFile, Value};
+use crate::model::{Losses, Metadata, Model, Settings, SideFile};
 
 const DEFINITION: &str = "tokenizer.json";
 const SETTINGS: &str = "tokenizer_config.json";
 const GENERATION: &str = "generation_config.json";
 const SENTENCEPIECE: &str = "tokenizer.model";
+const TEKKEN: &str = "tekken.json";
 
 const MODEL: &str = "tokenizer.ggml.model";
 const PRE: &str = "tokenizer.ggml.pre";
@@ -100,7 +106,7 @@ impl Target<'_> {
 
 /// Whether a side file is part of a tokenizer.
 pub(crate) fn is_file(name: &str) -> bool {
-    let others = ["vocab.json", "vocab.txt", "merges.txt", "added_tokens.json"];
+    let others = ["vocab.json", "vocab.txt", "merges.txt", "added_tokens.json", TEKKEN];
     ["tokenizer", "chat_template", "additional_chat_templates/", "special_tokens_map"]
         .iter()
         .any(|prefix| name.starts_with(prefix))
@@ -114,99 +120,60 @@ pub(crate) fn write(
     metadata: &mut Metadata,
     losses: &mut Losses,
 ) -> Result<()> {
-    let (settings, pre) = (Settings::read(model, SETTINGS)?, target.pre_tokenizer);
     let text = model.side_file(DEFINITION).map(SideFile::text).transpose()?;
-    let pieces = model.side_file(SENTENCEPIECE);
-    let definition = match &text {
-        Some(text) => Some(Definition::parse(text)?),
-        None if pieces.is_some() => None,
-        None => Some(Definition::from_older_files(model, &settings)?.ok_or_else(missing)?),
-    };
+    let files = Files::resolve(model, target, text.as_deref(), &mut losses.notes)?;
+    let (kind, definition) = (files.kind, files.definition.as_ref());
     let mut vocabulary = Vocabulary::new(target.rows)?;
-    let files = Files { model, target, settings: &settings, definition: definition.as_ref() };
-
-    let kind = definition.as_ref().map_or(Kind::Other, Definition::kind);
-    let mut proto = None;
-    let (kind, usual_pre, space_prefix) = match (&definition, kind, pieces) {
-        (Some(definition), Kind::ByteLevel | Kind::WordPiece, _) => {
-            definition.fill(&mut vocabulary);
-            files.added()?.for_each(|added| vocabulary.add(&added, true));
-            let usual_pre = match (kind, pre) {
-                (Kind::ByteLevel, None) => {
-                    splitter::choose(definition, target.usual_pre_tokenizer(), &mut losses.notes)?
-                }
-                // Unused for WordPiece; this is the reference converter's name for BERT's.
-                _ => "jina-v2-en",
-            };
-            (kind, usual_pre, None)
-        }
-        (Some(definition), Kind::Pieces, _)
-            if target.has(Capability::PiecesByMerges) && !definition.has_space_prefix() =>
-        {
-            files.fill_for_merging(definition, &mut vocabulary)?;
-            (Kind::MergedPieces, "", Some(false))
-        }
-        (Some(definition), Kind::Unigram, _) => {
-            files.fill_from_scores(definition, &mut vocabulary)?;
-            (kind, "default", Some(definition.has_space_prefix()))
-        }
-        (_, _, Some(file)) => {
-            let pieces = proto.insert(sentencepiece::read(file)?);
-            let kind = files.fill_from_pieces(pieces, &mut vocabulary)?;
-            (kind, "default", Some(pieces.normalizer_spec.add_dummy_prefix))
-        }
-        (Some(definition), Kind::Pieces, None) => {
-            files.fill_from_merges(definition, &mut vocabulary)?;
-            (kind, "default", Some(definition.has_space_prefix()))
-        }
+    match (&files.proto, definition, kind) {
+        (Some(proto), ..) => pieces::fill_from_proto(proto, &mut vocabulary),
+        (_, Some(own), Kind::ByteLevel | Kind::WordPiece) => own.fill(&mut vocabulary),
+        (_, Some(own), Kind::Pieces) => pieces::fill_from_merges(own, &mut vocabulary, losses),
+        (_, Some(own), Kind::MergedPieces) => pieces::fill_for_merging(own, &mut vocabulary),
+        (_, Some(own), Kind::Unigram) => pieces::fill_from_scores(own, &mut vocabulary),
         _ => {
             let message =
                 "it is none of byte-level BPE, BPE with byte fallback, Unigram and WordPiece";
             return Err(Error::unsupported("tokenizer.kind", message).in_file(DEFINITION));
         }
-    };
+    }
+    let added = added::resolve(&files, &mut vocabulary, losses)?;
     vocabulary.report_excess(losses);
-    match (kind, vocabulary.has_bytes()) {
-        (Kind::Unigram, true) => losses.lose(
-            "byte_fallback",
-            "llama.cpp's Unigram reads a character without a token as unknown",
-        ),
-        (Kind::Pieces, false) => losses.lose(
-            "byte_fallback",
-            "the vocabulary has no byte tokens, so llama.cpp aborts at a character without a token",
-        ),
-        _ => {}
+    if matches!(kind, Kind::Pieces | Kind::Unigram) {
+        pieces::check_byte_fallback(kind, &vocabulary, losses);
     }
 
     metadata.set(MODEL, kind.gguf_name());
+    let pre = match (definition, kind, target.pre_tokenizer) {
+        (_, Kind::ByteLevel, Some(pre)) => pre,
+        (Some(definition), Kind::ByteLevel, None) => {
+            splitter::choose(definition, target.usual_pre_tokenizer(), &mut losses.notes)?
+        }
+        // Unused; this is the reference converter's name for BERT's.
+        (_, Kind::WordPiece, _) => "jina-v2-en",
+        _ => "default",
+    };
+    if target.pre_tokenizer.is_some_and(|asked| asked != pre) {
+        return Err(splitter::has_none(kind));
+    }
     if kind != Kind::MergedPieces {
-        metadata.set(PRE, pre.unwrap_or(usual_pre));
+        metadata.set(PRE, pre);
     }
     vocabulary.write(kind, metadata);
-    if let (Some(definition), Kind::ByteLevel | Kind::MergedPieces) = (&definition, kind) {
+    if let (Some(definition), Kind::ByteLevel | Kind::MergedPieces) = (definition, kind) {
         metadata.set(MERGES, definition.model.merges.to_array());
     }
-    special::write(&files, kind, &vocabulary, metadata, losses)?;
-    template::write(model, &settings, metadata, &mut losses.notes)?;
-    let never_spaces = kind == Kind::MergedPieces
-        || (kind == Kind::Pieces && target.has(Capability::NoSpacePrefix));
-    let stated = if never_spaces { Some(false) } else { settings.flag("add_prefix_space") };
-    set_flag(metadata, SPACE_PREFIX, stated.or(space_prefix));
-    set_flag(metadata, CLEAN_SPACES, settings.flag("clean_up_tokenization_spaces"));
-    // transformers goes by tokenizer.json where there is one of the same kind.
-    let is_stale = |definition: &Definition| proto.is_some() && definition.kind() != kind;
-    match (definition.as_ref().filter(|definition| !is_stale(definition)), &proto) {
-        (Some(definition), _) => normalizer::write(definition, kind, metadata, losses)?,
-        (None, Some(proto)) => normalizer::write_pieces(proto, kind, metadata, losses),
-        (None, None) => {}
-    }
-    Ok(())
+    special::write(&files, &vocabulary, metadata, losses)?;
+    template::write(model, &files.settings, metadata, &mut losses.notes)?;
+    spaces::write_prefix(&files, &added, metadata, losses);
+    spaces::check_added(kind, &added, &vocabulary, metadata, losses);
+    set_flag(metadata, CLEAN_SPACES, files.settings.flag("clean_up_tokenization_spaces"));
+    normalizer::write(&files, metadata, losses)
 }
 
 /// Changes the keys of a GGUF by the files of `model`, which has a tokenizer's settings or templates
 /// but no vocabulary.
 pub(crate) fn update(model: &Model, metadata: &mut Metadata, losses: &mut Losses) -> Result<()> {
-    let settings = Settings::read(model, SETTINGS)?;
+    let settings = files::settings(model)?;
     special::update(model, &settings, metadata, losses)?;
     template::write(model, &settings, metadata, &mut losses.notes)
 }
@@ -218,165 +185,10 @@ fn set_flag(metadata: &mut Metadata, key: &str, flag: Option<bool>) {
 }
 
 pub(crate) fn missing() -> Error {
-    Error::new(ErrorKind::NotFound, "there is no tokenizer.json, tokenizer.model or vocab file")
-        .with_rule("tokenizer.missing")
-        .with_option("to take it from another folder", "tokenizer", "FOLDER")
-}
-
-/// The tokenizer's files, the two that are always wanted already parsed.
-struct Files<'a> {
-    model: &'a Model,
-    target: &'a Target<'a>,
-    settings: &'a Settings,
-    definition: Option<&'a Definition<'a>>,
-}
-
-impl Files<'_> {
-    /// The tokens of `added_tokens.json`, then those of the settings.
-    fn added_by_settings(&self) -> Result<Vec<Added>> {
-        let mut added = Vec::new();
-        if let Some(file) = self.model.side_file("added_tokens.json") {
-            let ids: BTreeMap<String, u32> = file.json()?;
-            added.extend(ids.into_iter().map(|(content, id)| Added { id, content, special: None }));
-        }
-        for (id, token) in self.settings.object("added_tokens_decoder").unwrap_or_default().0 {
-            let (Ok(id), Some(content)) = (id.parse(), token["content"].as_str()) else {
-                let error = Error::malformed("tokenizer.added", "it is no id with a token's text");
-                return Err(error.at_key(&format!("added_tokens_decoder.{id}")).in_file(SETTINGS));
-            };
-            let special = Some(token["special"] == true);
-            added.push(Added { id, content: content.to_owned(), special });
-        }
-        Ok(added)
-    }
-
-    fn added_by_definition(&self) -> impl Iterator<Item = Added> {
-        let added = self.definition.into_iter().flat_map(|definition| &definition.added_tokens);
-        added.map(|added| Added { special: Some(added.special == Some(true)), ..added.clone() })
-    }
-
-    /// All added tokens. Where two have one id, the later is the one that transformers uses.
-    fn added(&self) -> Result<impl Iterator<Item = Added>> {
-        let (bare, described): (Vec<_>, Vec<_>) =
-            self.added_by_settings()?.into_iter().partition(|added| added.special.is_none());
-        let named: HashSet<_> = special::named_tokens(self.settings).map(str::to_owned).collect();
-        let all = bare.into_iter().chain(self.added_by_definition()).chain(described);
-        Ok(all.map(move |added| {
-            let special = added.special == Some(true) || named.contains(&added.content);
-            Added { special: Some(special), ..added }
-        }))
-    }
-
-    /// Fills `vocabulary` from `tokenizer.model`, and gives its kind.
-    fn fill_from_pieces(
-        &self,
-        model: &mut ModelProto,
-        vocabulary: &mut Vocabulary,
-    ) -> Result<Kind> {
-        for (id, piece) in model.pieces.drain(..).enumerate() {
-            // The reference converter takes a user-defined piece for a normal one, unless the
-            // tokenizer's other files list it too.
-            let kind = match TokenType::from_number(piece.r#type) {
-                TokenType::UserDefined => TokenType::Normal,
-                kind => kind,
-            };
-            vocabulary.put(id, piece.piece.into(), kind, piece.score);
-        }
-        let tidies = !self.target.has(Capability::VerbatimAddedTokens);
-        self.added_by_settings()?.iter().for_each(|added| vocabulary.add(added, tidies));
-        for added in self.added_by_definition() {
-            // Folders saved by transformers 5 list their added tokens nowhere else.
-            if !tidies || vocabulary.is_unused(added.id) {
-                vocabulary.add(&added, tidies);
-            }
-        }
-        match model.trainer_spec.model_type {
-            sentencepiece::BPE => Ok(Kind::Pieces),
-            sentencepiece::UNIGRAM => Ok(Kind::Unigram),
-            _ => Err(Error::unsupported("tokenizer.kind", "it is neither BPE nor Unigram")
-                .in_file(SENTENCEPIECE)),
-        }
-    }
-
-    /// Fills `vocabulary` from the `tokenizer.json` of a Unigram model.
-    fn fill_from_scores<'a>(
-        &self,
-        definition: &'a Definition,
-        vocabulary: &mut Vocabulary<'a>,
-    ) -> Result<()> {
-        let model = &definition.model;
-        for ((text, id), score) in model.vocab.tokens.iter().zip(&model.vocab.scores) {
-            let kind = match model.byte_fallback {
-                _ if model.unk_id == Some(*id) => TokenType::Unknown,
-                true => piece_type(text),
-                false => TokenType::Normal,
-            };
-            vocabulary.put(*id as usize, (**text).into(), kind, *score);
-        }
-        self.added()?.for_each(|added| vocabulary.add(&added, true));
-        Ok(())
-    }
-
-    /// Fills `vocabulary` from a `tokenizer.json` that stands for a SentencePiece model. llama.cpp
-    /// merges the pair with the best score first, so a token scores by its first merge's rank.
-    fn fill_from_merges<'a>(
-        &self,
-        definition: &'a Definition,
-        vocabulary: &mut Vocabulary<'a>,
-    ) -> Result<()> {
-        let merges: &Merges = &definition.model.merges;
-        let mut ranks = HashMap::with_capacity(merges.len());
-        for (rank, merge) in merges.iter().enumerate() {
-            ranks.entry(merge.replacen(' ', "", 1)).or_insert(rank);
-        }
-        for (text, id) in &definition.model.vocab.tokens {
-            let rank = ranks.get(&**text).copied().unwrap_or(merges.len());
-            vocabulary.put(*id as usize, (**text).into(), piece_type(text), -(rank as f32));
-        }
-        self.added()?.for_each(|added| vocabulary.add(&added, true));
-        Ok(())
-    }
-
-    /// Fills `vocabulary` for the tokenizer that takes the merges, and reads no score.
-    fn fill_for_merging<'a>(
-        &self,
-        definition: &'a Definition,
-        vocabulary: &mut Vocabulary<'a>,
-    ) -> Result<()> {
-        for (text, id) in &definition.model.vocab.tokens {
-            vocabulary.put(*id as usize, (**text).into(), piece_type(text), ADDED_SCORE);
-        }
-        for added in self.added()? {
-            let is_shown = self.target.shows(&added.content);
-            // Tidying would respell a token that merges lead to.
-            vocabulary.add(&Added { special: added.special.filter(|_| !is_shown), ..added }, false);
-        }
-        Ok(())
-    }
-}
-
-fn piece_type(text: &str) -> TokenType {
-    let is_byte = text.len() == 6 && text.starts_with("<0x") && text.ends_with('>');
-    if is_byte { TokenType::Byte } else { TokenType::Normal }
-}
-
-/// `label` as a `general.name` that llama.cpp loads. A name that mentions Phi-3 makes it look up
-/// some tokens, and fail if one is missing.
-pub(crate) fn loadable_name(label: &str, metadata: &Metadata) -> String {
-    let lower = label.to_ascii_lowercase();
-    let mentions = lower.match_indices("phi").map(|(at, word)| at + word.len());
-    let mentions: Vec<_> = mentions
-        .filter(|&end| lower[end..].starts_with('3') || lower[end..].starts_with("-3"))
-        .collect();
-    let has = |token: &str| {
-        let tokens = metadata.get(TOKENS).and_then(Value::as_array).and_then(Array::strings);
-        tokens.is_some_and(|mut tokens| tokens.any(|other| other == token.as_bytes()))
-    };
-    let mut name = label.to_owned();
-    if !mentions.is_empty() && !["<unk>", "<s>", "</s>", "<|endoftext|>"].into_iter().all(has) {
-        for &end in mentions.iter().rev() {
-            name.replace_range(end..end + usize::from(lower[end..].starts_with('-')), " ");
-        }
-    }
-    name
+    let message = "there is no tokenizer.json, tokenizer.model, tekken.json or vocab file";
+    Error::new(ErrorKind::NotFound, message).with_rule("tokenizer.missing").with_option(
+        "to take it from another folder",
+        "tokenizer",
+        "FOLDER",
+    )
 }

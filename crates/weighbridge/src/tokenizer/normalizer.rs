@@ -5,7 +5,8 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde_json::Value as Json;
 
-use super::definition::{Definition, Kind, steps};
+use super::definition::{Definition, Kind, is_doubling, steps};
+use super::files::{Class, Files};
 use super::sentencepiece::ModelProto;
 use super::{
     CHARSMAP, DEFINITION, LOWERCASE, MERGES_SPACES, NFC, PREPEND_SCHEME, SPACE, STRIP_ACCENTS,
@@ -18,8 +19,45 @@ fn lose(step: &str, losses: &mut Losses) {
     losses.lose("normalizer", format!("llama.cpp does not apply the tokenizer's {step}"));
 }
 
+pub(super) fn write(files: &Files, metadata: &mut Metadata, losses: &mut Losses) -> Result<()> {
+    if let Some(definition) = &files.definition {
+        write_defined(definition, files.kind, metadata, losses)?;
+        if files.kind == Kind::Pieces && files.class == Class::Generic {
+            check_splitting(definition, losses);
+        }
+    } else if let Some(proto) = &files.proto {
+        write_pieces(proto, files, metadata, losses);
+    }
+    Ok(())
+}
+
+/// llama.cpp merges pieces over the whole text, so no step may split it where a token could lie.
+fn check_splitting(definition: &Definition, losses: &mut Losses) {
+    let has_token = |spans: fn(&str) -> bool| {
+        let texts = definition.model.vocab.tokens.iter().map(|token| &*token.0);
+        texts.filter(|text| !text.starts_with(['<', '['])).any(spans)
+    };
+    for step in steps(&definition.pre_tokenizer) {
+        let name = step["type"].as_str().unwrap_or_default();
+        let matters = match name {
+            "Metaspace" => {
+                step["split"] != false
+                    && has_token(|text| text.rfind(SPACE).is_some_and(|at| at > 0))
+            }
+            "Digits" => {
+                has_token(|text| text.chars().count() > 1 && text.contains(char::is_numeric))
+            }
+            // Gemma's, which finds no space once they are all marked.
+            _ => step["pattern"]["String"] != " ",
+        };
+        if matters {
+            losses.lose("pre_tokenizer", format!("llama.cpp does not split text by its {name}"));
+        }
+    }
+}
+
 /// From `tokenizer.json`.
-pub(super) fn write(
+fn write_defined(
     definition: &Definition,
     kind: Kind,
     metadata: &mut Metadata,
@@ -45,6 +83,8 @@ pub(super) fn write(
             ("Prepend", _) if is_spaced && step["prepend"] == SPACE => {}
             ("Replace", _)
                 if is_spaced && step["pattern"]["String"] == " " && step["content"] == SPACE => {}
+            ("Replace", _) if is_spaced && is_doubling(step) => {}
+            ("Replace", Kind::Unigram) if step["pattern"]["Regex"] == r"\A +| +\z" => {}
             ("Replace", Kind::Unigram) if step["pattern"]["Regex"] == " {2,}" => {
                 merges_spaces = true
             }
@@ -78,15 +118,13 @@ pub(super) fn write(
     Ok(())
 }
 
-/// From `tokenizer.model`. transformers leaves the spaces of a BPE model as they are, whatever its
-/// `remove_extra_whitespaces` says, and so does llama.cpp.
-pub(super) fn write_pieces(
-    model: &ModelProto,
-    kind: Kind,
-    metadata: &mut Metadata,
-    losses: &mut Losses,
-) {
-    let spec = &model.normalizer_spec;
+/// From `tokenizer.model`.
+fn write_pieces(model: &ModelProto, files: &Files, metadata: &mut Metadata, losses: &mut Losses) {
+    let (spec, kind) = (&model.normalizer_spec, files.kind);
+    // The other classes leave the spaces of a BPE model as they are, as llama.cpp does.
+    if kind == Kind::Pieces && spec.remove_extra_whitespaces && files.class == Class::Generic {
+        losses.notes.push("llama.cpp keeps the extra spaces that tokenizer.model removes");
+    }
     write_charsmap(&spec.precompiled_charsmap, kind, metadata, losses);
     if !spec.escape_whitespaces || model.trainer_spec.treat_whitespace_as_suffix {
         lose("way of marking spaces", losses);

@@ -14,7 +14,7 @@ use super::vocabulary::TokenType;
 use super::{
     CHARSMAP, CLEAN_SPACES, DEFINITION, GENERATION, LOWERCASE, MERGES, MERGES_SPACES, MODEL, NFC,
     PRE, PREPEND_SCHEME, SCORES, SETTINGS, SPACE, SPACE_PREFIX, STRIP_ACCENTS, SUPPRESSED, TOKENS,
-    TYPES, splitter, template,
+    TYPES, ends, spaces, splitter, template,
 };
 use crate::error::{Error, Result};
 use crate::model::{Array, Metadata, Notes, Settings, SideFile, Value, json_file};
@@ -65,6 +65,9 @@ pub(crate) fn read(
         Error::unsupported("tokenizer.kind", format!("cannot rebuild a '{name}' tokenizer"))
             .with_switch("to keep the tensors' own names, which transformers does not load", "raw")
     })?;
+    if pre.is_some() && kind != Kind::ByteLevel {
+        return Err(splitter::has_none(kind));
+    }
     let mut tokens = tokens(metadata, kind)?;
     let settings = settings(metadata, kind, &mut tokens, config);
     let keys = Keys { metadata, kind, tokens: &tokens, settings: &settings };
@@ -76,20 +79,35 @@ pub(crate) fn read(
         _ => keys.word_piece(),
     };
     pipeline["version"] = "1.0".into();
-    pipeline["added_tokens"] = tokens.iter().filter_map(added).collect();
+    let is_phi3 = spaces::is_named_phi3(metadata);
+    pipeline["added_tokens"] = tokens.iter().filter_map(|token| added(token, is_phi3)).collect();
+    if pipeline["pre_tokenizer"]["type"] == "Metaspace" && kind == Kind::Pieces {
+        notes.push(format!(
+            "the tokenizer follows {PREPEND_SCHEME}, as its source did; llama.cpp ignores that, \
+             and puts a space before every run of ordinary text"
+        ));
+    }
     pipeline["post_processor"] = keys.post_processor();
     let definition = json_file(DEFINITION, &File { pipeline, model });
     let files = [definition, json_file(SETTINGS, &settings.0)].into_iter();
     Ok(files.chain(generation(metadata, config)).chain(template::read(metadata)).collect())
 }
 
-/// `generation_config.json`, if some tokens are never to be sampled. transformers takes the special
-/// tokens from it too, once it is there.
+/// `generation_config.json`, if several tokens end generation or some are never to be sampled.
+/// transformers takes the special tokens from it too, once it is there.
 fn generation(metadata: &Metadata, config: &Settings) -> Option<SideFile> {
-    let ids = metadata.get(SUPPRESSED)?.as_array()?.iter().filter_map(|id| id.as_u64());
-    let mut settings = json!({"suppress_tokens": Vec::from_iter(ids)});
+    let mut settings = json!({});
     for name in ["bos_token_id", "eos_token_id", "pad_token_id"] {
         settings[name] = config.get(name).cloned().into();
+    }
+    let (ends, suppressed) = (ends::read(metadata), metadata.get(SUPPRESSED));
+    if ends.len() > 1 {
+        settings["eos_token_id"] = ends.into();
+    } else if suppressed.is_none() {
+        return None;
+    }
+    if let Some(ids) = suppressed.and_then(Value::as_array) {
+        settings["suppress_tokens"] = ids.iter().filter_map(|id| id.as_u64()).collect();
     }
     Some(json_file(GENERATION, &settings))
 }
@@ -112,6 +130,7 @@ fn tokens(metadata: &Metadata, algorithm: Kind) -> Result<Vec<Token<'_>>> {
         let text = match str::strip_prefix(text, SPACE) {
             _ if algorithm != Kind::WordPiece || kind == TokenType::Control => Cow::from(text),
             Some(word) => word.into(),
+            None if kind == TokenType::UserDefined => text.into(),
             None => format!("##{text}").into(),
         };
         let is_filler = kind == TokenType::Unused && text.starts_with("[PAD");
@@ -156,12 +175,6 @@ fn settings(
     if turn_ends[0].is_some() && turn_ends[1..].iter().any(Option::is_some) {
         config.set("eos_token_id", Vec::from_iter(turn_ends.into_iter().flatten()));
     }
-    // Published folders name this class, which spaces the start of a text in its own way.
-    let has_prefix = metadata.get(SPACE_PREFIX).and_then(Value::as_bool) != Some(false);
-    if kind == Kind::Pieces && has_prefix {
-        settings.set("tokenizer_class", "LlamaTokenizer");
-        settings.set("legacy", metadata.string(PREPEND_SCHEME) == Some("always"));
-    }
     let cleans = metadata.get(CLEAN_SPACES).and_then(Value::as_bool);
     settings.set("clean_up_tokenization_spaces", cleans.unwrap_or(false));
     settings.set("model_max_length", config.get("max_position_embeddings").cloned());
@@ -172,7 +185,7 @@ fn settings(
     settings
 }
 
-fn added(token: &Token) -> Option<Json> {
+fn added(token: &Token, is_phi3: bool) -> Option<Json> {
     let special = match token.kind {
         TokenType::Control | TokenType::Unknown => true,
         TokenType::UserDefined => false,
@@ -180,7 +193,8 @@ fn added(token: &Token) -> Option<Json> {
     };
     Some(json!({
         "id": token.id, "content": token.text, "single_word": false, "lstrip": false,
-        "rstrip": false, "normalized": false, "special": special,
+        "rstrip": is_phi3 && spaces::phi3_strips(&token.text), "normalized": false,
+        "special": special,
     }))
 }
 
@@ -231,7 +245,7 @@ impl<'a> Keys<'a> {
         );
         let mut pipeline = json!({"decoder": {"type": "Sequence", "decoders": decoders}});
         let scheme = self.metadata.string(PREPEND_SCHEME);
-        if let Some(scheme @ ("first" | "always")) = scheme.filter(|_| has_prefix) {
+        if let Some(scheme @ "first") = scheme.filter(|_| has_prefix) {
             pipeline["pre_tokenizer"] = json!({
                 "type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": false,
             });

@@ -3,8 +3,9 @@
 use serde_json::Value as Json;
 
 use super::definition::{Kind, steps};
+use super::files::{Files, OLDER_ROLES, token_text};
 use super::vocabulary::Vocabulary;
-use super::{Capability, Files, GENERATION, SUPPRESSED, TOKENS};
+use super::{Capability, GENERATION, SETTINGS, SUPPRESSED, TOKENS, ends};
 use crate::error::{Error, Result};
 use crate::model::{Array, Losses, Metadata, Model, Settings, Value};
 
@@ -27,44 +28,42 @@ pub(super) fn add_key(role: &str) -> String {
     format!("tokenizer.ggml.add_{role}_token")
 }
 
-fn token_text(token: &Json) -> Option<&str> {
-    token.as_str().or(token["content"].as_str())
-}
-
 fn named<'a>(settings: &'a Settings, role: &str) -> Option<&'a str> {
     token_text(settings.get(&format!("{role}_token"))?)
 }
 
-/// Every token that the settings call special.
-pub(super) fn named_tokens(settings: &Settings) -> impl Iterator<Item = &str> {
-    let lists = ["additional_special_tokens", "extra_special_tokens"].into_iter();
-    let listed = lists.filter_map(|name| settings.get(name)?.as_array()).flatten();
-    let roles = ROLES.iter().map(|role| role.0).chain(["cls"]);
-    roles.filter_map(|role| named(settings, role)).chain(listed.filter_map(token_text))
-}
-
 /// What the post-processor does.
 #[derive(Default)]
-struct Frame<'a> {
-    first: Option<&'a str>,
-    last: Option<&'a str>,
+struct Frame {
+    first: Option<u32>,
+    last: Option<u32>,
     /// The tokens between the two texts of a pair.
-    between: Vec<&'a str>,
-    /// It is known to add nothing else, whatever the settings say.
-    is_whole: bool,
+    between: Vec<u32>,
 }
 
-impl<'a> Frame<'a> {
-    fn of(processor: &'a Json, losses: &mut Losses) -> Self {
+impl Frame {
+    /// The processor has its own ids, which stay when a token is renamed.
+    fn of(processor: &Json, vocabulary: &Vocabulary, losses: &mut Losses) -> Self {
         let mut frame = Self::default();
+        let ids = |name: &Json, stated: &Json| {
+            let stated = ends::ids(Some(stated));
+            if stated.is_empty() {
+                return Vec::from_iter(name.as_str().and_then(|name| vocabulary.id_of(name)));
+            }
+            let rows = stated.into_iter().filter(|&id| id < vocabulary.len() as u64);
+            rows.map(|id| id as u32).collect()
+        };
         for step in steps(processor) {
             match step["type"].as_str() {
                 Some("TemplateProcessing") => {
                     let runs = |form: &str| {
                         let items = step[form].as_array().map_or(&[][..], Vec::as_slice);
                         let runs = items.split(|item| item.get("Sequence").is_some());
-                        let token = |item: &'a Json| item["SpecialToken"]["id"].as_str();
-                        Vec::from_iter(runs.map(|run| Vec::from_iter(run.iter().filter_map(token))))
+                        let token = |item: &Json| {
+                            let name = &item["SpecialToken"]["id"];
+                            ids(name, &step["special_tokens"][name.as_str().unwrap_or("")]["ids"])
+                        };
+                        Vec::from_iter(runs.map(|run| Vec::from_iter(run.iter().flat_map(token))))
                     };
                     if let [before, after] = runs("single").as_slice() {
                         (frame.first, frame.last) =
@@ -77,11 +76,11 @@ impl<'a> Frame<'a> {
                     frame.between = runs("pair").into_iter().nth(1).unwrap_or_default();
                 }
                 Some(name @ ("BertProcessing" | "RobertaProcessing")) => {
-                    (frame.first, frame.last) = (step["cls"][0].as_str(), step["sep"][0].as_str());
+                    let id = |role: &str| ids(&step[role][0], &step[role][1]).pop();
+                    (frame.first, frame.last) = (id("cls"), id("sep"));
                     let count = if name == "BertProcessing" { 1 } else { 2 };
                     frame.between = frame.last.map(|sep| vec![sep; count]).unwrap_or_default();
                 }
-                Some("ByteLevel") => frame.is_whole = true,
                 _ => {}
             }
         }
@@ -91,22 +90,22 @@ impl<'a> Frame<'a> {
 
 pub(super) fn write(
     files: &Files,
-    kind: Kind,
     vocabulary: &Vocabulary,
     metadata: &mut Metadata,
     losses: &mut Losses,
 ) -> Result<()> {
-    let (settings, older) =
-        (files.settings, Settings::read(files.model, "special_tokens_map.json")?);
-    let processor = files.definition.map_or(&Json::Null, |definition| &definition.post_processor);
-    let frame = Frame::of(processor, losses);
+    let (kind, settings) = (files.kind, &files.settings);
+    let (older, generation) =
+        (Settings::read(files.model, OLDER_ROLES)?, ends::generation(files.model));
+    let processor = files.definition.as_ref().map_or(&Json::Null, |own| &own.post_processor);
+    let frame = Frame::of(processor, vocabulary, losses);
     let by_name = |name: Option<&str>| vocabulary.id_of(name?);
     // Of a list of ids, the first is the model's usual one.
-    let by_config = |role: &str| {
-        let id = files.target.config.get(&format!("{role}_token_id"))?;
-        let id = id.get(0).unwrap_or(id).as_u64()?;
+    let by_id = |role: &str, config: &Settings| {
+        let id = *ends::ids(config.get(&format!("{role}_token_id"))).first()?;
         (id < vocabulary.len() as u64).then_some(id as u32)
     };
+    let mut displaced = None;
     for (role, spelling, in_bert) in ROLES {
         let (framing, stand_in) = match role {
             "bos" => (frame.first, named(settings, "cls")),
@@ -117,18 +116,20 @@ pub(super) fn write(
         // llama.cpp's Unigram gives this id for unknown text, so no setting may move it.
         let unknown = vocabulary.unknown.filter(|_| (role, kind) == ("unk", Kind::Unigram));
         let id = unknown
-            .or(by_name(framing))
+            .or(framing)
             .or(stated)
-            .or_else(|| by_config(role))
+            .or_else(|| by_id(role, &generation).filter(|_| role == "eos"))
+            .or_else(|| by_id(role, files.target.config))
             .or_else(|| by_name(named(&older, role)))
             .or_else(|| by_name((kind == Kind::WordPiece).then_some(in_bert)));
         if let Some(id) = id {
             metadata.set(&id_key(spelling), id);
         }
-        // The end of a text that the frame displaces still ends a turn.
-        if let Some(stated) = stated.filter(|&stated| role == "eos" && id != Some(stated)) {
-            metadata.set(&id_key("eot"), stated);
-        }
+        displaced = displaced.or(stated.filter(|&stated| role == "eos" && id != Some(stated)));
+    }
+    // The end of a text that the frame displaces still ends a turn.
+    if let Some(id) = displaced {
+        metadata.set(&id_key("eot"), id);
     }
     for capability in files.target.capabilities {
         let Capability::Role(role, token) = capability else { continue };
@@ -136,32 +137,49 @@ pub(super) fn write(
             metadata.set(&id_key(role), id);
         }
     }
+    // An adapter on a GGUF has no config, and the target's is then the base's.
+    let config = if files.config.0.is_empty() { files.target.config } else { &files.config };
+    let text_config = config.object("text_config").unwrap_or_default();
+    let configured = [config, &text_config].map(|config| ends::ids(config.get("eos_token_id")));
+    if kind != Kind::WordPiece {
+        ends::write(files.model, configured.concat(), metadata, losses);
+    }
 
     if files.target.has(Capability::SuppressedTokens) {
         write_suppressed(files.model, metadata)?;
     }
 
     // Always written, since llama.cpp's defaults depend on the pre-tokenizer's name.
-    let has_definition = files.model.side_file(super::DEFINITION).is_some();
     let is_t5 = settings.text("tokenizer_class").is_some_and(|class| class.starts_with("T5"));
-    let usually = [kind != Kind::ByteLevel && !is_t5, kind == Kind::WordPiece || is_t5];
+    let has_settings = files.model.side_file(SETTINGS).is_some();
+    let starts = match kind {
+        Kind::ByteLevel => false,
+        Kind::Pieces if has_settings => false,
+        _ => !is_t5,
+    };
+    let usually = [starts, kind == Kind::WordPiece || is_t5];
     for ((role, token), usually) in
         [("bos", frame.first), ("eos", frame.last)].into_iter().zip(usually)
     {
-        let stated = settings.flag(&format!("add_{role}_token")).filter(|_| !frame.is_whole);
-        let adds = token.is_some() || stated.unwrap_or(usually && !has_definition);
+        let stated = settings.flag(&format!("add_{role}_token"));
+        // Beside a `tokenizer.json`, transformers disregards the setting.
+        let adds =
+            if files.has_tokenizer_json() { token.is_some() } else { stated.unwrap_or(usually) };
+        let did_in_version_4 = stated.unwrap_or(!files.has_tokenizer_json());
+        if (role, kind) == ("bos", Kind::Pieces) && !adds && did_in_version_4 {
+            losses.notes.push("as in transformers 5, no start token is put before a text");
+        }
         // Its Unigram has no default start token, and aborts if it is to add one.
         let adds = adds && (kind != Kind::Unigram || metadata.get(&id_key(role)).is_some());
         // Gemma 4 leaves its start token to the chat template, and llama.cpp adds it regardless.
         metadata.set(&add_key(role), adds || (role, kind) == ("bos", Kind::MergedPieces));
     }
-    if let Some(separator) = frame.between.last() {
-        let adds = frame.between.len() > usize::from(frame.last.is_some());
+    if let Some(&id) = frame.between.last() {
         let key = id_key("seperator");
-        let id = vocabulary.id_of(separator);
-        let is_separator = |key: &str| id.is_some() && metadata.unsigned(key) == id.map(u64::from);
-        let adds = adds && (is_separator(&key) || is_separator(&id_key("eos")));
-        if let Some(id) = id.filter(|_| adds) {
+        let is_separator = |key: &str| metadata.unsigned(key) == Some(id.into());
+        let adds = frame.between.len() > usize::from(frame.last.is_some())
+            && (is_separator(&key) || is_separator(&id_key("eos")));
+        if adds {
             metadata.set(&key, id);
         }
         metadata.set(&add_key("sep"), adds);
@@ -191,7 +209,8 @@ pub(super) fn update(
     metadata: &mut Metadata,
     losses: &mut Losses,
 ) -> Result<()> {
-    let older = Settings::read(model, "special_tokens_map.json")?;
+    let older = Settings::read(model, OLDER_ROLES)?;
+    let former = metadata.unsigned(&id_key("eos"));
     for (role, spelling, _) in ROLES {
         let Some(name) = named(settings, role).or(named(&older, role)) else { continue };
         let tokens = metadata.get(TOKENS).and_then(Value::as_array).and_then(Array::strings);
@@ -200,5 +219,7 @@ pub(super) fn update(
             None => losses.lose("special_tokens", format!("the vocabulary has no '{name}'")),
         }
     }
+    // The base's config still names its end token.
+    ends::write(model, Vec::from_iter(former), metadata, losses);
     Ok(())
 }

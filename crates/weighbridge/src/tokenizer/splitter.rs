@@ -7,7 +7,7 @@
 use serde_json::{Value as Json, json};
 
 use super::DEFINITION;
-use super::definition::{Definition, steps};
+use super::definition::{Definition, Kind, steps};
 use crate::error::{Error, Result};
 use crate::model::Notes;
 
@@ -86,7 +86,7 @@ const DEEPSEEK_V3: &[Step] = &[
 const SPLITTERS: &[Splitter] = &[
     Splitter { names: &["gpt-2", "phi-2", "mpt", "olmo"], steps: &[WORDS], ignore_merges: false },
     Splitter {
-        names: &["smollm", "starcoder", "refact"],
+        names: &["smollm", "starcoder", "refact", "command-r"],
         steps: &[Step::Digits, WORDS],
         ignore_merges: false,
     },
@@ -191,6 +191,12 @@ pub(super) fn named(name: &str) -> Result<&'static Splitter> {
                 "NAME",
             )
         })
+}
+
+/// The error for a name that the caller gives to a tokenizer of `kind`, which is not byte-level.
+pub(super) fn has_none(kind: Kind) -> Error {
+    let message = format!("a '{}' tokenizer has no pre-tokenizer to choose", kind.gguf_name());
+    Error::invalid(message).with_rule("convert.options").about_option("pre_tokenizer")
 }
 
 /// Whether llama.cpp splits text alike under both names.

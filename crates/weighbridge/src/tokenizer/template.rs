@@ -2,10 +2,12 @@
 
 use serde_json::Value as Json;
 
+use super::SETTINGS;
 use crate::error::{Error, Result};
 use crate::model::{Array, Metadata, Model, Notes, Settings, SideFile};
 
 const KEY: &str = "tokenizer.chat_template";
+const SETTING: &str = "chat_template";
 const FILE: &str = "chat_template.jinja";
 const FOLDER: &str = "additional_chat_templates/";
 const DEFAULT: &str = "default";
@@ -16,8 +18,10 @@ pub(super) fn write(
     metadata: &mut Metadata,
     notes: &mut Notes,
 ) -> Result<()> {
-    let mut names = Vec::new();
-    for (name, template) in find(model, settings, notes)? {
+    let (templates, mut names) = (find(model, settings, notes)?, Vec::new());
+    // A base's template for tools would otherwise outlive the default that an adapter replaces.
+    metadata.retain(|key, _| templates.is_empty() || &**key == KEY || !key.starts_with(KEY));
+    for (name, template) in templates {
         if name == DEFAULT {
             metadata.set(KEY, template);
         } else if !name.is_empty() {
@@ -36,23 +40,44 @@ fn plain(name: &str) -> String {
     name.replace(|c: char| !c.is_ascii_alphanumeric(), "_")
 }
 
-/// Names and templates. As in transformers, files of their own win over the settings.
+/// Names and templates. As in transformers, files of their own win over the settings, and a
+/// processor's template is the last resort.
 fn find(model: &Model, settings: &Settings, notes: &mut Notes) -> Result<Vec<(String, String)>> {
-    if let Some(file) = model.side_file(FILE) {
-        let others = model.side_files().iter().filter_map(|file| {
-            Some((file.name().strip_prefix(FOLDER)?.strip_suffix(".jinja")?, file))
-        });
-        let all = [(DEFAULT, file)].into_iter().chain(others);
-        return all.map(|(name, file)| Ok((name.to_owned(), text_of(file, notes)?))).collect();
+    let others = model
+        .side_files()
+        .iter()
+        .filter_map(|file| Some((file.name().strip_prefix(FOLDER)?.strip_suffix(".jinja")?, file)));
+    let files =
+        Vec::from_iter(model.side_file(FILE).map(|f| (DEFAULT, f)).into_iter().chain(others));
+    if !files.is_empty() {
+        let read = |(name, file): (&str, _)| Ok((name.to_owned(), text_of(file, notes)?));
+        return files.into_iter().map(read).collect();
     }
-    let own = Settings::read(model, "chat_template.json")?;
-    let named = |entry: &Json| {
-        Some((entry["name"].as_str()?.to_owned(), entry["template"].as_str()?.to_owned()))
+    if let Some(setting) = settings.get(SETTING) {
+        return in_setting(setting, SETTINGS);
+    }
+    for name in ["chat_template.json", "processor_config.json"] {
+        if let Some(setting) = Settings::read(model, name)?.get(SETTING) {
+            return in_setting(setting, name);
+        }
+    }
+    Ok(Vec::new())
+}
+
+/// One template, an object of them by name, or a list of names with templates.
+fn in_setting(setting: &Json, file: &str) -> Result<Vec<(String, String)>> {
+    let named = |name: &str, template: &Json| Some((name.into(), template.as_str()?.into()));
+    let templates = match setting {
+        Json::Object(all) => all.iter().map(|(name, template)| named(name, template)).collect(),
+        Json::Array(all) => {
+            all.iter().map(|entry| named(entry["name"].as_str()?, &entry["template"])).collect()
+        }
+        one => named(DEFAULT, one).map(|one| vec![one]),
     };
-    Ok(match own.get("chat_template").or(settings.get("chat_template")) {
-        Some(Json::String(template)) => vec![(DEFAULT.to_owned(), template.clone())],
-        Some(Json::Array(entries)) => entries.iter().filter_map(named).collect(),
-        _ => Vec::new(),
+    templates.ok_or_else(|| {
+        let error =
+            Error::malformed("tokenizer.template", "it is no template, nor several by name");
+        error.at_key(SETTING).in_file(file)
     })
 }
 

@@ -2,10 +2,10 @@
 
 use std::borrow::Cow;
 
-use super::definition::{Added, Kind};
+use super::definition::Kind;
 use super::{ADDED_SCORE, SCORES, SPACE, TOKENS, TYPES};
 use crate::error::Result;
-use crate::model::{Array, Losses, Metadata, abridged, limits};
+use crate::model::{Array, Losses, Metadata, limits};
 
 const UNUSED_SCORE: f32 = -10_000.0;
 
@@ -38,8 +38,6 @@ pub(super) struct Vocabulary<'a> {
     rows: Vec<Option<Token<'a>>>,
     /// Ordinary tokens whose ids have no row.
     excess: usize,
-    /// Added ones likewise. A text model may well lack an image token's row.
-    excess_added: Vec<String>,
     /// The token for text that has no other, if the vocabulary itself says which.
     pub unknown: Option<u32>,
 }
@@ -47,58 +45,40 @@ pub(super) struct Vocabulary<'a> {
 impl<'a> Vocabulary<'a> {
     pub(super) fn new(rows: u64) -> Result<Self> {
         limits::TOKENS.check(rows)?;
-        Ok(Self {
-            rows: vec![None; rows as usize],
-            excess: 0,
-            excess_added: Vec::new(),
-            unknown: None,
-        })
+        Ok(Self { rows: vec![None; rows as usize], excess: 0, unknown: None })
     }
 
     pub(super) fn len(&self) -> usize {
         self.rows.len()
     }
 
-    pub(super) fn put(&mut self, id: usize, text: Cow<'a, str>, kind: TokenType, score: f32) {
+    pub(super) fn put(&mut self, id: usize, text: &'a str, kind: TokenType, score: f32) {
         if kind == TokenType::Unknown && id < self.len() {
             self.unknown = Some(id as u32);
         }
         match self.rows.get_mut(id) {
-            Some(row) => *row = Some(Token { text, kind, score }),
+            Some(row) => *row = Some(Token { text: text.into(), kind, score }),
             None => self.excess += 1,
         }
     }
 
-    /// Puts in an added token. With `tidy`, one that looks like a control token becomes one, and
-    /// the others get real spaces, since llama.cpp looks for them in the raw text.
-    pub(super) fn add(&mut self, added: &Added, tidy: bool) {
-        let Added { id, content, special } = added;
-        if *id as usize >= self.len() {
-            if !self.excess_added.contains(content) && self.excess_added.len() < 1000 {
-                self.excess_added.push(content.clone());
-            }
-            return;
-        }
-        let tidy = tidy && special.is_some();
-        let (text, kind) = match *special == Some(true) || (tidy && looks_special(content)) {
-            true => (content.clone(), TokenType::Control),
-            false if tidy => (content.replace(SPACE, " "), TokenType::UserDefined),
-            false => (content.clone(), TokenType::UserDefined),
-        };
-        self.put(*id as usize, text.into(), kind, ADDED_SCORE);
+    /// Puts in an added token, whose `id` has a row.
+    pub(super) fn add(&mut self, id: u32, text: String, kind: TokenType) {
+        self.rows[id as usize] = Some(Token { text: text.into(), kind, score: ADDED_SCORE });
     }
 
-    pub(super) fn is_unused(&self, id: u32) -> bool {
-        self.rows.get(id as usize).is_none_or(Option::is_none)
+    pub(super) fn tokens(&self) -> impl Iterator<Item = (u32, &str, TokenType)> {
+        (0..).zip(&self.rows).filter_map(|(id, row)| row.as_ref().map(|t| (id, &*t.text, t.kind)))
     }
 
-    pub(super) fn has_bytes(&self) -> bool {
-        self.rows.iter().flatten().any(|token| token.kind == TokenType::Byte)
+    /// The id after the last token's.
+    pub(super) fn next_id(&self) -> u32 {
+        self.rows.iter().rposition(Option::is_some).map_or(0, |last| last as u32 + 1)
     }
 
     pub(super) fn id_of(&self, text: &str) -> Option<u32> {
         let is_it = |row: &Option<Token>| row.as_ref().is_some_and(|token| token.text == text);
-        // Added tokens come last, and win over an ordinary twin.
+        // Special tokens mostly come last.
         self.rows.iter().rposition(is_it).map(|id| id as u32)
     }
 
@@ -109,11 +89,6 @@ impl<'a> Vocabulary<'a> {
                 format!("{excess} tokens of the tokenizer lie past the model's {rows} rows");
             losses.lose("vocab_size", effect);
         }
-        if !self.excess_added.is_empty() {
-            let names: Vec<_> = self.excess_added.iter().map(String::as_str).collect();
-            let names = abridged(&names, "tokens");
-            losses.notes.push(format!("left out added tokens without an embedding: {names}"));
-        }
     }
 
     pub(super) fn write(&self, kind: Kind, metadata: &mut Metadata) {
@@ -121,10 +96,14 @@ impl<'a> Vocabulary<'a> {
         for (id, row) in self.rows.iter().enumerate() {
             let text =
                 row.as_ref().map_or_else(|| format!("[PAD{id}]").into(), |t| Cow::from(&*t.text));
-            let is_control = row.as_ref().is_some_and(|token| token.kind == TokenType::Control);
+            // WordPiece splits at punctuation, so a token with any must be found in the raw text.
+            let is_raw = row.as_ref().is_some_and(|token| match token.kind {
+                TokenType::UserDefined => !token.text.chars().all(char::is_alphanumeric),
+                other => other == TokenType::Control,
+            });
             // llama.cpp marks the pieces that start a word, WordPiece those that do not.
             let pieces = match text.strip_prefix("##") {
-                _ if kind != Kind::WordPiece || is_control => ["", &*text],
+                _ if kind != Kind::WordPiece || is_raw => ["", &*text],
                 Some(rest) => ["", rest],
                 None => [SPACE, &*text],
             };
@@ -143,7 +122,7 @@ impl<'a> Vocabulary<'a> {
 }
 
 /// Publishers often forget to mark tokens of these shapes as special.
-fn looks_special(text: &str) -> bool {
+pub(super) fn looks_special(text: &str) -> bool {
     let brackets = [("<|", "|>"), ("<\u{ff5c}", "\u{ff5c}>"), ("<unused", ">")];
     brackets.iter().any(|(open, close)| text.starts_with(open) && text.ends_with(close))
         || ["<pad>", "<mask>", "<2mass>", "[@BOS@]"].contains(&text)
