@@ -1,4 +1,4 @@
-"""Every option works with every other: a run with many equals the same steps taken one at a time."""
+"""Every option works with every other: a run with many equals its steps taken one at a time."""
 
 import json
 import random
@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 from test_s3 import contents, prefix, store  # noqa: F401
+
+# ruff: noqa: F811
 
 SOURCES = ["model/", "model.gguf", "model.zt"]
 POLICIES = [[], ["--dtype", "f16"], ["--quant", "q4_k_m"], ["--quant", "q8_0,q4_0,f16"]]
@@ -67,7 +69,7 @@ def attempt(weigh, *arguments):
 
 
 @pytest.mark.parametrize("case", list(combinations(70)), ids=lambda case: case["name"])
-def test_a_run_equals_its_steps(weigh, inputs, prefix, tmp_path, case):  # noqa: F811
+def test_a_run_equals_its_steps(weigh, inputs, prefix, tmp_path, case):
     policy, name, shards = case["policy"], case["name"], case["shards"]
     mixes = policy[1].split(",") if "--quant" in policy else []
     is_set = len(mixes) > 1
@@ -96,7 +98,7 @@ def test_a_set_in_shards_by_workers_has_the_bytes_of_lone_runs(
     inputs,
     prefix,
     tmp_path,
-    is_remote,  # noqa: F811
+    is_remote,
 ):
     mixes, flags = ["q8_0", "q4_k_m", "q5_0"], ["--max-shard-size", "60KB", "--no-sync"]
     for mix in mixes:

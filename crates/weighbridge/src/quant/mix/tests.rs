@@ -31,7 +31,7 @@ struct Mixed {
 
 fn mixed(model: Model, options: impl Into<Quantization>) -> Result<Mixed> {
     let settings = Box::new(options.into());
-    settings.check()?;
+    settings.check(&[settings.mix])?;
     let floats = Floats { dtype: None, loader: Loader::Unknown, is_mapped_here: false };
     let policy = Policy::Mixes { mixes: vec![settings.mix], settings, is_for_llama_cpp: true };
     let types = Types { floats, policy, allows_non_finite: false };
