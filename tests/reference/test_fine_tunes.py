@@ -109,7 +109,7 @@ def adapt(model, family, dice):
 
 
 def fine_tune(seed, home):
-    """The arguments that convert it, the folder with its tokenizer, its model and its end tokens."""
+    """Its arguments for `convert`, the folder with its tokenizer, its model and its end tokens."""
     dice, base, folder = random.Random(seed), home / "base", home / "tuned"
     torch.manual_seed(seed)
     family, style, named_class = BASES[seed % len(BASES)]
@@ -184,7 +184,7 @@ def test_llama_cpp_runs_the_fine_tune_as_transformers_does(weigh, tmp_path, seed
         expected = model(torch.tensor([ids])).logits[0].numpy()
     assert tokenizer.convert_tokens_to_ids(WORD) in ids
     assert tiny.relative_error(logits, expected) < 0.001
-    assert [end for end in ends if not tiny.llama_stops(output, end)] == []
+    assert ends <= tiny.llama_ends(output)
 
     templates, keys = tokenizer.chat_template, tiny.read_gguf(output)[0]
     found = {

@@ -8,9 +8,11 @@ import pytest
 import tiny_models as tiny
 import transformers
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
-from tiny_models import TOKENS, edit_json, llama_stops, llama_tokens, read_gguf
+from tiny_models import TOKENS, edit_json, llama_ends, llama_tokens, read_gguf
 from tokenizers import AddedToken
 from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from bench.range_server import RangeServer
 
 SETTINGS, DECODER = "tokenizer_config.json", "added_tokens_decoder"
 
@@ -158,7 +160,8 @@ def test_special_tokens_map_counts_only_in_older_folders(weigh, copy, has_decode
 @pytest.mark.parametrize(("family", "stated"), [("qwen3", True), ("mixtral", None)])
 def test_a_start_token_that_transformers_does_not_add(weigh, copy, family, stated):
     folder = copy(family)
-    edit_json(folder / "tokenizer.json", post_processor=None) if stated else None
+    if stated:
+        edit_json(folder / "tokenizer.json", post_processor=None)
     edit_json(folder / SETTINGS, [] if stated else ["add_bos_token"], add_bos_token=stated)
     assert 1 not in llama_tokens(assert_alike(weigh, folder, "a")[0], "a")
 
@@ -170,18 +173,18 @@ def test_end_tokens_there_and_back(weigh, copy, file):
     if file == "config.json":
         (folder / "generation_config.json").unlink()
     output = convert(weigh, folder)[0]
-    assert all(llama_stops(output, end) for end in ends) and not llama_stops(output, 1)
+    assert llama_ends(output) == set(ends)
     weigh("convert", output, f"{folder.parent}/back/")
     back = transformers.GenerationConfig.from_pretrained(folder.parent / "back")
     assert sorted(back.eos_token_id) == sorted(ends)
 
     edit_json(folder / file, eos_token_id=[*ends, 1])
-    assert not llama_stops(assert_lost(weigh, folder, "eos_token_id"), 1)
+    assert llama_ends(assert_lost(weigh, folder, "eos_token_id")) == set(ends)
 
 
 def test_a_stale_end_token_of_the_config_stops_nothing(weigh, copy):
     edit_json((folder := copy("llama")) / "config.json", eos_token_id=50)
-    assert not llama_stops(convert(weigh, folder)[0], 50)
+    assert llama_ends(convert(weigh, folder)[0]) == {0, 2}
 
 
 def test_ends_that_no_key_gives(weigh, copy):
@@ -193,7 +196,7 @@ def test_ends_that_no_key_gives(weigh, copy):
     folder = resave(
         copy("llama", "harmony"), lambda own: own.add_tokens(["<|return|>", "<|call|>"])
     )
-    assert not llama_stops(assert_lost(weigh, folder, "eos_token_id"), 2)
+    assert 2 not in llama_ends(assert_lost(weigh, folder, "eos_token_id"))
 
 
 @pytest.mark.parametrize("flag", ["single_word", "lstrip", "rstrip"])
@@ -266,3 +269,13 @@ def test_pieces_take_no_pre_tokenizer(weigh, copy):
     assert "no pre-tokenizer" in convert(weigh, folder, *flag, code=2)[1]
     back = weigh("convert", convert(weigh, folder)[0], f"{folder.parent}/back/", *flag, code=2)
     assert b"no pre-tokenizer" in back.stderr
+
+
+def test_a_web_folder_keeps_its_named_templates(weigh, copy, tmp_path):
+    names = ["additional_chat_templates/tool_use.jinja", "open_clip_config.json"]
+    ((folder := copy("llama")) / "additional_chat_templates").mkdir()
+    for name in names:
+        (folder / name).write_text("{}")
+    with RangeServer(folder) as server:
+        weigh("convert", f"{server.url}/", f"{tmp_path}/copy/", env={"NO_PROXY": "127.0.0.1"})
+    assert [(tmp_path / "copy" / name).read_text() for name in names] == ["{}"] * 2

@@ -491,10 +491,12 @@ def llama_logits(path, prompt=PROMPT):
     return tensors["tokens"].tolist(), tensors["logits"].reshape(len(tensors["tokens"]), -1)
 
 
-def llama_stops(path, token):
-    """Whether llama.cpp ends generation when the model says the token of this id."""
-    flags = ["-n", 2, "--temp", 0, "-no-cnv", "--no-warmup", "--logit-bias", f"{token}+1000"]
-    return "[end of text]" in run("llama-completion", "-m", path, "-p", "a", *flags, *EXACT)
+def llama_ends(path):
+    """The ids on which llama.cpp ends generation, as it lists them when it loads `path`."""
+    done = subprocess.run(
+        ["llama-tokenize", "-m", path, "-p", "a"], capture_output=True, check=True
+    )
+    return set(map(int, re.findall(rb"EOG token += (\d+)", done.stderr)))
 
 
 def llama_embeddings(path):

@@ -100,12 +100,16 @@ fn definition(file: File) -> Result<Definition<'static>> {
     let mut definition = Definition::default();
     let alphabet = alphabet();
     let spelt = |bytes: &[u8]| String::from_iter(bytes.iter().map(|&b| alphabet[usize::from(b)]));
+    let mut merged_bytes = 0;
     for token in &tokens {
         // tiktoken joins any two tokens that make a third, the lowest rank first.
         let pairs = (1..token.len()).map(|at| token.split_at(at));
         let pairs = pairs.filter_map(|(l, r)| Some((ranks.get(l)?, ranks.get(r)?, l, r)));
         let mut pairs = Vec::from_iter(pairs);
         pairs.sort_unstable();
+        // Runs of one character would make them far larger than the file.
+        merged_bytes += (pairs.len() * token.len()) as u64;
+        limits::SIDE_FILE.check(merged_bytes)?;
         for (.., left, right) in pairs {
             definition.model.merges.push(&format!("{} {}", spelt(left), spelt(right)));
         }
