@@ -8,9 +8,9 @@ use super::family::{Head, Registry};
 use super::keys::{ARCHITECTURE, KeyWriter};
 use super::mapping::{EMBEDDINGS, Mapping, Options};
 use super::rule::Need;
-use super::slots::Slot;
+use super::slots::{Slot, report_misfits};
 use super::{description, pooling};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::model::{Losses, Metadata, Model, SideFile, Tensor, Type, abridged};
 use crate::tokenizer;
 
@@ -83,7 +83,7 @@ pub(super) fn weights<'a>(
     drops_window: bool,
     losses: &mut Losses,
 ) -> Result<Weights<'a>> {
-    let (checkpoints, left_out) = Checkpoint::divide(model, mapping, &mut losses.notes)?;
+    let (checkpoints, mut left_out) = Checkpoint::divide(model, mapping, &mut losses.notes)?;
     let (mut placed, mut faults) = (Vec::new(), Vec::new());
     for mut checkpoint in checkpoints {
         for slot in slots_in_use(&mut checkpoint, model.tensors().len(), losses)? {
@@ -98,11 +98,18 @@ pub(super) fn weights<'a>(
             });
             faults.extend(targets.err());
         }
+        // Where something is missing, they may be it under another name.
+        if faults.is_empty() {
+            let extras = checkpoint.take_extras(mapping.has_own_code);
+            if !extras.is_empty() {
+                let names = abridged(&Vec::from_iter(extras.iter().map(|it| it.name())), "tensors");
+                losses.notes.push(format!("left out what is no part of the model: {names}"));
+            }
+            left_out.extend(extras);
+        }
         faults.extend(checkpoint.leftovers());
     }
-    // A scheme that renames its weights explains why they are missing.
-    faults.sort_by_key(|fault| fault.rule() != Some("arch.packed"));
-    Error::all(faults, "tensors do not fit the architecture")?;
+    report_misfits(faults, model)?;
     placed.sort_by_key(|(position, tensor)| (tensor.dtype != Type::MXFP4, *position));
 
     // Only now, since only sizes that the weights confirm may size anything else.

@@ -10,7 +10,7 @@ use super::family::{Head, Registry};
 use super::keys::{self, ARCHITECTURE, KeyReader};
 use super::mapping::{Configured, EMBEDDINGS, Mapping, Options};
 use super::rule::Need;
-use super::slots::{Slot, missing, unmapped};
+use super::slots::{Slot, missing, report_misfits, unmapped};
 use super::{pooling, rope};
 use crate::error::{Error, Result};
 use crate::model::{Losses, Metadata, Model, SideFile, Tensor, Type, abridged, json_file};
@@ -80,7 +80,7 @@ pub(super) fn tensors(model: &Model, mapping: &mut Mapping) -> Result<Vec<Tensor
     }
     let unknown = stored.keys().filter(|name| !rope::TENSORS.contains(&name.as_str()));
     faults.extend(unknown.map(|name| unmapped(&mapping.parts[0], name)));
-    Error::all(faults, "tensors do not fit the architecture")?;
+    report_misfits(faults, model)?;
     tensors.sort_by(|a, b| a.name().cmp(b.name()));
     Ok(tensors)
 }

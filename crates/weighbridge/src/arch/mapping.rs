@@ -42,6 +42,8 @@ pub(super) struct Mapping {
     pub parts: Vec<Configured>,
     /// The class of the multimodal model whose text model this is.
     pub wrapper: Option<String>,
+    /// Whether the config names code of its own, which may use any tensor.
+    pub has_own_code: bool,
 }
 
 /// A component with one model's settings.
@@ -54,7 +56,8 @@ pub(super) struct Configured {
 
 impl Mapping {
     pub(super) fn of_checkpoint(registry: &'static Registry, model: &Model) -> Result<Self> {
-        let outer = read_config(model)?;
+        let mut outer = read_config(model)?;
+        follow_model_type(registry, &mut outer);
         let class = outer.get("architectures").and_then(|list| list.get(0)?.as_str());
         let named = class.or(outer.text("model_type")).unwrap_or("(unnamed)");
         let families = registry.families.iter().copied();
@@ -76,7 +79,8 @@ impl Mapping {
 
         let parts = family.components.iter().map(|own| Configured::new(registry, own, &outer));
         let (parts, wrapper) = (parts.collect::<Result<_>>()?, text.map(|_| named.to_owned()));
-        let mut mapping = Self { family, parts, wrapper };
+        let has_own_code = outer.get("auto_map").is_some();
+        let mut mapping = Self { family, parts, wrapper, has_own_code };
         mapping.count_mtp_layers(model)?;
         Ok(mapping)
     }
@@ -111,6 +115,7 @@ impl Mapping {
             family,
             parts: family.components.iter().map(read).collect::<Result<_>>()?,
             wrapper: None,
+            has_own_code: false,
         })
     }
 
@@ -311,6 +316,24 @@ fn read_config(model: &Model) -> Result<Settings> {
     whole_numbers_to_integers(&mut json);
     let fault = || Error::malformed("arch.config", "this is no JSON object");
     serde_json::from_value(json).map_err(|_| fault().in_file(SideFile::CONFIG))
+}
+
+/// transformers chooses a class by `model_type`, whatever a trainer's subclass or wrapper left in
+/// `architectures`. A class for another task, or one with its own code, is another model.
+fn follow_model_type(registry: &Registry, config: &mut Settings) {
+    let class = config.get("architectures").and_then(|list| list.get(0)?.as_str());
+    let of_type =
+        |family: &&&Family| config.text("model_type") == Some(family.components[0].model_type);
+    let (Some(class), Some(family)) = (class, registry.families.iter().find(of_type)) else {
+        return;
+    };
+    let task = class.split_once("For").map(|halves| halves.1);
+    if !family.classes.contains(&class)
+        && task.is_none_or(|task| task.starts_with("CausalLM"))
+        && config.get("auto_map").is_none()
+    {
+        config.set("architectures", [family.classes[0]].as_slice());
+    }
 }
 
 /// Some trainers save every number as a float, so that a token's id is `0.0`.

@@ -7,7 +7,7 @@
 mod checkpoint;
 mod compare;
 mod config;
-mod description;
+pub(crate) mod description;
 mod equality;
 mod export;
 mod family;

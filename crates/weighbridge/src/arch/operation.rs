@@ -216,7 +216,7 @@ fn map(
     let values = Values::from_fn(source.len(), move |start, out| {
         source.read(start, out)?;
         for value in out {
-            let fault = || Error::malformed("arch.value", "no checkpoint gives these values");
+            let fault = || Error::malformed("arch.decay", "no checkpoint gives these values");
             *value = function(*value).ok_or_else(|| fault().in_tensor(&name))?;
         }
         Ok(())

@@ -1,11 +1,13 @@
 //! A component's rules spelt out for one model: a slot for each rule in each layer.
 
+use std::collections::HashMap;
+
 use super::config::Dim::{Hidden, Vocabulary};
 use super::mapping::Configured;
 use super::operation::{Operation, Shape, Step};
 use super::rule::{Need, Rule, rule};
 use crate::error::{Error, Result};
-use crate::model::Tensor;
+use crate::model::{Model, Tensor, abridged};
 
 const HEAD: Rule = rule("lm_head", "output", &[Vocabulary, Hidden]);
 
@@ -119,6 +121,34 @@ impl Configured {
         let targets = targets.into_iter().zip(shapes).collect();
         Ok(Slot { sources, steps, targets, need: Need::Always, alternative: None })
     }
+}
+
+/// Fails if there are `faults`. A few of each rule stand for the rest, so that the names which
+/// `model` has are seen beside those that were expected.
+pub(super) fn report_misfits(mut faults: Vec<Error>, model: &Model) -> Result<()> {
+    const OF_EACH_RULE: usize = 3;
+    let (total, mut counts) = (faults.len(), HashMap::new());
+    // A scheme that renames its weights explains why they are missing.
+    faults.sort_by_key(|fault| fault.rule() != Some("arch.packed"));
+    faults.retain(|fault| {
+        let count = counts.entry(fault.rule().unwrap_or_default().to_owned()).or_insert(0);
+        *count += 1;
+        *count <= OF_EACH_RULE
+    });
+    let what = match faults.len() < total {
+        true => format!("of the {total} tensors that do not fit the architecture"),
+        false => "tensors do not fit the architecture".to_owned(),
+    };
+    Error::all(faults, &what).map_err(|error| {
+        let names = Vec::from_iter(model.tensors().iter().map(Tensor::name));
+        if names.iter().any(|name| name.contains(".lora_")) {
+            error.with_hint("it has an adapter's tensors: save that apart with peft, and merge it")
+        } else if counts.keys().eq(["arch.missing"]) && total > OF_EACH_RULE {
+            error.with_hint(format!("it has only {}", abridged(&names, "tensors")))
+        } else {
+            error
+        }
+    })
 }
 
 pub(super) fn missing(name: &str) -> Error {

@@ -210,8 +210,11 @@ fn a_setting_without_effect_is_ignored() {
 
 #[test]
 fn an_unknown_architecture_is_named_with_the_supported_ones() {
-    let text =
-        refusal(checkpoint("llama", json!({"architectures": ["MambaForCausalLM"]}))).to_string();
+    let text = refusal(checkpoint(
+        "llama",
+        json!({"architectures": ["MambaForCausalLM"], "model_type": "mamba"}),
+    ))
+    .to_string();
     assert!(["MambaForCausalLM", "llama, mistral"].iter().all(|part| text.contains(part)));
 }
 

@@ -1,6 +1,7 @@
 //! An adapter of any kind, as the changes that it makes.
 
-use super::{peft, suffixed};
+use super::rows::Rows;
+use super::{kohya, mlx, peft, suffixed};
 use crate::error::{Error, Result};
 use crate::model::{Model, Notes, Tensor, Type};
 use crate::ops::{self, Lines};
@@ -9,16 +10,19 @@ use crate::ops::{self, Lines};
 pub(super) struct Adapter {
     /// Whether targets have GGUF's names and row order, or else a checkpoint's.
     pub is_gguf: bool,
+    /// Whether targets may have underscores for dots, as kohya's do.
+    pub is_flat: bool,
     /// The `general.architecture` that it claims.
     pub architecture: Option<String>,
     /// PEFT's word on whether the base has its matrices as `[in, out]`.
     pub fan_in_fan_out: bool,
     /// What it does to the embeddings, it does to a tied head too.
     pub keeps_tie: bool,
-    /// Stacks that it has a pair of stacks for, with their number of experts.
+    /// Stacks that it changes as a whole, with their number of experts.
     pub stacks: Vec<(String, u64)>,
     pub updates: Vec<Update>,
     pub saved: Vec<Saved>,
+    pub rows: Vec<Rows>,
 }
 
 /// Adds `scale * left * right` to a matrix.
@@ -54,12 +58,16 @@ impl Adapter {
         notes: &mut Notes,
     ) -> Result<Self> {
         let has = |piece| model.tensors().iter().any(|tensor| tensor.name.contains(piece));
-        let adapter = if peft::is_peft(model) {
+        let adapter = if mlx::is_mlx(model)? {
+            mlx::read(model, scale)?
+        } else if peft::is_peft(model) {
             peft::read(model, scale, allow_loss, notes)?
         } else if suffixed::is_gguf_adapter(model) {
             suffixed::read_gguf(model, scale)?
-        } else if has(".lora_A") || has(".lora_embedding_A") {
-            let message = format!("a PEFT adapter needs its {}", peft::CONFIG);
+        } else if kohya::is_kohya(model) {
+            kohya::read(model, scale)?
+        } else if has(".lora_A") || has(".lora_embedding_A") || has("_proj.lora_a") {
+            let message = format!("a PEFT or MLX adapter needs its {}", peft::CONFIG);
             return Err(Error::malformed("lora.config", message).with_hint("name its folder"));
         } else {
             suffixed::read_fucina(model, scale)?
@@ -68,6 +76,15 @@ impl Adapter {
             return Err(Self::empty());
         }
         Ok(adapter)
+    }
+
+    /// The target of each change, and the tensor that stands for the change in errors.
+    pub(super) fn targets(&mut self) -> impl Iterator<Item = (&mut String, &Tensor)> {
+        let updates = self.updates.iter_mut().map(|update| (&mut update.target, &update.left));
+        let saved = self.saved.iter_mut().map(|saved| (&mut saved.target, &saved.tensor));
+        updates
+            .chain(saved)
+            .chain(self.rows.iter_mut().map(|rows| (&mut rows.target, &rows.tensor)))
     }
 
     pub(super) fn empty() -> Error {
@@ -105,6 +122,15 @@ impl Update {
 
     pub(super) fn rank(&self) -> u64 {
         self.right.shape[0]
+    }
+
+    /// DoRA's `lengths` as floats, if there is one for each row of the product.
+    pub(super) fn checked_lengths(&self, lengths: &Tensor) -> Result<Tensor> {
+        if lengths.shape != self.left.shape[..1] {
+            let message = format!("it is {:?}, for {} outputs", lengths.shape, self.left.shape[0]);
+            return Err(Error::malformed("lora.shape", message).in_tensor(&lengths.name));
+        }
+        floats(lengths)
     }
 
     /// The same change to the transposed matrix.

@@ -1,27 +1,53 @@
 //! Putting an adapter in a base's terms: its names, its row order and its orientation.
 
-use std::collections::HashMap;
+use std::borrow::Cow;
+use std::cell::OnceCell;
+use std::collections::{HashMap, HashSet};
 
 use super::adapter::{Adapter, OTHER_BASE, Saved, Update};
+use super::experts::{Experts, Target};
+use super::kohya;
+use super::rows::Rows;
 use super::suffixed::EMBEDDINGS;
 use super::vocabulary::Vocabulary;
 use crate::arch::{Place, Places};
 use crate::error::{Error, ErrorKind, Result};
 use crate::families;
-use crate::model::{Model, Tensor};
+use crate::model::{Model, Notes, Tensor, abridged};
+use crate::normalize::without_wrappers;
 use crate::ops::Lines;
 
 /// A module's path may start with these where the file's names do not, and the other way round.
 const WRAPPERS: [&str; 6] =
     ["model.", "transformer.", "language_model.", "text_model.", "bert.", "roberta."];
 
+/// Pieces of a module's path in transformers 5, and what checkpoints have for them.
+const RENAMED: [(&str, &str); 2] =
+    [(".mlp.", ".block_sparse_moe."), ("vision_tower.", "vision_tower.vision_model.")];
+/// The parts of a multimodal model that its text model runs without.
+const TOWERS: &str = "vision_tower vision_model visual vision_embedder embed_vision audio_tower \
+                      embed_audio multi_modal_projector mm_projector";
+
+/// Stored names by a key. `None` where a key stands for several tensors.
+type Names<'a> = HashMap<Cow<'a, str>, Option<&'a str>>;
+
 pub(super) struct Base<'a> {
     pub model: &'a Model,
     /// Whether it has GGUF's names, in whatever format.
     pub is_gguf: bool,
     pub vocabulary: Vocabulary,
-    /// By [`unwrapped`] name. `None` where that stands for several tensors.
-    names: HashMap<&'a str, Option<&'a str>>,
+    /// By [`unwrapped`] name.
+    names: Names<'a>,
+    /// By [`kohya::flat_name`].
+    flat_names: OnceCell<Names<'a>>,
+}
+
+fn names_by<'a>(model: &'a Model, key: impl Fn(&'a str) -> Cow<'a, str>) -> Names<'a> {
+    let mut names = Names::new();
+    for name in model.tensors().iter().map(Tensor::name) {
+        names.entry(key(name)).and_modify(|only| *only = None).or_insert(Some(name));
+    }
+    names
 }
 
 /// `name` without the wrappers that it starts with.
@@ -34,12 +60,13 @@ pub(super) fn unwrapped(mut name: &str) -> &str {
 
 impl<'a> Base<'a> {
     pub(super) fn new(model: &'a Model) -> Result<Self> {
-        let mut names = HashMap::new();
-        for name in model.tensors().iter().map(Tensor::name) {
-            names.entry(unwrapped(name)).and_modify(|only| *only = None).or_insert(Some(name));
-        }
-        let is_gguf = names.keys().any(|&name| name.starts_with("blk.") || name == EMBEDDINGS);
-        Ok(Self { model, is_gguf, vocabulary: Vocabulary::of(model, is_gguf)?, names })
+        let names = names_by(model, |name| match without_wrappers(name) {
+            Cow::Borrowed(name) => unwrapped(name).into(),
+            Cow::Owned(name) => unwrapped(&name).to_owned().into(),
+        });
+        let is_gguf = names.keys().any(|name| name.starts_with("blk.") || name == EMBEDDINGS);
+        let vocabulary = Vocabulary::of(model, is_gguf)?;
+        Ok(Self { model, is_gguf, vocabulary, names, flat_names: OnceCell::new() })
     }
 
     /// The tensor `name`, which may be a tied head that is not stored.
@@ -50,7 +77,8 @@ impl<'a> Base<'a> {
 
     /// `adapter` with every target a name that [`tensor`](Self::tensor) knows, and every product
     /// turned as that tensor is.
-    pub(super) fn adopt(&self, mut adapter: Adapter) -> Result<Adapter> {
+    pub(super) fn adopt(&self, mut adapter: Adapter, notes: &mut Notes) -> Result<Adapter> {
+        leave_out_towers(&mut adapter, self.names.keys().map(|name| &**name), notes)?;
         let places = families::places(self.model);
         let (places, crosses) = match adapter.is_gguf == self.is_gguf {
             true => (places.ok(), false),
@@ -74,13 +102,22 @@ impl<'a> Base<'a> {
                     .in_tensor(name));
             }
         }
+        let describe = |name: &str| {
+            let tensor = self.model.get(self.find(name)?)?;
+            Some((tensor.name().to_owned(), tensor.shape.clone(), tensor.dtype))
+        };
+        // Experts are placed from a checkpoint's names, which one side has before or after crossing.
+        let experts = Experts { find: &describe, is_gguf: self.is_gguf };
+        let mut placed = place_experts(&mut adapter, &experts)?;
         if let (Some(places), true) = (&places, crosses) {
             adapter = cross(adapter, places)?;
+            placed.extend(place_experts(&mut adapter, &experts)?);
         }
 
-        let saved = adapter.saved.iter_mut().map(|saved| (&mut saved.target, &saved.tensor));
-        let updates = adapter.updates.iter_mut().map(|update| (&mut update.target, &update.left));
-        let faults = updates.chain(saved).filter_map(|(target, tensor)| match self.find(target) {
+        let is_flat = adapter.is_flat;
+        let find =
+            |name: &str| self.find(name).or_else(|| is_flat.then(|| self.find_flat(name))?);
+        let faults = adapter.targets().filter_map(|(target, tensor)| match find(target) {
             Some(found) => {
                 *target = found.to_owned();
                 None
@@ -88,9 +125,10 @@ impl<'a> Base<'a> {
             None => Some(no_target(target, tensor)),
         });
         Error::all(faults.collect(), "tensors of the adapter have no target")?;
-        if !self.is_gguf {
+        if !self.is_gguf && !is_flat {
             self.orient(&mut adapter, places.as_ref())?;
         }
+        adapter.updates.append(&mut placed);
         self.vocabulary.share(&mut adapter);
         Ok(adapter)
     }
@@ -98,7 +136,15 @@ impl<'a> Base<'a> {
     fn find(&self, name: &str) -> Option<&str> {
         let stored = self.model.get(name).map(Tensor::name);
         let head = self.vocabulary.tied_head().filter(|head| unwrapped(head) == unwrapped(name));
-        stored.or_else(|| *self.names.get(unwrapped(name))?).or(head)
+        let by_key = |name: &str| *self.names.get(unwrapped(name))?;
+        let mut renamed = RENAMED.iter().flat_map(|&(new, old)| [(new, old), (old, new)]);
+        let by_renamed = || renamed.find_map(|(from, to)| by_key(&name.replacen(from, to, 1)));
+        stored.or_else(|| by_key(name)).or(head).or_else(by_renamed)
+    }
+
+    fn find_flat(&self, name: &str) -> Option<&str> {
+        let flatten = || names_by(self.model, |name| kohya::flat_name(name).into());
+        *self.flat_names.get_or_init(flatten).get(&*kohya::flat_name(name))?
     }
 
     /// Transposes the updates of the weights that a checkpoint has as `[in, out]`. peft goes by each
@@ -124,6 +170,55 @@ impl<'a> Base<'a> {
         }
         Ok(())
     }
+}
+
+/// Leaves out the changes to parts of a model that a base with these [`unwrapped`] names lacks.
+pub(super) fn leave_out_towers<'a>(
+    adapter: &mut Adapter,
+    names: impl Iterator<Item = &'a str>,
+    notes: &mut Notes,
+) -> Result<()> {
+    let (mut roots, mut has_text_encoder) = (HashSet::new(), false);
+    for name in names {
+        roots.extend(name.split('.').next());
+        has_text_encoder |= adapter.is_flat
+            && ["text_model.", "encoder.layers.", "encoder.block."]
+                .iter()
+                .any(|it| name.contains(it));
+    }
+    let (is_flat, mut left_out) = (adapter.is_flat, Vec::new());
+    let mut stays = |target: &String| {
+        let root = unwrapped(target).split('.').next().unwrap_or_default();
+        let is_absent = (TOWERS.split(' ').any(|tower| tower == root) && !roots.contains(root))
+            || (is_flat && !has_text_encoder && kohya::is_in_text_encoder(target));
+        left_out.extend(is_absent.then(|| target.clone()));
+        !is_absent
+    };
+    adapter.updates.retain(|update| stays(&update.target));
+    adapter.saved.retain(|saved| stays(&saved.target));
+    if left_out.is_empty() {
+        return Ok(());
+    }
+    let names = abridged(&Vec::from_iter(left_out.iter().map(String::as_str)), "tensors");
+    if adapter.targets().next().is_none() {
+        let message = format!("it changes only parts that the base lacks: {names}");
+        return Err(Error::malformed("lora.target", message).with_hint(OTHER_BASE));
+    }
+    notes.push(format!("left out the adapter's changes to parts that the base lacks: {names}"));
+    Ok(())
+}
+
+/// Takes the updates of experts out of an `adapter` with a checkpoint's names, and gives them in
+/// the terms of `experts`.
+pub(super) fn place_experts(adapter: &mut Adapter, experts: &Experts) -> Result<Vec<Update>> {
+    let (mut placed, counts) = (Vec::new(), HashMap::<_, _>::from_iter(adapter.stacks.clone()));
+    for update in std::mem::take(&mut adapter.updates) {
+        match Target::of(&update, counts.get(&update.target).copied()) {
+            Some(target) => placed.extend(experts.place(&target, update)?),
+            None => adapter.updates.push(update),
+        }
+    }
+    Ok(placed)
 }
 
 /// `adapter` in GGUF's names and row order if it had a checkpoint's, and the other way round.
@@ -161,13 +256,19 @@ pub(super) fn cross(adapter: Adapter, places: &Places) -> Result<Adapter> {
             Err(error.with_hint("merge into the checkpoint").in_tensor(&saved.tensor.name))
         }
     };
+    // No family reorders the rows or columns of its embeddings or its head.
+    let cross_rows = |rows: Rows| match locate(&rows.target, None, &rows.tensor)? {
+        (_, target, _) if !target.starts_with("blk.") => Ok(Rows { target, ..rows }),
+        _ => Err(no_target(&rows.target, &rows.tensor)),
+    };
+    let rows = adapter.rows.into_iter().map(cross_rows).collect::<Result<_>>()?;
     let mut faults = Vec::new();
     let updates = adapter.updates.into_iter().map(cross_update);
     let updates = updates.filter_map(|update| update.map_err(|e| faults.push(e)).ok()).collect();
     let saved = adapter.saved.into_iter().map(cross_saved);
     let saved = saved.filter_map(|saved| saved.map_err(|e| faults.push(e)).ok()).collect();
     Error::all(faults, "tensors of the adapter have no target")?;
-    Ok(Adapter { is_gguf: to_gguf, updates, saved, ..adapter })
+    Ok(Adapter { is_gguf: to_gguf, updates, saved, rows, ..adapter })
 }
 
 pub(super) fn no_target(target: &str, tensor: &Tensor) -> Error {

@@ -5,16 +5,19 @@
 
 use std::path::Path;
 
+use indexmap::IndexMap;
+
 use super::adapter::{Adapter, Update, not_implemented};
-use super::base::{Base, cross, no_target};
+use super::base::{Base, cross, leave_out_towers, no_target, place_experts};
+use super::experts::Experts;
 use super::suffixed::ALPHA;
 use super::{peft, side_files};
 use crate::arch::{self, Places};
 use crate::decode::Values;
 use crate::error::{Error, Result};
 use crate::families;
-use crate::model::{Metadata, Model, SideFile, Tensor};
-use crate::{ops, schemes};
+use crate::model::{Losses, Metadata, Model, Notes, SideFile, Tensor, Type};
+use crate::{normalize, ops, schemes};
 
 fn merge_instead(error: Error) -> Error {
     error.with_option("to merge it instead, converting the base", "lora", "ADAPTER")
@@ -30,18 +33,25 @@ pub(crate) fn to_gguf(
         Some(base) => base.clone(),
         None => named_base(&mut model)?,
     };
-    let adapter = Adapter::read(&model.clone(), 1.0, allow_loss, &mut model.notes)?;
-    let base = schemes::decoded(base)?;
+    let mut adapter = Adapter::read(&model.clone(), 1.0, allow_loss, &mut model.notes)?;
+    let base = schemes::decoded(normalize::checkpoint(base)?)?;
+    check_template(&mut model, &base, allow_loss)?;
+    // llama.cpp applies an adapter to the text model alone.
+    leave_out_towers(&mut adapter, std::iter::empty(), &mut model.notes)?;
     let (places, base) = (families::places(&base)?, Base::new(&base)?);
     check_nothing_is_saved(&adapter, &base)?;
-    let updates = cross(Adapter { saved: Vec::new(), ..adapter }, &places)?.updates;
+    let find =
+        |name: &str| places.of_gguf(name).map(|it| (it.gguf.clone(), it.shape.clone(), Type::F32));
+    let placed = place_experts(&mut adapter, &Experts { find: &find, is_gguf: true })?;
+    let mut updates = cross(Adapter { saved: Vec::new(), ..adapter }, &places)?.updates;
+    updates.extend(placed);
     let faults = updates.iter().filter_map(|update| check(update, &places, &base).err());
     Error::all(faults.collect(), "pairs have no form in a GGUF adapter")?;
 
     // llama.cpp divides the one alpha by each pair's rank.
     let alpha_of = |update: &Update| update.scale * update.rank() as f32;
     let alpha = updates.iter().map(alpha_of).find(|&alpha| alpha != 0.0).unwrap_or(1.0);
-    let (mut tensors, mut rescaled) = (Vec::new(), 0);
+    let (mut pairs, mut rescaled) = (IndexMap::<_, Vec<_>>::new(), 0);
     for update in &updates {
         let (a, mut b) = match update.is_embedding {
             true => (update.left.clone(), ops::transpose(&update.right)?),
@@ -51,8 +61,16 @@ pub(crate) fn to_gguf(
             b = times(&b, alpha_of(update) / alpha)?;
             rescaled += 1;
         }
-        let named = |tensor: Tensor, half| tensor.renamed(&format!("{}.{half}", update.target));
-        tensors.extend([named(a, "lora_a"), named(b, "lora_b")]);
+        pairs.entry(&update.target).or_default().push((update.expert, [a, b]));
+    }
+    let mut tensors = Vec::new();
+    for (target, mut pairs) in pairs {
+        pairs.sort_by_key(|pair| pair.0);
+        for (half, suffix) in ["lora_a", "lora_b"].into_iter().enumerate() {
+            let factor = stacked(&pairs, half, places.of_gguf(target).map(|it| it.shape[0]));
+            let factor = factor.map_err(|error| error.in_tensor(target))?;
+            tensors.push(factor.renamed(&format!("{target}.{suffix}")));
+        }
     }
     if rescaled > 0 {
         let note =
@@ -74,6 +92,42 @@ pub(crate) fn to_gguf(
     Ok(model)
 }
 
+/// One half of a target's only pair, or of the pairs of all its `experts` as a stack.
+fn stacked(
+    pairs: &[(Option<u64>, [Tensor; 2])],
+    half: usize,
+    experts: Option<u64>,
+) -> Result<Tensor> {
+    let (first, count) = (&pairs[0].1[half], pairs.len() as u64);
+    if let [(None, _)] = pairs {
+        return Ok(first.clone());
+    }
+    let fits = |(index, (expert, pair)): (u64, &(_, [Tensor; 2]))| {
+        *expert == Some(index) && pair[half].shape == first.shape
+    };
+    if experts != Some(count) || !(0..).zip(pairs).all(fits) {
+        let message = "a GGUF adapter needs one pair for each of its experts, all of one rank";
+        return Err(merge_instead(Error::refused("lora.target", message)));
+    }
+    let factors = pairs.iter().map(|(_, pair)| ops::cast(&pair[half], Type::F32));
+    let shape = [&[count], &first.shape[..]].concat();
+    ops::concatenate(&first.name, shape, &factors.collect::<Result<Vec<_>>>()?)
+}
+
+/// llama.cpp takes the template from the base, which is not the one that the adapter was trained
+/// with if that brings another.
+fn check_template(adapter: &mut Model, base: &Model, allow_loss: &[String]) -> Result<()> {
+    let mut losses = Losses::default();
+    if let Some(own) = side_files::template(adapter)?
+        && side_files::template(base)?.is_none_or(|theirs| theirs.trim() != own.trim())
+    {
+        let effect = "the adapter has a chat template of its own, and llama.cpp uses the base's";
+        losses.lose("chat_template", effect);
+    }
+    adapter.notes.append(losses.settle(allow_loss).map_err(merge_instead)?);
+    Ok(())
+}
+
 fn named_base(adapter: &mut Model) -> Result<Model> {
     match peft::base_name(adapter)? {
         Some(name) if Path::new(&name).join("config.json").is_file() => {
@@ -92,8 +146,12 @@ fn named_base(adapter: &mut Model) -> Result<Model> {
 
 /// peft saves the embeddings of any adapter that targets them, changed or not.
 fn check_nothing_is_saved(adapter: &Adapter, base: &Base) -> Result<()> {
+    if let Some(rows) = adapter.rows.first() {
+        let error = not_implemented("trainable_token_indices", "a GGUF adapter would replace rows");
+        return Err(merge_instead(error).in_tensor(&rows.tensor.name));
+    }
     let only_saved = Adapter { saved: adapter.saved.clone(), ..Adapter::default() };
-    for saved in base.adopt(only_saved)?.saved {
+    for saved in base.adopt(only_saved, &mut Notes::default())?.saved {
         if !arch::are_equal(&saved.tensor, &base.tensor(&saved.target)?)? {
             let message = "it replaces a tensor of the base, which a GGUF adapter cannot do";
             let error = merge_instead(Error::refused("lora.saved", message));
@@ -114,13 +172,10 @@ fn check(update: &Update, places: &Places, base: &Base) -> Result<()> {
         let error = not_implemented("use_dora", "a GGUF adapter would have to rescale its rows");
         return Err(merge_instead(error));
     }
-    if update.expert.is_some() {
-        return refused("it changes one expert, and a GGUF adapter changes whole stacks");
-    }
     if is_tied && !update.target.starts_with("blk.") {
         return refused("it changes one of the embeddings and the head, which the base ties");
     }
-    if place.shape != update.shape() {
+    if place.shape[usize::from(update.expert.is_some())..] != update.shape() {
         return Err(update.misfit(&place.shape));
     }
     Ok(())

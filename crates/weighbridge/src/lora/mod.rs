@@ -6,14 +6,20 @@
 
 mod adapter;
 mod base;
+mod experts;
 mod export;
+mod identity;
+mod kohya;
+mod mlx;
 mod peft;
+mod rows;
 mod side_files;
 mod suffixed;
 #[cfg(test)]
 mod tests;
 mod vocabulary;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use indexmap::IndexMap;
@@ -22,11 +28,12 @@ use self::adapter::{Adapter, Saved, Update};
 use self::base::Base;
 pub(crate) use self::export::to_gguf;
 pub(crate) use self::peft::{is_peft, to_peft};
+use self::rows::Rows;
 pub(crate) use self::suffixed::is_gguf_adapter;
 use crate::error::{Error, Result};
 use crate::model::{Model, Notes, Tensor, Type};
 use crate::ops::{self, LowRank};
-use crate::{arch, codec, schemes};
+use crate::{arch, codec, normalize, schemes};
 
 /// An adapter to merge, for [`ConvertOptions::lora`](crate::ConvertOptions::lora).
 ///
@@ -47,7 +54,8 @@ pub struct Lora {
 }
 
 impl Lora {
-    /// `adapter` is an opened PEFT folder, GGUF adapter or Fucina checkpoint.
+    /// `adapter` is an opened PEFT or MLX folder, a GGUF, kohya or ComfyUI file, or a Fucina
+    /// checkpoint.
     pub fn new(adapter: &Model) -> Self {
         // A folder may hold the base's weights too.
         let model = adapter.provenance.adapter.clone().unwrap_or_else(|| Arc::new(adapter.clone()));
@@ -70,6 +78,21 @@ impl Lora {
     }
 }
 
+impl Model {
+    /// The decoded view: each weight that is stored as several tensors, such as FP8 numbers and
+    /// their scales or GPTQ's packed words, becomes one `f32` tensor that is computed as it is read.
+    /// Packed BitNet becomes a ternary tensor. A GGUF's `NAME.scale` tensors, and the keys that state
+    /// a rotation or an original shape, are applied. So is a PEFT adapter in the model's own folder.
+    ///
+    /// A scheme that cannot be decoded is an error that names it. A model with none of these comes
+    /// back unchanged.
+    pub fn decoded(&self) -> Result<Model> {
+        let Some(adapter) = &self.provenance.adapter else { return schemes::decoded(self.clone()) };
+        let (base, adapters) = (normalize::checkpoint(self.clone())?, [Lora::new(adapter)]);
+        merge(base, schemes::decoded, &adapters, Afterwards::Read, &arch::Options::default())
+    }
+}
+
 /// What happens to merged tensors next.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Afterwards {
@@ -78,16 +101,25 @@ pub(crate) enum Afterwards {
     /// They stay `f32` in these cases, to be rounded only once.
     Cast,
     Quantized,
+    /// Their values are read. Only plain floats go back to the type that they had.
+    Read,
 }
 
 /// All that the adapters do to one tensor of the base.
 #[derive(Clone, Default)]
 struct Edit {
     saved: Option<Saved>,
+    rows: Vec<Rows>,
     /// In the adapters' order.
     updates: Vec<Update>,
     /// One of the adapters does not allow a second quantization.
     must_not_requantize: bool,
+}
+
+impl Edit {
+    fn is_change(&self) -> bool {
+        self.saved.is_some() || !self.rows.is_empty() || !self.updates.is_empty()
+    }
 }
 
 type Edits = IndexMap<String, Edit>;
@@ -124,12 +156,18 @@ pub(crate) fn merge(
     for (name, edit) in edits {
         let tensor = base.tensor(&name).and_then(|stored| {
             let original = folded_base.tensor(&name)?;
-            if edit.saved.is_none() && edit.updates.is_empty() {
+            if !edit.is_change() {
                 return Ok(original);
             }
             let dtype = merged_type(&stored, &original, &edit, afterwards)?;
             let tensor = apply(&original, &edit)?.renamed(&name);
-            dtype.map_or(Ok(tensor.clone()), |dtype| ops::cast(&tensor, dtype))
+            // A checkpoint of gpt-oss has its stacks as `[experts, in, out]`, except in MXFP4.
+            let turns = !base.is_gguf && stored.dtype == Type::MXFP4 && stored.shape.len() == 3;
+            match dtype {
+                Some(dtype) => ops::cast(&tensor, dtype),
+                None if turns => ops::transpose(&tensor),
+                None => Ok(tensor),
+            }
         });
         match tensor {
             Ok(tensor) => drop(merged.insert(name, tensor)),
@@ -143,6 +181,7 @@ pub(crate) fn merge(
     // The sums are new values, and no longer codes of the base's scheme.
     model.provenance.code_bits = None;
     model.notes.append(notes);
+    identity::update(&mut model, is_gguf, adapters)?;
     side_files::update(&mut model, is_gguf, adapters, &change, mapping)?;
     for tensor in model.take_tensors() {
         model.push(merged.swap_remove(tensor.name()).unwrap_or(tensor))?;
@@ -174,7 +213,7 @@ fn read(lora: &Lora, base: &Base, allow_loss: &[String], notes: &mut Notes) -> R
     if !lora.scale.is_finite() {
         return Err(Error::invalid(format!("{} is no scale for an adapter", lora.scale)));
     }
-    let adapter = base.adopt(Adapter::read(&lora.model, lora.scale, allow_loss, notes)?)?;
+    let adapter = base.adopt(Adapter::read(&lora.model, lora.scale, allow_loss, notes)?, notes)?;
     if lora.scale != 1.0 && adapter.saved.iter().any(|saved| saved.is_own_copy) {
         notes.push(format!("the modules that {} saves whole are not scaled", lora.name()));
     }
@@ -200,6 +239,7 @@ fn merged_type(
     let is_quantized = dtype.is_quantized() || stored.quantization.is_some();
     match afterwards {
         Afterwards::Cast => Ok(None),
+        Afterwards::Read => Ok(Some(dtype).filter(|_| can_stay && !is_quantized && !is_widened)),
         Afterwards::Stored if is_widened => Ok(Some(Type::BF16)),
         Afterwards::Stored if !can_stay => {
             Err(needs_type(has_it_as + ", which a merge cannot write"))
@@ -223,6 +263,11 @@ fn add(edits: &mut Edits, adapter: Adapter, lora: &Lora) -> Result<()> {
         edit.must_not_requantize |= !lora.allow_requantize;
         edit.updates.push(update);
     }
+    for rows in adapter.rows {
+        let edit = edits.entry(rows.target.clone()).or_default();
+        edit.must_not_requantize |= !lora.allow_requantize;
+        edit.rows.push(rows);
+    }
     for saved in adapter.saved {
         let edit = edits.entry(saved.target.clone()).or_default();
         edit.must_not_requantize |= !lora.allow_requantize;
@@ -245,9 +290,14 @@ fn add(edits: &mut Edits, adapter: Adapter, lora: &Lora) -> Result<()> {
 /// `original` after `edit`.
 fn apply(original: &Tensor, edit: &Edit) -> Result<Tensor> {
     let start = edit.saved.as_ref().map_or(original, |saved| &saved.tensor);
-    let start = Tensor { attributes: original.attributes.clone(), ..start.clone() };
+    let start = edit.rows.iter().try_fold(start.clone(), |matrix, rows| rows.put_in(&matrix))?;
+    let start = Tensor { attributes: original.attributes.clone(), ..start };
+    if edit.updates.is_empty() {
+        return Ok(start);
+    }
     if edit.updates.iter().all(|update| update.expert.is_none()) {
-        return add_updates(&start, edit.updates.iter());
+        let sum = add_updates(&kohya::as_matrix(&start)?, edit.updates.iter())?;
+        return Ok(Tensor { shape: start.shape, ..sum });
     }
     // A stack has a matrix for each expert.
     let stack = ops::cast(&start, Type::F32)?;
@@ -257,16 +307,16 @@ fn apply(original: &Tensor, edit: &Edit) -> Result<Tensor> {
         return Err(update.misfit(&stack.shape));
     }
     // Untouched experts go in runs, so the work is bounded by the adapter.
-    let mut touched = Vec::from_iter(edit.updates.iter().filter_map(|update| update.expert));
-    touched.sort_unstable();
-    touched.dedup();
+    let mut touched = BTreeMap::<u64, Vec<_>>::new();
+    for update in &edit.updates {
+        touched.entry(update.expert.unwrap_or_default()).or_default().push(update);
+    }
     let (mut pieces, mut next) = (Vec::new(), 0);
-    for expert in touched {
+    for (expert, updates) in touched {
         pieces.push(ops::slice(&stack, std::slice::from_ref(&(next..expert)))?);
         next = expert + 1;
         let matrix = adapter::matrix_of(&stack, expert)?;
-        let updates = edit.updates.iter().filter(|update| update.expert == Some(expert));
-        pieces.push(add_updates(&matrix, updates)?);
+        pieces.push(add_updates(&matrix, updates.into_iter())?);
     }
     pieces.push(ops::slice(&stack, std::slice::from_ref(&(next..experts)))?);
     ops::concatenate(&stack.name, stack.shape.clone(), &pieces)

@@ -7,7 +7,7 @@ use super::suffixed::EMBEDDINGS;
 use super::vocabulary::Change;
 use super::{Lora, peft};
 use crate::error::{Error, Result};
-use crate::model::{Losses, Model, SideFile};
+use crate::model::{Losses, Model, Settings, SideFile};
 use crate::{arch, families, tokenizer};
 
 const SETTINGS: &str = "tokenizer_config.json";
@@ -49,6 +49,24 @@ pub(super) fn brought_by(adapter: &Model) -> Vec<SideFile> {
     adapter.side_files.iter().filter(counts).cloned().collect()
 }
 
+/// The default chat template of a checkpoint, an adapter or a GGUF.
+pub(super) fn template(model: &Model) -> Result<Option<String>> {
+    if let Some(file) = model.side_file("chat_template.jinja") {
+        return file.text().map(Some);
+    }
+    for name in [SETTINGS, "chat_template.json"] {
+        match Settings::read(model, name)?.get(TEMPLATE_SETTING) {
+            Some(Json::String(text)) => return Ok(Some(text.clone())),
+            Some(Json::Array(named)) => {
+                let default = named.iter().find(|entry| entry["name"] == "default");
+                return Ok(default.and_then(|entry| entry["template"].as_str()).map(str::to_owned));
+            }
+            _ => {}
+        }
+    }
+    Ok(model.metadata.string(TEMPLATE_KEY).map(str::to_owned))
+}
+
 fn is_template(name: &str) -> bool {
     name.starts_with("chat_template.") || name.starts_with("additional_chat_templates/")
 }
@@ -86,7 +104,7 @@ fn overlay(model: &mut Model, mut files: Vec<SideFile>) -> Result<()> {
     Ok(())
 }
 
-fn edit_json(
+pub(super) fn edit_json(
     files: &mut [SideFile],
     name: &str,
     edit: impl FnOnce(&mut Map<String, Json>),
@@ -154,8 +172,8 @@ fn update_keys(
         // Writing the tokenizer has checked that it fits.
         model.metadata.set(&size_key, rows as u32);
     }
-    if brought.side_file(GENERATION).is_some() {
-        model.notes.push(format!("not carried into GGUF: the adapter's {GENERATION}"));
-    }
+    let mut losses = Losses::default();
+    arch::description::replace_sampling(brought, &mut model.metadata, &mut losses);
+    model.notes.append(losses.settle(&mapping.allow_loss)?);
     Ok(())
 }

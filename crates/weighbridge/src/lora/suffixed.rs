@@ -125,7 +125,7 @@ fn stem(tensor: &Tensor) -> Option<&str> {
 }
 
 /// Each stem with its A and its B.
-fn pairs(model: &Model) -> Result<Vec<(&str, &Tensor, &Tensor)>> {
+pub(super) fn pairs(model: &Model) -> Result<Vec<(&str, &Tensor, &Tensor)>> {
     let (mut pairs, mut faults) = (Vec::new(), Vec::new());
     for (tensor, stem) in model.tensors().iter().filter_map(|tensor| Some((tensor, stem(tensor)?)))
     {

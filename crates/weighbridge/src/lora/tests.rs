@@ -72,8 +72,8 @@ fn adapters_add_up_each_with_its_scale() {
 #[test]
 fn a_setting_that_is_not_implemented_is_refused_by_name() {
     let settings = json!({
-        "lora_bias": true, "layer_replication": [[0, 1]], "trainable_token_indices": [1],
-        "target_parameters": ["w"], "alora_invocation_tokens": [5], "use_qalora": true,
+        "lora_bias": true, "layer_replication": [[0, 1]],
+        "alora_invocation_tokens": [5], "use_qalora": true,
         "init_lora_weights": "pissa_niter_4", "peft_type": "IA3", "arrow_config": {"top_k": 3},
     });
     for (name, value) in settings.as_object().unwrap() {

@@ -5,10 +5,10 @@
 
 use serde_json::Value as Json;
 
+use super::Edits;
 use super::adapter::{Adapter, OTHER_BASE, Saved};
 use super::base::{Base, unwrapped};
 use super::suffixed::EMBEDDINGS;
-use super::{Edit, Edits};
 use crate::error::{Error, Result};
 use crate::model::{Model, Notes, Value};
 use crate::{arch, families};
@@ -49,9 +49,11 @@ impl Vocabulary {
         };
         let (embeddings, config) = (find(embeddings), model.config()?.unwrap_or_default());
         let is_tied = embeddings.is_some_and(|embeddings| match find(&[head]) {
-            Some(head) => {
-                config["tie_word_embeddings"] == true || arch::are_aliases(head, embeddings)
+            // As in transformers, two stored matrices are tied only if they are equal.
+            Some(head) if is_gguf || config["tie_word_embeddings"] == true => {
+                arch::are_equal(head, embeddings).unwrap_or(false)
             }
+            Some(head) => arch::are_aliases(head, embeddings),
             None => has_logits(model, &config, &embeddings.name),
         });
         let is_nested = embeddings.is_some_and(|t| t.name.starts_with("language_model."));
@@ -83,9 +85,17 @@ impl Vocabulary {
 
     /// Gives a tied head the changes to the embeddings that it shared in training.
     pub(super) fn share(&self, adapter: &mut Adapter) {
-        let Some(embeddings) = self.stand_in(&self.head).filter(|_| adapter.keeps_tie) else {
+        let Some(embeddings) = self.stand_in(&self.head) else { return };
+        // peft shares trained rows with a tied head, unless that has been trained apart.
+        let rows = |name| adapter.rows.iter().find(|rows| rows.target == name).cloned();
+        let is_copied = adapter.saved.iter().any(|it| it.is_own_copy && it.target == self.head);
+        if let (Some(mut rows), None, false) = (rows(embeddings), rows(&self.head), is_copied) {
+            rows.target.clone_from(&self.head);
+            adapter.rows.push(rows);
+        }
+        if !adapter.keeps_tie {
             return;
-        };
+        }
         let update = |name| adapter.updates.iter().find(|update| update.target == name).cloned();
         if let (Some(mut update), None) = (update(embeddings), update(&self.head)) {
             update.target.clone_from(&self.head);
@@ -135,12 +145,14 @@ impl Vocabulary {
         let original = base.tensor(embeddings)?;
         let [first, second] =
             pair.each_ref().map(|edit| edit.saved.as_ref().map_or(&original, |s| &s.tensor));
-        let is_untied =
-            pair.iter().any(|edit| !edit.updates.is_empty()) || !arch::are_equal(first, second)?;
+        let [one, other] =
+            pair.each_ref().map(|edit| edit.rows.iter().map(|rows| &rows.tensor.name));
+        let is_untied = pair.iter().any(|edit| !edit.updates.is_empty())
+            || one.ne(other)
+            || !arch::are_equal(first, second)?;
         for (name, edit) in names.into_iter().zip(pair) {
-            let is_changed = |edit: &Edit| edit.saved.is_some() || !edit.updates.is_empty();
             let is_wanted =
-                if base.model.get(name).is_some() { is_changed(&edit) } else { is_untied };
+                if base.model.get(name).is_some() { edit.is_change() } else { is_untied };
             if is_wanted {
                 edits.insert(name.to_owned(), edit);
             } else {
@@ -190,7 +202,11 @@ fn has_logits(model: &Model, config: &Json, embeddings: &str) -> bool {
     let is_causal = model.metadata.get(&format!("{architecture}.attention.causal"));
     let heads = ["CausalLM", "LMHeadModel", "ConditionalGeneration"];
     match config["architectures"][0].as_str() {
-        Some(class) => heads.iter().any(|head| class.ends_with(head)),
+        Some(class) if class.contains("For") || class.ends_with("Model") => {
+            heads.iter().any(|head| class.contains(head))
+        }
+        // A wrapper's class says nothing.
+        Some(_) => config["tie_word_embeddings"] == true,
         None => is_causal != Some(&Value::Bool(false)) && !embeddings.contains("embeddings.word"),
     }
 }

@@ -1,14 +1,61 @@
 //! Undoing what trainers and other makers do to a checkpoint, before any family sees it.
+//!
+//! Every step is lazy, and leaves a checkpoint alone unless its names or shapes show the need. So
+//! a clean one comes back untouched, and a second pass changes nothing.
 
+mod label;
+mod mlx;
+mod native;
+mod params;
+mod wrappers;
+
+use serde_json::Value as Json;
+
+pub(crate) use self::label::label;
+pub(crate) use self::wrappers::{is_training_state, without_wrappers};
 use crate::error::Result;
-use crate::model::{Model, SideFile};
+use crate::model::{Model, SideFile, Tensor};
 
 /// Whether a file of or beside `model` says which architecture it has.
 pub(crate) fn has_settings(model: &Model) -> bool {
-    model.side_file_or_neighbour(SideFile::CONFIG).is_some()
+    let has = |name| model.side_file_or_neighbour(name).is_some();
+    has(SideFile::CONFIG) || (has(params::FILE) && native::is_native(model))
 }
 
-/// `model` as `save_pretrained` would have saved it.
-pub(crate) fn checkpoint(model: Model) -> Result<Model> {
+/// `model` as `save_pretrained` would have saved it. Without settings, it is left as it is.
+pub(crate) fn checkpoint(mut model: Model) -> Result<Model> {
+    if [SideFile::CONFIG, params::FILE].iter().all(|name| model.side_file(name).is_none()) {
+        return Ok(model);
+    }
+    let stored = model.config()?.unwrap_or_default();
+    let mut config = stored.clone();
+    wrappers::remove(&mut model, &mut config)?;
+    native::convert(&mut model, &mut config)?;
+    mlx::convert(&mut model, &config)?;
+    wrappers::restore_embeddings(&mut model, &config)?;
+    if config != stored {
+        let file = SideFile::of_json(SideFile::CONFIG, &config);
+        match model.side_files.iter_mut().find(|file| file.name == SideFile::CONFIG) {
+            Some(old) => *old = file,
+            None => model.side_files.push(file),
+        }
+    }
     Ok(model)
+}
+
+/// That of the text model, if the config wraps one.
+fn model_type(config: &Json) -> &str {
+    let inner = config["text_config"]["model_type"].as_str();
+    inner.or(config["model_type"].as_str()).unwrap_or_default()
+}
+
+/// Puts what `change` makes of each tensor in its place, and leaves out those that it makes nothing
+/// of. `change` is also given the model as it was.
+fn rewrite(
+    model: &mut Model,
+    mut change: impl FnMut(&Tensor, &Model) -> Result<Option<Tensor>>,
+) -> Result<()> {
+    let stored = model.clone();
+    model.clear_tensors();
+    model.extend(stored.tensors().iter().filter_map(|tensor| change(tensor, &stored).transpose()))
 }

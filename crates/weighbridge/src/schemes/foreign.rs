@@ -67,7 +67,7 @@ pub(super) fn check_marks(model: &Model) -> Result<()> {
 pub(super) fn check_leftovers(
     stored: &Stored<'_>,
     left: &[&Tensor],
-    joined: &IndexMap<Name, Tensor>,
+    joined: &IndexMap<Name, Box<Tensor>>,
 ) -> Result<()> {
     let Stored { model, settings, .. } = stored;
     let is_quantized =
@@ -114,7 +114,7 @@ pub(super) fn check_leftovers(
 fn codes_described_by<'a>(
     model: &'a Model,
     name: &str,
-    joined: &IndexMap<Name, Tensor>,
+    joined: &IndexMap<Name, Box<Tensor>>,
 ) -> Option<&'a Tensor> {
     let leaf = name.rfind('.').map_or(0, |dot| dot + 1);
     let word = leaf + PARAMETERS.iter().filter_map(|word| name[leaf..].find(word)).min()?;

@@ -68,19 +68,6 @@ struct Joined {
     code_bits: Option<u32>,
 }
 
-impl Model {
-    /// The decoded view: each weight that is stored as several tensors, such as FP8 numbers and
-    /// their scales or GPTQ's packed words, becomes one `f32` tensor that is computed as it is read.
-    /// Packed BitNet becomes a ternary tensor. A GGUF's `NAME.scale` tensors, and the keys that state
-    /// a rotation or an original shape, are applied.
-    ///
-    /// A scheme that cannot be decoded is an error that names it. A model with no such weights comes
-    /// back unchanged.
-    pub fn decoded(&self) -> Result<Model> {
-        decoded(self.clone())
-    }
-}
-
 /// `model` with each quantized weight as one lazy `f32` or ternary tensor, without the settings that
 /// described them. A model that has none comes back as it is.
 pub(crate) fn decoded(model: Model) -> Result<Model> {
@@ -113,7 +100,14 @@ fn join_all(mut model: Model, as_ggml_blocks: bool) -> Result<Model> {
             _ => Ok(tensor),
         }))?;
     }
-    let settings = Settings::of(&model)?;
+    let mut settings = Settings::of(&model)?;
+    if let Some(method) = settings.stale_method(&model) {
+        model
+            .notes
+            .push(format!("ignored the settings for {method}, since no weight is quantized"));
+        settings::remove(&mut model)?;
+        settings = Settings::default();
+    }
     settings.check_method()?;
     foreign::check_marks(&model)?;
     if !model.tensors().iter().any(|tensor| bitnet::is_decoded(&settings, tensor)) {
@@ -129,7 +123,8 @@ fn join_all(mut model: Model, as_ggml_blocks: bool) -> Result<Model> {
                     let others = companions.iter().filter_map(|name| model.get(name));
                     weight = made_from(weight, others.chain([tensor]));
                 }
-                weights.insert(tensor.name.clone(), weight);
+                // Boxed, they reuse the room that the shards' tables left, where one large table could not.
+                weights.insert(tensor.name.clone(), Box::new(weight));
                 used.extend(companions);
                 widths.extend(code_bits);
             }
@@ -157,9 +152,9 @@ fn join_all(mut model: Model, as_ggml_blocks: bool) -> Result<Model> {
     let stored = model.clone();
     model.clear_tensors();
     let kept = stored.tensors().iter().filter(|tensor| !used.contains(&tensor.name));
-    model.extend(
-        kept.map(|tensor| Ok(weights.swap_remove(&tensor.name).unwrap_or_else(|| tensor.clone()))),
-    )?;
+    model.extend(kept.map(|tensor| {
+        Ok(weights.swap_remove(&tensor.name).map_or_else(|| tensor.clone(), |it| *it))
+    }))?;
     drop_runtime_scales(&mut model)?;
     ptqtp::remove_keys(&mut model.metadata);
     if settings.method.is_some() {

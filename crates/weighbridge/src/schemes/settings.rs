@@ -28,6 +28,11 @@ const LONGEST_MARKER: u64 = 64 << 10;
 const METHODS: &str =
     "fp8 fbgemm_fp8 mxfp8 compressed-tensors modelopt mxfp4 gptq awq bitnet comfy";
 
+/// Methods whose settings stay in the config when a trainer or a merge saves plain weights. They
+/// never store a weight as plain floats, as BitNet and rotating methods do.
+const LEFT_BEHIND: &str = "bitsandbytes bitsandbytes_4bit bitsandbytes_8bit gptq awq auto-round \
+                           fp8 fbgemm_fp8 mxfp4 hqq eetq quanto torchao";
+
 /// Settings that are objects of further settings.
 const NESTED: &str = "quantization quantization_config sparsity_config weights params";
 /// Settings that hold such an object for each group of layers.
@@ -162,6 +167,18 @@ impl Settings {
                 _ => self.fields.push((key.clone(), value.clone())),
             }
         }
+    }
+
+    /// The method, if the config of a model of plain floats still names one.
+    pub(super) fn stale_method(&self, model: &Model) -> Option<&str> {
+        let method = self.method.as_deref().filter(|method| lists(LEFT_BEHIND, method))?;
+        let is_plain = |tensor: &Tensor| {
+            let is_wide = tensor.dtype.is_float() && tensor.dtype.bits() >= Some(16);
+            is_wide && !tensor.name.contains("weight_scale") && !tensor.name.ends_with(".scales")
+        };
+        let rotates = self.fields.iter().any(|(key, _)| key.contains("rotat"));
+        (self.model_type.is_some() && !rotates && model.tensors().iter().all(is_plain))
+            .then_some(method)
     }
 
     pub(super) fn check_method(&self) -> Result<()> {

@@ -6,7 +6,7 @@ use serde_saphyr::{DuplicateKeyPolicy, NonFiniteFloatPolicy};
 
 use crate::model::SideFile;
 
-pub(super) const FILE: &str = "README.md";
+pub(crate) const FILE: &str = "README.md";
 
 /// The fields that are text although they look like numbers: version `1.10` is not `1.1`.
 #[derive(Deserialize)]
@@ -16,7 +16,7 @@ struct Versions {
 }
 
 /// The card's fields, which are null if it has none, or why they cannot be read.
-pub(super) fn read(file: &SideFile) -> Result<Json, String> {
+pub(crate) fn read(file: &SideFile) -> Result<Json, String> {
     let yaml = front_matter(&file.text().map_err(|error| error.to_string())?)?;
     let mut fields: Json = parse(&yaml)?;
     if !fields.is_object() {

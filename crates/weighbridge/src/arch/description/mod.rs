@@ -4,7 +4,7 @@
 //! that order of trust, and from `generation_config.json`. A card that cannot be read is left
 //! out, with a note. No key gets a home folder, a login or a query.
 
-mod card;
+pub(crate) mod card;
 mod naming;
 
 use std::sync::LazyLock;
@@ -12,11 +12,12 @@ use std::sync::LazyLock;
 use regex_lite::{Captures, Regex};
 use serde_json::{Map, Value as Json};
 
-use self::naming::{Naming, title};
+use self::naming::Naming;
+pub(crate) use self::naming::title;
 use super::keys::ARCHITECTURE;
 use crate::error::Result;
 use crate::model::{Array, Losses, Metadata, Model, Tensor, Value, publishable};
-use crate::tokenizer;
+use crate::{normalize, tokenizer};
 
 const GENERATION_FILE: &str = "generation_config.json";
 const HUB: &str = "https://huggingface.co/";
@@ -76,7 +77,7 @@ const SOURCES: [(&str, [&str; 3]); 2] = [
 ];
 /// Each takes several keys.
 const MOST_SOURCES: usize = 10_000;
-const SOURCE_KEYS: [&str; 9] =
+pub(crate) const SOURCE_KEYS: [&str; 9] =
     ["name", "author", "version", "organization", "description", "url", "doi", "uuid", "repo_url"];
 
 /// Arrays, to which both fields add.
@@ -110,7 +111,8 @@ pub(super) fn added(
     let config = model.config()?;
     let origin = config.as_ref().and_then(|config| config["_name_or_path"].as_str());
     // With more slashes it is a path on somebody's machine.
-    let ids = [origin.filter(|id| id.matches('/').count() < 2), model.provenance.label.as_deref()];
+    let label = normalize::label(model);
+    let ids = [origin.filter(|id| id.matches('/').count() < 2), label.as_deref()];
     let ids = Vec::from_iter(ids.into_iter().flatten().map(public));
     let weights = tensors.iter().map(Tensor::elements).fold(0, u64::saturating_add);
     let namings = Vec::from_iter(ids.iter().map(|id| Naming::of(id, weights)));
@@ -174,7 +176,13 @@ fn text(scalar: &Json) -> Option<String> {
 }
 
 /// `text` without private parts, whether it is a path or an address, or prose that mentions some.
-fn public(text: &str) -> String {
+pub(crate) fn public(text: &str) -> String {
+    // The Hub's tags, such as `base_model:adapter:NAME`, have a path wherever peft was given one.
+    static TAG: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new("^(base_model|dataset):((adapter|finetune|merge|quantized):)?")
+            .expect("it is valid")
+    });
+    let (tag, text) = text.split_at(TAG.find(text).map_or(0, |tag| tag.end()));
     let cleaned = |text: &str| String::from_utf8_lossy(&publishable(text.as_bytes())).into_owned();
     // A word with one slash, such as the command `/think`, names no folder.
     static LOCATION: LazyLock<Regex> = LazyLock::new(|| {
@@ -184,7 +192,7 @@ fn public(text: &str) -> String {
     // A path that is all of the text may have spaces in it.
     let is_prose = text.contains(char::is_whitespace) && text.contains("://");
     let text = if is_prose { text.to_owned() } else { cleaned(text) };
-    LOCATION.replace_all(&text, |found: &Captures| cleaned(&found[0])).into_owned()
+    tag.to_owned() + &LOCATION.replace_all(&text, |found: &Captures| cleaned(&found[0]))
 }
 
 /// A base model or a data set is a repository's name, an address, or the keys themselves.
@@ -210,6 +218,14 @@ fn source_keys(source: &Json, weights: u64) -> Vec<(&'static str, String)> {
         ("organization", owner),
         ("repo_url", address),
     ]
+}
+
+/// Gives a GGUF the sampling settings of `model`, in place of its own, if `model` has that file.
+pub(crate) fn replace_sampling(model: &Model, keys: &mut Metadata, losses: &mut Losses) {
+    if model.side_file(GENERATION_FILE).is_some() {
+        keys.retain(|key, _| !key.starts_with("general.sampling."));
+        write_sampling(model, &mut |key, value| keys.set(&format!("general.{key}"), value), losses);
+    }
 }
 
 fn write_sampling(model: &Model, set: &mut impl FnMut(&str, Value), losses: &mut Losses) {

@@ -112,7 +112,7 @@ fn classified(word: &str, is_first: bool, weights: u64) -> (String, Kind) {
 }
 
 /// `name` as words. Those in lower case get capitals, unless they are numbers or versions.
-pub(super) fn title(name: &str) -> String {
+pub(crate) fn title(name: &str) -> String {
     let words = name.split(|c: char| c == '-' || c.is_whitespace()).filter(|word| !word.is_empty());
     let capitalized = |word: &str| {
         let is_version = word.starts_with('v') && KINDS[0].0.is_match(word);

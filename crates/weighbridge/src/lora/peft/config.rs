@@ -1,6 +1,8 @@
 //! The settings of `adapter_config.json`, as of peft 0.22. Each is implemented, known not to matter
 //! to a merge, or refused.
 
+use std::collections::HashSet;
+
 use serde_json::{Map, Value as Json};
 
 use super::CONFIG;
@@ -10,9 +12,10 @@ use crate::lora::adapter::not_implemented;
 use crate::model::{Model, Notes};
 
 #[rustfmt::skip]
-const IMPLEMENTED: [&str; 11] = [
+const IMPLEMENTED: [&str; 13] = [
     "peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora",
     "fan_in_fan_out", "modules_to_save", "ensure_weight_tying", "init_lora_weights",
+    "target_parameters", "trainable_token_indices",
 ];
 
 /// These chose which tensors there are, or matter only in training.
@@ -25,17 +28,19 @@ const WITHOUT_EFFECT: [&str; 26] = [
     "lora_ga_config", "merge_weights", "lora_dtype", "lorap_lr_ratio", "lorap_emb_lr",
 ];
 
-const REFUSED: [(&str, &str); 6] = [
+const REFUSED: [(&str, &str); 4] = [
     ("lora_bias", "B has a bias"),
     ("layer_replication", "the adapter repeats layers of the base"),
-    ("trainable_token_indices", "the adapter trains single embedding rows"),
-    ("target_parameters", "the adapter changes parameters that are no module's weight"),
     ("alora_invocation_tokens", "the adapter acts only after certain tokens"),
     ("enable_lora", "the adapter covers slices of a fused weight"),
 ];
 
 /// The others, such as PiSSA, change the base before training, so the adapter fits only that.
-const HARMLESS_STARTS: [&str; 4] = ["gaussian", "eva", "mica", "orthogonal"];
+const HARMLESS_STARTS: [&str; 5] = ["gaussian", "eva", "mica", "nora", "orthogonal"];
+
+/// The parameters of a layer's experts, in the order in which transformers declares them.
+const EXPERT_PARAMETERS: [&str; 4] =
+    ["gate_up_proj", "gate_up_proj_bias", "down_proj", "down_proj_bias"];
 
 /// A number, and the first of some patterns that overrides it for a module.
 struct ByModule {
@@ -49,6 +54,9 @@ pub(super) struct Config {
     alpha: ByModule,
     use_rslora: bool,
     modules_to_save: Vec<String>,
+    target_parameters: HashSet<String>,
+    /// A list for the embeddings, or one for each of some modules.
+    token_indices: Json,
     pub use_dora: bool,
     pub fan_in_fan_out: bool,
     pub ensure_weight_tying: bool,
@@ -74,13 +82,17 @@ impl Config {
             in_effect.filter_map(|(name, value)| check(name, value, allow_loss, notes).err());
         Error::all(refusals.collect(), "settings are not supported")?;
         let flag = |name| settings.get(name).is_some_and(is_on);
-        let modules =
-            settings.get("modules_to_save").and_then(Json::as_array).into_iter().flatten();
+        let names = |setting| {
+            let list = settings.get(setting).and_then(Json::as_array).into_iter().flatten();
+            list.filter_map(Json::as_str).map(str::to_owned)
+        };
         Ok(Self {
             rank: ByModule::new(settings, "r", "rank_pattern")?,
             alpha: ByModule::new(settings, "lora_alpha", "alpha_pattern")?,
             use_rslora: flag("use_rslora"),
-            modules_to_save: modules.filter_map(Json::as_str).map(str::to_owned).collect(),
+            modules_to_save: names("modules_to_save").collect(),
+            target_parameters: names("target_parameters").collect(),
+            token_indices: settings.get("trainable_token_indices").cloned().unwrap_or_default(),
             use_dora: flag("use_dora"),
             fan_in_fan_out: flag("fan_in_fan_out"),
             ensure_weight_tying: flag("ensure_weight_tying"),
@@ -95,6 +107,35 @@ impl Config {
             return Err(Error::malformed("lora.config", message));
         }
         Ok(self.alpha.of(module)? / if self.use_rslora { stated.sqrt() } else { stated })
+    }
+
+    pub(super) fn rank(&self, module: &str) -> Result<u64> {
+        self.rank.of(module).map(|rank| rank as u64)
+    }
+
+    /// The path of the parameter that the pair of `module` changes, if it is no plain pair for a
+    /// module's weight. peft wraps a module once for each of its targeted parameters, the first
+    /// innermost, and each wrapper calls what it wraps `base_layer`.
+    pub(super) fn parameter(&self, module: &str) -> Option<String> {
+        let owner = module.trim_end_matches(".base_layer");
+        let depth = (module.len() - owner.len()) / ".base_layer".len();
+        let paths = EXPERT_PARAMETERS.iter().chain(&["weight"]).map(|it| format!("{owner}.{it}"));
+        let is_targeted = |path: &String| {
+            let mut starts = path.match_indices('.').map(|(at, _)| at + 1).chain([0]);
+            starts.any(|start| self.target_parameters.contains(&path[start..]))
+        };
+        // `down_proj` as a target also matches the paths of dense modules, which have no such parameter.
+        let has_it = |path: &String| owner.ends_with("experts") != path.ends_with(".weight");
+        paths.rev().filter(has_it).filter(is_targeted).nth(depth)
+    }
+
+    /// The rows of `module` that were trained.
+    pub(super) fn token_indices(&self, module: &str) -> Option<Vec<u64>> {
+        let list = match &self.token_indices {
+            Json::Object(lists) => lists.iter().find(|(end, _)| module.ends_with(*end))?.1,
+            list => list,
+        };
+        list.as_array()?.iter().map(Json::as_u64).collect()
     }
 
     /// Whether the tensor `name` lies in one of `modules_to_save`.

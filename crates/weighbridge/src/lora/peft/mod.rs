@@ -9,12 +9,16 @@ use indexmap::IndexMap;
 use self::config::Config;
 pub(crate) use self::write::to_peft;
 use super::adapter::{Adapter, Saved, Update, floats, half_pair};
+use super::experts;
+use super::rows::Rows;
 use crate::error::{Error, Result};
-use crate::model::{Model, Notes, Settings, Tensor};
+use crate::model::{Model, Notes, Settings, SideFile, Tensor};
+use crate::normalize;
 use crate::ops::Lines;
 
 pub(super) const CONFIG: &str = "adapter_config.json";
 const PREFIX: &str = "base_model.model.";
+const EXPERT_STACKS: [&str; 2] = [".experts.gate_up_proj", ".experts.down_proj"];
 
 /// What one module's update is made of.
 #[derive(Default)]
@@ -26,14 +30,18 @@ struct Pieces<'a> {
 
 /// Whether `model` is a PEFT adapter. Merged checkpoints often keep the config by accident.
 pub(crate) fn is_peft(model: &Model) -> bool {
-    let is_adapters = |name: &str| name.starts_with(PREFIX) || name.contains(".lora_");
+    let is_alone = model.side_file(SideFile::CONFIG).is_none();
+    let is_adapters =
+        |name: &str| (is_alone && name.starts_with(PREFIX)) || name.contains(".lora_");
     model.side_file(CONFIG).is_some() && model.tensors().iter().any(|t| is_adapters(&t.name))
 }
 
 /// The folder or repository that the adapter says it was trained on.
 pub(super) fn base_name(model: &Model) -> Result<Option<String>> {
     let config = Settings::read(model, CONFIG)?;
-    Ok(config.text("base_model_name_or_path").filter(|name| !name.is_empty()).map(str::to_owned))
+    // The second is MLX's word for it.
+    let name = config.text("base_model_name_or_path").or(config.text("model"));
+    Ok(name.filter(|name| !name.is_empty()).map(str::to_owned))
 }
 
 pub(super) fn read(
@@ -49,16 +57,26 @@ pub(super) fn read(
         ..Adapter::default()
     };
     let (mut modules, mut faults) = (IndexMap::<_, Pieces>::new(), Vec::new());
-    for tensor in model.tensors() {
-        let name = tensor.name.strip_prefix(PREFIX).unwrap_or(&tensor.name);
+    for tensor in model.tensors().iter().filter(|it| !normalize::is_training_state(&it.name)) {
+        // Whatever stands before peft's own prefix is a wrapper or a trainer's nest.
+        let start = tensor.name.find("base_model.").unwrap_or(0);
+        let name = &*normalize::without_wrappers(&tensor.name[start..]);
+        if let Some((module, _)) = name.split_once(".token_adapter.trainable_tokens_delta") {
+            adapter.rows.push(rows(module, tensor, &config)?);
+            continue;
+        }
         let Some((module, piece)) = name.split_once(".lora_") else {
             adapter.saved.push(saved(name, tensor, &config)?);
             continue;
         };
-        let pieces = modules.entry(module).or_default();
+        let pieces = modules.entry(module.to_owned()).or_default();
         // A state dict taken straight from the model still has the adapter's name in it.
         let piece = piece.strip_suffix(".weight").unwrap_or(piece);
-        let slot = match piece.strip_suffix(".default").unwrap_or(piece) {
+        let slot = match piece
+            .split_once('.')
+            .filter(|it| !it.1.ends_with("bias"))
+            .map_or(piece, |it| it.0)
+        {
             "A" | "embedding_A" => Some(&mut pieces.a),
             "B" | "embedding_B" => Some(&mut pieces.b),
             "magnitude_vector" => Some(&mut pieces.magnitudes),
@@ -70,8 +88,12 @@ pub(super) fn read(
         }
     }
     for (module, pieces) in modules {
-        match update(module, &pieces, &config, scale) {
-            Ok(update) => adapter.updates.extend(update),
+        match updates(&module, &pieces, &config, scale) {
+            Ok(updates) => {
+                let stack = updates.last().and_then(|it| Some((it.target.clone(), it.expert? + 1)));
+                adapter.stacks.extend(stack);
+                adapter.updates.extend(updates);
+            }
             Err(fault) => faults.push(fault),
         }
     }
@@ -79,8 +101,17 @@ pub(super) fn read(
     Ok(adapter)
 }
 
+fn rows(module: &str, tensor: &Tensor, config: &Config) -> Result<Rows> {
+    let indices = config.token_indices(module).ok_or_else(|| {
+        let message = "trainable_token_indices does not say which rows it has";
+        Error::malformed("lora.config", message).in_tensor(&tensor.name)
+    })?;
+    Ok(Rows { target: format!("{module}.weight"), indices, tensor: floats(tensor)? })
+}
+
 fn saved(name: &str, tensor: &Tensor, config: &Config) -> Result<Saved> {
     let wrappers = [
+        (".token_adapter.base_layer.", false),
         (".base_layer.", false),
         (".original_module.", false),
         (".modules_to_save.default.", true),
@@ -93,31 +124,35 @@ fn saved(name: &str, tensor: &Tensor, config: &Config) -> Result<Saved> {
     Ok(Saved { target, tensor: floats(tensor)?, is_own_copy })
 }
 
-fn update(module: &str, pieces: &Pieces, config: &Config, scale: f32) -> Result<Option<Update>> {
+fn updates(module: &str, pieces: &Pieces, config: &Config, scale: f32) -> Result<Vec<Update>> {
     let (a, b) = match (pieces.a, pieces.b, pieces.magnitudes) {
         (Some(a), Some(b), _) => (a, b),
         (Some(a), None, _) => return Err(half_pair(a, "lora_B")),
         (None, b, magnitudes) => {
-            return b.or(magnitudes).map_or(Ok(None), |t| Err(half_pair(t, "lora_A")));
+            return b.or(magnitudes).map_or(Ok(Vec::new()), |t| Err(half_pair(t, "lora_A")));
         }
     };
-    let scale = |rank| Ok(f64::from(scale) * config.scale(module, rank)?);
-    let mut update = Update::new(format!("{module}.weight"), (floats(b)?, floats(a)?), scale)?;
+    let parameter = config.parameter(module);
+    let path = parameter.as_deref().unwrap_or(module);
+    let scale = |rank| Ok(f64::from(scale) * config.scale(path, rank)?);
+    if EXPERT_STACKS.iter().any(|stack| path.ends_with(stack)) && pieces.magnitudes.is_none() {
+        let factors = (0..).zip(experts::unpacked(a, b, config.rank(path)?)?);
+        let update = |(expert, factors)| {
+            Ok(Update { expert: Some(expert), ..Update::new(path.to_owned(), factors, scale)? })
+        };
+        return factors.map(update).collect();
+    }
+    let target = parameter.clone().unwrap_or_else(|| format!("{module}.weight"));
+    let mut update = Update::new(target, (floats(b)?, floats(a)?), scale)?;
     update.lengths = match (pieces.magnitudes, config.use_dora) {
         (None, false) => None,
         (None, true) => return Err(half_pair(a, "lora_magnitude_vector")),
-        (Some(lengths), true) if lengths.shape == b.shape[..1] => {
-            Some((floats(lengths)?, Lines::Rows))
-        }
-        (Some(lengths), true) => {
-            let message = format!("it is {:?}, for {} outputs", lengths.shape, b.shape[0]);
-            return Err(Error::malformed("lora.shape", message).in_tensor(&lengths.name));
-        }
+        (Some(lengths), true) => Some((update.checked_lengths(lengths)?, Lines::Rows)),
         (Some(lengths), false) => {
             let error = Error::malformed("lora.config", "it belongs to DoRA, but use_dora is off");
             return Err(error.in_tensor(&lengths.name));
         }
     };
     update.is_embedding = a.name.contains(".lora_embedding_");
-    if update.is_embedding { update.transposed().map(Some) } else { Ok(Some(update)) }
+    if update.is_embedding { Ok(vec![update.transposed()?]) } else { Ok(vec![update]) }
 }

@@ -10,21 +10,22 @@ use crate::lora::adapter::Adapter;
 use crate::lora::base::{Base, unwrapped};
 use crate::lora::suffixed;
 use crate::model::{Metadata, Model, SideFile};
-use crate::{arch, families, schemes};
+use crate::{arch, families, normalize, schemes};
 
 /// `base` is the model that the adapter is for, as a checkpoint or a GGUF.
 pub(crate) fn to_peft(mut model: Model, base: Option<&Model>) -> Result<Model> {
-    let base = schemes::decoded(base.cloned().ok_or_else(|| {
+    let base = base.cloned().ok_or_else(|| {
         Error::invalid("a PEFT adapter's names and row order depend on its base")
             .with_rule("lora.base")
             .with_option("to name it", "base", "MODEL")
-    })?)?;
+    })?;
+    let base = schemes::decoded(normalize::checkpoint(base)?)?;
     let base = match arch::is_mapped(&base) {
         true => families::from_gguf(base, &arch::Options::default())?,
         false => base,
     };
     let (places, base) = (families::places(&base)?, Base::new(&base)?);
-    let adapter: Adapter = base.adopt(suffixed::read_gguf(&model, 1.0)?)?;
+    let adapter: Adapter = base.adopt(suffixed::read_gguf(&model, 1.0)?, &mut model.notes)?;
     let stated_alpha = suffixed::stated_alpha(&model)?.filter(|&alpha| alpha != 0.0);
 
     let (mut tensors, mut ranks, mut fan_in_fan_out) = (Vec::new(), Vec::new(), false);
