@@ -182,7 +182,8 @@ def test_types_are_kept_and_rounded_once(weigh, tmp_path):
         )
         assert b"--allow-requantize" in refused.stderr
     again = convert(quantized, "again.gguf", "--lora", adapter, "--allow-requantize")
-    assert again.stat().st_size == quantized.stat().st_size
+    types = [[t.tensor_type for t in gguf.GGUFReader(path).tensors] for path in (again, quantized)]
+    assert types[0] == types[1]
     assert_same_gguf(again, wide, atol=0.005)
     own = ["--lora", adapter, "--force"]
     refused = weigh("convert", base, adapter / "adapter_model.safetensors", *own, code=2)

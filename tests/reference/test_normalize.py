@@ -202,7 +202,8 @@ def as_mlx_saves(model):
             block, projections, is_bias = found.groups()
             value = value.mT if kind == "gpt_oss" and not is_bias else value
             halves = [value[:, ::2], value[:, 1::2]] if kind == "gpt_oss" else value.chunk(2, 1)
-            for own, half in zip(projections.split("_"), [value] if "down" in name else halves):
+            halves = [value] if projections == "down" else halves
+            for own, half in zip(projections.split("_"), halves, strict=True):
                 yield f"{block}{stack}.{own}_proj.{'bias' if is_bias else 'weight'}", half
         elif "kv_b_proj" in name:
             keys, values = value.view(4, -1, value.shape[1]).split([24, 16], 1)

@@ -92,7 +92,9 @@ impl Places {
             settings.set(id, model.metadata.unsigned(&format!("tokenizer.ggml.{id}")));
         }
         // Training adds tokens. It does not change how text is split.
-        let pre = options.pre_tokenizer.as_deref().or(model.metadata.string("tokenizer.ggml.pre"));
+        let is_bpe = model.metadata.string("tokenizer.ggml.model") == Some("gpt2");
+        let own = model.metadata.string("tokenizer.ggml.pre").filter(|_| is_bpe);
+        let pre = options.pre_tokenizer.as_deref().or(own);
         let (mut keys, mut losses) = (Metadata::new(), Losses::default());
         tokenizer::write(folder, &self.mapping.tokenizer_target(pre)?, &mut keys, &mut losses)?;
         model.notes.append(losses.settle(&options.allow_loss)?);

@@ -265,7 +265,7 @@ fn a_head_is_dropped_only_if_it_is_the_embeddings() {
 #[test]
 fn tokens_without_a_row_are_refused_unless_they_were_added() {
     let mut model = checkpoint("llama", json!({}));
-    edit_file(&mut model, "added_tokens.json", json!({"<image>": 6}));
+    edit_file(&mut model, "added_tokens.json", json!({"<a>": 4, "<b>": 5, "<image>": 6}));
     assert!(to_gguf(model.clone(), &Options::default()).unwrap().notes()[0].contains("<image>"));
     edit_file(&mut model, "tokenizer.json", json!({"model": {"vocab": {"a": 4_000_000_000_u32}}}));
     assert!(refusal(model).to_string().contains("`allow_loss` as vocab_size"));

@@ -64,7 +64,7 @@ impl Adapter {
             peft::read(model, scale, allow_loss, notes)?
         } else if suffixed::is_gguf_adapter(model) {
             suffixed::read_gguf(model, scale)?
-        } else if kohya::is_kohya(model) {
+        } else if kohya::is_kohya(model) && !suffixed::is_fucina(model) {
             kohya::read(model, scale)?
         } else if has(".lora_A") || has(".lora_embedding_A") || has("_proj.lora_a") {
             let message = format!("a PEFT or MLX adapter needs its {}", peft::CONFIG);

@@ -6,12 +6,13 @@
 use serde_json::{Map, Value as Json};
 
 use super::side_files::edit_json;
-use super::{Lora, peft};
+use super::{Lora, peft, suffixed};
 use crate::arch::description::{self, card, public, title};
 use crate::error::Result;
 use crate::model::{Model, SideFile};
 use crate::normalize;
 
+const NAME: &str = "_name_or_path";
 /// The fields of a card that hold for a fine-tune too, unless its own card has them.
 const INHERITED: [&str; 5] =
     ["license", "license_name", "license_link", "language", "pipeline_tag"];
@@ -24,7 +25,9 @@ const OF_THE_BASE: &str = "author version organization description url doi uuid 
 pub(super) fn update(model: &mut Model, is_gguf: bool, adapters: &[Lora]) -> Result<()> {
     // A folder that holds its own adapter is named and described as the fine-tune already.
     let own = model.provenance.adapter.as_ref().map(|own| Lora::new(own).name());
-    let adapters = Vec::from_iter(adapters.iter().filter(|lora| Some(lora.name()) != own));
+    // Fucina's own merge keeps the base's keys, and ours gives the same bytes.
+    let counts = |lora: &&Lora| Some(lora.name()) != own && !suffixed::is_fucina(&lora.model);
+    let adapters = Vec::from_iter(adapters.iter().filter(counts));
     let Some(last) = adapters.last() else { return Ok(()) };
     let names = Vec::from_iter(adapters.iter().map(|lora| name_of(&lora.model))).join("-");
     if is_gguf {
@@ -32,15 +35,15 @@ pub(super) fn update(model: &mut Model, is_gguf: bool, adapters: &[Lora]) -> Res
         return Ok(());
     }
     let config = model.config()?.unwrap_or_default();
-    let origin = config["_name_or_path"].as_str().filter(|id| id.matches('/').count() < 2);
+    let origin = config[NAME].as_str().filter(|id| id.matches('/').count() < 2);
     let origin = origin.filter(|id| !id.is_empty()).map(public);
     let base = normalize::label(model).or(origin.clone());
-    if !config["_name_or_path"].is_null() {
-        let remove = |config: &mut Map<_, _>| drop(config.shift_remove("_name_or_path"));
-        edit_json(&mut model.side_files, SideFile::CONFIG, remove)?;
-    }
+    // In the config, the name outlasts a folder or an archive that is converted later.
     let base_name = base.as_deref().and_then(|id| id.rsplit('/').next());
-    model.provenance.label = base_name.map(|base| joined(base, "-", &names));
+    if let Some(name) = base_name.map(|base| joined(base, "-", &names)) {
+        let rename = |config: &mut Map<_, _>| drop(config.insert(NAME.into(), name.into()));
+        edit_json(&mut model.side_files, SideFile::CONFIG, rename)?;
+    }
 
     let cards = [&*model, &last.model].map(|model| model.side_file(card::FILE).map(card::read));
     if cards.iter().all(Option::is_none) {

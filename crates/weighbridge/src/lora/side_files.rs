@@ -14,7 +14,8 @@ const SETTINGS: &str = "tokenizer_config.json";
 const TEMPLATE_SETTING: &str = "chat_template";
 const TEMPLATE_KEY: &str = "tokenizer.chat_template";
 const GENERATION: &str = "generation_config.json";
-const VOCABULARIES: [&str; 4] = ["tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"];
+const VOCABULARIES: [&str; 5] =
+    ["tokenizer.json", "tekken.json", "tokenizer.model", "vocab.json", "vocab.txt"];
 /// The files that say which tokens were added and what they are for.
 const TOKEN_LISTS: [&str; 3] = ["tokenizer.json", "added_tokens.json", "special_tokens_map.json"];
 

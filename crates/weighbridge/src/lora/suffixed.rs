@@ -25,6 +25,10 @@ pub(crate) fn is_gguf_adapter(model: &Model) -> bool {
     model.metadata.string("general.type") == Some("adapter")
 }
 
+pub(super) fn is_fucina(model: &Model) -> bool {
+    model.tensors().iter().filter_map(stem).any(|stem| fucina_target(stem).is_some())
+}
+
 pub(super) fn read_gguf(model: &Model, scale: f32) -> Result<Adapter> {
     if model.metadata.string("adapter.type") != Some("lora") {
         return Err(not_implemented("adapter.type", "this is another kind of adapter than LoRA"));
