@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import tiny_models as tiny
 import torch
+from conftest import required_path
 from test_arch import assert_same_file, assert_same_weights, llama_error
 from tiny_models import all_weights, build, edit_json, edit_weights, read_gguf
 
@@ -225,5 +226,5 @@ def test_mixes_equal_llama_quantize(weigh, tmp_path, family, monkeypatch):
         flags = ["--imatrix", matrix] * is_weighted
         ours, theirs = tmp_path / f"ours-{mix}.gguf", tmp_path / f"theirs-{mix}.gguf"
         weigh("convert", folder, ours, "--quant", mix, *flags)
-        tiny.run("llama-quantize", *flags, plain, theirs, mix, 1)
+        tiny.run(required_path("LLAMA_CPP_BUILD") / "llama-quantize", *flags, plain, theirs, mix, 1)
         assert ours.read_bytes() == theirs.read_bytes(), mix

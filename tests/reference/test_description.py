@@ -114,7 +114,7 @@ def test_seeded_names(compare, llama, tmp_path):
     [
         ("README.md", "---\ntags: [open\n---\n", "the model card is not used"),
         pytest.param("README.md", f"---\ndatasets: {['a'] * 10_001}\n---\n", "too long", id="long"),
-        ("generation_config.json", "{", "no sampling defaults"),
+        ("generation_config.json", "{", "dropped generation_config"),
         ("generation_config.json", '{"top_k": 0.5}', "top_k is left out"),
     ],
 )

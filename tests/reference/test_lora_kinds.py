@@ -186,6 +186,8 @@ def test_a_merge_has_its_own_name_card_template_and_sampling(weigh, tmp_path):
         assert {key: keys.get(f"general.{key}") for key in expected} == expected
         assert keys["tokenizer.chat_template"] == "new" and str(tmp_path) not in str(keys)
     weigh("convert", base, f"{tmp_path}/merged/", "--lora", adapter)
+    weigh("convert", tmp_path / "merged", in_steps := tmp_path / "steps.gguf")
+    assert read_gguf(in_steps)[0]["general.name"][1] == "Base Pirate"
     card = (tmp_path / "merged/README.md").read_text()
     assert "mit" in card and "scores" not in card and "peft" not in card
 

@@ -46,7 +46,7 @@ pub(super) fn update(model: &mut Model, is_gguf: bool, adapters: &[Lora]) -> Res
     }
 
     let cards = [&*model, &last.model].map(|model| model.side_file(card::FILE).map(card::read));
-    if cards.iter().all(Option::is_none) {
+    if !matches!(cards, [Some(_), _] | [_, Some(Ok(Json::Object(_)))]) {
         return Ok(());
     }
     let [of_base, mut fields] = cards.map(|card| match card {
