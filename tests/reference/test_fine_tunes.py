@@ -146,7 +146,7 @@ def fine_tune(seed, home):
     return arguments, folder, model, ends
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("FINE_TUNES", "24"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FINE_TUNES", "32"))))
 def test_llama_cpp_runs_the_fine_tune_as_transformers_does(weigh, tmp_path, seed):
     (source, *flags), folder, model, ends = fine_tune(seed, tmp_path)
     if flags and seed // len(BASES) % 3 == 2:

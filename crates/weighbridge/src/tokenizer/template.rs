@@ -19,8 +19,11 @@ pub(super) fn write(
     notes: &mut Notes,
 ) -> Result<()> {
     let (templates, mut names) = (find(model, settings, notes)?, Vec::new());
-    // A base's template for tools would otherwise outlive the default that an adapter replaces.
-    metadata.retain(|key, _| templates.is_empty() || &**key == KEY || !key.starts_with(KEY));
+    // An adapter's templates replace all of a base's. A key that stays keeps its place.
+    let has_default = templates.iter().any(|(name, _)| name == DEFAULT);
+    metadata.retain(|key, _| {
+        templates.is_empty() || !key.starts_with(KEY) || (has_default && &**key == KEY)
+    });
     for (name, template) in templates {
         if name == DEFAULT {
             metadata.set(KEY, template);
