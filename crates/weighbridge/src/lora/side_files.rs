@@ -152,7 +152,7 @@ fn update_keys(
         let stored = model.tensor(EMBEDDINGS)?.shape.first().copied();
         let rows = change.rows.or(stored).unwrap_or_default();
         let keys = families::places(model)?.tokenizer_keys(model, brought, rows, mapping)?;
-        let has_template = keys.get(TEMPLATE_KEY).is_some();
+        let has_template = keys.iter().any(|(key, _)| key.starts_with(TEMPLATE_KEY));
         model.metadata.retain(|key, _| {
             // Arrays have an entry for each token, so none of the old ones can stay.
             let is_list = ["tokens", "scores", "token_type", "merges"]
