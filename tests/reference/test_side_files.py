@@ -94,7 +94,8 @@ def test_other_files_travel_when_asked_for(weigh, folder, tmp_path):
 
 def test_a_named_file_is_copied_alone_whatever_lies_beside_it(weigh, folder, tmp_path):
     (folder / "tokenizer.json").symlink_to("nowhere")
-    weigh("convert", folder / "model.safetensors", f"{tmp_path}/out/")
+    weigh("convert", folder / "model.safetensors", tmp_path / "out.zt")
+    weigh("convert", tmp_path / "out.zt", f"{tmp_path}/out/")
     assert not files_in(tmp_path / "out")
 
 
