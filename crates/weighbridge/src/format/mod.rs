@@ -10,7 +10,7 @@ pub(crate) mod gguf;
 pub(crate) mod hurray;
 mod numbering;
 mod numpy;
-mod pytorch;
+pub(crate) mod pytorch;
 mod raw;
 pub(crate) mod safetensors;
 mod script;

@@ -45,6 +45,8 @@ limits! {
     PICKLE_MEMORY = 192 << 20, BYTES, "a pickle's objects and memo", "pickle.size";
     /// Some 200,000 tensors.
     PICKLE_ENTRIES = 128 << 20, BYTES, "a pickle's shared containers, unfolded", "pickle.expansion";
+    /// Over a million pieces, those of the optimizer included.
+    CHECKPOINT_METADATA = 4 << 30, BYTES, "the objects of a distributed checkpoint's metadata", "pickle.size";
     PICKLE_NESTING = 64, "levels", "containers within containers in a pickle", "pickle.depth";
     /// The largest real tokenizer files are some 40 MB.
     SIDE_FILE = 256 << 20, BYTES, "a side file or an index", "side_file.size";
@@ -84,6 +86,12 @@ impl Limit {
     /// The same limit on memory, but lower for a file too small to have an honest need for it.
     pub(crate) fn for_file(self, source: &Source) -> Self {
         let mebibytes = 8 + (source.len() >> 10);
+        Self { most: self.most.min(mebibytes.saturating_mul(1 << 20)), ..self }
+    }
+
+    /// The same limit on memory, for what takes some 30 times the bytes that `source` has for it.
+    pub(crate) fn in_proportion_to(self, source: &Source) -> Self {
+        let mebibytes = 8 + (source.len() >> 14);
         Self { most: self.most.min(mebibytes.saturating_mul(1 << 20)), ..self }
     }
 

@@ -9,8 +9,14 @@ const ROLE: &str = "unreadable";
 impl Tensor {
     /// `cause` names the class or the function that would make it. `len` is about its stored size.
     pub(crate) fn unreadable(name: &str, cause: String, len: u64) -> Self {
+        let error = refusal(&cause);
+        Self::unreadable_for(name, cause, len, error)
+    }
+
+    /// The same for any other `cause`, where reading fails with `error`.
+    pub(crate) fn unreadable_for(name: &str, cause: String, len: u64, error: Error) -> Self {
         // An empty part would never be read, and so never fail.
-        let (len, fill) = (len.max(1), Unreadable(refusal(&cause).in_tensor(name)));
+        let (len, fill) = (len.max(1), Unreadable(error.in_tensor(name)));
         let part = Part::computed(Type::U8, len, fill).with_role(ROLE);
         Self::laid_out(name, Vec::new(), Type::U8, Layout::Opaque { name: cause }, vec![part])
     }
@@ -23,7 +29,7 @@ impl Tensor {
     }
 
     pub(crate) fn check_readable(&self) -> Result<()> {
-        self.why_unreadable().map_or(Ok(()), |cause| Err(refusal(cause).in_tensor(self.name())))
+        self.why_unreadable().map_or(Ok(()), |_| self.parts[0].read_at(0, &mut [0]))
     }
 }
 

@@ -1,30 +1,22 @@
 //! Choosing a model's files among those of a folder.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 
 use super::listing::Listing;
-use super::{checkpoint, detect, left_out, shards, side_files};
+use super::pieces::{Set, foreign};
+use super::{checkpoint, choice, cut, detect, left_out, shards, side_files};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::safetensors::index;
-use crate::format::{self, Numbered, fucina};
+use crate::format::{self, Numbered, Surroundings, fucina};
 use crate::model::{Model, SideFile};
 
-const WHOLE: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
 /// Weights that no reader here takes, worth naming when they are passed over.
 const OTHER_WEIGHTS: [&str; 3] = ["h5", "msgpack", "onnx"];
-/// Where a folder has several models, the first of these is the one meant. Each may stand for its
-/// shards.
-const USUAL_NAMES: [&str; 5] = [
-    "model.safetensors",
-    "adapter_model.safetensors",
-    "adapters.safetensors",
-    "pytorch_model.bin",
-    "adapter_model.bin",
-];
 
 pub(super) const ADAPTER_CONFIG: &str = "adapter_config.json";
-const ADAPTER_WEIGHTS: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];
+/// The config of Meta's and Mistral's `consolidated` weights.
+pub(super) const PARAMS: &str = "params.json";
+pub(super) const ADAPTER_WEIGHTS: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];
 /// One of these beside a named file says what its tensors mean.
 pub(super) const CONFIGS: [&str; 6] = [
     SideFile::CONFIG,
@@ -40,7 +32,7 @@ pub(super) fn read(listing: &dyn Listing) -> Result<Model> {
     let mut names = listing.names()?;
     let (mut model, used) = match checkpoint::read(listing, &names)? {
         Some(checkpoint) => checkpoint,
-        None => choose_weights(listing, &names)
+        None => choice::weights(listing, &names)
             .map_err(|error| error.in_file(listing))
             .and_then(|start| read_weights(listing, &start))
             .map_err(|error| with_all_pointers(error, listing, &names))?,
@@ -67,9 +59,9 @@ pub(super) fn read(listing: &dyn Listing) -> Result<Model> {
         model.side_files.push(side_files::open(listing, fucina::STATE_FILE)?);
     }
     let taken: HashSet<_> = model.side_files.iter().map(SideFile::name).collect();
-    names.retain(|name| !taken.contains(name.as_str()) && !name.ends_with(index::SUFFIX));
+    names.retain(|name| !taken.contains(name.as_str()) && index::single(name).is_none());
     let (left_out, others): (Vec<_>, Vec<_>) = names.into_iter().partition(|name| {
-        format::by_extension(name).is_some() || OTHER_WEIGHTS.contains(&extension(name))
+        format::by_extension(name).is_some() || is_unread_format(name)
     });
     if has_side_files {
         // A folder is named once, unless some of its files were taken.
@@ -95,7 +87,8 @@ pub(super) fn read(listing: &dyn Listing) -> Result<Model> {
 
 /// The model that one named file stands for. An adapter beside it is no part of that.
 pub(super) fn read_named(listing: &dyn Listing, name: &str) -> Result<Model> {
-    let (mut model, _) = read_weights(listing, name)?;
+    foreign::check_named(listing, name)?;
+    let (mut model, used) = read_weights(listing, name)?;
     let role = model.container().map(|container| container.in_folder());
     if !role.is_some_and(|role| role.is_self_contained) {
         model.side_files.extend(side_files::only_asked(listing)?);
@@ -103,7 +96,7 @@ pub(super) fn read_named(listing: &dyn Listing, name: &str) -> Result<Model> {
     if !role.is_some_and(|role| role.follows_config) {
         return Ok(model);
     }
-    let is_set = name.ends_with(index::SUFFIX) || Numbered::parse(name).is_some();
+    let is_set = used != [name] || Numbered::parse(name).is_some();
     let mut beside = match files_beside(listing, name, &mut model) {
         // A plain copy of one file needs none of them.
         Err(error) if !is_set && error.kind() != ErrorKind::Cancelled => {
@@ -124,7 +117,7 @@ pub(super) fn read_named(listing: &dyn Listing, name: &str) -> Result<Model> {
 fn files_beside(listing: &dyn Listing, name: &str, model: &mut Model) -> Result<Vec<SideFile>> {
     listing.prepare(&CONFIGS.map(String::from));
     let present: Result<Vec<_>> = CONFIGS.iter().map(|config| listing.has(config)).collect();
-    if !present?.contains(&true) {
+    if !(present?.contains(&true) || name.starts_with("consolidated") && listing.has(PARAMS)?) {
         return Ok(Vec::new());
     }
     let mut names = listing.names()?;
@@ -146,16 +139,17 @@ fn outermost(name: &str) -> &str {
     name.split_inclusive('/').next().unwrap_or(name)
 }
 
-/// What the weights that `name` is a shard or the index of would be called as one file.
-fn single_name(name: &str) -> String {
-    let unindexed = name.strip_suffix(index::SUFFIX).unwrap_or(name);
-    Numbered::parse(name).map_or(unindexed.to_owned(), Numbered::single)
-}
-
 /// The model that starts from `name`, and the files that it takes.
 fn read_weights(listing: &dyn Listing, name: &str) -> Result<(Model, Vec<String>)> {
-    if name.ends_with(index::SUFFIX) {
+    if index::single(name).is_some() {
         return shards::read_indexed(listing, name);
+    }
+    if let Some(set) = Set::of(name) {
+        return set.read(listing);
+    }
+    if let Some((whole, count)) = cut::parse(name) {
+        let (source, parts) = cut::open(listing, name, whole, count)?;
+        return Ok((detect::read(&source, Surroundings::default())?, parts));
     }
     let Some(set) = Numbered::parse(name) else {
         return Ok((detect::read_in(listing, name)?, vec![name.to_owned()]));
@@ -164,8 +158,8 @@ fn read_weights(listing: &dyn Listing, name: &str) -> Result<(Model, Vec<String>
     if let Some(root) = format::by_extension(name).and_then(|it| it.root_of(&open, name)) {
         return read_weights(listing, &root);
     }
-    let index = set.single() + index::SUFFIX;
-    if listing.names()?.contains(&index) {
+    let is_its_index = |name: &String| index::single(name) == Some(set.single());
+    if let Some(index) = listing.names()?.into_iter().find(is_its_index) {
         let indexed = shards::read_indexed(listing, &index)?;
         if indexed.1.iter().any(|shard| shard == name) {
             return Ok(indexed);
@@ -173,63 +167,6 @@ fn read_weights(listing: &dyn Listing, name: &str) -> Result<(Model, Vec<String>
     }
     let names = Vec::from_iter(set.names());
     Ok((shards::join(shards::read_each(listing, &names)?)?, names))
-}
-
-/// The one file to start from.
-fn choose_weights(listing: &dyn Listing, names: &[String]) -> Result<String> {
-    let has = |wanted: &str| names.iter().any(|name| name == wanted);
-    match (has(WHOLE), has(INDEX)) {
-        // Saving whole after saving in shards leaves the old index, which transformers ignores.
-        (true, true) if !shards::is_indexed(listing, INDEX, WHOLE)? => return Ok(WHOLE.into()),
-        (_, true) => return Ok(INDEX.into()),
-        (true, false) => return Ok(WHOLE.into()),
-        (false, false) => {}
-    }
-    // By the name that each model would have as a single file. An index or a root stands for its
-    // shards.
-    let mut models = BTreeMap::new();
-    for name in names.iter().filter(|name| !name.contains('/')) {
-        let set = Numbered::parse(name);
-        let single = single_name(name);
-        if format::by_extension(&single).is_some() {
-            let start = models.entry(single).or_insert(name);
-            if set.is_none() {
-                *start = name;
-            }
-        }
-    }
-    // Beside full weights, an adapter is applied to them.
-    if has(SideFile::CONFIG) && models.contains_key("pytorch_model.bin") {
-        models.retain(|name, _| !ADAPTER_WEIGHTS.contains(&name.as_str()));
-    }
-    let is_last_resort = |name: &String| {
-        format::by_extension(name).is_some_and(|row| row.in_folder().is_last_resort)
-    };
-    if !models.keys().all(is_last_resort) {
-        models.retain(|name, _| !is_last_resort(name));
-    }
-    let usual = USUAL_NAMES.iter().find_map(|usual| models.get(*usual));
-    let usual = usual.map(|name| vec![name.as_str()]);
-    match usual.unwrap_or_else(|| models.values().map(|name| name.as_str()).collect())[..] {
-        [only] => Ok(only.to_owned()),
-        [] => {
-            let others = names.iter().filter(|name| OTHER_WEIGHTS.contains(&extension(name)));
-            let message = match Vec::from_iter(others.map(String::as_str))[..] {
-                [] => "there are no weights here".to_owned(),
-                ref others => {
-                    format!("the only weights here cannot be read: {}", others.join(", "))
-                }
-            };
-            Err(Error::new(ErrorKind::NotFound, message)
-                .with_rule("open.no_weights")
-                .with_hint("folders within it are not searched"))
-        }
-        ref several => {
-            Err(Error::invalid(format!("there are several models here: {}", several.join(", ")))
-                .with_rule("open.several_models")
-                .with_hint("name one of the files"))
-        }
-    }
 }
 
 /// A clone that has one pointer has more, and one message lists them all.
@@ -242,6 +179,7 @@ fn with_all_pointers(error: Error, listing: &dyn Listing, names: &[String]) -> E
     Error::all(pointers.collect(), "files are Git LFS pointers").err().unwrap_or(error)
 }
 
-fn extension(name: &str) -> &str {
-    name.rsplit_once('.').map_or("", |(_, extension)| extension)
+pub(super) fn is_unread_format(name: &str) -> bool {
+    let extension = name.rsplit_once('.').map_or("", |(_, extension)| extension);
+    OTHER_WEIGHTS.iter().any(|other| other.eq_ignore_ascii_case(extension))
 }

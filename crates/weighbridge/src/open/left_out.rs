@@ -1,8 +1,9 @@
 //! Telling, by name, which of the weight files that opening passed over would add to the model.
 
-/// In the names of other copies of the model, and of a trainer's state.
-const NO_ADDITIONS: &str = "model consolidated optim rng_state random_states scaler scheduler \
-    sampler dataloader training_args trainer_state extra_state tokenizer imatrix";
+use crate::format::pytorch::is_trainer_state;
+
+/// In the names of other copies of the model, and of what is made from it.
+const NO_ADDITIONS: &str = "model consolidated mp_rank tokenizer imatrix";
 /// How the folders of earlier saves and of exports start.
 const OTHER_COPIES: &str = "checkpoint global_step step epoch iter onnx openvino coreml original";
 
@@ -13,7 +14,8 @@ pub(super) fn adds_weights(name: &str, read: &str) -> bool {
     let (folder, file) = name.split_once('/').unwrap_or(("", &name));
     let Some((stem, extension)) = file.rsplit_once('.') else { return false };
     let is_adapter = stem == "adapter_model";
-    let is_addition = is_adapter || !NO_ADDITIONS.split(' ').any(|word| stem.contains(word));
+    let is_addition = is_adapter
+ || !(is_trainer_state(stem) || NO_ADDITIONS.split(' ').any(|word| stem.contains(word)));
     if folder.is_empty() {
         let own = read.split(['.', '-']).next().unwrap_or_default().to_ascii_lowercase();
         // MLX keeps each earlier save as `0000100_adapters.safetensors`.

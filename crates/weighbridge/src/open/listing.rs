@@ -6,6 +6,7 @@ use std::{fmt, fs};
 use super::OpenOptions;
 use crate::error::{Error, Result};
 use crate::io::Source;
+use crate::model::SideFile;
 
 /// Displays as the user would name it.
 pub(super) trait Listing: fmt::Display {
@@ -105,6 +106,56 @@ impl Listing for LocalFolder<'_> {
 impl fmt::Display for LocalFolder<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.path().display().fmt(f)
+    }
+}
+
+/// A folder within another listing.
+pub(super) struct Subfolder<'a> {
+    outer: &'a dyn Listing,
+    /// Ends in `/`.
+    prefix: &'a str,
+    path: Option<PathBuf>,
+}
+
+impl<'a> Subfolder<'a> {
+    pub(super) fn new(outer: &'a dyn Listing, prefix: &'a str) -> Self {
+        Self { outer, prefix, path: outer.local_path().map(|path| path.join(prefix)) }
+    }
+}
+
+impl Listing for Subfolder<'_> {
+    /// A server may not have listed it, so there the usual names stand in, present or not.
+    fn names(&self) -> Result<Vec<String>> {
+        match &self.path {
+            Some(path) => LocalFolder::new(path, self.options()).names(),
+            None => Ok(SideFile::usual_names().map(str::to_owned).collect()),
+        }
+    }
+
+    fn has(&self, name: &str) -> Result<bool> {
+        self.outer.has(&format!("{}{name}", self.prefix))
+    }
+
+    fn open(&self, name: &str) -> Result<Source> {
+        self.outer.open(&format!("{}{name}", self.prefix))
+    }
+
+    fn options(&self) -> &OpenOptions {
+        self.outer.options()
+    }
+
+    fn local_path(&self) -> Option<&Path> {
+        self.path.as_deref()
+    }
+
+    fn label(&self) -> Option<String> {
+        self.outer.label()
+    }
+}
+
+impl fmt::Display for Subfolder<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.outer, self.prefix)
     }
 }
 

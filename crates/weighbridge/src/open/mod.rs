@@ -1,6 +1,8 @@
 //! From what a user names to one model: detection, folders, indexes and shards.
 
 mod checkpoint;
+mod choice;
+mod cut;
 mod detect;
 mod folder;
 #[cfg(feature = "hub")]
@@ -8,7 +10,9 @@ mod hub;
 mod impostor;
 mod left_out;
 mod listing;
+mod ollama;
 mod one;
+mod pieces;
 #[cfg(feature = "remote")]
 mod remote;
 mod shards;
@@ -26,7 +30,8 @@ use crate::io::{ByteSource, Source};
 use crate::model::{Format, Model, limits};
 use crate::store::journal;
 
-/// Opens a file, any part of a split model, an index or a folder. Only headers are read.
+/// Opens a file, any part of a split model or of a checkpoint in pieces, an index or a folder.
+/// Only headers are read.
 ///
 /// The format is told by content. If you name one file, the model has only what that file holds.
 /// Name its folder, its index or a numbered shard to include the config and the tokenizer.
@@ -155,7 +160,12 @@ impl OpenOptions {
         }
         self.finish(match (path.parent(), path.file_name().and_then(|name| name.to_str())) {
             (Some(parent), Some(name)) => {
-                folder::read_named(&LocalFolder::new(parent, self), name)?
+                match folder::read_named(&LocalFolder::new(parent, self), name) {
+                    Err(error) if error.rule() == Some(ollama::RULE) => {
+                        ollama::read(path, self).map_err(|error| error.in_file(path.display()))?
+                    }
+                    model => model?,
+                }
             }
             _ => self.read_lone(&Source::open(path)?)?,
         })

@@ -5,6 +5,7 @@
 
 mod access;
 mod arrays;
+mod assemble;
 mod cast;
 mod loss;
 mod low_rank;
@@ -13,6 +14,7 @@ mod rows;
 pub(crate) mod ternary;
 mod transpose;
 
+pub(crate) use assemble::{Piece, assemble};
 pub(crate) use cast::{cast, finite, quantize};
 pub(crate) use loss::{Original, Variant};
 pub(crate) use low_rank::{Lines, LowRank, rescale};

@@ -16,6 +16,10 @@ const TYPES: &[(&str, Type)] = &[
     ("f4", Type::F32), ("f8", Type::F64), ("c8", Type::C64), ("c16", Type::C128),
 ];
 
+/// NumPy has no names for the types of `ml_dtypes`, and saves only their width and kind. These are
+/// the ones that no other type shares.
+const EXTENSION_TYPES: &[(&str, Type)] = &[("V2", Type::BF16), ("f1", Type::F8_E5M2)];
+
 pub(super) fn type_code(dtype: Type) -> Option<&'static str> {
     TYPES.iter().find(|row| row.1 == dtype).map(|row| row.0)
 }
@@ -60,9 +64,14 @@ impl Header {
         let (descr, is_fortran, shape) = Literal(&text).fields().ok_or_else(|| {
             Error::malformed("npy.header", "its header is not a type, an order and a shape")
         })?;
-        let row = TYPES.iter().find(|row| row.0 == descr.trim_start_matches(['<', '>', '|', '=']));
+        let code = descr.trim_start_matches(['<', '>', '|', '=']);
+        let row = TYPES.iter().chain(EXTENSION_TYPES).find(|row| row.0 == code);
         let &(_, dtype) = row.ok_or_else(|| {
-            let kind = if descr.contains('O') { "pickled objects" } else { "not plain numbers" };
+            let kind = match code {
+                "V1" => "bytes that do not say which 8-bit or smaller type of ml_dtypes they are",
+                _ if descr.contains('O') => "pickled objects",
+                _ => "not plain numbers",
+            };
             let descr = String::from_iter(descr.chars().take(60));
             Error::unsupported(NOT_NUMBERS, format!("its elements, of type {descr}, are {kind}"))
         })?;

@@ -103,22 +103,24 @@ impl Container for Npz {
             };
             match read_array(name.clone(), &part) {
                 Err(error) if error.rule() == Some(header::NOT_NUMBERS) => {
-                    skipped.push(name.to_string());
+                    let cause = "no array of numbers".to_owned();
+                    model.push(Tensor::unreadable_for(&name, cause, part.len, error))?;
                 }
                 tensor => {
                     model.push_backed(tensor.map_err(|error| error.in_tensor(&name))?, &part)?
                 }
             }
         }
+        let unreadable = model.tensors().iter().filter(|it| it.why_unreadable().is_some());
+        let others = [skipped.clone(), unreadable.map(|it| it.name().to_owned()).collect()].concat();
+        if !others.is_empty() && others.len() == skipped.len() + model.tensors().len() {
+            let others = super::abridged(&others);
+            let message = format!("this zip archive has no array of numbers, only {others}");
+            return Err(Error::unsupported("npz.no_arrays", message));
+        }
         if !skipped.is_empty() {
             let skipped = super::abridged(&skipped);
-            if model.tensors().is_empty() {
-                let message = format!("this zip archive has no array of numbers, only {skipped}");
-                return Err(Error::unsupported("npz.no_arrays", message));
-            }
-            model
-                .notes
-                .push(format!("{source}: skipped, as they are no arrays of numbers: {skipped}"));
+            model.notes.push(format!("{source}: skipped, as they are no arrays: {skipped}"));
         }
         Ok(model)
     }

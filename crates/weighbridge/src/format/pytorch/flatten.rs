@@ -9,15 +9,17 @@ use indexmap::{IndexMap, IndexSet};
 
 use super::pickle::{Item, Kind, Object, Pickle};
 use super::storage::Reference;
+use super::{Placements, is_trainer_state, is_weight_name, placement};
 use super::tensor::{Rebuilder, Rebuilt, is_rebuilder};
 use crate::error::{Error, Result};
 use crate::format::{LONE_TENSOR, abridged};
-use crate::model::{Model, Tensor, limits};
+use crate::model::{Model, Part, Tensor, limits};
 
 /// In bytes of memory, roughly.
 const COST_OF_ENTRY: u64 = 64;
 const COST_OF_TENSOR: u64 = 512;
 
+const STATE_DICT: &str = "state_dict";
 const DICTS: [&str; 2] = ["collections.OrderedDict", "collections.defaultdict"];
 /// How pickles spell plain values. They are skipped like any other, and need no warning.
 #[rustfmt::skip]
@@ -45,19 +47,30 @@ pub(super) fn refusal(callables: &[String]) -> Error {
         .with_hint("if you trust the file, load it in PyTorch and save the model's state_dict()")
 }
 
-/// Adds the pickle's tensors to `model`, with notes on everything else.
-pub(super) fn flatten(rebuilder: Rebuilder, model: &mut Model) -> Result<()> {
+/// Adds the pickle's tensors to `model`, with notes on everything else. With `placements`, a
+/// distributed tensor is read as its local piece. Without, it is unreadable.
+pub(super) fn flatten(
+    rebuilder: Rebuilder,
+    model: &mut Model,
+    placements: Option<&mut Placements>,
+) -> Result<()> {
     let (root, mut foreign) = (rebuilder.pickle.root, foreign_callables(rebuilder.pickle));
     let mut walk = Walk {
         rebuilder,
         model,
+        placements,
         path: Vec::new(),
+        state: Vec::new(),
         spent: 0,
         plain: Vec::new(),
         unknown: Vec::new(),
     };
     walk.visit(None, root)?;
-    let Walk { plain, unknown, .. } = walk;
+    let Walk { plain, unknown, state, placements, .. } = walk;
+    // Those calls describe meshes and placements, which have been understood.
+    if placements.is_some_and(|placements| !placements.is_empty()) {
+        foreign.clear();
+    }
     let unreadable = Vec::from_iter(model.tensors().iter().filter_map(Tensor::why_unreadable));
     let unreadable = Vec::from_iter(unreadable.into_iter().map(str::to_owned));
     if unreadable.len() == model.tensors().len()
@@ -70,6 +83,7 @@ pub(super) fn flatten(rebuilder: Rebuilder, model: &mut Model) -> Result<()> {
     foreign.retain(|callable| !named.contains(callable));
     let unknown = Vec::from_iter(unknown.iter().map(|(name, cause)| format!("{name} ({cause})")));
     let notes = [
+        ("skipped, as they are the trainer's state", state),
         ("skipped, as they are not tensors", plain),
         ("skipped, as they are objects that hold no tensor", unknown),
         ("its pickle also calls these, which were not run", foreign),
@@ -83,6 +97,8 @@ pub(super) fn flatten(rebuilder: Rebuilder, model: &mut Model) -> Result<()> {
 struct Walk<'a> {
     rebuilder: Rebuilder<'a>,
     model: &'a mut Model,
+    placements: Option<&'a mut Placements>,
+    state: Vec<String>,
     /// The containers that lead here.
     path: Vec<Item>,
     spent: u64,
@@ -124,7 +140,29 @@ impl Walk<'_> {
                 return Ok(());
             }
         };
+        let entries = if name.is_none() { self.unwrapped(entries)? } else { entries };
         self.descend(name, item, entries)
+    }
+
+    /// Lightning keeps the weights under `state_dict`. Loaders look there in a pickle and not in any
+    /// other format, so the names must lose it.
+    fn unwrapped(&mut self, root: Vec<(String, Item)>) -> Result<Vec<(String, Item)>> {
+        let pickle = self.rebuilder.pickle;
+        let is_dict = |object: &&Object| {
+            object.kind == Kind::Dict || pickle.call(object).is_some_and(|c| DICTS.contains(&c.0))
+        };
+        let inner = root.iter().find(|entry| entry.0 == STATE_DICT);
+        let Some(inner) = inner.and_then(|entry| pickle.object(entry.1)).filter(is_dict) else {
+            return Ok(root);
+        };
+        let mut entries = self.entries(inner, pickle.call(inner).map_or(&[], |call| call.1))?;
+        for (key, value) in root.into_iter().filter(|entry| entry.0 != STATE_DICT) {
+            match is_trainer_state(&key) {
+                true => self.state.push(key),
+                false => entries.push((key, value)),
+            }
+        }
+        Ok(entries)
     }
 
     fn descend(
@@ -153,6 +191,18 @@ impl Walk<'_> {
     }
 
     fn rebuild(&mut self, name: &str, object: &Object) -> Result<()> {
+        let (pickle, mut object) = (self.rebuilder.pickle, object);
+        if let Some(placements) = &mut self.placements
+            && let Some((placement, local)) = placement::of(pickle, object)?
+        {
+            let dtype = placement.dtype;
+            placements.insert(name.to_owned(), placement);
+            self.spend(COST_OF_TENSOR)?;
+            match local.and_then(|local| pickle.object(local)) {
+                Some(local) => object = local,
+                None => return self.model.push(Tensor::dense(name, vec![0], Part::inline(dtype, []))),
+            }
+        }
         match self.rebuilder.rebuild(name, object)? {
             Rebuilt::Tensor(tensor, storage) => {
                 self.spend(COST_OF_TENSOR + 16 * tensor.shape.len() as u64)?;
@@ -161,8 +211,7 @@ impl Walk<'_> {
             Rebuilt::Unknown(cause) => {
                 self.spend(cause.len() as u64)?;
                 // A NumPy array or a meta tensor has no storage, and is a weight all the same.
-                let is_weight = cause.starts_with("torch._utils._rebuild")
-                    || matches!(name.rsplit('.').next(), Some("weight" | "bias"));
+                let is_weight = cause.starts_with("torch._utils._rebuild")|| is_weight_name(name);
                 let stored_len = self.storage_len(object)?;
                 if is_weight || stored_len > 0 {
                     self.spend(COST_OF_TENSOR)?;

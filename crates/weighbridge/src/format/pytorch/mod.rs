@@ -3,16 +3,21 @@
 //! Since PyTorch 1.6 those are the entries of a zip archive. Before that they follow each other in
 //! one stream. The pickle is parsed and never run.
 
+pub(crate) mod distributed;
+mod fields;
 mod flatten;
 mod pickle;
+pub(crate) mod placement;
 mod storage;
 mod tensor;
 
 use std::cmp::Ordering;
 use std::collections::HashMap;
+use std::ops::Range;
 
 use self::flatten::{flatten, foreign_callables, refusal};
 use self::pickle::{Item, Pickle};
+use self::placement::Placement;
 use self::storage::{Reference, Storages, element_len};
 use self::tensor::Rebuilder;
 use super::{Container, InFolder, zip};
@@ -22,8 +27,48 @@ use crate::model::{DigestAlgorithm, Format, Model, Part, Tensor, Type, limits};
 
 /// The ten-byte integer that the first pickle of an older file holds, with its opcode and length.
 const STREAM_MAGIC: &[u8] = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
+/// The same integer in protocol 1, which spells it out.
+const TEXT_MAGIC: &[u8] = b"L119547037146038801333356L\n.";
 const STREAM_VERSION: i64 = 1001;
 const TRUNCATED: &str = "pytorch.truncated";
+
+/// The keys and the file names under which trainers keep what is not the model.
+const TRAINER_STATE: &str = "optim optimizer optimiser scheduler lr_scheduler scaler grad_scaler \
+    sampler dataloader rng random_state training_args trainer_state train_state extra_state \
+    callbacks loops hyper_parameters";
+
+/// Whether the key or file `name` is such a one, as `optimizer_states` and `rng_state_0.pth` are.
+pub(crate) fn is_trainer_state(name: &str) -> bool {
+    let rests = TRAINER_STATE.split(' ').filter_map(|word| name.strip_prefix(word));
+    rests.map(|rest| rest.trim_start_matches('s')).any(|rest| !rest.starts_with(char::is_alphabetic))
+}
+
+/// Whether a value of this name is a weight, whatever form it is saved in.
+pub(crate) fn is_weight_name(name: &str) -> bool {
+    matches!(name.rsplit('.').next(), Some("weight" | "bias"))
+}
+
+/// By the name of each distributed tensor.
+pub(crate) type Placements = HashMap<String, Placement>;
+
+/// Reads one rank's file, in which each distributed tensor stands for the piece held there.
+pub(crate) fn read_rank(source: &Source) -> Result<(Model, Placements)> {
+    let mut placements = Placements::new();
+    Ok((read(source, Some(&mut placements))?, placements))
+}
+
+fn read(source: &Source, placements: Option<&mut Placements>) -> Result<Model> {
+    let head = source.read_vec(0, source.len().min(super::HEAD_LEN))?;
+    let (pickle, storages, is_big_endian) = match head.as_slice() {
+        [b'P', b'K', ..] => read_archive(source, 0..source.len())?,
+        head if is_stream(head) => read_stream(source)?,
+        head => return Err(stranger(source, head)),
+    };
+    let mut model = Model::read_from(Format::PYTORCH, source);
+    let rebuilder = Rebuilder { pickle: &pickle, storages: &storages, is_big_endian };
+    flatten(rebuilder, &mut model, placements)?;
+    Ok(model)
+}
 
 pub(crate) struct PyTorch;
 
@@ -45,15 +90,7 @@ impl Container for PyTorch {
     }
 
     fn read(&self, source: &Source) -> Result<Model> {
-        let head = source.read_vec(0, source.len().min(super::HEAD_LEN))?;
-        let (pickle, storages, is_big_endian) = match head.as_slice() {
-            [b'P', b'K', ..] => read_archive(source)?,
-            head if is_stream(head) => read_stream(source)?,
-            head => return Err(stranger(source, head)),
-        };
-        let mut model = Model::read_from(Format::PYTORCH, source);
-        flatten(Rebuilder { pickle: &pickle, storages: &storages, is_big_endian }, &mut model)?;
-        Ok(model)
+        read(source, None)
     }
 
     fn tensor_order(&self) -> Option<fn(&Tensor, &Tensor) -> Ordering> {
@@ -64,11 +101,12 @@ impl Container for PyTorch {
 /// Protocols 4 and 5 put a frame's length before the magic number.
 fn is_stream(head: &[u8]) -> bool {
     let has_magic = |at| head.get(at..).is_some_and(|rest: &[u8]| rest.starts_with(STREAM_MAGIC));
-    head.first() == Some(&0x80) && (has_magic(2) || has_magic(11))
+    head.first() == Some(&0x80) && (has_magic(2) || has_magic(11)) || head.starts_with(TEXT_MAGIC)
 }
 
-fn read_archive(source: &Source) -> Result<(Pickle, Storages, bool)> {
-    let entries = zip::entries(source)?;
+/// The archive that is `range` of `source`.
+fn read_archive(source: &Source, range: Range<u64>) -> Result<(Pickle, Storages, bool)> {
+    let entries = zip::entries_within(source, range)?;
     let mut folders = entries.keys().filter_map(|name| name.strip_suffix("/data.pkl"));
     // Deeper ones belong to TorchScript's extra files.
     let folder = folders.find(|folder| !folder.contains('/')).ok_or_else(|| {

@@ -59,13 +59,18 @@ impl Pickle {
     /// Reads one pickle, and leaves `reader` just after it. `file` is what holds the pickle,
     /// perhaps compressed.
     pub(super) fn read(reader: &mut Reader, file: &Source) -> Result<Self> {
+        Self::read_within(reader, limits::PICKLE_MEMORY.for_file(file))
+    }
+
+    /// The same, under another `limit` on the memory that its objects take.
+    pub(super) fn read_within(reader: &mut Reader, limit: Limit) -> Result<Self> {
         let mut machine = Machine {
             objects: Vec::new(),
             stack: Vec::new(),
             marks: Vec::new(),
             memo: HashMap::new(),
             memory: 0,
-            limit: limits::PICKLE_MEMORY.for_file(file),
+            limit,
         };
         loop {
             match reader.array()? {

@@ -6,7 +6,6 @@ use crate::error::{Error, Result};
 use crate::format::raw;
 use crate::model::{Layout, Order, Part, Tensor, Type, element_count};
 
-const MOST_AXES: usize = 64;
 /// A parameter of a tensor with attributes takes three.
 const MOST_WRAPPERS: usize = 8;
 
@@ -16,12 +15,14 @@ const PARAMETER: [&str; 2] =
     ["torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state"];
 const WITH_CLASS: [&str; 2] =
     ["torch._tensor._rebuild_from_type", "torch._tensor._rebuild_from_type_v2"];
+/// A tensor of a TPU or a like device is saved as a copy on the CPU.
+const FROM_DEVICE: &str = "torch._utils._rebuild_device_tensor_from_cpu_tensor";
 /// Any other class could give the elements another meaning.
 const CLASSES: [&str; 3] =
     ["torch.Tensor", "torch.nn.parameter.Parameter", "torch.nn.parameter.Buffer"];
 
 pub(super) fn is_rebuilder(callable: &str) -> bool {
-    callable == TYPED || [PLAIN, PARAMETER, WITH_CLASS].as_flattened().contains(&callable)
+    [[TYPED, FROM_DEVICE], PLAIN, PARAMETER, WITH_CLASS].as_flattened().contains(&callable)
 }
 
 pub(super) enum Rebuilt {
@@ -53,11 +54,15 @@ impl Rebuilder<'_> {
     /// What the call `object` makes.
     pub(super) fn rebuild(&self, name: &str, object: &Object) -> Result<Rebuilt> {
         let pickle = self.pickle;
-        let mut call = self.untouched_call(object);
+        let (mut call, mut cast) = (self.untouched_call(object), None);
         for _ in 0..MOST_WRAPPERS {
             call = match call {
                 Err(unknown) => return Ok(Rebuilt::Unknown(unknown)),
                 Ok((callable, &[inner, ..])) if PARAMETER.contains(&callable) => {
+                    self.untouched_call(pickle.object(inner).ok_or_else(bad_arguments)?)
+                }
+                Ok((FROM_DEVICE, &[inner, dtype, ..])) => {
+                    cast = Some(pickle.global(dtype).ok_or_else(bad_arguments)?);
                     self.untouched_call(pickle.object(inner).ok_or_else(bad_arguments)?)
                 }
                 Ok((callable, &[inner, class, arguments, _])) if WITH_CLASS.contains(&callable) => {
@@ -67,7 +72,12 @@ impl Rebuilder<'_> {
                     if CLASSES.contains(&class) { Ok(inner) } else { Err(class.to_owned()) }
                 }
                 Ok((callable, arguments)) if callable == TYPED || PLAIN.contains(&callable) => {
-                    return self.strided(name, arguments, callable == TYPED);
+                    return Ok(match (self.strided(name, arguments, callable == TYPED)?, cast) {
+                        (Rebuilt::Tensor(tensor, _), Some(cast)) if element_type(cast) != Some(tensor.dtype) => {
+                            Rebuilt::Unknown(format!("a cast to {cast}"))
+                        }
+                        (rebuilt, _) => rebuilt,
+                    });
                 }
                 Ok((callable, _)) => Err(callable.to_owned()),
             };
@@ -110,7 +120,7 @@ impl Rebuilder<'_> {
             };
             dtype = known;
         }
-        let view = natural(offset).zip(self.axes(shape)).zip(self.axes(strides));
+        let view = natural(offset).zip(pickle.axes(shape)).zip(pickle.axes(strides));
         let view = view.map(|((offset, shape), strides)| View { dtype, offset, shape, strides });
         let view = view.ok_or_else(bad_arguments)?;
         let storage = reference.find(self.storages)?;
@@ -125,16 +135,6 @@ impl Rebuilder<'_> {
             Some(data) => view.into_tensor(name, data, storage),
             None => Ok(Rebuilt::Unknown("a tensor with flags that change its values".into())),
         }
-    }
-
-    fn axes(&self, item: Item) -> Option<Vec<u64>> {
-        let items = self.pickle.sequence(item).or_else(|| {
-            match self.pickle.call(self.pickle.object(item)?)? {
-                ("torch.Size", &[axes]) => self.pickle.sequence(axes),
-                _ => None,
-            }
-        })?;
-        (items.len() <= MOST_AXES).then(|| items.iter().copied().map(natural).collect())?
     }
 
     /// PyTorch negates and conjugates lazily, and saves that as flags. `None` for unknown flags.

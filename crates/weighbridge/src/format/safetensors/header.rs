@@ -17,6 +17,7 @@ pub(super) struct Header {
     /// By offset. They run from 0 to `data_len` without gap or overlap.
     pub(super) entries: Vec<Entry>,
     pub(super) data_len: u64,
+    pub(super) is_padded_with_nul: bool,
 }
 
 pub(super) struct Entry {
@@ -34,6 +35,11 @@ struct EntryJson {
     data_offsets: [u64; 2],
 }
 
+/// Some writers do that, where the format asks for spaces.
+pub(super) fn is_padded_with_nul(header: &[u8]) -> bool {
+    header.iter().rev().find(|&&byte| byte != b' ') == Some(&0)
+}
+
 pub(super) fn check_len(len: u64) -> Result<u64> {
     if len > LARGEST_HEADER {
         let message = format!("the header has {len} bytes; the format allows {LARGEST_HEADER}");
@@ -46,7 +52,7 @@ impl Header {
     pub(super) fn parse(bytes: &[u8]) -> Result<Self> {
         let text = str::from_utf8(bytes)
             .map_err(|_| Error::malformed("safetensors.utf8", "the header is not UTF-8"))?;
-        let Pairs::<&RawValue>(pairs) = serde_json::from_str(text).map_err(bad_json)?;
+        let Pairs::<&RawValue>(pairs) = serde_json::from_str(text.trim_end_matches(['\0', ' '])).map_err(bad_json)?;
         limits::TENSORS.check(pairs.iter().filter(|pair| pair.0 != METADATA_KEY).count() as u64)?;
         if let Some(name) = repeated(&pairs) {
             return Err(Error::malformed("tensor.duplicate", "it is listed twice").in_tensor(name));
@@ -68,7 +74,7 @@ impl Header {
             }
             data_len = entry.end;
         }
-        Ok(Self { metadata, entries, data_len })
+        Ok(Self { metadata, entries, data_len, is_padded_with_nul: is_padded_with_nul(bytes) })
     }
 }
 

@@ -9,6 +9,19 @@ use crate::model::Tensor;
 
 pub(crate) const SUFFIX: &str = ".index.json";
 
+/// What the weights would be called as one file, if `name` is an index. A variant's index is
+/// `model.safetensors.index.fp16.json`, for `model.fp16.safetensors`.
+pub(crate) fn single(name: &str) -> Option<String> {
+    let lower = name.to_ascii_lowercase();
+    let front = lower.strip_suffix(".json")?;
+    if let Some(weights) = front.strip_suffix(".index") {
+        return Some(name[..weights.len()].to_owned());
+    }
+    let (weights, variant) = front.rsplit_once(".index.")?;
+    let (stem, extension) = name[..weights.len()].rsplit_once('.')?;
+    Some(format!("{stem}.{}.{extension}", &name[front.len() - variant.len()..front.len()]))
+}
+
 #[derive(Deserialize)]
 pub(crate) struct Index {
     /// From tensor name to file name.

@@ -13,7 +13,7 @@ use super::shards::NumberedShards;
 use super::{Container, InFolder, Output, Script, Step, Writable, WriteOptions};
 use crate::error::{Error, Result};
 use crate::io::Source;
-use crate::model::{Format, Model, Name, Tensor, Type, Value};
+use crate::model::{Format, Model, Name, Part, Tensor, Type, Value, Verification};
 
 const LARGEST_HEADER: u64 = 100_000_000;
 const METADATA_KEY: &str = "__metadata__";
@@ -60,6 +60,13 @@ impl Container for Safetensors {
 
     fn read(&self, source: &Source) -> Result<Model> {
         read::read(source)
+    }
+
+    fn verify(&self, model: &Model, found: &mut Verification) -> Result<Vec<Part>> {
+        for source in &model.provenance.sources {
+            found.record(read::check_padding(source))?;
+        }
+        Ok(Vec::new())
     }
 
     fn tensor_order(&self) -> Option<fn(&Tensor, &Tensor) -> Ordering> {

@@ -2,12 +2,15 @@
 
 use std::io::Read;
 
-use super::header::{Header, check_len};
+use super::header::{Header, check_len, is_padded_with_nul};
 use crate::error::{Error, Result};
+use crate::format::{Container, HEAD_LEN};
 use crate::io::Source;
 use crate::model::{Format, Model, Part, Tensor};
 
 const TRUNCATED: &str = "safetensors.truncated";
+const NUL_PADDING: &str =
+    "its header is padded with NUL bytes, which the reference reader of safetensors refuses";
 
 pub(super) fn read(source: &Source) -> Result<Model> {
     let present = source.len();
@@ -24,6 +27,12 @@ pub(super) fn read(source: &Source) -> Result<Model> {
         return Err(crate::format::cut_short(TRUNCATED, expected, present, &first_hit.name));
     }
     if data_present > header.data_len {
+        let end = data_start + header.data_len;
+        if super::Safetensors.recognizes(&source.read_vec(end, (present - end).min(HEAD_LEN))?) {
+            let message = format!("shards were concatenated: another one starts at byte {end}");
+            return Err(Error::malformed("safetensors.concatenated", message)
+                .with_hint("each shard is a whole file: convert their folder to get one file"));
+        }
         let message =
             format!("{} trailing bytes follow the last tensor", data_present - header.data_len);
         return Err(Error::malformed("safetensors.trailing_bytes", message)
@@ -31,6 +40,9 @@ pub(super) fn read(source: &Source) -> Result<Model> {
     }
 
     let mut model = Model::read_from(Format::SAFETENSORS, source);
+    if header.is_padded_with_nul {
+        model.notes.push(format!("{source}: {NUL_PADDING}; a converted copy has spaces"));
+    }
     model.metadata = header.metadata;
     for entry in header.entries {
         let part =
@@ -38,6 +50,16 @@ pub(super) fn read(source: &Source) -> Result<Model> {
         model.push(Tensor::dense(entry.name, entry.shape, part))?;
     }
     Ok(model)
+}
+
+/// Holds a file that has been read to the format's padding.
+pub(super) fn check_padding(source: &Source) -> Result<()> {
+    let mut len = [0; 8];
+    source.read_at(0, &mut len)?;
+    match is_padded_with_nul(&source.read_vec(8, check_len(u64::from_le_bytes(len))?)?) {
+        true => Err(Error::malformed("safetensors.padding", NUL_PADDING).in_file(source)),
+        false => Ok(()),
+    }
 }
 
 /// The bytes of exactly one frame, or of as much of it as the stream has. `None` at the stream's

@@ -6,6 +6,7 @@ mod inflate;
 mod write;
 
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 
 use indexmap::IndexMap;
@@ -21,6 +22,8 @@ const ENTRY_MAGIC: &[u8] = b"PK\x03\x04";
 const END_MAGIC: &[u8] = b"PK\x05\x06";
 /// The fixed part of an entry's own header.
 const ENTRY_HEADER_LEN: u64 = 30;
+/// The directory ends an archive, and a distributed checkpoint has thousands of archives.
+const SEARCHED_AT_ONCE: usize = 4096;
 /// Deflate cannot expand its input more than this.
 const MOST_EXPANSION: u64 = 1032;
 
@@ -38,13 +41,19 @@ pub(super) fn first_name(head: &[u8]) -> Option<&[u8]> {
 
 /// The archive's files in order, each with its CRC-32 as its digest. Only headers are read.
 pub(super) fn entries(source: &Source) -> Result<IndexMap<Name, Part>> {
+    entries_within(source, 0..source.len())
+}
+
+/// The same, for an archive that is only `range` of `source`.
+pub(super) fn entries_within(source: &Source, range: Range<u64>) -> Result<IndexMap<Name, Part>> {
+    let (base, size) = (range.start, range.end - range.start);
     let mut buffer = vec![0; rawzip::MAX_CENTRAL_DIRECTORY_RECORD_SIZE];
-    let archive = ZipLocator::new().locate_in_reader(Positional(source), &mut buffer, source.len());
+    let tail = &mut buffer[..SEARCHED_AT_ONCE];
+    let archive = ZipLocator::new().locate_in_reader(Positional(source, range), tail, size);
     let archive = archive.map_err(|(_, error)| match error.kind() {
         rawzip::ErrorKind::MissingEndOfCentralDirectory => {
-            let len = source.len();
             let message =
-                format!("it is cut short: its {len} bytes do not end in a zip archive's directory");
+                format!("it is cut short: its {size} bytes do not end in a zip archive's directory");
             Error::malformed("zip.truncated", message).with_hint("download or copy it again")
         }
         _ => fault(error),
@@ -64,13 +73,13 @@ pub(super) fn entries(source: &Source) -> Result<IndexMap<Name, Part>> {
         let (start, end) = entry.compressed_data_range();
         // Entries that overlap would make a small file cost any amount of work.
         claimed = claimed.saturating_add(end - start).saturating_add(ENTRY_HEADER_LEN);
-        if end > archive.directory_offset().min(source.len()) || claimed > source.len() {
+        if end > archive.directory_offset().min(size) || claimed > size {
             return Err(problem("zip.bounds", "overlaps another or the directory"));
         }
         if record.flags().is_encrypted() {
             return Err(Error::unsupported("zip.encrypted", format!("'{name}' is encrypted")));
         }
-        let stored = Part::extent(Type::U8, source, start, end - start);
+        let stored = Part::extent(Type::U8, source, base + start, end - start);
         let (len, crc) = (record.uncompressed_size_hint(), record.crc32());
         let part = match record.compression_method() {
             CompressionMethod::STORE if len == stored.len => stored,
@@ -124,11 +133,12 @@ fn fault(error: rawzip::Error) -> Error {
     }
 }
 
-struct Positional<'a>(&'a Source);
+struct Positional<'a>(&'a Source, Range<u64>);
 
 impl rawzip::ReaderAt for Positional<'_> {
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
-        let len = self.0.len().saturating_sub(offset).min(buffer.len() as u64) as usize;
+        let offset = self.1.start.saturating_add(offset);
+        let len = self.1.end.saturating_sub(offset).min(buffer.len() as u64) as usize;
         if len > 0 {
             self.0.read_at(offset, &mut buffer[..len]).map_err(io::Error::other)?;
         }

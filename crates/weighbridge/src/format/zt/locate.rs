@@ -41,9 +41,12 @@ pub(super) fn read(root: &Source, places: Surroundings) -> Result<Model> {
 
 /// The name of the root beside `name`, if that is numbered and the root lists it as a shard.
 pub(super) fn root_of(open: &OpenBeside, name: &str) -> Option<String> {
-    let root = Numbered::parse(name)?.single();
-    let shards = shard_table(&open(&root).ok()?).ok()?;
-    shards.iter().any(|shard| shard_file_name(&root, &shard.name) == name).then_some(root)
+    let stem = Numbered::parse(name)?.stem;
+    // Shards end in `.zt`, however their root spells it.
+    ["zt", "ZT", "Zt", "zT"].map(|extension| format!("{stem}.{extension}")).into_iter().find(|root| {
+        let shards = open(root).and_then(|root| shard_table(&root)).unwrap_or_default();
+        shards.iter().any(|shard| shard_file_name(root, &shard.name) == name)
+    })
 }
 
 fn likely(places: Surroundings, shard: &Shard) -> impl Iterator<Item = Result<Source>> {
