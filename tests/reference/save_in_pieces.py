@@ -60,6 +60,9 @@ def save(rank, ranks, weights, out):
     save_distributed("dcp-columns", {"app": {"model": columns, "optim": optimizer}})
     save_distributed("dcp-flat", {**rows, "optimizer": optimizer, "train_state": {"step": torch.tensor(7)}})
     save_rank("fsdp-rows", rows)
+    model = {name: value for name, value in rows.items() if not name.startswith("odd.")}
+    save_distributed("dcp-model", {"model": model, "optimizer": optimizer})
+    save_rank("fsdp-model", model)
     save_rank("fsdp-columns", columns)
     save_rank("fsdp-sharded", {n: sharded_tensor(v) if v.ndim and len(v) > 4 else v for n, v in weights.items()})
     save_rank("fsdp-partial", {"w": DTensor.from_local(torch.ones(2), mesh, [Partial()])})

@@ -16,6 +16,7 @@ KINDS = {
     "zip": {},
     "zip-protocol-5": {"pickle_protocol": 5},
     "older": {"_use_new_zipfile_serialization": False},
+    "older-protocol-1": {"_use_new_zipfile_serialization": False, "pickle_protocol": 1},
     "older-protocol-4": {"_use_new_zipfile_serialization": False, "pickle_protocol": 4},
 }
 each_kind = pytest.mark.parametrize("options", KINDS.values(), ids=KINDS)

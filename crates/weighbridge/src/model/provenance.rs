@@ -13,9 +13,7 @@ pub(crate) struct Provenance {
     /// If one weights file was named, the side files beside it. They are no part of the model, so
     /// no copy has them, but they say what its tensors mean.
     pub(crate) neighbours: Vec<SideFile>,
-    /// The weight files in its folder that were not read, such as the same model in another format.
-    pub(crate) left_out: Vec<String>,
-    /// Those of them that add to the model, such as a value head, and are no other copy of it.
+    /// The weight files beside it that were not read and would add to it, such as a value head.
     pub(crate) extra_weights: Vec<String>,
     /// If one weights file was named, the adapter beside it, which naming the folder would apply.
     pub(crate) adapter_beside: Option<String>,

@@ -81,7 +81,6 @@ pub(super) fn read(listing: &dyn Listing) -> Result<Model> {
         let list = format::abridged(&left_out);
         model.notes.push(format!("other weights in {listing} were left out: {list}"));
     }
-    model.provenance.left_out = left_out;
     Ok(model)
 }
 

@@ -46,9 +46,9 @@ pub(super) fn read(path: &Path, options: &OpenOptions) -> Result<Model> {
     })?;
     let mut model = options.read_lone(&Source::open(&found)?)?;
     model.provenance.extra_weights = blobs("adapter");
-    model.provenance.left_out = [blobs("adapter"), blobs("projector")].concat();
-    if !model.provenance.left_out.is_empty() {
-        let list = crate::format::abridged(&model.provenance.left_out);
+    let left_out = [blobs("adapter"), blobs("projector")].concat();
+    if !left_out.is_empty() {
+        let list = crate::format::abridged(&left_out);
         model.notes.push(format!("other weights that {source} names were left out: {list}"));
     }
     Ok(model)

@@ -1,6 +1,6 @@
 //! Looking into the inert objects of a pickle: their classes, attributes and sizes.
 
-use super::pickle::{Item, Kind, Pickle};
+use super::pickle::{Item, Kind, Object, Pickle};
 use super::storage::natural;
 
 const MOST_AXES: usize = 64;
@@ -8,6 +8,15 @@ const MOST_AXES: usize = 64;
 const MOST_FIELDS: usize = 64;
 
 impl Pickle {
+    /// The function or class that would make `object`. Protocol 1 has a helper make instances.
+    pub(super) fn maker(&self, object: &Object) -> Option<&str> {
+        match (self.call(object), &object.kind) {
+            (Some(("copy_reg._reconstructor", &[class, ..])), _) => self.global(class),
+            (_, &Kind::Call { callable, .. }) => self.global(callable),
+            _ => None,
+        }
+    }
+
     /// The name, without its module, of a class in `torch.distributed`. They have often moved.
     pub(super) fn distributed_class(&self, class: Item) -> Option<&str> {
         self.global(class)?.strip_prefix("torch.distributed.")?.rsplit('.').next()

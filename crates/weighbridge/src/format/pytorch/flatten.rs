@@ -30,10 +30,7 @@ const PLAIN_VALUES: [&str; 10] = [
 
 /// The callables that `pickle` would have run, apart from those that make tensors and plain values.
 pub(super) fn foreign_callables(pickle: &Pickle) -> Vec<String> {
-    let callables = pickle.objects.iter().filter_map(|object| match object.kind {
-        Kind::Call { callable, .. } => pickle.global(callable),
-        _ => None,
-    });
+    let callables = pickle.objects.iter().filter_map(|object| pickle.maker(object));
     let is_known =
         |name: &&str| is_rebuilder(name) || DICTS.contains(name) || PLAIN_VALUES.contains(name);
     let foreign: IndexSet<_> = callables.filter(|name| !is_known(name)).collect();

@@ -87,8 +87,8 @@ impl Rebuilder<'_> {
 
     /// Setting a tensor's state or items afterwards would change its values.
     fn untouched_call(&self, object: &Object) -> Result<(&str, &[Item]), String> {
-        let Kind::Call { callable, .. } = object.kind else { return Err("no tensor".into()) };
-        let named = || self.pickle.global(callable).unwrap_or("a computed callable").to_owned();
+        let Kind::Call { .. } = object.kind else { return Err("no tensor".into()) };
+        let named = || self.pickle.maker(object).unwrap_or("a computed callable").to_owned();
         match self.pickle.call(object) {
             Some(call) if object.state.is_none() && object.items.is_empty() => Ok(call),
             Some((name, _)) if is_rebuilder(name) => Err("a tensor that is then changed".into()),
