@@ -45,7 +45,9 @@ def test_every_type_order_and_byte_order(weigh, tmp_path, save):
     arrays |= {"scalar": noise("f4"), "empty": noise("f4", 0, 3), "größe": noise("f4", 700, 500).T}
     others = {"words": np.array(["a"]), "objects": np.array([{}]), "records": np.zeros(1, "i1,f4")}
     save(tmp_path / "in.npz", **arrays, **others)
-    assert b"npy.dtype" in weigh("convert", tmp_path / "in.npz", tmp_path / "out.npz", code=2).stderr
+    assert (
+        b"npy.dtype" in weigh("convert", tmp_path / "in.npz", tmp_path / "out.npz", code=2).stderr
+    )
     allowed = ["--allow-loss", "unreadable_tensors"]
     done = weigh("convert", tmp_path / "in.npz", tmp_path / "out.npz", *allowed)
     assert b"words, objects, records" in done.stderr

@@ -97,7 +97,9 @@ def test_an_ollama_manifest_opens_its_model(weigh, tiny, tmp_path):
     manifest = put(tmp_path / "manifests/registry/library/tiny/latest", {"layers": layers})
     assert f"blobs/sha256-{digest}" in refusal(weigh, "ls", manifest)
     weigh("diff", manifest, put(tmp_path / f"blobs/sha256-{digest}", content))
-    layers.append({"mediaType": "application/vnd.ollama.image.adapter", "digest": "sha256:" + "a" * 64})
+    layers.append(
+        {"mediaType": "application/vnd.ollama.image.adapter", "digest": "sha256:" + "a" * 64}
+    )
     put(manifest, {"layers": layers})
     assert "sha256-aaaa" in refusal(weigh, "convert", manifest, tmp_path / "out.gguf")
 
@@ -193,7 +195,9 @@ def test_a_side_file_pattern_must_bring_a_file(weigh, tmp_path):
     assert (tmp_path / "out/notes.txt").read_bytes() == b"words"
     weigh("convert", source, gguf := tmp_path / "m/a.gguf")
     for named, pattern in (source, "*.csv"), (gguf, "*.txt"):
-        assert pattern in refusal(weigh, "convert", named, tmp_path / "b.zt", "--side-file", pattern)
+        assert pattern in refusal(
+            weigh, "convert", named, tmp_path / "b.zt", "--side-file", pattern
+        )
 
 
 def test_a_config_folder_replaces_a_tokenizer_whole(weigh, tmp_path):

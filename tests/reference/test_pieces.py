@@ -38,7 +38,9 @@ def saved(weights, tmp_path_factory):
     folder = tmp_path_factory.mktemp("pieces")
     save_file(weights, folder / "whole.safetensors")
     script = Path(__file__).with_name("save_in_pieces.py")
-    subprocess.run([sys.executable, script, folder / "whole.safetensors", folder], check=True, timeout=200)
+    subprocess.run(
+        [sys.executable, script, folder / "whole.safetensors", folder], check=True, timeout=200
+    )
     return folder
 
 
@@ -55,7 +57,11 @@ def assert_refused(weigh, source, *words):
 def contents(path):
     """A GGUF's tensors and keys, but for the keys that its folder's name decides."""
     reader = GGUFReader(path)
-    keys = [field for field in reader.fields.values() if not field.name.startswith(("general.", "GGUF."))]
+    keys = [
+        field
+        for field in reader.fields.values()
+        if not field.name.startswith(("general.", "GGUF."))
+    ]
     tensors = {tensor.name: tensor.data.tobytes() for tensor in reader.tensors}
     return tensors | {field.name: field.contents() for field in keys}
 
@@ -75,13 +81,16 @@ def test_a_strided_shard_is_cut_by_the_later_dimension_first(weigh, saved, tmp_p
 
 
 @pytest.mark.parametrize(
-    "file", ["dcp-rows-3/.metadata", "dcp-rows-3/__1_0.distcp", "fsdp-rows-3/model_world_size_3_rank_2.pt"]
+    "file",
+    ["dcp-rows-3/.metadata", "dcp-rows-3/__1_0.distcp", "fsdp-rows-3/model_world_size_3_rank_2.pt"],
 )
 def test_any_file_stands_for_the_set(weigh, saved, weights, tmp_path, file):
     assert_gives(weigh, saved / file, tmp_path, weights)
 
 
-def test_the_config_comes_from_an_option_a_subfolder_or_the_folder_above(weigh, saved, tiny, tmp_path):
+def test_the_config_comes_from_an_option_a_subfolder_or_the_folder_above(
+    weigh, saved, tiny, tmp_path
+):
     def gguf(source, *flags):
         weigh("convert", source, tmp_path / "got.gguf", "--quant", "q4_k_m", "--force", *flags)
         assert contents(tmp_path / "got.gguf") == contents(tmp_path / "want.gguf")

@@ -58,9 +58,7 @@ pub(super) fn weights(listing: &dyn Listing, names: &[String]) -> Result<String>
     }
     let usual = USUAL_NAMES.iter().find_map(|usual| models.get(*usual));
     let usual = usual.map(|name| vec![name.as_str()]);
-    let is_in_model_folder = |name: &&String| {
-        matches!(Set::of(name), Some(Set::Distributed { folder }) if MODEL_FOLDERS.contains(&folder))
-    };
+    let is_in_model_folder = |name: &&String| matches!(Set::of(name), Some(Set::Distributed { folder }) if MODEL_FOLDERS.contains(&folder));
     match usual.unwrap_or_else(|| models.values().map(|name| name.as_str()).collect())[..] {
         [only] => Ok(only.to_owned()),
         [] => names.iter().find(is_in_model_folder).cloned().ok_or_else(|| no_weights(names)),

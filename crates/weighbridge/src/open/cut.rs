@@ -16,9 +16,15 @@ pub(super) fn parse(name: &str) -> Option<(&str, u64)> {
 }
 
 /// The file `whole`, and the names of its parts. `named` is one of them.
-pub(super) fn open(listing: &dyn Listing, named: &str, whole: &str, count: u64) -> Result<(Source, Vec<String>)> {
+pub(super) fn open(
+    listing: &dyn Listing,
+    named: &str,
+    whole: &str,
+    count: u64,
+) -> Result<(Source, Vec<String>)> {
     limits::SHARDS.check(count).map_err(|error| error.in_file(listing))?;
-    let (number, stated) = named[whole.len() + ".part".len()..].split_once("of").unwrap_or_default();
+    let (number, stated) =
+        named[whole.len() + ".part".len()..].split_once("of").unwrap_or_default();
     let digits = if number.starts_with('0') || stated.starts_with('0') { number.len() } else { 1 };
     let names = Vec::from_iter((1..=count).map(|n| format!("{whole}.part{n:0digits$}of{stated}")));
     let (mut parts, mut len) = (Vec::new(), 0_u64);

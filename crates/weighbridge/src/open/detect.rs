@@ -21,7 +21,8 @@ pub(super) fn read(source: &Source, others: Surroundings) -> Result<Model> {
     let format = container.format();
     let mut model = container.read_among(source, others).map_err(|error| error.in_file(source))?;
     // That ending is used for anything.
-    let named = format::by_extension(&name).filter(|_| !name.to_ascii_lowercase().ends_with(".bin"));
+    let named =
+        format::by_extension(&name).filter(|_| !name.to_ascii_lowercase().ends_with(".bin"));
     if let Some(named) = named.filter(|named| named.format() != format) {
         model.notes.push(format!("{name} is named as {}, but holds {format}", named.format()));
     }

@@ -60,9 +60,9 @@ pub(super) fn read(listing: &dyn Listing) -> Result<Model> {
     }
     let taken: HashSet<_> = model.side_files.iter().map(SideFile::name).collect();
     names.retain(|name| !taken.contains(name.as_str()) && index::single(name).is_none());
-    let (left_out, others): (Vec<_>, Vec<_>) = names.into_iter().partition(|name| {
-        format::by_extension(name).is_some() || is_unread_format(name)
-    });
+    let (left_out, others): (Vec<_>, Vec<_>) = names
+        .into_iter()
+        .partition(|name| format::by_extension(name).is_some() || is_unread_format(name));
     if has_side_files {
         // A folder is named once, unless some of its files were taken.
         let folders: HashSet<_> = taken.iter().map(|name| outermost(name)).collect();

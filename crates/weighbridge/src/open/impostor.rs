@@ -60,7 +60,9 @@ fn identify_text(head: &[u8]) -> Option<Error> {
         unrecognized("open.web_page", message).with_hint(AGAIN)
     } else if text.starts_with('{') && MANIFEST_MARKS.iter().any(|mark| text.contains(mark)) {
         unrecognized(super::ollama::RULE, "this is an Ollama manifest, which only names blobs")
-            .with_hint("name it where it lies in Ollama's store, or name its largest file in blobs/")
+            .with_hint(
+                "name it where it lies in Ollama's store, or name its largest file in blobs/",
+            )
     } else if text.starts_with("../") && !text.contains('\n') {
         unrecognized("open.link_text", format!("this was a symbolic link to {first_line}"))
             .with_hint("copy the folder again and follow its links, as `cp -rL` does")

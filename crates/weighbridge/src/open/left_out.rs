@@ -15,7 +15,7 @@ pub(super) fn adds_weights(name: &str, read: &str) -> bool {
     let Some((stem, extension)) = file.rsplit_once('.') else { return false };
     let is_adapter = stem == "adapter_model";
     let is_addition = is_adapter
- || !(is_trainer_state(stem) || NO_ADDITIONS.split(' ').any(|word| stem.contains(word)));
+        || !(is_trainer_state(stem) || NO_ADDITIONS.split(' ').any(|word| stem.contains(word)));
     if folder.is_empty() {
         let own = read.split(['.', '-']).next().unwrap_or_default().to_ascii_lowercase();
         // MLX keeps each earlier save as `0000100_adapters.safetensors`.

@@ -30,7 +30,8 @@ pub(super) fn read(path: &Path, options: &OpenOptions) -> Result<Model> {
     let source = Source::open(path)?;
     let Manifest { layers } = SideFile::of_source(&source.to_string(), &source).json()?;
     let blobs = |kind: &str| {
-        let of_kind = layers.iter().filter(|it| it.media_type.strip_prefix(MEDIA_TYPE) == Some(kind));
+        let of_kind =
+            layers.iter().filter(|it| it.media_type.strip_prefix(MEDIA_TYPE) == Some(kind));
         let digests = of_kind.filter_map(|layer| Digest::parse(&layer.digest));
         Vec::from_iter(digests.map(|digest| format!("blobs/sha256-{}", digest.hex())))
     };

@@ -102,7 +102,11 @@ fn side_by_side(bands: &[Tensor], axis: usize, len: u64) -> Result<Tensor> {
     let mut interleaved = Interleaved { columns: Vec::new(), row: 0 };
     for band in &bands {
         let run = Tensor::dense_byte_len(dtype, &band.shape[axis..])?;
-        interleaved.columns.push(Column { part: band.data()?.clone(), start: interleaved.row, run });
+        interleaved.columns.push(Column {
+            part: band.data()?.clone(),
+            start: interleaved.row,
+            run,
+        });
         interleaved.row += run;
     }
     let part = Part::computed(dtype, Tensor::dense_byte_len(dtype, &shape)?, interleaved);

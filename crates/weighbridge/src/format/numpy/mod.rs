@@ -112,7 +112,8 @@ impl Container for Npz {
             }
         }
         let unreadable = model.tensors().iter().filter(|it| it.why_unreadable().is_some());
-        let others = [skipped.clone(), unreadable.map(|it| it.name().to_owned()).collect()].concat();
+        let others =
+            [skipped.clone(), unreadable.map(|it| it.name().to_owned()).collect()].concat();
         if !others.is_empty() && others.len() == skipped.len() + model.tensors().len() {
             let others = super::abridged(&others);
             let message = format!("this zip archive has no array of numbers, only {others}");

@@ -44,7 +44,8 @@ pub(crate) struct Chunk {
 pub(crate) fn entries(source: &Source) -> Result<Vec<Entry>> {
     let limit = limits::CHECKPOINT_METADATA.in_proportion_to(source);
     let pickle = Pickle::read_within(&mut Reader::new(source, 0, "pickle.truncated"), limit)?;
-    let mut infos = pickle.field(pickle.root, "storage_data").into_iter().flat_map(|d| pickle.pairs(d));
+    let mut infos =
+        pickle.field(pickle.root, "storage_data").into_iter().flat_map(|d| pickle.pairs(d));
     if infos.any(|(_, info)| pickle.field(info, "transform_descriptors").is_some()) {
         let message = "this distributed checkpoint was saved through an extension, such as zstd";
         return Err(Error::unsupported("pieces.extension", message)
@@ -68,7 +69,8 @@ fn parse(pickle: &Pickle) -> Option<Vec<Entry>> {
     let paths: HashMap<_, _> = paths.filter_map(|(name, path)| Some((text(name)?, path))).collect();
     let path_of = |name: &str| {
         let keys = pickle.sequence(*paths.get(name)?)?;
-        let key = |&key: &Item| text(key).map(str::to_owned).or(natural(key).map(|n| n.to_string()));
+        let key =
+            |&key: &Item| text(key).map(str::to_owned).or(natural(key).map(|n| n.to_string()));
         let path: Vec<_> = keys.iter().take(DEEPEST_PATH).map(key).collect::<Option<_>>()?;
         (!path.is_empty() && path.join(".") == name).then_some(path)
     };
@@ -117,7 +119,8 @@ impl Chunk {
                 Ok((*tensor, storage))
             }
             _ => {
-                let message = format!("its piece here is not the dense {:?} that is listed", self.shape);
+                let message =
+                    format!("its piece here is not the dense {:?} that is listed", self.shape);
                 Err(Error::malformed("pieces.misfit", message))
             }
         }

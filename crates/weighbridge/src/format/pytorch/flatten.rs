@@ -9,8 +9,8 @@ use indexmap::{IndexMap, IndexSet};
 
 use super::pickle::{Item, Kind, Object, Pickle};
 use super::storage::Reference;
-use super::{Placements, is_trainer_state, is_weight_name, placement};
 use super::tensor::{Rebuilder, Rebuilt, is_rebuilder};
+use super::{Placements, is_trainer_state, is_weight_name, placement};
 use crate::error::{Error, Result};
 use crate::format::{LONE_TENSOR, abridged};
 use crate::model::{Model, Part, Tensor, limits};
@@ -197,7 +197,9 @@ impl Walk<'_> {
             self.spend(COST_OF_TENSOR)?;
             match local.and_then(|local| pickle.object(local)) {
                 Some(local) => object = local,
-                None => return self.model.push(Tensor::dense(name, vec![0], Part::inline(dtype, []))),
+                None => {
+                    return self.model.push(Tensor::dense(name, vec![0], Part::inline(dtype, [])));
+                }
             }
         }
         match self.rebuilder.rebuild(name, object)? {
@@ -208,7 +210,7 @@ impl Walk<'_> {
             Rebuilt::Unknown(cause) => {
                 self.spend(cause.len() as u64)?;
                 // A NumPy array or a meta tensor has no storage, and is a weight all the same.
-                let is_weight = cause.starts_with("torch._utils._rebuild")|| is_weight_name(name);
+                let is_weight = cause.starts_with("torch._utils._rebuild") || is_weight_name(name);
                 let stored_len = self.storage_len(object)?;
                 if is_weight || stored_len > 0 {
                     self.spend(COST_OF_TENSOR)?;

@@ -40,7 +40,9 @@ const TRAINER_STATE: &str = "optim optimizer optimiser scheduler lr_scheduler sc
 /// Whether the key or file `name` is such a one, as `optimizer_states` and `rng_state_0.pth` are.
 pub(crate) fn is_trainer_state(name: &str) -> bool {
     let rests = TRAINER_STATE.split(' ').filter_map(|word| name.strip_prefix(word));
-    rests.map(|rest| rest.trim_start_matches('s')).any(|rest| !rest.starts_with(char::is_alphabetic))
+    rests
+        .map(|rest| rest.trim_start_matches('s'))
+        .any(|rest| !rest.starts_with(char::is_alphabetic))
 }
 
 /// Whether a value of this name is a weight, whatever form it is saved in.

@@ -73,7 +73,9 @@ impl Rebuilder<'_> {
                 }
                 Ok((callable, arguments)) if callable == TYPED || PLAIN.contains(&callable) => {
                     return Ok(match (self.strided(name, arguments, callable == TYPED)?, cast) {
-                        (Rebuilt::Tensor(tensor, _), Some(cast)) if element_type(cast) != Some(tensor.dtype) => {
+                        (Rebuilt::Tensor(tensor, _), Some(cast))
+                            if element_type(cast) != Some(tensor.dtype) =>
+                        {
                             Rebuilt::Unknown(format!("a cast to {cast}"))
                         }
                         (rebuilt, _) => rebuilt,

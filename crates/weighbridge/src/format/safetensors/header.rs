@@ -52,7 +52,8 @@ impl Header {
     pub(super) fn parse(bytes: &[u8]) -> Result<Self> {
         let text = str::from_utf8(bytes)
             .map_err(|_| Error::malformed("safetensors.utf8", "the header is not UTF-8"))?;
-        let Pairs::<&RawValue>(pairs) = serde_json::from_str(text.trim_end_matches(['\0', ' '])).map_err(bad_json)?;
+        let Pairs::<&RawValue>(pairs) =
+            serde_json::from_str(text.trim_end_matches(['\0', ' '])).map_err(bad_json)?;
         limits::TENSORS.check(pairs.iter().filter(|pair| pair.0 != METADATA_KEY).count() as u64)?;
         if let Some(name) = repeated(&pairs) {
             return Err(Error::malformed("tensor.duplicate", "it is listed twice").in_tensor(name));

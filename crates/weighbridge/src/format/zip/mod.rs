@@ -52,8 +52,9 @@ pub(super) fn entries_within(source: &Source, range: Range<u64>) -> Result<Index
     let archive = ZipLocator::new().locate_in_reader(Positional(source, range), tail, size);
     let archive = archive.map_err(|(_, error)| match error.kind() {
         rawzip::ErrorKind::MissingEndOfCentralDirectory => {
-            let message =
-                format!("it is cut short: its {size} bytes do not end in a zip archive's directory");
+            let message = format!(
+                "it is cut short: its {size} bytes do not end in a zip archive's directory"
+            );
             Error::malformed("zip.truncated", message).with_hint("download or copy it again")
         }
         _ => fault(error),

@@ -43,10 +43,12 @@ pub(super) fn read(root: &Source, places: Surroundings) -> Result<Model> {
 pub(super) fn root_of(open: &OpenBeside, name: &str) -> Option<String> {
     let stem = Numbered::parse(name)?.stem;
     // Shards end in `.zt`, however their root spells it.
-    ["zt", "ZT", "Zt", "zT"].map(|extension| format!("{stem}.{extension}")).into_iter().find(|root| {
-        let shards = open(root).and_then(|root| shard_table(&root)).unwrap_or_default();
-        shards.iter().any(|shard| shard_file_name(root, &shard.name) == name)
-    })
+    ["zt", "ZT", "Zt", "zT"].map(|extension| format!("{stem}.{extension}")).into_iter().find(
+        |root| {
+            let shards = open(root).and_then(|root| shard_table(&root)).unwrap_or_default();
+            shards.iter().any(|shard| shard_file_name(root, &shard.name) == name)
+        },
+    )
 }
 
 fn likely(places: Surroundings, shard: &Shard) -> impl Iterator<Item = Result<Source>> {

@@ -5,9 +5,9 @@ use indexmap::{IndexMap, IndexSet};
 
 use super::absent;
 use crate::error::{Error, ErrorKind, Result};
+use crate::format::abridged;
 use crate::format::pytorch::distributed::{Chunk, Chunked, Entry, entries};
 use crate::format::pytorch::{is_trainer_state, is_weight_name};
-use crate::format::abridged;
 use crate::io::{Source, is_contained};
 use crate::model::{Format, Model, Tensor, limits};
 use crate::open::listing::Listing;
@@ -30,7 +30,8 @@ pub(super) fn read(listing: &dyn Listing, folder: &str) -> Result<(Model, Vec<St
     let entries = entries(&metadata).map_err(|error| error.in_file(&metadata))?;
     let nesting = nesting(&entries);
     let mut model = Model::read_from(Format::PYTORCH, &metadata);
-    let (mut files, mut skipped) = (Files { listing, folder, open: IndexMap::new() }, IndexSet::new());
+    let (mut files, mut skipped) =
+        (Files { listing, folder, open: IndexMap::new() }, IndexSet::new());
     for entry in &entries {
         let own = entry.path.strip_prefix(nesting).filter(|own| !own.is_empty());
         let name = own.unwrap_or(&entry.path).join(".");
@@ -43,7 +44,9 @@ pub(super) fn read(listing: &dyn Listing, folder: &str) -> Result<(Model, Vec<St
                 let depth = depth.map_or(entry.path.len(), |depth| depth + 1);
                 skipped.insert(entry.path[..depth].join("."));
             }
-            Some(chunked) => files.join(&name, chunked, &mut model).map_err(|e| e.in_tensor(&name))?,
+            Some(chunked) => {
+                files.join(&name, chunked, &mut model).map_err(|e| e.in_tensor(&name))?
+            }
             None => model.push(Tensor::unreadable(&name, "a pickle of its own".into(), 0))?,
         }
     }
@@ -121,7 +124,9 @@ impl Files<'_> {
             }
             limits::SHARDS.check(self.open.len() as u64 + 1)?;
             let file = match self.listing.open(&format!("{}{name}", self.folder)) {
-                Err(error) if error.kind() == ErrorKind::NotFound => Err(absent(holder, name, None)),
+                Err(error) if error.kind() == ErrorKind::NotFound => {
+                    Err(absent(holder, name, None))
+                }
                 file => file,
             };
             self.open.insert(name.clone(), (file?, 0));

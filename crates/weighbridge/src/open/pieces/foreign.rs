@@ -12,7 +12,10 @@ pub(in crate::open) fn refusal(name: &str) -> Option<Error> {
     let (what, hint) = if name.ends_with("_states.pt") && name.contains("mp_rank_")
         || name.ends_with("-model_states.pt")
     {
-        ("DeepSpeed's ZeRO", "join it with the script saved beside it: `python zero_to_fp32.py . OUTPUT`")
+        (
+            "DeepSpeed's ZeRO",
+            "join it with the script saved beside it: `python zero_to_fp32.py . OUTPUT`",
+        )
     } else if name.starts_with("mp_rank_") && name.ends_with(".pt") && name.contains('/') {
         ("Megatron", "join it with Megatron-LM's `python tools/checkpoint/convert.py`")
     } else {

@@ -129,7 +129,8 @@ fn locate(
     for (dimension, cut) in cuts.iter().enumerate().rev() {
         let Some(Cut { axis, split_factor }) = *cut else { continue };
         let order = orders.get_mut(axis)?;
-        let pieces = |cutting: &[usize]| cutting.iter().map(|&d| mesh[d]).fold(1, u64::saturating_mul);
+        let pieces =
+            |cutting: &[usize]| cutting.iter().map(|&d| mesh[d]).fold(1, u64::saturating_mul);
         let position = (0..=order.len()).find(|&count| pieces(&order[..count]) == split_factor)?;
         order.insert(position, dimension);
     }

@@ -18,8 +18,14 @@ const MOST_RANKS: usize = 100;
 const QUERIES: &str = "layers.0.attention.wq.weight";
 const KEYS_AND_VALUES: [&str; 2] = ["attention.wk", "attention.wv"];
 /// Column-parallel layers give each rank some outputs, and row-parallel ones some inputs.
-const BY_OUTPUTS: [&str; 6] =
-    ["attention.wq", "attention.wk", "attention.wv", "feed_forward.w1", "feed_forward.w3", "output"];
+const BY_OUTPUTS: [&str; 6] = [
+    "attention.wq",
+    "attention.wk",
+    "attention.wv",
+    "feed_forward.w1",
+    "feed_forward.w3",
+    "output",
+];
 const BY_INPUTS: [&str; 2] = ["attention.wo", "feed_forward.w2"];
 
 #[derive(Default, Deserialize)]
@@ -46,16 +52,15 @@ pub(super) fn read(
     let params = listing.has(PARAMS)?.then(|| side_files::open(listing, PARAMS)?.json());
     let params: Params = params.transpose()?.unwrap_or_default();
 
-    let is_later = |name: &String| {
-        matches!(Set::of(name), Some(Set::Meta { rank, extension: e }) if rank >= count && e == extension)
-    };
+    let is_later = |name: &String| matches!(Set::of(name), Some(Set::Meta { rank, extension: e }) if rank >= count && e == extension);
     let queries = files[0].get(QUERIES);
     let (rows, width) = match queries.map(Tensor::shape) {
         Some(&[rows, width]) => (rows, Some(width)),
         _ => (0, None),
     };
     let stated = params.n_heads.zip(params.head_dim).map(|(heads, len)| heads.saturating_mul(len));
-    let is_short = width.is_some_and(|width| rows.saturating_mul(count as u64) < stated.unwrap_or(width));
+    let is_short =
+        width.is_some_and(|width| rows.saturating_mul(count as u64) < stated.unwrap_or(width));
     if named >= count || is_short || listing.names()?.iter().any(is_later) {
         let tensor = queries.or(files[0].tensors().first()).map(Tensor::name);
         return Err(absent(&format!("rank {count}"), &file(count), tensor));

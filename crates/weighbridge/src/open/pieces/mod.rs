@@ -89,9 +89,11 @@ impl Ranks {
     fn new(mut files: Vec<Model>) -> Result<Self> {
         for (rank, file) in files.iter().enumerate().skip(1) {
             for (lacking, one, other) in [(rank, &files[0], file), (0, file, &files[0])] {
-                if let Some(tensor) = one.tensors().iter().find(|it| other.get(it.name()).is_none()) {
+                if let Some(tensor) = one.tensors().iter().find(|it| other.get(it.name()).is_none())
+                {
                     let message = format!("the piece of rank {lacking} is missing from its file");
-                    let error = Error::malformed("pieces.missing", message).in_tensor(tensor.name());
+                    let error =
+                        Error::malformed("pieces.missing", message).in_tensor(tensor.name());
                     return Err(error.in_file(&other.provenance.sources[0]));
                 }
             }
@@ -100,7 +102,8 @@ impl Ranks {
         let storages = storages.collect();
         let mut joined = files[0].clone();
         joined.clear_tensors();
-        joined.provenance.sources = files.iter().flat_map(|f| f.provenance.sources.clone()).collect();
+        joined.provenance.sources =
+            files.iter().flat_map(|f| f.provenance.sources.clone()).collect();
         Ok(Self { files, storages, joined })
     }
 
