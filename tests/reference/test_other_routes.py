@@ -67,7 +67,9 @@ def test_an_adapter_in_the_folder_is_merged_or_given_up(weigh, model, tmp_path):
     weigh(*edit, "--allow-loss", "adapter")
     assert weigh("id", tmp_path / "out").stdout == plain
     assert b"is merged" in weigh("convert", model, tmp_path / "merged.zt").stderr
-    assert weigh("id", tmp_path / "merged.zt").stdout != plain
+    weigh("diff", model, tmp_path / "merged.zt")
+    weigh("diff", model, tmp_path / "out", code=1)
+    assert weigh.json("stats", model) == weigh.json("stats", tmp_path / "merged.zt")
 
 
 def test_an_archive_does_not_smuggle_a_type_to_its_runtime(weigh, model, tmp_path):

@@ -144,9 +144,10 @@ fn compare_models(before: &Model, after: &Model, workers: &Workers) -> Result<(D
         (before, after) = if is_reversed { (gguf, checkpoint) } else { (checkpoint, gguf) };
         notes.push("compared under GGUF's names, row order and keys".into());
     }
-    for (stored, decoded) in stored.iter().zip([&mut before, &mut after]) {
-        let adapter = stored.provenance.adapter.iter().flat_map(|adapter| adapter.tensors());
-        decoded.extend(adapter.cloned().map(Ok))?;
+    // An adapter that could not be merged still counts.
+    for model in [&mut before, &mut after] {
+        let adapter = model.provenance.adapter.take();
+        model.extend(adapter.iter().flat_map(|adapter| adapter.tensors()).cloned().map(Ok))?;
     }
     let keys = match is_mapped {
         true => keys::changes(None, &before.metadata, &after.metadata, false),
