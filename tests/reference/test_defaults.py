@@ -165,6 +165,8 @@ def test_weights_get_the_name_that_their_library_looks_for(weigh, tmp_path):
 def test_an_adapter_beside_the_weights_is_merged_once(weigh, model, tmp_path):
     weigh("convert", model, f"{tmp_path}/expected/", "--lora", adapter(tmp_path / "adapter"))
     expected = {path.name: path.read_bytes() for path in (tmp_path / "expected").iterdir()}
+    # Only an adapter from elsewhere gives the model a new name.
+    expected["config.json"] = (model / "config.json").read_bytes()
     assert expected["model.safetensors"] != (model / "model.safetensors").read_bytes()
     adapter(model)
     for name, flags in [("unasked", []), ("named", ["--lora", model])]:

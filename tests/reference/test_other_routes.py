@@ -286,3 +286,14 @@ def test_one_option_names_the_folder_with_the_config(weigh, model, tmp_path):
     weights = (model / "model.safetensors").rename(tmp_path / "bare/weights.safetensors")
     weigh("convert", weights, tmp_path / "b.gguf", "--config", model)
     assert weigh("id", tmp_path / "a.gguf").stdout == weigh("id", tmp_path / "b.gguf").stdout
+
+
+@pytest.mark.parametrize("small_first_shard", [False, True])
+def test_concatenated_shards_are_named_as_the_cause(weigh, tmp_path, small_first_shard):
+    tensors = {f"blk.{n}.ffn_up.weight": np.ones((2, 32), "f4") for n in range(2)}
+    options = {"split_max_tensors": 1, "small_first_shard": small_first_shard}
+    write_gguf(tmp_path / "a.gguf", tensors, **options)
+    parts = [part.read_bytes() for part in sorted(tmp_path.iterdir())]
+    for content, rule in (b"".join(parts), b"gguf.concatenated"), (parts[0], b"gguf.split"):
+        (tmp_path / "joined.gguf").write_bytes(content)
+        assert rule in weigh("ls", tmp_path / "joined.gguf", code=2).stderr

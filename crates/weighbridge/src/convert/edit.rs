@@ -187,7 +187,7 @@ impl Edits {
         if model.provenance.adapter.is_some() {
             let fate = if self.allows(OWN_ADAPTER) { "left out" } else { "merged, as on loading" };
             model.notes.push(format!("the adapter in the model's folder is {fate}"));
-            model.provenance.adapter = None;
+            model.provenance.adapter.take_if(|_| self.allows(OWN_ADAPTER));
         }
         if self.takes_neighbours {
             model = model.with_neighbours();

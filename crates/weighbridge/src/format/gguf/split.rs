@@ -3,7 +3,7 @@
 use super::ALIGNMENT_KEY;
 use crate::error::{Error, Result};
 use crate::format::Sharding;
-use crate::model::{Metadata, Model};
+use crate::model::{Metadata, Model, limits};
 
 const NUMBER: &str = "split.no";
 const COUNT: &str = "split.count";
@@ -12,10 +12,24 @@ const TENSORS: &str = "split.tensors.count";
 /// A merged file says that it has 0 parts.
 pub(super) fn check_whole(model: &Model) -> Result<()> {
     let Some(count @ 2..) = model.metadata.unsigned(COUNT) else { return Ok(()) };
+    let source = &model.provenance.sources[0];
+    let mut end = 0;
+    for part in model.tensors().iter().flat_map(|tensor| tensor.parts()) {
+        part.inputs(0..part.len, &mut |_, range| end = end.max(range.end));
+    }
+    // A first part may have only keys, and then the next one starts within a header's reach.
+    let (start, reach) = if end == 0 { (1, limits::HEADER.most / 8) } else { (end, 1 << 20) };
+    let rest = source.read_vec(start, (source.len() - start).min(reach))?;
+    if rest.windows(8).any(|word| word == b"GGUF\x03\0\0\0") {
+        let message = format!("{count} parts were concatenated, though each is a whole file");
+        return Err(Error::malformed("gguf.concatenated", message)
+            .in_file(source)
+            .with_hint("keep the parts apart, and convert the first of them to get one file"));
+    }
     let message = format!("this is one of {count} parts, and the others cannot be found");
-    Err(Error::malformed("gguf.split", message).in_file(&model.provenance.sources[0]).with_hint(
-        format!("keep them in one folder, named NAME-00001-of-{count:05}.gguf and so on"),
-    ))
+    Err(Error::malformed("gguf.split", message).in_file(source).with_hint(format!(
+        "keep them in one folder, named NAME-00001-of-{count:05}.gguf and so on"
+    )))
 }
 
 /// The keys of part `index`, from 0, of `count`.

@@ -34,11 +34,20 @@ pub(crate) fn due<'a>(
 ) -> Result<Vec<Due>> {
     let written = Vec::from_iter(written);
     let (mut due, mut seen) = (Vec::new(), stated_keys(&written));
+    // A tensor that is joined from pieces states their combined checksum, which its copy checks.
+    let is_joined =
+        |part: &&Part| matches!(part.data, Data::Computed(_)) && part.digest().is_some();
+    let joined = Reads::of(&Vec::from_iter(written.iter().copied().filter(is_joined))).ranges;
+    let joined: HashSet<_> = joined.into_iter().collect();
+    let is_in_joined = |part: &Part| {
+        stored(part).is_some_and(|(source, range)| joined.contains(&(source.identity(), range)))
+    };
     let mut reads = None;
     for model in models.iter().filter(|model| !model.provenance.skips_digests) {
         // A model that was put together by hand has no provenance.
         let own = model.tensors().iter().flat_map(|tensor| tensor.parts());
-        let parts = model.provenance.digested.iter().chain(own).filter(|part| is_checkable(part));
+        let parts = model.provenance.digested.iter().chain(own);
+        let parts = parts.filter(|part| is_checkable(part) && !is_in_joined(part));
         due.extend(parts.filter(|part| seen.insert(key(part))).cloned().map(Due::Part));
         for source in &model.provenance.sources {
             // A file of which little is needed, such as a vision tower's, is not fetched for this.

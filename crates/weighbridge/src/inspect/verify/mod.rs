@@ -17,7 +17,7 @@ use crate::model::{Model, Tensor, Verification};
 pub fn verify(model: &Model, workers: &Workers) -> Result<Verification> {
     let mut found = Verification::default();
     let whole = checkpoint::with_training_state(model, &mut found)?;
-    let model = whole.as_ref().unwrap_or(model);
+    let (weights, model) = (model, whole.as_ref().unwrap_or(model));
     let format = model.provenance.format.map_or("model".into(), |format| format.to_string());
     let (tensors, files) = (model.tensors().len(), model.provenance.sources.len());
     found.checks.push(format!(
@@ -27,7 +27,7 @@ pub fn verify(model: &Model, workers: &Workers) -> Result<Verification> {
 
     let container = model.container();
     if let Some(container) = container {
-        check_format(container, model, workers, &mut found)?;
+        check_format(container, weights, workers, &mut found)?;
     }
     digests::check_files(model, workers, &mut found)?;
     let unvouched = digests::check_parts(model, workers, &mut found)?;

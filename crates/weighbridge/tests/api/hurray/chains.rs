@@ -123,7 +123,8 @@ fn with_wrap_no_step_refuses_and_the_first_model_comes_back() {
             .map(|model| open(written(model, home, true).unwrap()).unwrap());
         let whole = |model: &Model| {
             let tensors = model.tensors().iter().map(|t| format!("{} {}", t.name(), stored(t)));
-            let keys = model.metadata().iter().map(|pair| format!("{pair:?}"));
+            // The first model was built in memory, so no file promises the order of its keys.
+            let keys = BTreeSet::from_iter(model.metadata().iter().map(|pair| format!("{pair:?}")));
             let mut lines = Vec::from_iter(tensors.chain(keys));
             // Order means nothing in these two.
             if [Format::SAFETENSORS, Format::ZT].contains(&home) {
