@@ -253,6 +253,14 @@ impl Part {
         if let Data::Extent { source, .. } = &self.encoded().map_or(self, |(_, stored)| stored).data
         {
             error = error.in_file(source);
+        } else if self.digest.is_some() {
+            // A checksum that is combined from pieces does not tell which of them is damaged.
+            let mut files = indexmap::IndexSet::new();
+            self.inputs(0..self.len, &mut |source, _| _ = files.insert(source.to_string()));
+            let files = Vec::from_iter(files.iter().map(String::as_str));
+            if !files.is_empty() {
+                error = error.in_file(super::abridged(&files, "files"));
+            }
         }
         match &self.owner {
             Some(name) => error.in_tensor(name),

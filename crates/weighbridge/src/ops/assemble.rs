@@ -97,7 +97,9 @@ fn side_by_side(bands: &[Tensor], axis: usize, len: u64) -> Result<Tensor> {
     shape[axis] = len;
     if shape[..axis].iter().all(|&outer| outer == 1) {
         let joined = concatenate(name, shape, &bands)?;
-        return Ok(joined.with_data(joined.data()?.clone().with_digest(joined_crc(&bands))));
+        let mut part = joined.data()?.clone().with_digest(joined_crc(&bands));
+        part.owner = Some(joined.name.clone());
+        return Ok(joined.with_data(part));
     }
     let mut interleaved = Interleaved { columns: Vec::new(), row: 0 };
     for band in &bands {
