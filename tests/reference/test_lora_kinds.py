@@ -7,8 +7,17 @@ import peft
 import pytest
 import tiny_models
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
-from test_lora import IDS, TIED, adapt, assert_same_gguf, case, load
+from test_lora import (
+    IDS,
+    TIED,
+    adapt,
+    assert_same_gguf,
+    assert_same_weights,
+    case,
+    load,
+)
 from tiny_models import edit_weights, read_gguf, relative_error
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
@@ -109,6 +118,42 @@ def test_wrappers_and_absent_towers_do_not_stop_a_merge(weigh, tmp_path):
     save_file(towers, path)
     refused = weigh("convert", base, tmp_path / "no.gguf", "--lora", adapter, code=2)
     assert b"only parts that the base lacks" in refused.stderr
+
+
+def test_a_tower_under_another_name_is_not_left_out(weigh, tmp_path):
+    base, adapter, _ = case(tmp_path, target_modules=["q_proj"])
+    edit_weights(base, lambda all: all | {"visual.proj.weight": torch.ones(2, 2)})
+    pairs = load_file(path := adapter / "adapter_model.safetensors")
+    towers = {name.replace("layers", "vision_tower.layers"): pairs[name] + 1 for name in pairs}
+    save_file(pairs | towers, path)
+    refused = weigh("convert", base, f"{tmp_path}/no/", "--lora", adapter, code=2)
+    assert b"vision_tower" in refused.stderr
+
+
+def test_a_familys_own_prefix_is_no_nest(weigh, tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
+    config = transformers.GPTNeoXConfig(vocab_size=640, num_hidden_layers=1, **sizes)
+    transformers.GPTNeoXForCausalLM(config).save_pretrained(base := tmp_path / "base")
+    adapted = adapt(load(base))
+    adapted.save_pretrained(tmp_path / "adapter")
+    weigh("convert", base, f"{tmp_path}/merged/", "--lora", tmp_path / "adapter")
+    ours, stored = (load_file(tmp_path / name / "model.safetensors") for name in ("merged", "base"))
+    assert ours.keys() == stored.keys()
+    assert_same_weights(tmp_path / "merged", adapted.merge_and_unload())
+
+
+def test_an_adapters_name_and_a_value_head_may_be_in_its_keys(weigh, tmp_path):
+    base, adapter, adapted = case(tmp_path, modules_to_save=["lm_head"])
+    state = {name.replace(".default", ".mine"): it for name, it in adapted.state_dict().items()}
+    state = {name: value for name, value in state.items() if ".mine" in name}
+    path = adapter / "adapter_model.safetensors"
+    save_file(state | {"v_head.summary.weight": torch.ones(1, 64)}, path)
+    assert_merges_to(weigh, tmp_path, base, adapter, adapted)
+    save_file(
+        {name.replace("mine", "mine" + "s" * (".1." in name)): state[name] for name in state}, path
+    )
+    refused = weigh("convert", base, tmp_path / "no.gguf", "--lora", adapter, code=2)
+    assert b"several" in refused.stderr
 
 
 @pytest.mark.parametrize("kind", ["lora", "dora"])

@@ -108,8 +108,24 @@ def test_stale_settings(build, convert):
     edit_json(folder / "config.json", quantization_config=settings)
     assert convert(folder) == expected and "bitsandbytes" in convert.said
     edit_json(folder / "config.json", vocab_size=630)
+    assert convert(folder) == expected and "vocab_size 630" in convert.said
+    edit_weights(folder, lambda all: all | {HEAD: all[HEAD][:630]})
     convert(folder, code=2)
-    assert "set vocab_size to 640" in convert.said
+    assert EMBEDDINGS in convert.said
+
+
+def test_a_model_for_another_task_does_not_pass_for_a_language_model(build, convert):
+    folder = build(tie_word_embeddings=True)
+    edit_weights(folder, lambda all: all | {"score.weight": torch.ones(1, 64)})
+    for classes in ["LlamaRewardModel"], ["CriticModel"], None:
+        edit_json(folder / "config.json", architectures=classes)
+        convert(folder, code=2)
+    text = json.loads((folder / "config.json").read_text())
+    rename(folder, lambda name: name.replace("model.", "model.language_model."))
+    for task, code in ("ConditionalGeneration", 0), ("SequenceClassification", 2):
+        config = {"model_type": "llava", "text_config": text, "architectures": [f"LlavaFor{task}"]}
+        (folder / "config.json").write_text(json.dumps(config))
+        convert(folder, code)
 
 
 def test_a_mismatch_shows_both_kinds_of_name_in_a_few_lines(build, convert):

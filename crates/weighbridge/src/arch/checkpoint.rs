@@ -130,29 +130,21 @@ impl<'a> Checkpoint<'a> {
         if let (Some(Operation::Trim), Some(&rows)) = (first_step, tensor.shape.first()) {
             shape[0] = shape[0].max(rows);
         }
-        check_shape(tensor, &shape).map_err(|error| match (&tensor.shape[..], &shape[..]) {
-            ([rows, columns], [_, same]) if columns == same && name.contains("embed_tokens.") => {
-                error.with_hint(format!(
-                    "if they were resized, set vocab_size to {rows} in config.json"
-                ))
-            }
-            _ => error,
-        })?;
+        check_shape(tensor, &shape)?;
         let is_usable = tensor.is_plain() || matches!(first_step, Some(Operation::Custom { .. }));
         Ok((if is_usable { tensor.clone() } else { ops::cast(tensor, Type::F32)? }, position))
     }
 
     /// Takes the modules that training added beside the model, such as a value head. transformers
     /// does not load them either. What is in a layer or in one of the model's modules is left.
-    pub(super) fn take_extras(&mut self, has_own_code: bool) -> Vec<&'a Tensor> {
+    pub(super) fn take_extras(&mut self, can_spare: fn(&str) -> bool) -> Vec<&'a Tensor> {
         fn root(name: &str) -> &str {
             name.split('.').next().unwrap_or(name)
         }
         let used = self.tensors.iter().filter(|(_, stored)| stored.is_used);
         let roots = HashSet::<_>::from_iter(used.map(|(name, _)| root(name)).chain(["lm_head"]));
         let is_extra = |(name, stored): &(&String, &Stored)| {
-            let is_unneeded = !has_own_code || root(name).ends_with("head");
-            !stored.is_used && !roots.contains(root(name)) && is_unneeded
+            !stored.is_used && !roots.contains(root(name)) && can_spare(root(name))
         };
         let extras = self.tensors.iter().enumerate().filter(|(_, entry)| is_extra(entry));
         let extras = Vec::from_iter(extras.map(|(index, _)| index));

@@ -100,7 +100,7 @@ pub(super) fn weights<'a>(
         }
         // Where something is missing, they may be it under another name.
         if faults.is_empty() {
-            let extras = checkpoint.take_extras(mapping.has_own_code);
+            let extras = checkpoint.take_extras(mapping.can_spare);
             if !extras.is_empty() {
                 let names = abridged(&Vec::from_iter(extras.iter().map(|it| it.name())), "tensors");
                 losses.notes.push(format!("left out what is no part of the model: {names}"));
@@ -110,6 +110,11 @@ pub(super) fn weights<'a>(
         faults.extend(checkpoint.leftovers());
     }
     report_misfits(faults, model)?;
+    if let Some(size) = mapping.stale_vocabulary {
+        losses
+            .notes
+            .push(format!("ignored the vocab_size {size}, since the embeddings were resized"));
+    }
     placed.sort_by_key(|(position, tensor)| (tensor.dtype != Type::MXFP4, *position));
 
     // Only now, since only sizes that the weights confirm may size anything else.

@@ -4,10 +4,12 @@ use std::collections::HashSet;
 
 use serde_json::Value as Json;
 
+use super::class::{class_of, follow_model_type, is_for_another_task, spare_modules};
 use super::config::{Config, Dim};
 use super::family::{Component, Family, Registry};
 use super::keys::{ARCHITECTURE, KeyReader, KeyWriter};
 use super::mtp::{self, Mtp};
+use super::operation::Operation;
 use super::{rope, window};
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::{Losses, Metadata, Model, Settings, SideFile, Tensor, Value, bad_setting};
@@ -42,8 +44,10 @@ pub(super) struct Mapping {
     pub parts: Vec<Configured>,
     /// The class of the multimodal model whose text model this is.
     pub wrapper: Option<String>,
-    /// Whether the config names code of its own, which may use any tensor.
-    pub has_own_code: bool,
+    /// Whether the model does without a module of this name, which the family does not know.
+    pub can_spare: fn(&str) -> bool,
+    /// The config's `vocab_size`, if the embeddings have overruled it.
+    pub stale_vocabulary: Option<u64>,
 }
 
 /// A component with one model's settings.
@@ -57,8 +61,9 @@ pub(super) struct Configured {
 impl Mapping {
     pub(super) fn of_checkpoint(registry: &'static Registry, model: &Model) -> Result<Self> {
         let mut outer = read_config(model)?;
+        let can_spare = spare_modules(registry, &outer);
         follow_model_type(registry, &mut outer);
-        let class = outer.get("architectures").and_then(|list| list.get(0)?.as_str());
+        let class = class_of(&outer);
         let named = class.or(outer.text("model_type")).unwrap_or("(unnamed)");
         let families = registry.families.iter().copied();
         let text = families.clone().find_map(|family| own_object(&family.components[0], &outer));
@@ -72,6 +77,7 @@ impl Mapping {
         let family = match text.as_ref().map(|text| text.text("model_type")) {
             None if class.is_some() => by_class,
             None => by_type(named),
+            Some(_) if is_for_another_task(named) => None,
             Some(Some(model_type)) => by_type(model_type).or(by_class),
             Some(None) => families.clone().find(wraps).or(by_class),
         };
@@ -79,8 +85,8 @@ impl Mapping {
 
         let parts = family.components.iter().map(|own| Configured::new(registry, own, &outer));
         let (parts, wrapper) = (parts.collect::<Result<_>>()?, text.map(|_| named.to_owned()));
-        let has_own_code = outer.get("auto_map").is_some();
-        let mut mapping = Self { family, parts, wrapper, has_own_code };
+        let mut mapping = Self { family, parts, wrapper, can_spare, stale_vocabulary: None };
+        mapping.stale_vocabulary = mapping.follow_embeddings(model);
         mapping.count_mtp_layers(model)?;
         Ok(mapping)
     }
@@ -115,7 +121,8 @@ impl Mapping {
             family,
             parts: family.components.iter().map(read).collect::<Result<_>>()?,
             wrapper: None,
-            has_own_code: false,
+            can_spare: |_| false,
+            stale_vocabulary: None,
         })
     }
 
@@ -175,6 +182,30 @@ impl Mapping {
             prefixes.find_map(|(index, prefix)| Some((index, name.strip_prefix(prefix)?)));
         let (index, name) = claimed.unwrap_or((0, name));
         (index, self.parts[index].rule_name(name))
+    }
+
+    /// A trainer that resizes the embeddings may leave the base's config beside them. Gives the size
+    /// that this replaces.
+    fn follow_embeddings(&mut self, model: &Model) -> Option<u64> {
+        let mut rules = self.parts[0].component.rules.iter().copied().flatten();
+        let rule = rules.find(|rule| rule.targets.iter().eq(&["token_embd"]))?;
+        let rows = |own: &str| {
+            let mut alike = model.tensors().iter().filter(|tensor| tensor.name.ends_with(own));
+            alike
+                .find(|tensor| self.locate(&tensor.name) == (0, own.into()))?
+                .shape
+                .first()
+                .copied()
+        };
+        let stored = rows(&format!("{}.weight", rule.sources.iter().next()?.0))?;
+        let stated = self.text().dim(Dim::Vocabulary).ok()?;
+        let is_padding =
+            stored > stated && rule.operations.iter().any(|it| matches!(it, Operation::Trim));
+        if stored == stated || is_padding || rows("lm_head.weight").is_some_and(|it| it != stored) {
+            return None;
+        }
+        self.parts[0].config.settings.set("vocab_size", stored);
+        Some(stated)
     }
 
     fn count_mtp_layers(&mut self, model: &Model) -> Result<()> {
@@ -316,24 +347,6 @@ fn read_config(model: &Model) -> Result<Settings> {
     whole_numbers_to_integers(&mut json);
     let fault = || Error::malformed("arch.config", "this is no JSON object");
     serde_json::from_value(json).map_err(|_| fault().in_file(SideFile::CONFIG))
-}
-
-/// transformers chooses a class by `model_type`, whatever a trainer's subclass or wrapper left in
-/// `architectures`. A class for another task, or one with its own code, is another model.
-fn follow_model_type(registry: &Registry, config: &mut Settings) {
-    let class = config.get("architectures").and_then(|list| list.get(0)?.as_str());
-    let of_type =
-        |family: &&&Family| config.text("model_type") == Some(family.components[0].model_type);
-    let (Some(class), Some(family)) = (class, registry.families.iter().find(of_type)) else {
-        return;
-    };
-    let task = class.split_once("For").map(|halves| halves.1);
-    if !family.classes.contains(&class)
-        && task.is_none_or(|task| task.starts_with("CausalLM"))
-        && config.get("auto_map").is_none()
-    {
-        config.set("architectures", [family.classes[0]].as_slice());
-    }
 }
 
 /// Some trainers save every number as a float, so that a token's id is `0.0`.

@@ -5,6 +5,7 @@
 //! error, and a setting that cannot cross is refused by name.
 
 mod checkpoint;
+mod class;
 mod compare;
 mod config;
 pub(crate) mod description;

@@ -187,9 +187,11 @@ pub(super) fn leave_out_towers<'a>(
                 .any(|it| name.contains(it));
     }
     let (is_flat, mut left_out) = (adapter.is_flat, Vec::new());
+    // A base may have a tower under another name than the adapter's.
+    let is_text_only = !TOWERS.split(' ').any(|tower| roots.contains(tower));
     let mut stays = |target: &String| {
         let root = unwrapped(target).split('.').next().unwrap_or_default();
-        let is_absent = (TOWERS.split(' ').any(|tower| tower == root) && !roots.contains(root))
+        let is_absent = (is_text_only && TOWERS.split(' ').any(|tower| tower == root))
             || (is_flat && !has_text_encoder && kohya::is_in_text_encoder(target));
         left_out.extend(is_absent.then(|| target.clone()));
         !is_absent

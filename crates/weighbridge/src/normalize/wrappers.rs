@@ -87,10 +87,12 @@ pub(crate) fn is_training_state(name: &str) -> bool {
 
 /// As [`without_wrappers`]. peft also keeps each adapted module's own weights a level down.
 fn unwrapped(name: &str) -> Cow<'_, str> {
-    match without_wrappers(name) {
-        name if name.contains(".base_layer.") => name.replace(".base_layer", "").into(),
-        name => name,
-    }
+    let levels = [".base_layer", ".original_module", ".token_adapter"];
+    levels.iter().fold(without_wrappers(name), |name, level| {
+        // In an adapter's own names, the levels tell its pairs apart.
+        let is_below = name.contains(level) && !name.contains(".lora_");
+        if is_below { name.replace(level, "").into() } else { name }
+    })
 }
 
 /// The nest and the body that stand before the anchor, if `name` is one.
@@ -104,16 +106,17 @@ fn around_anchor(name: &str) -> Option<(&str, &'static str, &'static Layout)> {
     })
 }
 
+fn is_usual(nest: &str) -> bool {
+    nest.split_terminator('.').all(|word| NESTS.split(' ').any(|usual| usual == word))
+}
+
 /// What the names of the model's own tensors start with, if there is one clear answer.
 fn choose_nest(nests: &[String], config: &Json) -> Option<String> {
-    let is_usual = |nest: &&String| {
-        nest.split_terminator('.').all(|word| NESTS.split(' ').any(|usual| usual == word))
-    };
     // In a model of several parts, or one with its own code, any other word may be a part's name.
     let is_part = |key: &String| key.ends_with("_config") && key != "quantization_config";
     let has_parts = config.as_object().is_some_and(|fields| fields.keys().any(is_part));
     let is_plain = !has_parts && config["auto_map"].is_null();
-    match (&Vec::from_iter(nests.iter().filter(is_usual))[..], nests) {
+    match (&Vec::from_iter(nests.iter().filter(|nest| is_usual(nest)))[..], nests) {
         ([only], _) => Some((*only).clone()),
         ([], [only]) if is_plain => Some(only.clone()),
         _ => None,
@@ -135,9 +138,11 @@ pub(super) fn remove(model: &mut Model, config: &mut Json) -> Result<()> {
         let name = unwrapped(stored);
         is_wrapped |= name != stored;
         // Other models have layers of these names too, under a prefix of their own.
-        let is_anchor = |(_, _, layout): &(&str, &str, &Layout)| match layout.bodies[0] {
+        let is_anchor = |(nest, body, layout): &(&str, &str, &Layout)| match layout.bodies[0] {
             "bert." => model_type(config) == "bert",
             "transformer." => model_type(config) == "gpt2",
+            // Such as `gpt_neox.`, which stands where the others have `model.`.
+            "model.language_model.model." => !body.is_empty() || is_usual(nest),
             _ => true,
         };
         nests.extend(around_anchor(&name).filter(is_anchor).map(|found| found.0.to_owned()));

@@ -4,7 +4,7 @@ mod config;
 mod patterns;
 mod write;
 
-use indexmap::IndexMap;
+use indexmap::{IndexMap, IndexSet};
 
 use self::config::Config;
 pub(crate) use self::write::to_peft;
@@ -12,7 +12,7 @@ use super::adapter::{Adapter, Saved, Update, floats, half_pair};
 use super::experts;
 use super::rows::Rows;
 use crate::error::{Error, Result};
-use crate::model::{Model, Notes, Settings, SideFile, Tensor};
+use crate::model::{Model, Notes, Settings, SideFile, Tensor, abridged};
 use crate::normalize;
 use crate::ops::Lines;
 
@@ -57,6 +57,7 @@ pub(super) fn read(
         ..Adapter::default()
     };
     let (mut modules, mut faults) = (IndexMap::<_, Pieces>::new(), Vec::new());
+    let (mut adapters, mut value_head) = (IndexSet::new(), Vec::new());
     for tensor in model.tensors().iter().filter(|it| !normalize::is_training_state(&it.name)) {
         // Whatever stands before peft's own prefix is a wrapper or a trainer's nest.
         let start = tensor.name.find("base_model.").unwrap_or(0);
@@ -66,17 +67,18 @@ pub(super) fn read(
             continue;
         }
         let Some((module, piece)) = name.split_once(".lora_") else {
-            adapter.saved.push(saved(name, tensor, &config)?);
+            match name.starts_with("v_head.") && !config.saves_a_copy_of(name) {
+                true => value_head.push(tensor.name()),
+                false => adapter.saved.push(saved(name, tensor, &config)?),
+            }
             continue;
         };
         let pieces = modules.entry(module.to_owned()).or_default();
         // A state dict taken straight from the model still has the adapter's name in it.
         let piece = piece.strip_suffix(".weight").unwrap_or(piece);
-        let slot = match piece
-            .split_once('.')
-            .filter(|it| !it.1.ends_with("bias"))
-            .map_or(piece, |it| it.0)
-        {
+        let named = piece.split_once('.').filter(|it| !it.1.ends_with("bias"));
+        adapters.extend(named.map(|it| it.1.to_owned()));
+        let slot = match named.map_or(piece, |it| it.0) {
             "A" | "embedding_A" => Some(&mut pieces.a),
             "B" | "embedding_B" => Some(&mut pieces.b),
             "magnitude_vector" => Some(&mut pieces.magnitudes),
@@ -86,6 +88,14 @@ pub(super) fn read(
             let message = "it is no piece of a LoRA or DoRA update, or is there twice";
             faults.push(Error::unsupported("lora.tensor", message).in_tensor(&tensor.name));
         }
+    }
+    if adapters.len() > 1 {
+        let names = abridged(&Vec::from_iter(adapters.iter().map(String::as_str)), "adapters");
+        let error = Error::unsupported("lora.tensor", format!("it holds several: {names}"));
+        return Err(error.with_hint("have peft's save_pretrained save each apart"));
+    }
+    if !value_head.is_empty() {
+        notes.push(format!("left out the value head: {}", abridged(&value_head, "tensors")));
     }
     for (module, pieces) in modules {
         match updates(&module, &pieces, &config, scale) {
@@ -110,16 +120,15 @@ fn rows(module: &str, tensor: &Tensor, config: &Config) -> Result<Rows> {
 }
 
 fn saved(name: &str, tensor: &Tensor, config: &Config) -> Result<Saved> {
-    let wrappers = [
-        (".token_adapter.base_layer.", false),
-        (".base_layer.", false),
-        (".original_module.", false),
-        (".modules_to_save.default.", true),
-        (".modules_to_save.", true),
-    ];
-    let (target, is_own_copy) = match wrappers.iter().find(|row| name.contains(row.0)) {
-        Some(&(wrapper, is_own_copy)) => (name.replacen(wrapper, ".", 1), is_own_copy),
-        None => (name.to_owned(), config.saves_a_copy_of(name)),
+    let wrappers = [".token_adapter.base_layer.", ".base_layer.", ".original_module."];
+    let wrapper = wrappers.into_iter().find(|wrapper| name.contains(wrapper));
+    let (target, is_own_copy) = match (name.split_once(".modules_to_save."), wrapper) {
+        // Unless the parameter follows at once, the adapter's name does.
+        (Some((module, rest)), _) => {
+            (format!("{module}.{}", rest.split_once('.').map_or(rest, |it| it.1)), true)
+        }
+        (None, Some(wrapper)) => (name.replacen(wrapper, ".", 1), false),
+        (None, None) => (name.to_owned(), config.saves_a_copy_of(name)),
     };
     Ok(Saved { target, tensor: floats(tensor)?, is_own_copy })
 }
