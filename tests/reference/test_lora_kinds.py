@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy as np
 import peft
 import pytest
 import tiny_models
@@ -16,6 +17,7 @@ from test_lora import (
     assert_same_gguf,
     assert_same_weights,
     case,
+    gguf_values,
     load,
 )
 from tiny_models import edit_weights, read_gguf, relative_error
@@ -154,6 +156,25 @@ def test_an_adapters_name_and_a_value_head_may_be_in_its_keys(weigh, tmp_path):
     )
     refused = weigh("convert", base, tmp_path / "no.gguf", "--lora", adapter, code=2)
     assert b"several" in refused.stderr
+
+
+@pytest.mark.parametrize("feature", ["saved_head", "tied_tokens", "fused_base"])
+def test_the_state_dict_of_a_whole_peft_model_is_merged(weigh, tmp_path, feature):
+    saved_head = ("llama", TIED, {"modules_to_save": ["lm_head"], "use_dora": True})
+    family, base_settings, settings = FEATURES.get(feature, saved_head)
+    base, adapter, adapted = case(tmp_path, family, base_settings, **settings)
+    weigh("convert", base, expected := tmp_path / "expected.gguf", "--lora", adapter)
+    edit_weights(base, lambda _: {name: it.clone() for name, it in adapted.state_dict().items()})
+    output = tmp_path / "whole.gguf"
+    assert b"adapter_config.json" in weigh("convert", base, output, code=2).stderr
+    shutil.copy(adapter / "adapter_config.json", base)
+    weigh("convert", base, output)
+    ours, theirs = gguf_values(output), gguf_values(expected)
+    # A state dict has a tied head twice.
+    for values in ours, theirs:
+        values.setdefault("output.weight", values["token_embd.weight"])
+    np.testing.assert_equal(ours, theirs)
+    assert read_gguf(output)[0]["general.name"][1] == "Base"
 
 
 @pytest.mark.parametrize("kind", ["lora", "dora"])

@@ -142,7 +142,7 @@ pub(super) fn report_misfits(mut faults: Vec<Error>, model: &Model) -> Result<()
     Error::all(faults, &what).map_err(|error| {
         let names = Vec::from_iter(model.tensors().iter().map(Tensor::name));
         if names.iter().any(|name| name.contains(".lora_")) {
-            error.with_hint("it has an adapter's tensors: save that apart with peft, and merge it")
+            error.with_hint("to merge the adapter in it, put its adapter_config.json in the folder")
         } else if counts.keys().eq(["arch.missing"]) && total > OF_EACH_RULE {
             error.with_hint(format!("it has only {}", abridged(&names, "tensors")))
         } else {

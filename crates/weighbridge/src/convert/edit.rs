@@ -198,12 +198,14 @@ impl Edits {
             Mapping::AdapterFromGguf => return lora::to_peft(model, base),
             _ => {}
         }
-        if self.mapping == Mapping::ToGguf || !self.adapters.is_empty() {
+        let mut adapters = self.adapters.clone();
+        if self.mapping == Mapping::ToGguf || !adapters.is_empty() {
+            adapters.splice(..0, lora::take_inner(&mut model)?);
             model = normalize::checkpoint(model)?;
         }
         model = match self.decode {
-            Some(decode) if self.adapters.is_empty() => decode(model)?,
-            Some(decode) => lora::merge(model, decode, &self.adapters, self.afterwards, options)?,
+            Some(decode) if adapters.is_empty() => decode(model)?,
+            Some(decode) => lora::merge(model, decode, &adapters, self.afterwards, options)?,
             None if self.restores_shapes => schemes::with_original_shapes(model)?,
             None => model,
         };

@@ -27,7 +27,7 @@ use indexmap::IndexMap;
 use self::adapter::{Adapter, Saved, Update};
 use self::base::Base;
 pub(crate) use self::export::to_gguf;
-pub(crate) use self::peft::{is_peft, to_peft};
+pub(crate) use self::peft::{is_lone_peft as is_peft, take_inner, to_peft};
 use self::rows::Rows;
 pub(crate) use self::suffixed::is_gguf_adapter;
 use crate::error::{Error, Result};

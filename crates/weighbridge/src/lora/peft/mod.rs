@@ -9,8 +9,8 @@ use indexmap::{IndexMap, IndexSet};
 use self::config::Config;
 pub(crate) use self::write::to_peft;
 use super::adapter::{Adapter, Saved, Update, floats, half_pair};
-use super::experts;
 use super::rows::Rows;
+use super::{Lora, experts};
 use crate::error::{Error, Result};
 use crate::model::{Model, Notes, Settings, SideFile, Tensor, abridged};
 use crate::normalize;
@@ -29,11 +29,48 @@ struct Pieces<'a> {
 }
 
 /// Whether `model` is a PEFT adapter. Merged checkpoints often keep the config by accident.
-pub(crate) fn is_peft(model: &Model) -> bool {
+pub(super) fn is_peft(model: &Model) -> bool {
     let is_alone = model.side_file(SideFile::CONFIG).is_none();
     let is_adapters =
         |name: &str| (is_alone && name.starts_with(PREFIX)) || name.contains(".lora_");
     model.side_file(CONFIG).is_some() && model.tensors().iter().any(|t| is_adapters(&t.name))
+}
+
+/// Whether `model` is a PEFT adapter without a base.
+pub(crate) fn is_lone_peft(model: &Model) -> bool {
+    is_peft(model) && !is_whole(model)
+}
+
+/// Whether `model` is the state dict of a whole `PeftModel`. An adapter saves no matrix of a layer
+/// that it wraps.
+fn is_whole(model: &Model) -> bool {
+    let is_wrapped = |tensor: &Tensor| {
+        let name = tensor.name();
+        name.contains(".base_layer.")
+            && !name.contains(".lora_")
+            && tensor.shape.len() > 1
+            && name.split('.').any(|word| word.parse::<u64>().is_ok())
+    };
+    model.side_file(SideFile::CONFIG).is_some() && model.tensors().iter().any(is_wrapped)
+}
+
+/// Takes the adapter out of the state dict of a whole `PeftModel`.
+pub(crate) fn take_inner(model: &mut Model) -> Result<Option<Lora>> {
+    if !is_peft(model) || !is_whole(model) {
+        return Ok(None);
+    }
+    let (own, rest): (Vec<_>, Vec<_>) = model.take_tensors().into_iter().partition(|tensor| {
+        let pieces = [".lora_", ".modules_to_save.", ".trainable_tokens_"];
+        pieces.iter().any(|piece| tensor.name.contains(piece))
+    });
+    let mut adapter = model.clone();
+    adapter.side_files.retain(|file| file.name == CONFIG);
+    adapter.extend(own.into_iter().map(Ok))?;
+    model.extend(rest.into_iter().map(Ok))?;
+    model.notes.push("the adapter among the model's tensors is merged");
+    let lora = Lora::new(&adapter);
+    model.provenance.adapter = Some(lora.model.clone());
+    Ok(Some(lora))
 }
 
 /// The folder or repository that the adapter says it was trained on.
