@@ -73,8 +73,9 @@ pub struct Part {
     pub(crate) len: u64,
     pub(crate) data: Data,
     pub(crate) rule: Option<ContentRule>,
-    /// The tensor to name when the bytes turn out to be wrong.
-    pub(crate) owner: Option<Name>,
+    /// The tensor to name when the bytes turn out to be wrong. Few parts have one, so it is a
+    /// thin pointer.
+    pub(crate) owner: Option<Arc<Name>>,
     /// Private, so that no part over other bytes can inherit it.
     digest: Option<Digest>,
 }

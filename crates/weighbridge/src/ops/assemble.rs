@@ -98,7 +98,7 @@ fn side_by_side(bands: &[Tensor], axis: usize, len: u64) -> Result<Tensor> {
     if shape[..axis].iter().all(|&outer| outer == 1) {
         let joined = concatenate(name, shape, &bands)?;
         let mut part = joined.data()?.clone().with_digest(joined_crc(&bands));
-        part.owner = Some(joined.name.clone());
+        part.owner = Some(joined.name.clone().into());
         return Ok(joined.with_data(part));
     }
     let mut interleaved = Interleaved { columns: Vec::new(), row: 0 };

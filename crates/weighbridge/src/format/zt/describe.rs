@@ -136,7 +136,7 @@ pub(super) fn set_content_rules(tensor: &mut Tensor) {
         _ => None,
     };
     for part in &mut tensor.parts {
-        part.owner.get_or_insert_with(|| tensor.name.clone());
+        part.owner.get_or_insert_with(|| tensor.name.clone().into());
         let holds_elements = [Part::DATA, Part::VALUES].contains(&part.role());
         if part.dtype == Type::BOOL {
             part.rule = Some(ContentRule::ZerosAndOnes);

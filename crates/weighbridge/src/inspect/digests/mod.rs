@@ -197,7 +197,7 @@ impl Model {
         let parts = own.chain(backing).filter(|(_, part)| part.len > 0 && is_checkable(part));
         let mut parts = Vec::from_iter(parts.map(|(name, part)| {
             let mut part = part.clone();
-            part.owner.get_or_insert_with(|| name.clone());
+            part.owner.get_or_insert_with(|| name.clone().into());
             part
         }));
         parts.sort_by_key(position);
