@@ -1,15 +1,14 @@
 """Times this build against another on the benchmark's jobs, in turns, and compares their output.
 
-python -m bench.paired OTHER_WEIGH [PATTERN]
+python -m bench.paired OTHER_WEIGH [GROUP...]
 """
 
 import argparse
 import filecmp
 import os
-import re
 import statistics
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from bench import scaling
@@ -21,7 +20,7 @@ from bench.scaling import Job, Jobs, convert
 from bench.sets import MIXES
 
 #: Pairs are run until they have taken this long, within the two counts.
-SECONDS, FEWEST, MOST = 6, 3, 15
+SECONDS, FEWEST, MOST = 3, 3, 9
 
 
 def large_jobs(folder: Path) -> Jobs:
@@ -59,16 +58,14 @@ def remote_jobs(folder: Path) -> Jobs:
             yield f"Streamed: {label}", Job(command, folder / name)
 
 
-def all_jobs() -> Jobs:
-    for source in large_jobs, remote_jobs:
-        with scratch() as folder:
-            yield from source(folder)
-    counts = [scaling.TENSORS, scaling.KEYS, scaling.TOKENS, scaling.LAYERS]
-    kinds = [scaling.tensors, scaling.keys, scaling.tokens, scaling.layers]
-    for jobs, count in zip(kinds, counts, strict=True):
-        with scratch() as folder:
-            for label, job in jobs(folder, 10 * count):
-                yield f"{10 * count:,} {jobs.__name__}: {label}", job
+GROUPS: dict[str, Callable[[Path], Jobs]] = {
+    "large": large_jobs,
+    "remote": remote_jobs,
+    "tensors": lambda folder: scaling.tensors(folder, 10 * scaling.TENSORS),
+    "keys": lambda folder: scaling.keys(folder, 10 * scaling.KEYS),
+    "tokens": lambda folder: scaling.tokens(folder, 10 * scaling.TOKENS),
+    "layers": lambda folder: scaling.layers(folder, 10 * scaling.LAYERS),
+}
 
 
 def are_equal(ours: Path, theirs: Path) -> bool:
@@ -94,22 +91,20 @@ def compared(job: Job, other: Path) -> list[str]:
     return [f"{best:.3f} s", f"{time:.2f}", *(f"{peak:.0f} MiB" for peak in peaks), verdict]
 
 
-def rows(other: Path, pattern: str) -> Iterator[list[str]]:
-    for label, job in all_jobs():
-        if re.search(pattern, label):
-            yield [label, *compared(job, other)]
-        elif job.output and not label.startswith("Streamed"):
-            # A later job may read its output.
-            timed(*job, runs=1)
+def rows(other: Path, groups: list[str]) -> Iterator[list[str]]:
+    for group in groups:
+        with scratch() as folder:
+            for label, job in GROUPS[group](folder):
+                yield [label, *compared(job, other)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.paired", description=__doc__)
     parser.add_argument("other", type=Path, help="the build to compare with")
-    parser.add_argument("pattern", nargs="?", default="", help="only the jobs that match it")
+    parser.add_argument("group", nargs="*", help=f"any of: {', '.join(GROUPS)}")
     arguments = parser.parse_args()
     headings = ["Job", "Time", "Share of the other's", "Peak", "The other's", "Bytes"]
-    table(headings, rows(arguments.other.resolve(), arguments.pattern))
+    table(headings, rows(arguments.other.resolve(), arguments.group or list(GROUPS)))
 
 
 if __name__ == "__main__":

@@ -116,15 +116,17 @@ def tokens(folder: Path, count: int) -> Jobs:
         "added_tokens_decoder": {token["id"]: token for token in added},
         "additional_special_tokens": [token["content"] for token in added],
     }
+    bare = {name: content for name, content in files.items() if name != "tokenizer.json"}
     tokenizers = {
-        "tokenizer.json": {},
-        "tokenizer.model": {"tokenizer.json": b"{}", "tokenizer.model": pieces},
-        "added_tokens_decoder": {"tokenizer_config.json": wire.text(special)},
+        "tokenizer.json": files,
+        "tokenizer.model": bare | {"tokenizer.model": pieces},
+        "added_tokens_decoder": files | {"tokenizer_config.json": wire.text(special)},
     }
-    for name, changes in tokenizers.items():
-        write_files(folder / name, files | changes)
+    for name, contents in tokenizers.items():
+        write_files(folder / name, contents)
         mapped = folder / "model.gguf"
-        yield f"`{name}` to GGUF", convert(folder / name, mapped)
+        # The made-up pieces have no byte tokens.
+        yield f"`{name}` to GGUF", convert(folder / name, mapped, "--allow-loss", "byte_fallback")
         yield f"`{name}` from GGUF", convert(mapped, folder / "back", slash="/")
     for name in WITH_KEYS:
         file = folder / f"copy.{name}"
