@@ -233,6 +233,20 @@ def test_a_space_before_byte_level_text_is_a_loss(weigh, copy):
     assert_lost(weigh, folder, "add_prefix_space")
 
 
+def test_an_access_token_in_the_settings_is_not_published(weigh, copy):
+    edit_json((folder := copy("llama")) / SETTINGS, use_auth_token=(secret := "hf_notARealOne"))
+    output, said = convert(weigh, folder)
+    assert secret.encode() not in output.read_bytes() and secret not in said
+
+
+def test_a_post_processor_that_multiplies_its_tokens_is_not_expanded(weigh, copy):
+    single = [{"SpecialToken": {"id": "x"}}] * 50_000 + [{"Sequence": {"id": "A"}}]
+    processor = {"single": single, "special_tokens": {"x": {"ids": [1] * 50_000}}}
+    path = (folder := copy("llama")) / "tokenizer.json"
+    edit_json(path, post_processor={"type": "TemplateProcessing"} | processor)
+    assert_lost(weigh, folder, "post_processor")
+
+
 def test_tekken_alone(weigh, copy):
     folder, byte_of = copy("mixtral"), {char: byte for byte, char in bytes_to_unicode().items()}
     for path in folder.glob("tokenizer*"):

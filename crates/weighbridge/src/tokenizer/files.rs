@@ -154,6 +154,8 @@ pub(super) fn named_tokens(settings: &Settings) -> impl Iterator<Item = Added> {
         let by_name = list.as_object().into_iter().flat_map(|tokens| tokens.values());
         by_name.chain(list.as_array().into_iter().flatten())
     });
+    // Older versions saved the Hub's access token among the settings, as `use_auth_token`.
+    let roles = roles.filter(|token| !token.as_str().is_some_and(|text| text.starts_with("hf_")));
     let tokens = roles.chain(listed).filter_map(Added::described);
     tokens.map(|added| Added { special: Some(true), ..added })
 }

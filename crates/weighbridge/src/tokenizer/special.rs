@@ -32,6 +32,9 @@ fn named<'a>(settings: &'a Settings, role: &str) -> Option<&'a str> {
     token_text(settings.get(&format!("{role}_token"))?)
 }
 
+/// Real ones have under a kilobyte, and reading one can take the square of its size.
+const LARGEST_PROCESSOR: usize = 32 << 10;
+
 /// What the post-processor does.
 #[derive(Default)]
 struct Frame {
@@ -45,6 +48,10 @@ impl Frame {
     /// The processor has its own ids, which stay when a token is renamed.
     fn of(processor: &Json, vocabulary: &Vocabulary, losses: &mut Losses) -> Self {
         let mut frame = Self::default();
+        if processor.to_string().len() > LARGEST_PROCESSOR {
+            losses.lose("post_processor", "it is too long to put only one token on each side");
+            return frame;
+        }
         let ids = |name: &Json, stated: &Json| {
             let stated = ends::ids(Some(stated));
             if stated.is_empty() {
