@@ -97,6 +97,7 @@ def test_an_ollama_manifest_opens_its_model(weigh, tiny, tmp_path):
     manifest = put(tmp_path / "manifests/registry/library/tiny/latest", {"layers": layers})
     assert f"blobs/sha256-{digest}" in refusal(weigh, "ls", manifest)
     weigh("diff", manifest, put(tmp_path / f"blobs/sha256-{digest}", content))
+    assert "only a single file" in refusal(weigh, "meta", manifest, "--set", "a.b=c", "--in-place")
     layers.append(
         {"mediaType": "application/vnd.ollama.image.adapter", "digest": "sha256:" + "a" * 64}
     )
@@ -114,6 +115,23 @@ def test_a_file_cut_into_parts_is_read_as_one(weigh, tiny, tmp_path):
         assert (tmp_path / "out.gguf").read_bytes() == content
     parts[1].unlink()
     assert "part2of3" in refusal(weigh, "ls", parts[0])
+
+
+def test_any_part_with_padded_numbers_opens_the_file(weigh, tmp_path):
+    content = save({"w": W})
+    for n in range(10):
+        last = put(tmp_path / f"m.safetensors.part{n + 1:02}of10", content[n * 35 :][:35])
+    assert names(weigh, last) == ["w"]
+    assert "only a single file" in refusal(weigh, "meta", last, "--set", "a=b", "--in-place")
+
+
+def test_the_parts_of_one_shard_do_not_pass_for_the_model(weigh, tmp_path):
+    for shard in 1, 2:
+        content = save({f"w{shard}": W})
+        for n, piece in enumerate([content[:50], content[50:]], 1):
+            part = put(tmp_path / f"m-0000{shard}-of-00002.safetensors.part{n}of2", piece)
+    for source in part, tmp_path:
+        assert "`cat`" in refusal(weigh, "ls", source)
 
 
 def test_concatenated_shards_and_older_ztensor_are_named(weigh, tmp_path):

@@ -137,6 +137,15 @@ def test_missing_and_overlapping_pieces_of_a_distributed_checkpoint(weigh, saved
     assert_refused(weigh, folder, "no .metadata", "hidden")
 
 
+def test_metadata_that_repeats_one_chunk_costs_no_more_than_its_size(weigh, saved, tmp_path):
+    folder = shutil.copytree(saved / "dcp-rows-2", tmp_path / "step")
+    metadata = pickle.loads((folder / ".metadata").read_bytes())
+    metadata.state_dict_metadata["model.odd.matrix"].chunks *= 20_000
+    metadata.padding = [[] for _ in range(50_000)]
+    (folder / ".metadata").write_bytes(pickle.dumps(metadata))
+    assert_refused(weigh, folder, "pieces.metadata")
+
+
 def test_ranks_that_do_not_make_one_model(weigh, saved, tmp_path):
     folder = shutil.copytree(saved / "fsdp-rows-3", tmp_path / "step")
     files = sorted(folder.glob("model_*"))
@@ -187,6 +196,8 @@ def test_metas_ranks_are_joined(weigh, tmp_path, ranks, embedding_axis):
         assert_gives(weigh, source, tmp_path, whole)
     weigh("convert", paths[0], f"{tmp_path}/joined/")
     assert (tmp_path / "joined/params.json").exists()
+    shutil.copy(paths[0], paths[-1])
+    assert_refused(weigh, folder, "wq.weight", f"rank 0 and rank {ranks - 1}", "pieces.overlap")
     paths[-1].unlink()
     for source in folder, paths[0]:
         assert_refused(weigh, source, "wq.weight", f"rank {ranks - 1}", "pieces.missing")

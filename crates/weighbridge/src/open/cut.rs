@@ -2,10 +2,15 @@
 
 use std::io;
 
+use super::detect;
 use super::listing::Listing;
-use crate::error::Result;
+use super::pieces::Set;
+use crate::error::{Error, Result};
+use crate::format::{Numbered, Surroundings};
 use crate::io::{ByteSource, Source};
-use crate::model::limits;
+use crate::model::{Model, limits};
+
+const MOST_DIGITS: usize = 20;
 
 /// The name of the whole file and the number of its parts, if `name` is one of them.
 pub(super) fn parse(name: &str) -> Option<(&str, u64)> {
@@ -15,18 +20,25 @@ pub(super) fn parse(name: &str) -> Option<(&str, u64)> {
     (1..=count).contains(&number.parse().ok()?).then_some((whole, count))
 }
 
-/// The file `whole`, and the names of its parts. `named` is one of them.
-pub(super) fn open(
+/// The model in the file `whole`, and the names of its parts. `named` is one of them.
+pub(super) fn read(
     listing: &dyn Listing,
     named: &str,
     whole: &str,
     count: u64,
-) -> Result<(Source, Vec<String>)> {
+) -> Result<(Model, Vec<String>)> {
     limits::SHARDS.check(count).map_err(|error| error.in_file(listing))?;
-    let (number, stated) =
-        named[whole.len() + ".part".len()..].split_once("of").unwrap_or_default();
-    let digits = if number.starts_with('0') || stated.starts_with('0') { number.len() } else { 1 };
-    let names = Vec::from_iter((1..=count).map(|n| format!("{whole}.part{n:0digits$}of{stated}")));
+    if Numbered::parse(whole).is_some() || Set::of(whole).is_some() {
+        let message = format!("{whole} is one file of several, and was itself cut into parts");
+        let error = Error::unsupported("open.cut_shard", message).in_file(listing);
+        return Err(error.with_hint("join the parts of each file, in order, with `cat`"));
+    }
+    let stated = named.rsplit("of").next().unwrap_or_default();
+    let name = |number: u64, digits: usize| format!("{whole}.part{number:0digits$}of{stated}");
+    // `part10of12` does not show whether the first is `part01of12`.
+    let padded = stated.len().min(MOST_DIGITS);
+    let digits = if listing.has(&name(1, padded))? { padded } else { 1 };
+    let names = Vec::from_iter((1..=count).map(|number| name(number, digits)));
     let (mut parts, mut len) = (Vec::new(), 0_u64);
     for name in &names {
         let part = listing.open(name).map_err(|error| {
@@ -35,9 +47,13 @@ pub(super) fn open(
         len = len.saturating_add(part.len());
         parts.push((part, len));
     }
-    let shown = parts[0].0.to_string();
+    let first = parts[0].0.clone();
+    let shown = first.to_string();
     let shown = shown.rsplit_once(".part").map_or(whole, |(front, _)| front);
-    Ok((Source::custom(shown, Parts(parts)), names))
+    let mut model = detect::read(&Source::custom(shown, Parts(parts)), Surroundings::default())?;
+    // The model is no single file that could be replaced.
+    model.provenance.index = Some(first);
+    Ok((model, names))
 }
 
 /// Each with where it ends in the whole.

@@ -7,7 +7,7 @@ use super::pieces::{Set, foreign};
 use super::{checkpoint, choice, cut, detect, left_out, shards, side_files};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::safetensors::index;
-use crate::format::{self, Numbered, Surroundings, fucina};
+use crate::format::{self, Numbered, fucina};
 use crate::model::{Model, SideFile};
 
 /// Weights that no reader here takes, worth naming when they are passed over.
@@ -147,8 +147,7 @@ fn read_weights(listing: &dyn Listing, name: &str) -> Result<(Model, Vec<String>
         return set.read(listing);
     }
     if let Some((whole, count)) = cut::parse(name) {
-        let (source, parts) = cut::open(listing, name, whole, count)?;
-        return Ok((detect::read(&source, Surroundings::default())?, parts));
+        return cut::read(listing, name, whole, count);
     }
     let Some(set) = Numbered::parse(name) else {
         return Ok((detect::read_in(listing, name)?, vec![name.to_owned()]));

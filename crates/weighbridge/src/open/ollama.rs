@@ -52,5 +52,6 @@ pub(super) fn read(path: &Path, options: &OpenOptions) -> Result<Model> {
         let list = crate::format::abridged(&left_out);
         model.notes.push(format!("other weights that {source} names were left out: {list}"));
     }
+    model.provenance.index = Some(source);
     Ok(model)
 }

@@ -17,6 +17,8 @@ use crate::model::{Part, Tensor, Type, limits};
 /// Texts and lists may be shared, so each use of one must be cheap.
 const LONGEST_NAME: usize = 1024;
 const DEEPEST_PATH: usize = 16;
+/// Fewer bytes than a value or a chunk takes in `.metadata`, unless it only repeats another.
+const LEAST_ENTRY_LEN: u64 = 32;
 
 /// One value of the saved state dict.
 pub(crate) struct Entry {
@@ -51,13 +53,14 @@ pub(crate) fn entries(source: &Source) -> Result<Vec<Entry>> {
         return Err(Error::unsupported("pieces.extension", message)
             .with_hint("load it in PyTorch and save it without"));
     }
-    parse(&pickle).ok_or_else(|| {
+    parse(&pickle, source.len() / LEAST_ENTRY_LEN).ok_or_else(|| {
         let message = "this does not describe the tensors of a distributed checkpoint";
         Error::malformed("pieces.metadata", message)
     })
 }
 
-fn parse(pickle: &Pickle) -> Option<Vec<Entry>> {
+/// `allowance` bounds the number of values and chunks.
+fn parse(pickle: &Pickle, mut allowance: u64) -> Option<Vec<Entry>> {
     let text = |item| pickle.text(item).filter(|text| text.len() <= LONGEST_NAME);
     let axes = |item, name| pickle.axes(pickle.field(item, name)?);
     let mut places = HashMap::new();
@@ -74,8 +77,7 @@ fn parse(pickle: &Pickle) -> Option<Vec<Entry>> {
         let path: Vec<_> = keys.iter().take(DEEPEST_PATH).map(key).collect::<Option<_>>()?;
         (!path.is_empty() && path.join(".") == name).then_some(path)
     };
-    // Each honest chunk is an object of its own.
-    let (mut entries, mut allowance) = (Vec::new(), pickle.objects.len());
+    let mut entries = Vec::new();
     for (name, value) in pickle.pairs(pickle.field(pickle.root, "state_dict_metadata")?) {
         let name = text(name)?;
         let path = path_of(name).unwrap_or_else(|| vec![name.to_owned()]);

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::{Ranks, absent};
+use super::{Ranks, absent, overlap};
 use crate::error::{Error, Result};
 use crate::format::HEAD_LEN;
 use crate::format::pytorch::placement::{Cut, Place, Placement};
@@ -96,11 +96,6 @@ fn join(ranks: &mut Ranks, name: &Name, placed: &[&Placement]) -> Result<Tensor>
     // Where one rank's file is a copy of another's, that is the cause of whatever else is wrong.
     let joined = outcome.and_then(|()| assemble(name, *dtype, shape, &pieces));
     joined.map_err(|error| twins.map_or(error, overlap))
-}
-
-fn overlap((one, other): (usize, usize)) -> Error {
-    let message = format!("the pieces of rank {one} and rank {other} overlap: both have one place");
-    Error::malformed("pieces.overlap", message)
 }
 
 /// Every rank is at hand, so their coordinates give the mesh, which each version of PyTorch

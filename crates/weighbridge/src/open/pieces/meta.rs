@@ -5,7 +5,7 @@
 
 use serde::Deserialize;
 
-use super::{Ranks, Set, absent};
+use super::{Ranks, Set, absent, overlap};
 use crate::error::Result;
 use crate::model::{Model, Name, Tensor};
 use crate::open::folder::PARAMS;
@@ -67,6 +67,12 @@ pub(super) fn read(
     }
     if count == 1 {
         return Ok((files.remove(0), names));
+    }
+    // Only its checksums show that one rank's file is a copy of another's.
+    let crc = |rank: usize| files[rank].get(QUERIES)?.parts.first()?.digest();
+    let mut pairs = (1..count).flat_map(|other| (0..other).map(move |one| (one, other)));
+    if let Some(twins) = pairs.find(|&(one, other)| crc(one).is_some() && crc(one) == crc(other)) {
+        return Err(overlap(twins).in_tensor(QUERIES));
     }
     let mut ranks = Ranks::new(files)?;
     for name in ranks.names() {

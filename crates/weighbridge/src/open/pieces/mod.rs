@@ -157,6 +157,11 @@ impl Ranks {
     }
 }
 
+fn overlap((one, other): (usize, usize)) -> Error {
+    let message = format!("the pieces of rank {one} and rank {other} overlap: both have one place");
+    Error::malformed("pieces.overlap", message)
+}
+
 /// The error for a rank whose file is not there. `tensor` is the first that needs it.
 fn absent(rank: &str, file: &str, tensor: Option<&str>) -> Error {
     let message = format!("the piece of {rank} is missing: there is no {file}");
