@@ -28,10 +28,13 @@ pub(super) struct Target {
     count: Option<u64>,
 }
 
+/// A tensor's name, shape and type.
+type Described = (String, Vec<u64>, Type);
+
 /// A base's stacks or single experts.
 pub(super) struct Experts<'a> {
     /// The tensor that a name stands for, if the base has it: its own name, shape and type.
-    pub find: &'a dyn Fn(&str) -> Option<(String, Vec<u64>, Type)>,
+    pub find: &'a dyn Fn(&str) -> Option<Described>,
     pub is_gguf: bool,
 }
 
