@@ -111,7 +111,8 @@ fn tensors_for(files: &[u8]) -> Vec<u8> {
             let (Some(name), text) = (fault.tensor(), fault.to_string()) else { continue };
             let axes = match text.split_once("the settings give [") {
                 Some((_, rest)) => rest.split(']').next().unwrap().replace(',', ""),
-                None if fault.rule() == Some("arch.missing") => "1".into(),
+                // The embeddings' rows outrank the config, so the first guess is its vocabulary.
+                None if fault.rule() == Some("arch.missing") => "4".into(),
                 None => continue,
             };
             lines.retain(|line| !line.starts_with(&format!("{name} ")));
