@@ -143,7 +143,7 @@ def claims() -> Iterator[Claim]:
 
     mapped = "@ @/out.gguf"
     yield Claim("Config", "layers", "arch.missing", wire.llama(num_hidden_layers=MOST), mapped)
-    yield Claim("Config", "tokens", "arch.shape", wire.llama(vocab_size=MOST), mapped)
+    yield Claim("Config", "a width", "arch.shape", wire.llama(intermediate_size=MOST), mapped)
     experts = wire.llama(model_type="mixtral", num_local_experts=MOST)
     yield Claim("Config", "experts", "tensor.expert_count", experts, mapped)
     rope = {"rope_type": "llama3"}
@@ -153,8 +153,9 @@ def claims() -> Iterator[Claim]:
     yield Claim("Config", "broadcast tokens", "tokenizer.size", tokens, mapped)
     far = text({"pre_tokenizer": {"type": "ByteLevel"}, "model": {"vocab": {"a": MOST}}})
     yield Claim("Tokenizer", "an id", "arch.loss", wire.llama() | {"tokenizer.json": far}, mapped)
-    pieces = {"tokenizer.json": b"{}", "tokenizer.model": b"\x0a" + b"\xff" * 5 + b"\x01"}
-    yield Claim("Tokenizer", "a piece", "tokenizer.sentencepiece", wire.llama() | pieces, mapped)
+    pieces = wire.llama() | {"tokenizer.model": b"\x0a" + b"\xff" * 5 + b"\x01"}
+    del pieces["tokenizer.json"]
+    yield Claim("Tokenizer", "a piece", "tokenizer.sentencepiece", pieces, mapped)
 
     weighted = f"{mapped} --quant q4_0 --imatrix @/claim"
     for what, content in [("entries", counts(MOST >> 1)), ("numbers", counts(1, 0, 1, MOST >> 1))]:

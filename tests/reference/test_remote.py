@@ -50,9 +50,11 @@ def server(files):
 def same(weigh, files, server, tmp_path):
     def same(name="lone.safetensors", address=None, *flags, **options):
         local, streamed = tmp_path / "local.zt", tmp_path / "streamed.zt"
-        weigh("convert", files / name, local, "--force")
+        # The folder has the model in several forms, of which only one is read.
+        usual = ["--force", "--allow-loss", "extra_weights"]
+        weigh("convert", files / name, local, *usual)
         address = address or f"{server.url}/{name}"
-        run = weigh("convert", address, streamed, "--force", *SMALL, *flags, **options)
+        run = weigh("convert", address, streamed, *usual, *SMALL, *flags, **options)
         assert streamed.read_bytes() == local.read_bytes()
         return run.stderr.decode()
 
@@ -179,7 +181,7 @@ def test_a_failure_has_its_own_message_and_leaves_nothing(weigh, server, tmp_pat
             if "lone" in request.path and sum("lone" in path for path in server.requests) >= n
             else None
         )
-        message = weigh("convert", address, tmp_path / "a.gguf", *SMALL, code=2).stderr.decode()
+        message = weigh("convert", address, tmp_path / "a.zt", *SMALL, code=2).stderr.decode()
         assert all(word in message for word in [f"{server.url}/lone.safetensors", *words])
         assert SECRET not in message
         assert not list(tmp_path.iterdir())
