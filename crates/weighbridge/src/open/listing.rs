@@ -13,11 +13,6 @@ pub(super) trait Listing: fmt::Display {
     /// The files down to one folder deep, sorted, with `/` in their names. None is hidden.
     fn names(&self) -> Result<Vec<String>>;
 
-    /// Whether [`names`](Self::names) has all files. A web server can only be asked for each.
-    fn is_complete(&self) -> bool {
-        true
-    }
-
     /// Whether there is a file `name`, at any depth.
     fn has(&self, name: &str) -> Result<bool>;
 

@@ -209,13 +209,9 @@ impl Listing for Folder {
         Ok(self.list()?.keys().cloned().collect())
     }
 
-    fn is_complete(&self) -> bool {
-        !self.is_probed.load(Ordering::Relaxed)
-    }
-
     fn has(&self, name: &str) -> Result<bool> {
         match self.files.get() {
-            Some(Ok(files)) if self.is_complete() && !name.contains('/') => {
+            Some(Ok(files)) if !self.is_probed.load(Ordering::Relaxed) && !name.contains('/') => {
                 Ok(files.contains_key(name))
             }
             _ => self.is_served(name),
