@@ -98,6 +98,8 @@ fn assert_failed(child: Child, cause: &str, line: &str) {
 
 #[test]
 fn a_signal_leaves_every_file_as_it_was_and_no_pile() {
+    // Under `nohup` the command would inherit an ignored SIGHUP. A handler is not inherited.
+    signal_hook::flag::register(signal_hook::consts::SIGHUP, Default::default()).unwrap();
     let shell = prepared(LONG);
     let before = visible(&shell.path("out"));
     for line in WRITERS {
