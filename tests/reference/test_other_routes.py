@@ -45,6 +45,8 @@ def test_a_copy_of_a_named_file_keeps_its_quantization_settings(weigh, model, tm
     (model / "config.json").write_text('{"quantization_config": {"quant_method": "novel"}}')
     weigh("convert", model / "model.safetensors", tmp_path / "copy.zt")
     assert b"config.json" in weigh("info", tmp_path / "copy.zt").stdout
+    for source in model, tmp_path / "copy.zt":
+        assert "output.settings" in refusal(weigh, source, tmp_path / "out.npz")
 
 
 def test_diff_reads_the_config_beside_a_named_file(weigh, model, tmp_path):

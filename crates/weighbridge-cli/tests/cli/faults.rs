@@ -6,6 +6,8 @@ use std::fs;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use crate::command::Shell;
@@ -99,7 +101,8 @@ fn assert_failed(child: Child, cause: &str, line: &str) {
 #[test]
 fn a_signal_leaves_every_file_as_it_was_and_no_pile() {
     // Under `nohup` the command would inherit an ignored SIGHUP. A handler is not inherited.
-    signal_hook::flag::register(signal_hook::consts::SIGHUP, Default::default()).unwrap();
+    let heard = Arc::new(AtomicBool::new(false));
+    signal_hook::flag::register(signal_hook::consts::SIGHUP, heard).unwrap();
     let shell = prepared(LONG);
     let before = visible(&shell.path("out"));
     for line in WRITERS {

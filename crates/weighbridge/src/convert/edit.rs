@@ -105,6 +105,17 @@ impl Edits {
             || (container.is_ternary() && !is_same_format)
             // The keys that say how to undo it would be left behind.
             || (schemes::is_rotated(model) && !(is_for_llama_cpp || has_envelope || keeps_names));
+        let keeps_settings =
+            is_folder || has_envelope || container.holds_side_file(SideFile::CONFIG);
+        if !(keeps_settings || needs_values || keeps_names || options.no_envelope)
+            && (states_quantization(&model.side_files)
+                || states_quantization(&model.provenance.neighbours))
+        {
+            let message = "this output has no place for the settings that decode these weights";
+            return Err(Error::refused("output.settings", message)
+                .with_option("to decode them first", "dtype", "f32")
+                .with_switch("for the bare tensors", "raw"));
+        }
         let decode = match mapping {
             Mapping::ToGguf => schemes::decoded_for_ggml,
             // Scale tensors and rotations go on acting in a GGUF.
@@ -117,7 +128,7 @@ impl Edits {
                 || (has_envelope
                     && !needs_values
                     && !options.in_place
-                    && has_quantization_beside(model)),
+                    && states_quantization(&model.provenance.neighbours)),
             adapters,
             afterwards,
             decode: needs_values.then_some(decode),
@@ -266,9 +277,9 @@ fn adapters(model: &Model, options: &ConvertOptions) -> Result<Vec<Lora>> {
     Ok(own.map(Lora::new).into_iter().chain(options.loras.iter().cloned()).collect())
 }
 
-/// Whether a file beside the named weights says how to decode them, so that a copy needs it.
-fn has_quantization_beside(model: &Model) -> bool {
-    model.provenance.neighbours.iter().any(|file| match file.name() {
+/// Whether one of `files` says how to decode the weights, so that a copy needs it.
+fn states_quantization(files: &[SideFile]) -> bool {
+    files.iter().any(|file| match file.name() {
         SideFile::CONFIG => file.text().is_ok_and(|text| {
             ["\"quantization", "\"compression_config\""].iter().any(|key| text.contains(key))
         }),
