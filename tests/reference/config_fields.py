@@ -3,7 +3,8 @@
     python tests/reference/config_fields.py
 
 For each `model_type` that a family names, the table has the class's fields with their defaults,
-and the other names that it takes for them.
+and the other names that it takes for them. A class that has no `model_type` of its own is named
+by its place in another's, as in `qwen3_omni_moe.thinker_config`.
 """
 
 import ast
@@ -24,7 +25,8 @@ PROBE = 12345.0
 
 def undeclared_fields(config_class: Any) -> dict[str, Any]:
     """Those that the class takes from its keyword arguments, or that its model looks for."""
-    model = Path(inspect.getfile(config_class).replace("configuration_", "modeling_")).read_text()
+    path = Path(inspect.getfile(config_class).replace("configuration_", "modeling_"))
+    model = path.read_text() if path.exists() else ""
     sought = re.findall(r'(?:get|has)attr\(\s*(?:self\.)?config, "([a-z]\w*)"', model)
     fields: dict[str, Any] = dict.fromkeys(sought)
     for node in ast.walk(ast.parse(inspect.getsource(config_class))):
@@ -36,32 +38,53 @@ def undeclared_fields(config_class: Any) -> dict[str, Any]:
 
 def rope_defaults(config_class: Any) -> dict[str, Any]:
     bases = config_class.default_theta
-    if isinstance(bases, dict):
+    if isinstance(bases, dict) and "global" in bases:
         return {"rope_theta": bases["global"], "rope_local_base_freq": bases["local"]}
-    rope = config_class(rope_theta=PROBE).rope_parameters
+    rope = config_class(rope_theta=PROBE).rope_parameters or {"rope_type": "default"}
     if rope.get("rope_type") == "default":
         return {"rope_theta": bases}
     own = {name: value for name, value in rope.items() if value != PROBE}
-    return {"rope_theta": bases, "rope_parameters": own}
+    return {"rope_theta": bases, "rope_parameters": without_probe(own, config_class)}
 
 
-def describe(model_type: str) -> dict[str, Any]:
-    config_class = transformers.CONFIG_MAPPING[model_type]
+def without_probe(rope: dict[str, Any], config_class: Any) -> dict[str, Any]:
+    """RoPE for each kind of layer has the class's own bases."""
+    is_nested = any(isinstance(value, dict) for value in rope.values())
+    return config_class().rope_parameters if is_nested and str(PROBE) in str(rope) else rope
+
+
+def class_of(model_type: str) -> Any:
+    outermost, *path = model_type.split(".")
+    config_class = transformers.CONFIG_MAPPING[outermost]
+    for name in path:
+        config_class = config_class.sub_configs[name]
+    return config_class
+
+
+def default_of(field: "dataclasses.Field[Any]") -> Any:
+    if field.default_factory is not dataclasses.MISSING:
+        return field.default_factory()
+    return None if field.default is dataclasses.MISSING else field.default
+
+
+def describe(model_type: str) -> str:
+    config_class = class_of(model_type)
     defaults = undeclared_fields(config_class)
-    for field in dataclasses.fields(config_class):
-        defaults[field.name] = None if field.default is dataclasses.MISSING else field.default
+    defaults |= {field.name: default_of(field) for field in dataclasses.fields(config_class)}
     if "rope_parameters" in defaults:
         defaults |= rope_defaults(config_class)
     # A class's token ids are those of its publisher's tokenizer, and no default for another.
     names = sorted(name for name in defaults if not name.endswith("_token_id"))
-    return {"aliases": config_class.attribute_map, "defaults": {n: defaults[n] for n in names}}
+    own = {"aliases": config_class.attribute_map, "defaults": {n: defaults[n] for n in names}}
+    # JSON has no infinity, so such a default counts as unset.
+    return json.dumps(json.loads(json.dumps(own), parse_constant=lambda _: None))
 
 
 def table() -> str:
     """One line for each class."""
     sources = "".join(path.read_text() for path in FAMILIES.glob("*.rs"))
-    model_types = sorted(set(re.findall(r'model_type: "(\w+)"', sources)))
-    lines = [f'"{name}": {json.dumps(describe(name))}' for name in model_types]
+    model_types = sorted(set(re.findall(r'model_type: "([\w.-]+)"', sources)))
+    lines = [f'"{name}": {describe(name)}' for name in model_types]
     return "{\n" + ",\n".join(lines) + "\n}\n"
 
 

@@ -410,18 +410,18 @@ def reference_converter():
         import conversion.base
 
         # They import `gguf` too, so they must load while it is theirs.
-        modules = "llama qwen gemma phi gpt_oss gpt2 bert bitnet granite mistral3 deepseek glm"
-        for module in modules.split():
+        for module in {*conversion.TEXT_MODEL_MAP.values(), *conversion.MMPROJ_MODEL_MAP.values()}:
             importlib.import_module(f"conversion.{module}")
     pop_gguf()
     sys.modules.update(installed)
     return conversion
 
 
-def reference_convert(folder, output, outtype, pre=None, joins=False):
+def reference_convert(folder, output, outtype, pre=None, joins=False, mmproj=False, **own):
     """Runs the reference converter. It knows vocabularies by hash, so `pre` names a new one's.
 
     With `joins`, it joins some of Qwen 3.5's projections, which build 9222 then cannot load.
+    `own` are attributes for its class, as its flags set them.
     """
     conversion = reference_converter()
     base = conversion.base
@@ -429,16 +429,18 @@ def reference_convert(folder, output, outtype, pre=None, joins=False):
         "ALL_F32" if outtype == "f32" else f"MOSTLY_{outtype.upper()}"
     ]
     settings = base.ModelBase.load_hparams(folder, False)
-    model_class = conversion.get_model_class(
-        base.get_model_architecture(settings, base.ModelType.TEXT)
-    )
+    kind = base.ModelType.MMPROJ if mmproj else base.ModelType.TEXT
+    model_class = conversion.get_model_class(base.get_model_architecture(settings, kind), mmproj)
     with torch.inference_mode(), contextlib.ExitStack() as patches:
 
         def patch(owner, name, value):
             patches.enter_context(mock.patch.object(owner, name, value))
 
+        patches.enter_context(contextlib.redirect_stderr(io.StringIO()))
         if pre is not None:
             patch(base.TextModel, "get_vocab_base_pre", lambda *_: pre)
+        for name, value in own.items():
+            patch(model_class, name, value)
         if "Qwen3_5" in model_class.__name__:
             # Its --no-mtp, without which it needs a drafting layer.
             patch(model_class, "no_mtp", "mtp.fc.weight" not in all_weights(folder))

@@ -32,11 +32,14 @@ impl Convert {
             return console.json(&report).map(|()| Answer::Yes);
         }
         let took = started.elapsed();
-        let text = match request.sharing.worker {
+        let mut text = match request.sharing.worker {
             Some(worker) => summary::share(&report, worker, took),
             None if report.mixes.is_empty() => summary::closing(&report, took),
             None => summary::set(&report, request.quant.imatrix.is_some(), took),
         };
+        if let (Some(projector), None) = (&report.mmproj, request.sharing.worker) {
+            text.insert_str(0, &summary::projector(projector));
+        }
         match request.dry_run {
             true => console.print(&text),
             false => console.summary(&text, request.is_piped()),

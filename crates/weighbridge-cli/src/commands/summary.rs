@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use weighbridge::escape;
 
-use crate::jobs::{ConvertReport, FallbackRow};
+use crate::jobs::{ConvertReport, FallbackRow, FileRow};
 use crate::{table, units};
 
 /// One model: its sizes by type, after every tensor if it is a dry run.
@@ -69,6 +69,14 @@ pub(super) fn share(
         units::size(report.bytes),
         took.as_secs_f64()
     )
+}
+
+pub(super) fn projector(report: &ConvertReport) -> String {
+    let verb = if report.dry_run { "would write" } else { "wrote" };
+    let line = |file: &FileRow| {
+        format!("{verb} the projector {}: {}\n", file.path.display(), units::size(report.bytes))
+    };
+    report.files.iter().map(line).collect()
 }
 
 fn last_line(report: &ConvertReport, files: &str, detail: &str, took: Duration) -> String {

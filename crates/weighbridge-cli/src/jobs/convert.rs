@@ -61,6 +61,18 @@ pub struct Convert {
     #[arg(long, value_name = "FOLDER")]
     pub tokenizer: Option<PathBuf>,
 
+    /// Write a multimodal model's projector here [default: mmproj-NAME.gguf beside DST]
+    #[arg(long, value_name = "FILE")]
+    pub mmproj: Option<PathBuf>,
+
+    /// Leave a multimodal model's projector out
+    #[arg(long)]
+    pub no_mmproj: bool,
+
+    /// The type of the projector's matrices [default: f16, or bf16 where that would overflow]
+    #[arg(long, value_name = "f32|f16|bf16|q8_0")]
+    pub mmproj_type: Option<Type>,
+
     /// Carry tensors that the format cannot hold as bytes, to come back exactly
     #[arg(long)]
     pub wrap: bool,
@@ -244,6 +256,7 @@ impl Convert {
     fn options(&self, measure_error: bool, host: &dyn Host) -> Outcome<ConvertOptions> {
         let mut options = (self.output.options())
             .raw(self.raw)
+            .no_mmproj(self.no_mmproj)
             .compress(self.compress)
             .append(self.append)
             .wrap(self.wrap)
@@ -260,6 +273,8 @@ impl Convert {
         options = self.allow_loss.iter().fold(options, ConvertOptions::allow_loss);
         options = self.pre_tokenizer.iter().fold(options, ConvertOptions::pre_tokenizer);
         options = self.tokenizer.iter().fold(options, ConvertOptions::tokenizer);
+        options = self.mmproj.iter().fold(options, ConvertOptions::mmproj);
+        options = self.mmproj_type.into_iter().fold(options, ConvertOptions::mmproj_type);
         options = self.format.into_iter().fold(options, ConvertOptions::format);
         options = self.dtype.into_iter().fold(options, ConvertOptions::dtype);
         options = self.embed_dtype.into_iter().fold(options, ConvertOptions::embed_dtype);

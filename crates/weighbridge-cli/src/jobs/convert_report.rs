@@ -22,6 +22,9 @@ pub struct ConvertReport {
     pub(crate) contents: Option<Contents>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(crate) mixes: Vec<ConvertReport>,
+    /// Its file is not among `files`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) mmproj: Option<Box<ConvertReport>>,
     notes: Vec<String>,
 }
 
@@ -82,6 +85,7 @@ impl ConvertReport {
                 relative_error: report.relative_error(),
             }),
             mixes: Vec::new(),
+            mmproj: report.projector().map(|own| Self::of(own, None, dry_run).into()),
             notes: report.notes().to_vec(),
         }
     }
@@ -89,7 +93,8 @@ impl ConvertReport {
     /// `reports` has one for each of `mixes`, and is not empty.
     pub(super) fn of_set(reports: &[Report], mixes: &[Mix], dry_run: bool) -> Self {
         let each = reports.iter().zip(mixes);
-        let mixes = Vec::from_iter(each.map(|(report, mix)| Self::of(report, Some(mix), dry_run)));
+        let mut mixes =
+            Vec::from_iter(each.map(|(report, mix)| Self::of(report, Some(mix), dry_run)));
         Self {
             format: mixes[0].format.clone(),
             dry_run,
@@ -97,6 +102,7 @@ impl ConvertReport {
             bytes: mixes.iter().map(|mix| mix.bytes).fold(0, u64::saturating_add),
             exact: mixes.iter().all(|mix| mix.exact),
             contents: None,
+            mmproj: mixes[0].mmproj.take(),
             mixes,
             notes: distinct_notes(reports.iter()),
         }

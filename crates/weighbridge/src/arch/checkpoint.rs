@@ -8,15 +8,12 @@ use std::collections::HashSet;
 use indexmap::IndexMap;
 
 use super::config::check_shape;
-use super::mapping::{Configured, Mapping, text_name};
+use super::configured::Configured;
 use super::operation::Operation;
 use super::slots::{Slot, missing, unmapped};
 use crate::error::{Error, Result};
 use crate::model::{Model, Notes, Tensor, Type, abridged};
 use crate::ops;
-
-/// What wrappers keep beside their text model, although it belongs to it.
-const OUTSIDE_THE_TEXT_MODEL: [&str; 3] = ["lm_head.", "mtp.", "model.mtp."];
 
 struct Stored<'a> {
     tensor: &'a Tensor,
@@ -32,29 +29,22 @@ pub(super) struct Checkpoint<'a> {
 }
 
 impl<'a> Checkpoint<'a> {
-    /// One for each component, and the weights that are left out, such as a vision tower's.
+    /// One for each of `parts`. `locate` says which has a tensor, and what its rules call that.
+    /// Also gives the MTP layers that are left out.
     pub(super) fn divide(
-        model: &'a Model,
-        mapping: &'a Mapping,
+        tensors: Vec<&'a Tensor>,
+        parts: &'a [Configured],
+        locate: impl Fn(&str) -> (usize, String),
         notes: &mut Notes,
     ) -> Result<(Vec<Self>, Vec<&'a Tensor>)> {
-        let is_wrapped = mapping.wrapper.is_some()
-            && model.tensors().iter().any(|tensor| text_name(&tensor.name).is_some());
-        let empty = |part| Self { part, tensors: IndexMap::new() };
-        let mut all = Vec::from_iter(mapping.parts.iter().map(empty));
-        let (mut left_out, mut towers, mut unused) = (Vec::new(), Vec::new(), Vec::new());
-        for (position, tensor) in in_reference_order(model).enumerate() {
-            let (index, name) = mapping.locate(&tensor.name);
+        let mut all =
+            Vec::from_iter(parts.iter().map(|part| Self { part, tensors: IndexMap::new() }));
+        let (mut left_out, mut unused) = (Vec::new(), Vec::new());
+        for (position, tensor) in tensors.into_iter().enumerate() {
+            let (index, name) = locate(&tensor.name);
             let Self { part, tensors } = &mut all[index];
-            let is_text = text_name(&tensor.name).is_some()
-                || OUTSIDE_THE_TEXT_MODEL.iter().any(|prefix| tensor.name.starts_with(prefix));
-            let first_dropped = part.config.layers()?;
-            let dropped = first_dropped..first_dropped + part.dropped_layers;
             let mut buffers = part.component.unused.iter().chain(&["rotary_emb.inv_freq"]);
-            if is_wrapped && index == 0 && !is_text {
-                towers.push(tensor.name());
-                left_out.push(tensor);
-            } else if part.layer_of(&name).is_some_and(|layer| dropped.contains(&layer)) {
+            if part.layer_of(&name).is_some_and(|layer| part.dropped_layers.contains(&layer)) {
                 unused.push(tensor.name());
                 left_out.push(tensor);
             } else if buffers.any(|piece| name.contains(piece)) {
@@ -65,13 +55,6 @@ impl<'a> Checkpoint<'a> {
                 let message = format!("it is the same weight as '{}'", twin.tensor.name);
                 return Err(Error::malformed("tensor.duplicate", message).in_tensor(&tensor.name));
             }
-        }
-        if let (Some(wrapper), false) = (&mapping.wrapper, towers.is_empty()) {
-            notes.push(format!(
-                "converted the text model of {wrapper}; the vision tower and other parts were left \
-                 out: {}",
-                abridged(&towers, "tensors"),
-            ));
         }
         if !unused.is_empty() {
             let unused = abridged(&unused, "tensors");
@@ -122,7 +105,12 @@ impl<'a> Checkpoint<'a> {
         let index = self.index_of(name).ok_or_else(|| missing(&self.part.saved_name(name)))?;
         self.tensors[index].is_used = true;
         let Stored { tensor, position, .. } = self.tensors[index];
-        if tensor.is_plain() && !tensor.dtype.is_float() && !tensor.dtype.is_quantized() {
+        // Code may want a table of indices.
+        let is_table = matches!(first_step, Some(Operation::Custom { shapes: Some(_), .. }))
+            && matches!(tensor.dtype, Type::I32 | Type::I64);
+        if tensor.is_plain()
+            && !(tensor.dtype.is_float() || tensor.dtype.is_quantized() || is_table)
+        {
             let message = format!("it holds {} codes{}, not weights", tensor.dtype, self.scheme());
             return Err(Error::unsupported("arch.packed", message).in_tensor(&tensor.name));
         }
@@ -131,7 +119,8 @@ impl<'a> Checkpoint<'a> {
             shape[0] = shape[0].max(rows);
         }
         check_shape(tensor, &shape)?;
-        let is_usable = tensor.is_plain() || matches!(first_step, Some(Operation::Custom { .. }));
+        let is_usable =
+            tensor.is_plain() || matches!(first_step, Some(Operation::Custom { shapes: None, .. }));
         Ok((if is_usable { tensor.clone() } else { ops::cast(tensor, Type::F32)? }, position))
     }
 
@@ -142,7 +131,10 @@ impl<'a> Checkpoint<'a> {
             name.split('.').next().unwrap_or(name)
         }
         let used = self.tensors.iter().filter(|(_, stored)| stored.is_used);
-        let roots = HashSet::<_>::from_iter(used.map(|(name, _)| root(name)).chain(["lm_head"]));
+        let roots = HashSet::<_>::from_iter(
+            used.map(|(name, _)| root(name))
+                .chain(self.part.component.outside.iter().map(|name| root(name))),
+        );
         let is_extra = |(name, stored): &(&String, &Stored)| {
             !stored.is_used && !roots.contains(root(name)) && can_spare(root(name))
         };
@@ -174,7 +166,7 @@ impl<'a> Checkpoint<'a> {
     }
 }
 
-fn in_reference_order(model: &Model) -> impl Iterator<Item = &Tensor> {
+pub(super) fn in_reference_order(model: &Model) -> impl Iterator<Item = &Tensor> {
     // A computed tensor counts as being in the file of the one before it.
     let mut file = 0;
     let mut tensors = Vec::from_iter(model.tensors().iter().map(|tensor| {

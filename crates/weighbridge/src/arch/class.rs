@@ -20,10 +20,13 @@ pub(super) fn is_for_another_task(class: &str) -> bool {
 /// transformers chooses a class by `model_type`, whatever a trainer's subclass or wrapper left in
 /// `architectures`. A class for another task, or one with its own code, is another model.
 pub(super) fn follow_model_type(registry: &Registry, config: &mut Settings) {
-    let of_type =
-        |family: &&&Family| config.text("model_type") == Some(family.components[0].model_type);
+    let of_type = |family: &&&Family| {
+        config.text("model_type") == Some(family.components[0].model_type)
+            && !family.classes.is_empty()
+    };
     if let (Some(class), Some(family)) = (class_of(config), registry.families.iter().find(of_type))
-        && !family.classes.contains(&class)
+        && !registry.families.iter().filter(of_type).any(|family| family.classes.contains(&class))
+        && !registry.families.iter().flat_map(|it| it.wrappers).any(|it| it.1 == class)
         && !is_for_another_task(class)
         && config.get("auto_map").is_none()
     {

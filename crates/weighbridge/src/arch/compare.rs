@@ -21,9 +21,9 @@ pub(crate) fn compare(
     notes: &mut Vec<String>,
 ) -> Result<[Model; 2]> {
     let (mapping, mut losses) = (Mapping::of_checkpoint(registry, &checkpoint)?, Losses::default());
-    let Weights { mut tensors, metadata: mut keys, left_out } =
+    let Weights { mut tensors, metadata: mut keys, towers, left_out } =
         export::weights(&checkpoint, &mapping, false, &mut losses)?;
-    tensors.extend(left_out.into_iter().cloned());
+    tensors.extend(towers.into_iter().chain(left_out).cloned());
     // Joined tensors of other shapes than the checkpoint's are compared as they are.
     if let Ok(unjoined) = import::unjoined(&gguf, &mapping) {
         gguf.take_tensors();
@@ -120,7 +120,9 @@ fn canonical_keys(registry: &'static Registry, model: &Model) -> Result<Metadata
     for part in &mut mapping.parts {
         // This confirms the number of layers, which sizes the keys.
         part.slots(model.tensors().len())?;
-        part.config.settings.set("head_dim", part.config.dim(Dim::HeadSize)?);
+        if !part.component.rope.is_empty() {
+            part.config.settings.set("head_dim", part.config.dim(Dim::HeadSize)?);
+        }
     }
     mapping.read_attention(model, keys)?;
     pooling::read(keys, mapping.text())?;

@@ -1,5 +1,7 @@
 //! One component's settings, and the sizes that follow from them.
 
+use serde_json::Value as Json;
+
 use crate::error::{Error, Result};
 use crate::model::limits::{self, Limit};
 use crate::model::{Settings, SideFile, Tensor, bad_setting};
@@ -8,11 +10,15 @@ use crate::model::{Settings, SideFile, Tensor, bad_setting};
 pub(crate) const FULL: &str = "full_attention";
 pub(crate) const SLIDING: &str = "sliding_attention";
 
+/// The length that stands for [`Dim::Any`]. No setting gives it.
+const ANY: u64 = 0;
+
 /// A config as transformers would see it, with every setting under its usual name.
+#[derive(Clone)]
 pub(crate) struct Config {
     pub settings: Settings,
     /// What the config's class assumes for a field that is left out.
-    pub defaults: &'static Settings,
+    pub defaults: Settings,
     /// How many MTP (multi-token prediction) layers follow the model's own in the GGUF.
     pub mtp_layers: u64,
 }
@@ -33,16 +39,21 @@ pub(crate) enum Dim {
     Experts,
     ExpertFeedForward,
     Constant(u64),
+    /// Whatever length the tensor has, for sizes that no config states. Only a rule without
+    /// operations, or with custom code, can have it.
+    Any,
     Setting(&'static str),
     Sum(&'static [Dim]),
     Product(&'static [Dim]),
+    /// The first over the second, rounded down.
+    Quotient(&'static [Dim; 2]),
     /// A function of the config and the layer.
     Computed(fn(&Config, u64) -> Result<u64>),
 }
 
 impl Config {
     pub(crate) fn layers(&self) -> Result<u64> {
-        self.settings.size("num_hidden_layers")
+        within(limits::LAYERS, self.settings.size("num_hidden_layers")?)
     }
 
     /// The layers of the GGUF, MTP layers included.
@@ -68,18 +79,41 @@ impl Config {
         }
     }
 
+    /// The entry for `layer` of a list with one for each layer. MTP layers may have entries too.
+    pub(crate) fn of_layer(&self, name: &str, layer: u64) -> Result<&Json> {
+        let entry = self.settings.get(name).and_then(|list| list.get(layer as usize));
+        entry.ok_or_else(|| bad_setting(name, format!("this list has no entry for layer {layer}")))
+    }
+
+    /// What `value` gives for each layer of the GGUF.
+    pub(crate) fn each_layer<T>(&self, value: impl Fn(u64) -> Result<T>) -> Result<Vec<T>> {
+        (0..self.blocks()?).map(value).collect()
+    }
+
+    /// Gives a list that the config leaves out the entries that transformers derives.
+    pub(crate) fn default_list<T: Into<Json>>(
+        &mut self,
+        name: &str,
+        entry: impl Fn(&Self, u64) -> Result<T>,
+    ) -> Result<()> {
+        if self.settings.get(name).is_none() {
+            self.settings.set(name, self.each_layer(|layer| entry(self, layer))?);
+        }
+        Ok(())
+    }
+
     pub(crate) fn key_value_heads(&self) -> Result<u64> {
         self.settings.size_or("num_key_value_heads", self.dim(Dim::Heads)?)
     }
 
     /// Whether the class is a bare body, such as `Qwen3Model`, which is saved without a head.
-    pub(super) fn is_headless(&self) -> bool {
+    pub(crate) fn is_headless(&self) -> bool {
         let class = self.settings.get("architectures").and_then(|list| list.get(0)?.as_str());
         class.is_some_and(|class| class.ends_with("Model") && !class.contains("LMHead"))
     }
 
     /// RoPE's settings in either layout of the config, for the layers with full attention.
-    pub(super) fn rope(&self) -> Settings {
+    pub(crate) fn rope(&self) -> Settings {
         let mut rope = self.settings.object("rope_parameters").unwrap_or_default();
         rope = rope.object(FULL).unwrap_or(rope);
         let scaling = self.settings.object("rope_scaling").unwrap_or_default();
@@ -95,7 +129,7 @@ impl Config {
         rope
     }
 
-    pub(super) fn rotary_share(&self) -> Result<f64> {
+    pub(crate) fn rotary_share(&self) -> Result<f64> {
         Ok(self.rope().real("partial_rotary_factor")?.unwrap_or(1.0))
     }
 
@@ -107,7 +141,7 @@ impl Config {
         dims.iter().map(|&dim| self.dim_in_layer(dim, layer)).collect()
     }
 
-    fn dim_in_layer(&self, dim: Dim, layer: u64) -> Result<u64> {
+    pub(crate) fn dim_in_layer(&self, dim: Dim, layer: u64) -> Result<u64> {
         let settings = &self.settings;
         // Each size is below 2^32, so a product of two fits.
         Ok(match dim {
@@ -132,6 +166,11 @@ impl Config {
                 settings.size_or("moe_intermediate_size", self.dim(Dim::FeedForward)?)?
             }
             Dim::Constant(len) => len,
+            Dim::Any => ANY,
+            Dim::Quotient(pair) => {
+                let pair = self.dims(pair, layer)?;
+                (pair[0] / pair[1].max(1)).max(1)
+            }
             Dim::Setting(name) => settings.size(name)?,
             Dim::Sum(terms) => self.dims(terms, layer)?.into_iter().fold(0, u64::saturating_add),
             Dim::Product(all) => self.dims(all, layer)?.into_iter().fold(1, u64::saturating_mul),
@@ -147,7 +186,8 @@ fn within(limit: Limit, size: u64) -> Result<u64> {
 }
 
 pub(super) fn check_shape(tensor: &Tensor, expected: &[u64]) -> Result<()> {
-    if tensor.shape == expected {
+    let fits = |(&len, &expected)| len == expected || expected == ANY;
+    if tensor.shape.len() == expected.len() && tensor.shape.iter().zip(expected).all(fits) {
         return Ok(());
     }
     let message = format!("its shape is {:?}, but the settings give {expected:?}", tensor.shape);

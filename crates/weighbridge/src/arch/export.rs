@@ -7,26 +7,39 @@ use super::equality::{are_aliases, are_equal};
 use super::family::{Head, Registry};
 use super::keys::{ARCHITECTURE, KeyWriter};
 use super::mapping::{EMBEDDINGS, Mapping, Options};
+use super::operation::Context;
 use super::rule::Need;
 use super::slots::{Slot, report_misfits};
-use super::{description, pooling};
+use super::{description, pooling, projector};
 use crate::error::Result;
 use crate::model::{Losses, Metadata, Model, SideFile, Tensor, Type, abridged};
 use crate::tokenizer;
 
-const QUANTIZATION_VERSION: u32 = 2;
+pub(super) const QUANTIZATION_VERSION: u32 = 2;
 
-/// The checkpoint `model` with llama.cpp's names, order, keys and tokenizer. Its tensors have
-/// yet to be given their types: see [`Tensor::widened_from`].
+/// A checkpoint with llama.cpp's names, order, keys and tokenizer. Its tensors have yet to be given
+/// their types: see [`Tensor::widened_from`].
+pub(crate) struct Mapped {
+    pub model: Model,
+    /// If it has towers, and one was asked for: the projector, or why there can be none.
+    pub projector: Option<Result<Model>>,
+    /// What the towers are called, for a note if they are left out.
+    pub towers: Option<String>,
+}
+
 pub(crate) fn to_gguf(
     registry: &'static Registry,
     mut model: Model,
     options: &Options,
-) -> Result<Model> {
+) -> Result<Mapped> {
     let (mapping, mut losses) = (Mapping::of_checkpoint(registry, &model)?, Losses::default());
     let drops_window = options.allow_loss.iter().any(|name| name == "sliding_window");
-    let Weights { tensors, mut metadata, .. } =
+    let Weights { tensors, mut metadata, towers, .. } =
         weights(&model, &mapping, drops_window, &mut losses)?;
+    let names = Vec::from_iter(towers.iter().map(|tensor| tensor.name()));
+    let names = (!names.is_empty()).then(|| abridged(&names, "tensors"));
+    let projector = (options.with_projector && names.is_some())
+        .then(|| projector::map(registry, &model, mapping.text(), towers, options));
     // A large checkpoint's table would otherwise lie in memory beside the tokenizer.
     model.clear_tensors();
     // This holds the key's place until the types are assigned.
@@ -43,6 +56,7 @@ pub(crate) fn to_gguf(
             || tokenizer::is_file(name)
             || pooling::is_file(name)
             || description::is_file(name)
+            || (projector::is_file(name) && matches!(projector, Some(Ok(_))))
     };
     let files = model.side_files.iter().map(SideFile::name).filter(|name| !was_read(name));
     let keys = model.metadata.iter().map(|(key, _)| key).filter(|&key| key != "format");
@@ -52,7 +66,7 @@ pub(crate) fn to_gguf(
     if !lists.is_empty() {
         model.notes.push(format!("not carried into GGUF: {}", lists.join("; ")));
     }
-    replace(model, tensors, metadata, Vec::new())
+    Ok(Mapped { model: replace(model, tensors, metadata, Vec::new())?, projector, towers: names })
 }
 
 /// `model` with other contents, and its notes and provenance.
@@ -73,7 +87,9 @@ pub(super) struct Weights<'a> {
     /// In the reference converter's order.
     pub tensors: Vec<Tensor>,
     pub metadata: Metadata,
-    /// Weights of the checkpoint that it lacks, such as a vision tower's.
+    /// A wrapper's vision and audio encoders.
+    pub towers: Vec<&'a Tensor>,
+    /// Other weights of the checkpoint that it lacks.
     pub left_out: Vec<&'a Tensor>,
 }
 
@@ -83,39 +99,16 @@ pub(super) fn weights<'a>(
     drops_window: bool,
     losses: &mut Losses,
 ) -> Result<Weights<'a>> {
-    let (checkpoints, mut left_out) = Checkpoint::divide(model, mapping, &mut losses.notes)?;
-    let (mut placed, mut faults) = (Vec::new(), Vec::new());
-    for mut checkpoint in checkpoints {
-        for slot in slots_in_use(&mut checkpoint, model.tensors().len(), losses)? {
-            let targets = checkpoint.take(&slot).and_then(|(sources, position)| {
-                let mut steps = slot.steps.iter();
-                let targets =
-                    steps.try_fold(sources, |all, step| step.apply(all, &mut losses.notes))?;
-                placed.extend(targets.iter().zip(&slot.targets).map(|(tensor, (name, _))| {
-                    (position, Tensor { attributes: Metadata::new(), ..tensor.renamed(name) })
-                }));
-                Ok(())
-            });
-            faults.extend(targets.err());
-        }
-        // Where something is missing, they may be it under another name.
-        if faults.is_empty() {
-            let extras = checkpoint.take_extras(mapping.can_spare);
-            if !extras.is_empty() {
-                let names = abridged(&Vec::from_iter(extras.iter().map(|it| it.name())), "tensors");
-                losses.notes.push(format!("left out what is no part of the model: {names}"));
-            }
-            left_out.extend(extras);
-        }
-        faults.extend(checkpoint.leftovers());
-    }
-    report_misfits(faults, model)?;
+    let (text, towers) = mapping.text_and_towers(model);
+    let (checkpoints, mut left_out) =
+        Checkpoint::divide(text, &mapping.parts, |name| mapping.locate(name), &mut losses.notes)?;
+    let placed = place(model, checkpoints, mapping.family.name, mapping.can_spare, losses)?;
+    left_out.extend(placed.extras);
     if let Some(size) = mapping.stale_vocabulary {
         losses
             .notes
             .push(format!("ignored the vocab_size {size}, since the embeddings were resized"));
     }
-    placed.sort_by_key(|(position, tensor)| (tensor.dtype != Type::MXFP4, *position));
 
     // Only now, since only sizes that the weights confirm may size anything else.
     let mut metadata = Metadata::new();
@@ -123,8 +116,77 @@ pub(super) fn weights<'a>(
     metadata.set("general.type", "model");
     let mut tensors = mapping.write_keys(drops_window, &mut metadata, losses)?;
     pooling::write(model, &mut KeyWriter::new(mapping.family.name, "", &mut metadata), losses)?;
-    tensors.extend(placed.into_iter().map(|(_, tensor)| tensor));
-    Ok(Weights { tensors, metadata, left_out })
+    metadata.copy_from(&placed.keys, &[]);
+    tensors.extend(placed.tensors);
+    Ok(Weights { tensors, metadata, towers, left_out })
+}
+
+/// What the rules make of a checkpoint's tensors.
+pub(super) struct Placed<'a> {
+    pub tensors: Vec<Tensor>,
+    /// Those that custom code has written.
+    pub keys: Metadata,
+    /// Modules that training added beside the model.
+    pub extras: Vec<&'a Tensor>,
+}
+
+pub(super) fn place<'a>(
+    model: &Model,
+    checkpoints: Vec<Checkpoint<'a>>,
+    architecture: &str,
+    can_spare: fn(&str) -> bool,
+    losses: &mut Losses,
+) -> Result<Placed<'a>> {
+    let (mut placed, mut faults) = (Vec::new(), Vec::new());
+    let (mut metadata, mut extras) = (Metadata::new(), Vec::new());
+    for mut checkpoint in checkpoints {
+        let slots = slots_in_use(&mut checkpoint, model.tensors().len(), losses)?;
+        let keys =
+            KeyWriter::new(architecture, checkpoint.part.component.key_prefix, &mut metadata);
+        let context =
+            &mut Context { config: &checkpoint.part.config, layer: 0, model, keys, losses };
+        for slot in slots {
+            // Nothing confirms the size of a tensor that is made of none, but the others.
+            if slot.sources.is_empty() && !faults.is_empty() {
+                continue;
+            }
+            match checkpoint.take(&slot).and_then(|(all, at)| Ok((apply(&slot, all, context)?, at)))
+            {
+                Ok((targets, position)) => {
+                    placed.extend(targets.into_iter().map(|it| (position, it)))
+                }
+                Err(fault) => faults.push(fault),
+            }
+        }
+        // Where something is missing, they may be it under another name.
+        if faults.is_empty() {
+            extras.extend(checkpoint.take_extras(can_spare));
+        }
+        faults.extend(checkpoint.leftovers());
+    }
+    report_misfits(faults, model)?;
+    if !extras.is_empty() {
+        let names = abridged(&Vec::from_iter(extras.iter().map(|it| it.name())), "tensors");
+        losses.notes.push(format!("left out what is no part of the model: {names}"));
+    }
+    placed.sort_by_key(|(position, tensor)| (tensor.dtype != Type::MXFP4, *position));
+    let tensors = placed.into_iter().map(|(_, tensor)| tensor).collect();
+    Ok(Placed { tensors, keys: metadata, extras })
+}
+
+/// The targets of `slot`.
+fn apply(slot: &Slot, sources: Vec<Tensor>, context: &mut Context) -> Result<Vec<Tensor>> {
+    let stored = sources.first().map(Tensor::dtype).filter(|&dtype| {
+        matches!(dtype, Type::F16 | Type::BF16) && sources.iter().all(|it| it.dtype == dtype)
+    });
+    let targets = slot.steps.iter().try_fold(sources, |all, step| step.apply(all, context))?;
+    let named = targets.iter().zip(&slot.targets).map(|(tensor, (name, _))| Tensor {
+        attributes: Metadata::new(),
+        widened_from: tensor.widened_from.or(stored.filter(|_| tensor.dtype == Type::F32)),
+        precision: slot.precision,
+        ..tensor.renamed(name)
+    });
+    Ok(named.collect())
 }
 
 /// The slots that the checkpoint, which is part of a model of `tensors` tensors, has to fill.
@@ -134,18 +196,24 @@ fn slots_in_use(
     losses: &mut Losses,
 ) -> Result<Vec<Slot>> {
     let (part, mut slots) = (checkpoint.part, checkpoint.part.slots(tensors)?);
-    slots.retain(|slot| match (checkpoint.get(&slot.sources[0].0), slot.alternative) {
-        (first, Some(recognises)) => first.is_some_and(recognises),
-        (Some(_), None) => true,
-        (None, None) => {
-            slot.need == Need::Always
-                || slot.condition().is_some_and(|setting| part.config.settings.is_on(setting))
+    slots.retain(|slot| {
+        match (slot.sources.first().and_then(|(name, _)| checkpoint.get(name)), slot.alternative) {
+            (first, Some(recognises)) => first.is_some_and(recognises),
+            (Some(_), None) => true,
+            (None, None) => {
+                slot.need == Need::Always
+                    || slot.condition().is_some_and(|setting| part.config.settings.is_on(setting))
+            }
         }
     });
+    slots.sort_by_key(|slot| slot.sources.is_empty());
     let alternatives = slots.iter().filter(|slot| slot.alternative.is_some());
     let replaced = alternatives.flat_map(|slot| &slot.targets).map(|target| target.0.clone());
     let replaced: HashSet<_> = replaced.collect();
-    slots.retain(|slot| slot.alternative.is_some() || !replaced.contains(&slot.targets[0].0));
+    slots.retain(|slot| {
+        slot.alternative.is_some()
+            || !slot.targets.first().is_some_and(|it| replaced.contains(&it.0))
+    });
     if part.component.head != Head::None {
         slots.extend(head(&slots, checkpoint, losses)?);
     }
@@ -156,7 +224,10 @@ fn slots_in_use(
 fn head(body: &[Slot], checkpoint: &mut Checkpoint, losses: &mut Losses) -> Result<Option<Slot>> {
     let (part, mut slot) = (checkpoint.part, checkpoint.part.head_slot()?);
     let (kind, stored) = (part.component.head, checkpoint.get(&slot.sources[0].0));
-    let source = body.iter().find(|slot| slot.targets[0].0 == EMBEDDINGS).map(|s| &s.sources[0].0);
+    let source = body
+        .iter()
+        .find(|slot| slot.targets.iter().any(|it| it.0 == EMBEDDINGS))
+        .map(|s| &s.sources[0].0);
     let Some((source, embeddings)) = source.and_then(|name| Some((name, checkpoint.get(name)?)))
     else {
         return Ok(stored.map(|_| slot));

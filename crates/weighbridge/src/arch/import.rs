@@ -4,11 +4,12 @@ use std::collections::HashSet;
 
 use indexmap::IndexMap;
 
-use super::config::check_shape;
+use super::config::{Config, check_shape};
+use super::configured::Configured;
 use super::export::replace;
 use super::family::{Head, Registry};
 use super::keys::{self, ARCHITECTURE, KeyReader};
-use super::mapping::{Configured, EMBEDDINGS, Mapping, Options};
+use super::mapping::{EMBEDDINGS, Mapping, Options};
 use super::rule::Need;
 use super::slots::{Slot, missing, report_misfits, unmapped};
 use super::{pooling, rope};
@@ -72,7 +73,7 @@ pub(super) fn tensors(model: &Model, mapping: &mut Mapping) -> Result<Vec<Tensor
     let (mut tensors, mut faults) = (Vec::new(), Vec::new());
     for part in &mut mapping.parts {
         for slot in slots_in_use(part, &stored, model.tensors().len())? {
-            match undo(&slot, &mut stored, |name| part.saved_name(name)) {
+            match undo(&slot, &part.config, &mut stored, |name| part.saved_name(name)) {
                 Ok(sources) => tensors.extend(sources),
                 Err(fault) => faults.push(fault),
             }
@@ -93,7 +94,7 @@ pub(super) fn unjoined(model: &Model, mapping: &Mapping) -> Result<Stored> {
         for slot in part.joined_slots(model.tensors().len())? {
             // With both forms present, the joined one is left to be reported.
             if model.get(&slot.targets[0].0).is_some() && model.get(&slot.sources[0].0).is_none() {
-                let pieces = undo(&slot, &mut stored, str::to_owned)?;
+                let pieces = undo(&slot, &part.config, &mut stored, str::to_owned)?;
                 stored.extend(pieces.into_iter().map(by_name));
             }
         }
@@ -102,7 +103,8 @@ pub(super) fn unjoined(model: &Model, mapping: &Mapping) -> Result<Stored> {
 }
 
 fn slots_in_use(part: &mut Configured, stored: &Stored, tensors: usize) -> Result<Vec<Slot>> {
-    let is_present = |slot: &Slot| stored.contains_key(&slot.targets[0].0);
+    let is_present =
+        |slot: &Slot| slot.targets.first().is_some_and(|it| stored.contains_key(&it.0));
     let mut slots = part.slots(tensors)?;
     let switched_on: HashSet<_> =
         slots.iter().filter(|slot| is_present(slot)).filter_map(Slot::condition).collect();
@@ -123,6 +125,7 @@ fn slots_in_use(part: &mut Configured, stored: &Stored, tensors: usize) -> Resul
 /// Takes the targets of `slot` out of `stored`, and returns its sources.
 fn undo(
     slot: &Slot,
+    config: &Config,
     stored: &mut Stored,
     full_name: impl Fn(&str) -> String,
 ) -> Result<Vec<Tensor>> {
@@ -131,8 +134,9 @@ fn undo(
         check_shape(&tensor, shape).map(|()| tensor)
     }));
     let targets = targets.into_iter().collect::<Result<Vec<_>>>()?;
-    let dtype = targets[0].dtype;
-    let sources = slot.steps.iter().rev().try_fold(targets, |all, step| step.invert(all))?;
+    let dtype = targets.first().map_or(Type::F32, Tensor::dtype);
+    let sources =
+        slot.steps.iter().rev().try_fold(targets, |all, step| step.invert(all, config))?;
     let named = sources.iter().zip(slot.each_source()).map(|(tensor, (name, _))| {
         let widened_from = (dtype != tensor.dtype && !dtype.is_float()).then_some(dtype);
         Tensor { widened_from, ..tensor.renamed(&full_name(&name)) }

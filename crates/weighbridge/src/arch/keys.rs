@@ -7,7 +7,7 @@ use serde_json::Value as Json;
 
 use super::config::{Config, Dim};
 use crate::error::{Error, Result};
-use crate::model::{Losses, Metadata, Value, bad_setting};
+use crate::model::{Array, Losses, Metadata, Value, bad_setting, limits};
 
 pub(super) const ARCHITECTURE: &str = "general.architecture";
 
@@ -23,6 +23,21 @@ pub(crate) enum Key {
     AlwaysOn(&'static str, &'static str),
     /// A `u32` that follows from other settings.
     Derived(&'static str, Dim),
+    /// An `i32` for each layer, likewise.
+    PerLayer(&'static str, Dim),
+    /// An `f32`, likewise.
+    Formula(&'static str, fn(&Config) -> Result<f64>),
+    /// A `bool` and its setting.
+    Switch(&'static str, &'static str),
+    /// A list of `i32` and its setting.
+    Counts(&'static str, &'static str),
+    /// A list of `f32` and its setting.
+    Reals(&'static str, &'static str),
+    /// Likewise, but the setting must be there.
+    NeededReals(&'static str, &'static str),
+    /// A key that always has this value.
+    Text(&'static str, &'static str),
+    Flag(&'static str, bool),
 }
 
 impl Key {
@@ -31,8 +46,12 @@ impl Key {
             Self::Count(_, name)
             | Self::Needed(_, name)
             | Self::Real(_, name)
-            | Self::AlwaysOn(_, name) => Some(name),
-            Self::Derived(..) => None,
+            | Self::AlwaysOn(_, name)
+            | Self::Switch(_, name)
+            | Self::Counts(_, name)
+            | Self::Reals(_, name)
+            | Self::NeededReals(_, name) => Some(name),
+            _ => None,
         }
     }
 
@@ -54,6 +73,27 @@ impl Key {
                 }
             }
             Self::Derived(key, dim) => keys.set_size(key, config.dim(dim)?)?,
+            Self::PerLayer(key, dim) => {
+                let narrowed = |size| i32::try_from(size).map_err(|_| too_large(key));
+                let sizes =
+                    config.each_layer(|layer| narrowed(config.dim_in_layer(dim, layer)?))?;
+                keys.set(key, Array::from_iter(sizes));
+            }
+            Self::Formula(key, value) => keys.set(key, value(config)? as f32),
+            Self::Switch(key, setting) => keys.set(key, config.settings.is_on(setting)),
+            Self::Counts(key, setting) => {
+                let list = config.settings.list::<i32>(setting)?;
+                list.into_iter().for_each(|list| keys.set(key, Array::from_iter(list)));
+            }
+            Self::Reals(key, setting) | Self::NeededReals(key, setting) => {
+                let list = config.settings.list::<f32>(setting)?;
+                if list.is_none() && matches!(self, Self::NeededReals(..)) {
+                    return Err(bad_setting(setting, "this must list numbers"));
+                }
+                list.into_iter().for_each(|list| keys.set(key, Array::from_iter(list)));
+            }
+            Self::Text(key, text) => keys.set(key, text),
+            Self::Flag(key, flag) => keys.set(key, flag),
         }
         Ok(())
     }
@@ -63,13 +103,30 @@ impl Key {
             Self::Count(key, _) => keys.count(key)?.map(Json::from),
             Self::Needed(key, _) => Some(keys.count(key)?.ok_or_else(|| keys.missing(key))?.into()),
             Self::Real(key, _) | Self::AlwaysOn(key, _) => keys.real(key)?.map(Json::from),
-            Self::Derived(..) => None,
+            Self::Switch(key, _) => keys.get(key, Value::as_bool)?.map(Json::from),
+            Self::Counts(key, _) => {
+                keys.get(key, |list| items(list, Value::as_u64))?.map(Json::from)
+            }
+            Self::Reals(key, _) | Self::NeededReals(key, _) => {
+                keys.get(key, |list| items(list, |it| shortest(it.as_f64()?)))?.map(Json::from)
+            }
+            _ => None,
         };
         if let Some((setting, value)) = self.setting().zip(value) {
             config.settings.set(setting, value);
         }
         Ok(())
     }
+}
+
+/// The items of a list that is no longer than any that a config has.
+fn items<T>(list: &Value, read: fn(&Value) -> Option<T>) -> Option<Vec<T>> {
+    let list = list.as_array().filter(|list| limits::LAYERS.check(list.len() as u64).is_ok())?;
+    list.iter().map(|element| read(&element)).collect()
+}
+
+fn too_large(key: &str) -> Error {
+    bad_setting(key, "this is too large")
 }
 
 /// Writes keys under the architecture's name.
@@ -87,8 +144,13 @@ impl<'a> KeyWriter<'a> {
         self.metadata.set(&format!("{}{key}", self.prefix), value);
     }
 
+    /// What has been written for `key`.
+    pub(crate) fn get(&self, key: &str) -> Option<&Value> {
+        self.metadata.get(&format!("{}{key}", self.prefix))
+    }
+
     pub(crate) fn set_size(&mut self, key: &str, size: u64) -> Result<()> {
-        self.set(key, u32::try_from(size).map_err(|_| bad_setting(key, "this is too large"))?);
+        self.set(key, u32::try_from(size).map_err(|_| too_large(key))?);
         Ok(())
     }
 }
@@ -148,10 +210,7 @@ impl<'a> KeyReader<'a> {
         len: u64,
         read: fn(&Value) -> Option<T>,
     ) -> Result<Option<Vec<T>>> {
-        self.get(key, |list| {
-            let list = list.as_array().filter(|list| list.len() as u64 == len)?;
-            list.iter().map(|element| read(&element)).collect()
-        })
+        self.get(key, |list| items(list, read).filter(|list| list.len() as u64 == len))
     }
 
     pub(crate) fn count(self, key: &str) -> Result<Option<u64>> {

@@ -4,21 +4,26 @@ use std::collections::HashSet;
 
 use serde_json::Value as Json;
 
+use super::checkpoint::in_reference_order;
 use super::class::{class_of, follow_model_type, is_for_another_task, spare_modules};
 use super::config::{Config, Dim};
+use super::configured::{Configured, locate, own_object};
 use super::family::{Component, Family, Registry};
-use super::keys::{ARCHITECTURE, KeyReader, KeyWriter};
+use super::keys::{ARCHITECTURE, KeyReader};
 use super::mtp::{self, Mtp};
-use super::operation::Operation;
+use super::operation::{Operation, irreversible};
+use super::unknown::unknown;
 use super::{rope, window};
 use crate::error::{Error, ErrorKind, Result};
-use crate::model::{Losses, Metadata, Model, Settings, SideFile, Tensor, Value, bad_setting};
+use crate::model::{Losses, Metadata, Model, Settings, SideFile, Tensor};
 use crate::tokenizer::Target;
 
 pub(crate) const EMBEDDINGS: &str = "token_embd.weight";
 /// Where transformers' multimodal wrappers keep their text model.
 const TEXT_PREFIXES: [&str; 4] =
     ["model.language_model.", "language_model.", "model.text_model.", "text_model."];
+/// What wrappers keep beside their text model, although it belongs to it.
+const OUTSIDE_THE_TEXT_MODEL: [&str; 3] = ["lm_head.", "mtp.", "model.mtp."];
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Options {
@@ -26,6 +31,8 @@ pub(crate) struct Options {
     pub allow_loss: Vec<String>,
     /// `tokenizer.ggml.pre`, in place of the name that the tokenizer's structure gives.
     pub pre_tokenizer: Option<String>,
+    /// Whether a wrapper's towers are to be mapped too.
+    pub with_projector: bool,
 }
 
 /// Whether `model` is a Hugging Face checkpoint, of a known architecture or not.
@@ -50,14 +57,6 @@ pub(super) struct Mapping {
     pub stale_vocabulary: Option<u64>,
 }
 
-/// A component with one model's settings.
-pub(super) struct Configured {
-    pub component: &'static Component,
-    pub config: Config,
-    /// How many MTP layers the checkpoint has that the GGUF leaves out.
-    pub dropped_layers: u64,
-}
-
 impl Mapping {
     pub(super) fn of_checkpoint(registry: &'static Registry, model: &Model) -> Result<Self> {
         let mut outer = read_config(model)?;
@@ -67,24 +66,38 @@ impl Mapping {
         let named = class.or(outer.text("model_type")).unwrap_or("(unnamed)");
         let families = registry.families.iter().copied();
         let text = families.clone().find_map(|family| own_object(&family.components[0], &outer));
-        let wraps =
-            |family: &&Family| family.wrapper.is_some_and(|w| outer.text("model_type") == Some(w));
+        let wraps = |family: &&Family| {
+            let is_it = |&(kind, _): &(&str, &str)| outer.text("model_type") == Some(kind);
+            family.wrappers.iter().any(is_it)
+        };
+        let wraps_as_named = |family: &&Family| family.wrappers.iter().any(|it| it.1 == named);
         let by_class = families.clone().find(|family| family.classes.contains(&named));
+        let by_wrapper = families.clone().find(wraps_as_named).or(families.clone().find(wraps));
         let by_type = |name: &str| {
             let mut alike = families.clone().filter(|f| f.components[0].model_type == name);
-            alike.clone().find(wraps).or_else(|| alike.next())
+            let own = alike.clone().find(wraps_as_named).or(alike.clone().find(wraps));
+            own.or_else(|| alike.find(|family| !family.classes.is_empty()))
         };
+        // Some wrappers have their text model's settings at the top.
         let family = match text.as_ref().map(|text| text.text("model_type")) {
-            None if class.is_some() => by_class,
-            None => by_type(named),
-            Some(_) if is_for_another_task(named) => None,
-            Some(Some(model_type)) => by_type(model_type).or(by_class),
-            Some(None) => families.clone().find(wraps).or(by_class),
+            None if class.is_some() => by_class.or(families.clone().find(wraps_as_named)),
+            None => by_type(named).or(by_wrapper),
+            Some(_) if is_for_another_task(named) => families.clone().find(wraps_as_named),
+            Some(Some(kind)) if outer.text("model_type") != Some(kind) => {
+                by_type(kind).or(by_class)
+            }
+            Some(kind) => by_wrapper.or(kind.and_then(by_type)).or(by_class),
         };
-        let family = family.ok_or_else(|| unknown(registry, named).in_file(SideFile::CONFIG))?;
+        let tensors = model.tensors();
+        let family =
+            family.ok_or_else(|| unknown(registry, named, tensors).in_file(SideFile::CONFIG))?;
 
-        let parts = family.components.iter().map(|own| Configured::new(registry, own, &outer));
-        let (parts, wrapper) = (parts.collect::<Result<_>>()?, text.map(|_| named.to_owned()));
+        let parts = family.components.iter().map(|own| {
+            let mut part = Configured::new(registry, own, &outer)?;
+            part.complete().map(|()| part)
+        });
+        let wrapper = (text.is_some() || wraps(&family)).then(|| named.to_owned());
+        let parts = parts.collect::<Result<_>>()?;
         let mut mapping = Self { family, parts, wrapper, can_spare, stale_vocabulary: None };
         mapping.stale_vocabulary = mapping.follow_embeddings(model);
         mapping.count_mtp_layers(model)?;
@@ -100,21 +113,26 @@ impl Mapping {
         // Telling families apart applies no key.
         let probe = KeyReader { asked: &Default::default(), ..keys };
         let mut found = None;
-        for &family in registry.families.iter().filter(|family| family.name == keys.architecture) {
+        let alike = registry.families.iter().filter(|family| family.name == keys.architecture);
+        for &family in alike.clone().filter(|family| !family.classes.is_empty()) {
             if found.is_none() || (family.matches_keys)(probe)? {
                 found = Some(family);
             }
         }
-        let family = found.ok_or_else(|| unknown(registry, keys.architecture))?;
+        let family = match found {
+            Some(family) if family.is_reversible => family,
+            _ if alike.count() > 0 => return Err(irreversible()),
+            _ => return Err(unknown(registry, keys.architecture, &[])),
+        };
         let rows = model.tensor(EMBEDDINGS)?.shape.first().copied().unwrap_or(0);
         let read = |component: &'static Component| {
             let mut settings = Settings::default();
             settings.set("architectures", [family.classes[0]].as_slice());
             settings.set("model_type", component.model_type);
             settings.set("vocab_size", rows);
-            let defaults = &registry.classes[component.model_type].defaults;
+            let defaults = registry.class(component.model_type).defaults;
             let config = Config { settings, defaults, mtp_layers: 0 };
-            let mut part = Configured { component, config, dropped_layers: 0 };
+            let mut part = Configured { component, config, dropped_layers: 0..0 };
             part.read_keys(model, keys.within(component.key_prefix)).map(|()| part)
         };
         Ok(Self {
@@ -136,32 +154,16 @@ impl Mapping {
         Ok(())
     }
 
-    /// Writes the keys that the settings give, and returns the tensors that hold RoPE's. The
-    /// weights must have confirmed the sizes. For `drops_window`, see [`window::write`].
+    /// See [`Configured::write_keys`].
     pub(super) fn write_keys(
         &self,
         drops_window: bool,
         metadata: &mut Metadata,
         losses: &mut Losses,
     ) -> Result<Vec<Tensor>> {
-        let mut tensors = Vec::new();
-        for Configured { component, config, .. } in &self.parts {
-            let keys = &mut KeyWriter::new(self.family.name, component.key_prefix, metadata);
-            for key in component.keys.iter().copied().flatten() {
-                key.write(config, keys, losses)?;
-            }
-            component.mtp.write(config, keys)?;
-            (component.write)(config, keys, losses)?;
-            if config.settings.flag("is_causal") == Some(false) {
-                keys.set("attention.causal", false);
-            }
-            for field in component.fields.iter().copied().flatten() {
-                field.check(config, losses)?;
-            }
-            tensors.extend(rope::write(component.rope, config, keys, losses)?);
-            window::write(component.window, config, drops_window, keys, losses)?;
-        }
-        Ok(tensors)
+        let write =
+            |part: &Configured| part.write_keys(self.family.name, drops_window, metadata, losses);
+        Ok(self.parts.iter().map(write).collect::<Result<Vec<_>>>()?.concat())
     }
 
     /// The settings of the component that has the vocabulary.
@@ -176,12 +178,31 @@ impl Mapping {
 
     /// Which component has a checkpoint's tensor `name`, and what its rules call that.
     pub(super) fn locate(&self, name: &str) -> (usize, String) {
-        let name = text_name(name).unwrap_or(name);
-        let mut prefixes = self.parts.iter().map(|part| part.component.prefix).enumerate();
-        let claimed =
-            prefixes.find_map(|(index, prefix)| Some((index, name.strip_prefix(prefix)?)));
-        let (index, name) = claimed.unwrap_or((0, name));
-        (index, self.parts[index].rule_name(name))
+        locate(&self.parts, self.text_name(name).unwrap_or(name))
+    }
+
+    /// `name` within a wrapper's text model, if it is there.
+    fn text_name<'a>(&self, name: &'a str) -> Option<&'a str> {
+        let mut prefixes = self.family.text_prefixes.iter().chain(&TEXT_PREFIXES);
+        prefixes.find_map(|prefix| name.strip_prefix(prefix))
+    }
+
+    /// The tensors of the text model and those of a wrapper's towers, in the reference's order.
+    pub(super) fn text_and_towers<'a>(
+        &self,
+        model: &'a Model,
+    ) -> (Vec<&'a Tensor>, Vec<&'a Tensor>) {
+        let is_wrapped = self.wrapper.is_some()
+            && model.tensors().iter().any(|tensor| self.text_name(&tensor.name).is_some());
+        let outside = self.parts[0].component.outside;
+        in_reference_order(model).partition(|tensor| {
+            let is_in = |prefixes: &[&str]| prefixes.iter().any(|it| tensor.name.starts_with(it));
+            !is_in(self.family.towers)
+                && (!is_wrapped
+                    || self.text_name(&tensor.name).is_some()
+                    || is_in(&OUTSIDE_THE_TEXT_MODEL)
+                    || is_in(outside))
+        })
     }
 
     /// A trainer that resizes the embeddings may leave the base's config beside them. Gives the size
@@ -201,7 +222,9 @@ impl Mapping {
         let stated = self.text().dim(Dim::Vocabulary).ok()?;
         let is_padding =
             stored > stated && rule.operations.iter().any(|it| matches!(it, Operation::Trim));
-        if stored == stated || is_padding || rows("lm_head.weight").is_some_and(|it| it != stored) {
+        let head =
+            self.parts[0].component.outside.first().and_then(|it| rows(&format!("{it}.weight")));
+        if stored == stated || is_padding || head.is_some_and(|it| it != stored) {
             return None;
         }
         self.parts[0].config.settings.set("vocab_size", stored);
@@ -216,9 +239,10 @@ impl Mapping {
         let marked = names.filter(|name| name.contains(mtp::MARKER));
         let marked: HashSet<_> = marked.filter_map(|name| self.parts[0].layer_of(&name)).collect();
         let text = &mut self.parts[0];
-        let count = (text.config.layers()?..).take_while(|layer| marked.contains(layer)).count();
+        let layers = text.config.layers()?;
+        let count = (layers..).take_while(|layer| marked.contains(layer)).count();
         match text.component.mtp {
-            Mtp::Dropped => text.dropped_layers = count as u64,
+            Mtp::Dropped => text.dropped_layers = layers..layers + count as u64,
             _ => text.config.mtp_layers = count as u64,
         }
         Ok(())
@@ -241,104 +265,7 @@ impl Mapping {
     }
 }
 
-impl Configured {
-    fn new(
-        registry: &'static Registry,
-        component: &'static Component,
-        outer: &Settings,
-    ) -> Result<Self> {
-        let class = &registry.classes[component.model_type];
-        let with_usual_names = |mut settings: Settings| {
-            let aliases = class.aliases.iter().map(|(alias, name)| (&**name, &**alias));
-            for (usual, other) in aliases.chain(component.spellings.iter().copied()) {
-                if let Some(value) = settings.0.shift_remove(other).filter(|v| !v.is_null()) {
-                    settings.set(usual, value);
-                }
-            }
-            settings
-        };
-        let mut settings = with_usual_names(class.defaults.clone());
-        if let Some(name) = settings.0.keys().find(|name| component.reads(name).is_none()) {
-            return Err(bad_setting(name, "this family does not say what the field means"));
-        }
-        let mut own =
-            with_usual_names(own_object(component, outer).unwrap_or_else(|| outer.clone()));
-        // A class's own RoPE applies only if the config states none, in either layout.
-        own.0.retain(|name, value| name != "rope_parameters" || !value.is_null());
-        settings.0.retain(|name, _| name != "rope_parameters" || own.get("rope_scaling").is_none());
-        settings.0.extend(own.0);
-        settings.0.retain(|name, _| component.reads(name) == Some(true));
-
-        let mut config = Config { settings, defaults: &class.defaults, mtp_layers: 0 };
-        (component.complete)(&mut config)?;
-        config.settings.set("num_key_value_heads", config.key_value_heads()?);
-        Ok(Self { component, config, dropped_layers: 0 })
-    }
-
-    /// Sets what the keys state, with what llama.cpp assumes spelt out.
-    fn read_keys(&mut self, model: &Model, keys: KeyReader) -> Result<()> {
-        let Self { component, config, .. } = self;
-        let assumed: Settings =
-            serde_json::from_str(component.assumed).expect("a family's is JSON");
-        config.settings.0.extend(assumed.0);
-        for key in component.keys.iter().copied().flatten() {
-            key.read(keys, config)?;
-        }
-        if component.reads("is_causal") == Some(true)
-            && keys.get("attention.causal", Value::as_bool)? == Some(false)
-        {
-            config.settings.set("is_causal", false);
-        }
-        component.mtp.read(keys, config)?;
-        (component.read)(model, keys, config)?;
-        // A class's own defaults for these two need not be llama.cpp's.
-        if config.defaults.get("head_dim").is_some() {
-            config.settings.set("head_dim", config.dim(Dim::HeadSize)?);
-        }
-        if config.defaults.get("num_key_value_heads").is_some() {
-            config.settings.set("num_key_value_heads", config.key_value_heads()?);
-        }
-        component.fields.iter().copied().flatten().try_for_each(|field| field.restore(config))
-    }
-
-    pub(super) fn layer_of(&self, name: &str) -> Option<u64> {
-        name.strip_prefix(self.component.stack[0])?.split_once('.')?.0.parse().ok()
-    }
-
-    /// The prefix that the rules give to the first MTP layer.
-    fn mtp_prefix(&self) -> Option<String> {
-        Some(format!("{}{}.", self.component.stack[0], self.config.layers().ok()?))
-    }
-
-    /// What the rules call a checkpoint's tensor `name`, which has lost its prefixes.
-    pub(super) fn rule_name(&self, name: &str) -> String {
-        let moved = self.component.mtp.separate_names().iter().find_map(|(separate, within)| {
-            let rest = name.strip_prefix(separate)?;
-            Some(format!("{}{within}{rest}", self.mtp_prefix()?))
-        });
-        let name = moved.unwrap_or_else(|| name.to_owned());
-        self.component.renames.iter().fold(name, |name, (from, to)| name.replace(from, to))
-    }
-
-    /// What `save_pretrained` calls the tensor that the rules call `name`.
-    pub(super) fn saved_name(&self, name: &str) -> String {
-        let moved = self.component.mtp.separate_names().iter().find_map(|(separate, within)| {
-            let rest = name.strip_prefix(&self.mtp_prefix()?)?.strip_prefix(within)?;
-            Some(format!("{separate}{rest}"))
-        });
-        let is_bare = name.starts_with("lm_head.") || self.config.is_headless();
-        moved.unwrap_or_else(|| {
-            format!("{}{name}", if is_bare { "" } else { self.component.prefix })
-        })
-    }
-}
-
-/// `name` within a wrapper's text model, if it is there.
-pub(super) fn text_name(name: &str) -> Option<&str> {
-    TEXT_PREFIXES.iter().find_map(|prefix| name.strip_prefix(prefix))
-}
-
-fn read_config(model: &Model) -> Result<Settings> {
+pub(super) fn read_config(model: &Model) -> Result<Settings> {
     let Some(mut json) = model.config()? else {
         return Err(Error::new(ErrorKind::NotFound, "the model has no config.json")
             .with_rule("arch.config")
@@ -360,28 +287,4 @@ fn whole_numbers_to_integers(json: &mut Json) {
             }
         }
     }
-}
-
-/// The object in `outer` that holds the component's settings, with those that `outer` shares.
-fn own_object(component: &Component, outer: &Settings) -> Option<Settings> {
-    let mut own = component.config.iter().find_map(|name| outer.object(name))?;
-    for (name, value) in &outer.0 {
-        let ties = name == "tie_word_embeddings" && value == true;
-        let is_shared = name.ends_with("_token_id") || name == "quantization_config";
-        if ties || (is_shared && !value.is_null()) {
-            own.set(name, value.clone());
-        }
-    }
-    own.0.remove("architectures");
-    Some(own)
-}
-
-/// The error for an architecture that no family describes.
-fn unknown(registry: &Registry, name: &str) -> Error {
-    let types = registry.families.iter().map(|family| family.components[0].model_type);
-    let supported = Vec::from_iter(indexmap::IndexSet::<_>::from_iter(types)).join(", ");
-    let message = format!("architecture '{name}' is not supported; these are: {supported}");
-    Error::unsupported("arch.unknown", message).with_hint(
-        "convert it with llama.cpp's convert_hf_to_gguf.py; any GGUF can be quantized here",
-    )
 }

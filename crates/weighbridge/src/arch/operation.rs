@@ -1,11 +1,12 @@
 //! The operations that rules are made of. Each has its effect on shapes, its inverse and its effect
 //! on an adapter defined here, and nowhere else. All are lazy.
 
-use super::config::{Config, Dim};
-use super::rearrange::{Interleaving, chain, join, split, unblocked};
+use super::config::{Config, Dim, check_shape};
+use super::keys::KeyWriter;
+use super::rearrange::{Interleaving, chain, join, permute, reorder, slice, split, unblocked};
 use crate::decode::Values;
 use crate::error::{Error, Result};
-use crate::model::{Notes, SideFile, Tensor};
+use crate::model::{Losses, Model, SideFile, Tensor, Type};
 use crate::ops;
 
 pub(super) type Shape = Vec<u64>;
@@ -15,13 +16,15 @@ pub(super) type Shape = Vec<u64>;
 pub(crate) enum Operation {
     /// This many tensors of one shape become one, with a new first axis.
     Stack(Dim),
-    /// All tensors become one, along the first axis.
-    Concatenate,
+    /// All tensors become one, along this axis.
+    Concatenate(usize),
     /// One tensor becomes pieces of these lengths along this axis.
     Split(usize, &'static [Dim]),
     Reshape(&'static [Dim]),
     /// Swaps the last two axes.
     Transpose,
+    /// The new axes, each by its old number.
+    Permute(&'static [usize]),
     /// After the first `skip` entries of `axis`, each `block` of entries holds `groups` equal
     /// groups. They are reordered to take `unit` entries from each group in turn.
     Interleave {
@@ -31,19 +34,51 @@ pub(crate) enum Operation {
         groups: Dim,
         unit: Dim,
     },
+    /// Reorders an axis by a table, which has the old index of each entry. A table that is shorter
+    /// than the axis is for each stretch of its length, such as a head. It is made only once the
+    /// tensor has confirmed the sizes.
+    Reorder(usize, fn(&Config, u64) -> Result<Vec<u64>>),
+    /// Keeps `len` entries of `axis`, from `start` on. It cannot be undone.
+    Slice {
+        axis: usize,
+        start: Dim,
+        len: Dim,
+    },
     /// Cuts off the rows that a source has beyond its stated shape. It must come first.
     Trim,
     Add(f32),
     Scale(f32),
+    /// Multiplies by a function of the config and the layer.
+    ScaleBy(fn(&Config, u64) -> Result<f64>),
     Exp,
-    /// Applies an operation to only the tensor with this index.
+    /// Applies an operation that makes one tensor of one to only the tensor with this index.
     On(usize, &'static Operation),
-    /// Code for what the others cannot say. It keeps the shape and, if it comes first, gets the
-    /// source in whatever layout that has. Without an `inverse`, the way back is refused.
+    /// Code for what the others cannot say. It may take no tensors or give none, and write keys.
     Custom {
-        forward: fn(&Tensor, &mut Notes) -> Result<Tensor>,
-        inverse: Option<fn(&Tensor) -> Result<Tensor>>,
+        /// Those of the results. If none are stated, they stay as they are, and code that comes
+        /// first gets its sources in whatever layout they have.
+        shapes: Option<&'static [&'static [Dim]]>,
+        forward: Forward,
+        /// Without it, the way back is refused.
+        inverse: Option<fn(Vec<Tensor>) -> Result<Vec<Tensor>>>,
     },
+}
+
+type Forward = fn(Vec<Tensor>, &mut Context) -> Result<Vec<Tensor>>;
+
+/// Custom code that gives tensors of these `shapes`, and cannot be undone.
+pub(crate) const fn code(shapes: &'static [&'static [Dim]], forward: Forward) -> Operation {
+    Operation::Custom { shapes: Some(shapes), forward, inverse: None }
+}
+
+/// What an operation may use besides its tensors.
+pub(crate) struct Context<'a> {
+    pub config: &'a Config,
+    pub layer: u64,
+    /// The whole checkpoint, with its side files.
+    pub model: &'a Model,
+    pub keys: KeyWriter<'a>,
+    pub losses: &'a mut Losses,
 }
 
 /// An operation with the sizes that it has in one layer of one model.
@@ -51,6 +86,7 @@ pub(super) struct Step {
     pub operation: Operation,
     /// The one tensor that it applies to, if not all.
     only: Option<usize>,
+    layer: u64,
     before: Vec<Shape>,
     pub after: Vec<Shape>,
     order: Option<Interleaving>,
@@ -70,15 +106,29 @@ impl Step {
         };
         let (mut after, mut order) = (before.clone(), None);
         let range = only.map_or(0..before.len(), |index| index..index + 1);
-        let first = &before[range.start];
+        let first = before.get(range.start).map_or(&[][..], Vec::as_slice);
         let along = |axis: usize, len| [&first[..axis], &[len], &first[axis + 1..]].concat();
         let sum = |lengths: &[u64]| lengths.iter().copied().fold(0, u64::saturating_add);
         let product = |shape: &[u64]| shape.iter().copied().fold(1, u64::saturating_mul);
         let mut fits = true;
         match operation {
             Operation::Stack(count) => after[0].insert(0, config.dims(&[count], layer)?[0]),
-            Operation::Concatenate => {
-                after = vec![along(0, sum(&Vec::from_iter(before.iter().map(|shape| shape[0]))))];
+            Operation::Concatenate(axis) => {
+                let lengths = lengths(&before, axis);
+                fits = before.iter().zip(&lengths).all(|(shape, &len)| *shape == along(axis, len));
+                after = vec![along(axis, sum(&lengths))];
+            }
+            Operation::Permute(axes) => after[range].iter_mut().for_each(|shape| {
+                *shape = axes.iter().map(|&axis| shape[axis]).collect();
+            }),
+            Operation::Slice { axis, start, len } => {
+                let sizes = config.dims(&[start, len], layer)?;
+                fits = after[range.clone()].iter().all(|shape| sum(&sizes) <= shape[axis]);
+                after[range].iter_mut().for_each(|shape| shape[axis] = sizes[1]);
+            }
+            Operation::Custom { shapes: Some(shapes), .. } => {
+                let shapes = shapes.iter().map(|dims| config.dims(dims, layer));
+                after = shapes.collect::<Result<_>>()?;
             }
             Operation::Split(axis, lengths) => {
                 let lengths = config.dims(lengths, layer)?;
@@ -87,7 +137,7 @@ impl Step {
             }
             Operation::Reshape(dims) => {
                 let shape = config.dims(dims, layer)?;
-                fits = product(&shape) == product(first);
+                fits = before[range.clone()].iter().all(|own| product(own) == product(&shape));
                 after[range].fill(shape);
             }
             Operation::Transpose => after[range].iter_mut().for_each(|shape| {
@@ -100,51 +150,56 @@ impl Step {
                 fits = first[axis].checked_sub(skip).is_some_and(|rest| rest.is_multiple_of(block))
                     && block.is_multiple_of(groups.saturating_mul(unit))
                     && skip.is_multiple_of(unit);
-                let (skip, members) = (skip / unit, block / unit / groups);
+                let unit = unit.max(1);
+                let (skip, members) = (skip / unit, block / unit / groups.max(1));
                 order = Some(Interleaving { axis, skip, groups, members, unit });
             }
             _ => {}
         }
         if !fits {
-            let message = format!("the settings do not divide its shape {first:?} evenly");
-            return Err(Error::malformed("arch.config", message).in_file(SideFile::CONFIG));
+            return Err(uneven(first));
         }
-        Ok(Self { operation, only, before, after, order })
+        Ok(Self { operation, only, layer, before, after, order })
     }
 
-    pub(super) fn apply(&self, tensors: Vec<Tensor>, notes: &mut Notes) -> Result<Vec<Tensor>> {
+    pub(super) fn apply(&self, tensors: Vec<Tensor>, context: &mut Context) -> Result<Vec<Tensor>> {
         match self.operation {
-            Operation::Stack(_) | Operation::Concatenate => {
-                Ok(vec![chain(tensors, self.after[0].clone())?])
-            }
+            Operation::Stack(_) => Ok(vec![chain(tensors, self.after[0].clone())?]),
+            Operation::Concatenate(axis) => Ok(vec![join(tensors, axis, &self.after[0])?]),
             Operation::Split(axis, _) => split(&tensors[0], axis, &lengths(&self.after, axis)),
             Operation::Trim => self.each(tensors, |tensor, index| {
                 let rows = self.after[index][0];
                 if tensor.shape[0] > rows {
-                    let excess = tensor.shape[0] - rows;
-                    notes.push(format!("cut {excess} embedding rows past the vocabulary"));
+                    let note = format!(
+                        "cut {} embedding rows past the vocabulary",
+                        tensor.shape[0] - rows
+                    );
+                    context.losses.notes.push(note);
                 }
-                ops::slice(tensor, std::slice::from_ref(&(0..rows)))
+                slice(tensor, 0, 0..rows)
             }),
-            Operation::Custom { forward, .. } => self.each(tensors, |one, _| forward(one, notes)),
-            _ => self.each(tensors, |tensor, index| self.change(tensor, index, true)),
+            Operation::Custom { forward, .. } => {
+                context.layer = self.layer;
+                let made = forward(tensors, context)?;
+                debug_assert_eq!(made.len(), self.after.len());
+                let mut pairs = made.iter().zip(&self.after);
+                pairs.try_for_each(|(tensor, shape)| check_shape(tensor, shape)).map(|()| made)
+            }
+            _ => self.each(tensors, |one, index| self.change(one, index, context.config, true)),
         }
     }
 
-    pub(super) fn invert(&self, tensors: Vec<Tensor>) -> Result<Vec<Tensor>> {
+    pub(super) fn invert(&self, tensors: Vec<Tensor>, config: &Config) -> Result<Vec<Tensor>> {
         match self.operation {
             Operation::Stack(_) => {
                 let pieces = split(&tensors[0], 0, &vec![1; self.after[0][0] as usize])?;
                 let shape = &self.before[0];
                 Ok(pieces.into_iter().map(|one| Tensor { shape: shape.clone(), ..one }).collect())
             }
-            Operation::Concatenate => split(&tensors[0], 0, &lengths(&self.before, 0)),
+            Operation::Concatenate(axis) => split(&tensors[0], axis, &lengths(&self.before, axis)),
             Operation::Split(axis, _) => Ok(vec![join(tensors, axis, &self.before[0])?]),
-            Operation::Custom { inverse, .. } => self.each(tensors, |tensor, _| {
-                let error = Error::unsupported("arch.inverse", "its conversion cannot be undone");
-                inverse.ok_or_else(|| error.in_tensor(&tensor.name))?(tensor)
-            }),
-            _ => self.each(tensors, |tensor, index| self.change(tensor, index, false)),
+            Operation::Custom { inverse, .. } => inverse.ok_or_else(irreversible)?(tensors),
+            _ => self.each(tensors, |tensor, index| self.change(tensor, index, config, false)),
         }
     }
 
@@ -154,13 +209,15 @@ impl Step {
         match self.operation {
             Operation::Stack(_) | Operation::Trim | Operation::Add(_) => true,
             // An adapter's factors have the same order whichever way its matrix is stored.
-            Operation::Transpose | Operation::Interleave { .. } => self.before[0].len() <= 2,
+            Operation::Transpose | Operation::Interleave { .. } | Operation::Reorder(..) => {
+                self.before[0].len() <= 2
+            }
             _ => false,
         }
     }
 
     pub(super) fn reorders(&self, axis: usize) -> bool {
-        self.order.is_some_and(|order| order.axis == axis)
+        matches!(self.operation, Operation::Interleave { axis: own, .. } | Operation::Reorder(own, _) if own == axis)
     }
 
     /// Whether a lone tensor, such as a module that an adapter replaces, can take this step.
@@ -169,13 +226,41 @@ impl Step {
     }
 
     /// The operations that turn one tensor into one, in either direction.
-    pub(super) fn change(&self, tensor: &Tensor, index: usize, is_forward: bool) -> Result<Tensor> {
+    pub(super) fn change(
+        &self,
+        tensor: &Tensor,
+        index: usize,
+        config: &Config,
+        is_forward: bool,
+    ) -> Result<Tensor> {
         match (self.operation, self.order, is_forward) {
             (_, Some(order), true) => order.apply(tensor),
             (_, Some(order), false) => order.inverse().apply(tensor),
             (Operation::Reshape(_), _, true) => tensor.reshaped(&self.after[index]),
             (Operation::Reshape(_), _, false) => tensor.reshaped(&self.before[index]),
             (Operation::Transpose, ..) => ops::transpose(&unblocked(tensor)?),
+            (Operation::Permute(axes), _, true) => permute(tensor, axes),
+            (Operation::Permute(axes), _, false) => permute(tensor, &inverse_order(axes)),
+            (Operation::Reorder(axis, table), ..) => {
+                let table =
+                    Vec::from_iter(table(config, self.layer)?.into_iter().map(|at| at as usize));
+                let is_order = inverse_order(&inverse_order(&table)) == table;
+                if !is_order || !tensor.shape[axis].is_multiple_of(table.len() as u64) {
+                    return Err(uneven(&tensor.shape).in_tensor(&tensor.name));
+                }
+                reorder(tensor, axis, if is_forward { table } else { inverse_order(&table) })
+            }
+            (Operation::Slice { axis, start, .. }, _, true) => {
+                let start = config.dim_in_layer(start, self.layer)?;
+                slice(tensor, axis, start..start + self.after[index][axis])
+            }
+            (Operation::Slice { .. }, _, false) => Err(irreversible().in_tensor(&tensor.name)),
+            (Operation::ScaleBy(factor), ..) => match factor(config, self.layer)? as f32 {
+                1.0 => Ok(tensor.clone()),
+                factor => {
+                    map(tensor, move |x| Some(if is_forward { x * factor } else { x / factor }))
+                }
+            },
             (Operation::Add(term), _, true) => map(tensor, move |x| Some(x + term)),
             (Operation::Add(term), _, false) => map(tensor, move |x| Some(x - term)),
             (Operation::Scale(factor), _, true) => map(tensor, move |x| Some(x * factor)),
@@ -203,12 +288,45 @@ impl Step {
     }
 }
 
+impl Operation {
+    /// Whether it moves or scales whole rows, so that a weight's bias must take it too.
+    pub(super) fn acts_on_rows(&self) -> bool {
+        match *self {
+            Self::Stack(_) | Self::Scale(_) | Self::ScaleBy(_) => true,
+            Self::Concatenate(axis)
+            | Self::Split(axis, _)
+            | Self::Reorder(axis, _)
+            | Self::Interleave { axis, .. }
+            | Self::Slice { axis, .. } => axis == 0,
+            Self::On(_, inner) => inner.acts_on_rows(),
+            _ => false,
+        }
+    }
+}
+
+pub(super) fn irreversible() -> Error {
+    Error::unsupported("arch.inverse", "this architecture's conversion cannot be undone")
+        .with_switch("for the tensors under GGUF's names", "raw")
+}
+
+fn uneven(shape: &[u64]) -> Error {
+    let message = format!("the settings do not divide its shape {shape:?} evenly");
+    Error::malformed("arch.config", message).in_file(SideFile::CONFIG)
+}
+
+/// The order that undoes `order`.
+fn inverse_order(order: &[usize]) -> Vec<usize> {
+    let mut inverse = Vec::from_iter(0..order.len());
+    inverse.sort_by_key(|&index| order[index]);
+    inverse
+}
+
 fn lengths(shapes: &[Shape], axis: usize) -> Vec<u64> {
     shapes.iter().map(|shape| shape[axis]).collect()
 }
 
 /// `tensor` as `f32`, with `function` applied to each value. `None` is outside its domain.
-fn map(
+pub(crate) fn map(
     tensor: &Tensor,
     function: impl Fn(f32) -> Option<f32> + Send + Sync + 'static,
 ) -> Result<Tensor> {
@@ -222,4 +340,10 @@ fn map(
         Ok(())
     });
     Ok(tensor.with_data(values.reading(tensor.parts()).into_part()?))
+}
+
+/// An `f32` tensor that custom code has worked out. Its rule gives it a name.
+pub(crate) fn from_values(shape: &[u64], values: impl IntoIterator<Item = f32>) -> Result<Tensor> {
+    let bytes = Vec::from_iter(values.into_iter().flat_map(f32::to_le_bytes));
+    Tensor::new("computed", Type::F32, shape, bytes)
 }

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use super::config::Config;
 use super::family::{Head, Registry};
 use super::keys::KeyReader;
 use super::mapping::{Mapping, Options, is_mapped};
@@ -25,6 +26,7 @@ pub(crate) struct Place {
     /// In GGUF, outermost axis first.
     pub shape: Vec<u64>,
     slot: Arc<Slot>,
+    config: Arc<Config>,
 }
 
 impl Places {
@@ -38,13 +40,20 @@ impl Places {
             false => Mapping::of_checkpoint(registry, model)?,
         };
         let text = &mapping.parts[0];
-        let slots = text.slots(model.tensors().len())?.into_iter().chain([text.head_slot()?]);
+        let slots = text
+            .slots(model.tensors().len())?
+            .into_iter()
+            .chain((text.component.head != Head::None).then(|| text.head_slot()).transpose()?);
+        let config = Arc::new(text.config.clone());
         let (mut places, mut by_name) = (Vec::new(), HashMap::new());
-        for slot in slots.filter(|slot| slot.alternative.is_none()).map(Arc::new) {
+        for slot in slots
+            .filter(|slot| slot.alternative.is_none() && !slot.sources.is_empty())
+            .map(Arc::new)
+        {
             for (gguf, shape) in slot.targets.iter().cloned() {
                 by_name
                     .extend([&slot.sources[0].0, &gguf].map(|name| (name.clone(), places.len())));
-                places.push(Place { gguf, shape, slot: slot.clone() });
+                places.push(Place { gguf, shape, slot: slot.clone(), config: config.clone() });
             }
         }
         Ok(Self { mapping, places, by_name })
@@ -160,7 +169,7 @@ impl Place {
         takes: impl Fn(&Step) -> bool,
     ) -> Result<Tensor> {
         let mut steps = self.slot.steps.iter().filter(|step| takes(step));
-        let carry = |tensor: Tensor, step: &Step| step.change(&tensor, 0, to_gguf);
+        let carry = |tensor: Tensor, step: &Step| step.change(&tensor, 0, &self.config, to_gguf);
         match to_gguf {
             true => steps.try_fold(tensor.clone(), carry),
             false => steps.try_rfold(tensor.clone(), carry),

@@ -1,5 +1,7 @@
 //! Lazy moves of a tensor's elements along any axis.
 
+use std::ops::Range;
+
 use crate::error::Result;
 use crate::model::{Tensor, Type};
 use crate::ops;
@@ -9,15 +11,57 @@ pub(super) fn unblocked(tensor: &Tensor) -> Result<Tensor> {
     if tensor.dtype.is_float() { Ok(tensor.clone()) } else { ops::cast(tensor, Type::F32) }
 }
 
+/// The entries of `tensor` in this `range` of `axis`.
+pub(crate) fn slice(tensor: &Tensor, axis: usize, range: Range<u64>) -> Result<Tensor> {
+    let tensor = if axis + 1 == tensor.shape.len() { &unblocked(tensor)? } else { tensor };
+    let whole = tensor.shape[..axis].iter().map(|&len| 0..len);
+    ops::slice(tensor, &Vec::from_iter(whole.chain([range])))
+}
+
 /// `tensor` cut along `axis` into pieces of these `lengths`.
 pub(super) fn split(tensor: &Tensor, axis: usize, lengths: &[u64]) -> Result<Vec<Tensor>> {
-    let mut ranges =
-        Vec::from_iter(tensor.shape[..axis].iter().map(|&len| 0..len).chain(std::iter::once(0..0)));
+    let mut end = 0;
     let next_piece = |len: &u64| {
-        ranges[axis] = ranges[axis].end..ranges[axis].end + len;
-        ops::slice(tensor, &ranges)
+        end += len;
+        slice(tensor, axis, end - len..end)
     };
     lengths.iter().map(next_piece).collect()
+}
+
+/// `tensor` with its axes in the order `axes`.
+pub(crate) fn permute(tensor: &Tensor, axes: &[usize]) -> Result<Tensor> {
+    let (mut tensor, mut order) = (tensor.clone(), Vec::from_iter(0..axes.len()));
+    let shape = Vec::from_iter(axes.iter().map(|&axis| tensor.shape[axis]));
+    let (last, old) = (axes[axes.len() - 1], tensor.shape.clone());
+    // A transposition brings the new last axis into place. After that, whole rows move.
+    if last + 1 < axes.len() {
+        let [outer, inner] = [&old[..last], &old[last + 1..]].map(|part| part.iter().product());
+        tensor = ops::transpose(&unblocked(&tensor)?.reshaped(&[outer, old[last], inner])?)?;
+        order[last..].rotate_left(1);
+    }
+    tensor.shape = order.iter().map(|&axis| old[axis]).collect();
+    if order != axes {
+        let outer = &order[..order.len() - 1];
+        let stride =
+            |axis| outer.iter().rev().take_while(|&it| it != axis).map(|&it| old[it]).product();
+        let steps = axes[..outer.len()].iter().rev().map(|axis| (old[*axis], stride(axis)));
+        let steps: Vec<(u64, u64)> = steps.collect();
+        tensor = gather(&tensor, outer.len() - 1, 1, move |index| {
+            let add =
+                |(rest, sum), (len, stride): &(u64, u64)| (rest / len, sum + rest % len * stride);
+            steps.iter().fold((index, 0), add).1
+        })?;
+    }
+    Ok(Tensor { shape, ..tensor })
+}
+
+/// `tensor` with each stretch of `axis` in the order of `table`, which has the old indices.
+pub(super) fn reorder(tensor: &Tensor, axis: usize, table: Vec<usize>) -> Result<Tensor> {
+    let tensor = if axis + 1 == tensor.shape.len() { &unblocked(tensor)? } else { tensor };
+    gather(tensor, axis, 1, move |index| {
+        let within = index % table.len() as u64;
+        index - within + table[within as usize] as u64
+    })
 }
 
 /// The elements of `pieces` one after another, in `shape`. Pieces of several types become `f32`.
@@ -29,7 +73,10 @@ pub(super) fn chain(mut pieces: Vec<Tensor>, shape: Vec<u64>) -> Result<Tensor> 
 }
 
 /// `pieces` joined along `axis`, which gives `shape`.
-pub(super) fn join(pieces: Vec<Tensor>, axis: usize, shape: &[u64]) -> Result<Tensor> {
+pub(crate) fn join(mut pieces: Vec<Tensor>, axis: usize, shape: &[u64]) -> Result<Tensor> {
+    if axis + 1 == shape.len() {
+        pieces = pieces.iter().map(unblocked).collect::<Result<_>>()?;
+    }
     let (outer, len) = (shape[..axis].iter().product::<u64>(), shape[axis]);
     let lengths = Vec::from_iter(pieces.iter().map(|piece| piece.shape[axis]));
     let chained = chain(pieces, shape.to_vec())?;

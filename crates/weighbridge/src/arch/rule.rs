@@ -3,15 +3,15 @@
 use super::config::{Config, Dim};
 use super::operation::Operation;
 use crate::error::Result;
-use crate::model::Tensor;
+use crate::model::{Precision, Tensor};
 
 /// A checkpoint's name for a module, and the shape of its weight there.
 type Source = (&'static str, &'static [Dim]);
 
 /// Sources in a checkpoint, operations, and targets in GGUF. It serves both directions.
 ///
-/// A name that starts with `#` is in each layer of the component's stack. `@` stands for each
-/// piece of a [`Operation::Stack`].
+/// A name that starts with `#` is in each layer of the component's stack, or of the rule's own
+/// [`Series`]. `@` stands for each piece of a [`Operation::Stack`].
 #[derive(Clone, Copy)]
 pub(crate) struct Rule {
     pub sources: List<Source>,
@@ -20,11 +20,22 @@ pub(crate) struct Rule {
     /// What follows the names of the sources, and those of the targets.
     pub suffixes: [&'static str; 2],
     pub need: NeedOfLayer,
-    /// Within the layers that have the weight. A bias is reordered as the weight's rows are.
+    /// Within the layers that have the weight. A bias takes the operations on the weight's rows.
     pub bias: Need,
     /// Set for another layout of the sources, and given the first of them to recognise it. The
     /// rule then replaces the others for its targets. The way back does not use it.
     pub alternative: Option<fn(&Tensor) -> bool>,
+    pub series: Option<&'static Series>,
+    /// For targets whose names do not tell which float types llama.cpp can use.
+    pub precision: Option<Precision>,
+}
+
+/// Repeated modules that are not the component's layers, or that GGUF numbers in another way.
+/// Wherever a rule is given a layer, it then gets the index of one of these.
+pub(crate) struct Series {
+    pub count: Dim,
+    /// What `#` stands for in a checkpoint, and in GGUF.
+    pub names: fn(&Config, u64) -> Result<[String; 2]>,
 }
 
 /// A constant list. A `const fn` cannot make a slice of its argument.
@@ -84,6 +95,8 @@ pub(crate) const fn many(
         need: |_, _| Ok(Need::Always),
         bias: Need::Never,
         alternative: None,
+        series: None,
+        precision: None,
     }
 }
 
@@ -104,6 +117,10 @@ impl Rule {
         Self { sources: List::One((name, shape)), ..self }
     }
 
+    pub(crate) const fn into(self, target: &'static str) -> Self {
+        Self { targets: List::One(target), ..self }
+    }
+
     pub(crate) const fn into_all(self, targets: &'static [&'static str]) -> Self {
         Self { targets: List::Many(targets), ..self }
     }
@@ -118,6 +135,19 @@ impl Rule {
 
     pub(crate) const fn bias_if(self, setting: &'static str) -> Self {
         Self { bias: Need::If(setting), ..self }
+    }
+
+    /// It has a bias if the checkpoint has one.
+    pub(crate) const fn maybe_biased(self) -> Self {
+        Self { bias: Need::Optional, ..self }
+    }
+
+    pub(crate) const fn optional(self) -> Self {
+        self.when(|_, _| Ok(Need::Optional))
+    }
+
+    pub(crate) const fn stored_as(self, precision: Precision) -> Self {
+        Self { precision: Some(precision), ..self }
     }
 
     /// The sources are bare parameters, without `.weight`.
@@ -140,6 +170,19 @@ pub(crate) const fn only<const N: usize>(need: NeedOfLayer, mut rules: [Rule; N]
     let mut index = 0;
     while index < N {
         rules[index].need = need;
+        index += 1;
+    }
+    rules
+}
+
+/// `rules`, each in every module of `series`.
+pub(crate) const fn over<const N: usize>(
+    series: &'static Series,
+    mut rules: [Rule; N],
+) -> [Rule; N] {
+    let mut index = 0;
+    while index < N {
+        rules[index].series = Some(series);
         index += 1;
     }
     rules

@@ -3,13 +3,11 @@
 use std::collections::HashMap;
 
 use super::config::Dim::{Hidden, Vocabulary};
-use super::mapping::Configured;
+use super::configured::Configured;
 use super::operation::{Operation, Shape, Step};
 use super::rule::{Need, Rule, rule};
 use crate::error::{Error, Result};
-use crate::model::{Model, Tensor, abridged};
-
-const HEAD: Rule = rule("lm_head", "output", &[Vocabulary, Hidden]);
+use crate::model::{Model, Precision, Tensor, abridged};
 
 pub(super) struct Slot {
     /// Without the component's prefix. `@` stands for each piece of a stack.
@@ -18,6 +16,7 @@ pub(super) struct Slot {
     pub targets: Vec<(String, Shape)>,
     pub need: Need,
     pub alternative: Option<fn(&Tensor) -> bool>,
+    pub precision: Option<Precision>,
 }
 
 impl Slot {
@@ -50,7 +49,8 @@ impl Configured {
     }
 
     pub(super) fn head_slot(&self) -> Result<Slot> {
-        self.slot(&HEAD, self.component.stack, 0, Need::Always)
+        let head = rule(self.component.outside[0], "output", &[Vocabulary, Hidden]);
+        self.slot(&head, &Default::default(), 0, Need::Always)
     }
 
     fn spell_out<'a>(
@@ -59,21 +59,34 @@ impl Configured {
         stack: [&str; 2],
         tensors: usize,
     ) -> Result<Vec<Slot>> {
-        let layers = self.config.blocks()?;
-        if layers > tensors as u64 {
-            let message = format!("{tensors} tensors cannot make up {layers} layers");
-            return Err(Error::malformed("arch.missing", message));
-        }
         let mut slots = Vec::new();
         for rule in rules {
-            let is_layered = rule.targets.iter().any(|name| name.starts_with('#'));
-            for layer in 0..if is_layered { layers } else { 1 } {
+            let mut names = rule.targets.iter().chain(rule.sources.iter().map(|source| &source.0));
+            let layers = match rule.series {
+                Some(series) => self.config.dim(series.count)?,
+                None if names.any(|name| name.starts_with('#')) => self.config.blocks()?,
+                None => 1,
+            };
+            if layers > tensors.max(1) as u64 {
+                let message = format!("{tensors} tensors cannot make up {layers} layers");
+                return Err(Error::malformed("arch.missing", message));
+            }
+            for layer in 0..layers {
                 let need = (rule.need)(&self.config, layer)?;
                 if need == Need::Never {
                     continue;
                 }
-                let weight = self.slot(rule, stack, layer, need)?;
-                let bias = (rule.bias != Need::Never).then(|| self.bias(&weight, rule.bias, layer));
+                let modules = match rule.series {
+                    Some(series) => (series.names)(&self.config, layer)?,
+                    None => stack.map(|stack| format!("{stack}{layer}")),
+                };
+                let weight = self.slot(rule, &modules, layer, need)?;
+                let bias_need = match (rule.bias, need) {
+                    (Need::Always, need) => need,
+                    (own, _) => own,
+                };
+                let bias =
+                    (bias_need != Need::Never).then(|| self.bias(rule, &weight, bias_need, layer));
                 slots.push(weight);
                 slots.extend(bias.transpose()?);
             }
@@ -81,10 +94,10 @@ impl Configured {
         Ok(slots)
     }
 
-    fn slot(&self, rule: &Rule, stack: [&str; 2], layer: u64, need: Need) -> Result<Slot> {
-        let name = |side: usize, name: &str| {
-            name.replace('#', &format!("{}{layer}", stack[side])) + rule.suffixes[side]
-        };
+    /// `modules` stand for `#` in a checkpoint and in GGUF.
+    fn slot(&self, rule: &Rule, modules: &[String; 2], layer: u64, need: Need) -> Result<Slot> {
+        let name =
+            |side: usize, name: &str| name.replace('#', &modules[side]) + rule.suffixes[side];
         let sources = rule
             .sources
             .iter()
@@ -92,14 +105,18 @@ impl Configured {
         let targets = rule.targets.iter().map(|own| name(1, own)).collect();
         let operations = rule.operations.iter().copied();
         let slot = self.chain(sources.collect::<Result<_>>()?, operations, targets, layer)?;
-        Ok(Slot { need, alternative: rule.alternative, ..slot })
+        Ok(Slot { need, alternative: rule.alternative, precision: rule.precision, ..slot })
     }
 
-    fn bias(&self, weight: &Slot, need: Need, layer: u64) -> Result<Slot> {
-        let name = |(name, _): &(String, _)| name.trim_end_matches("weight").to_owned() + "bias";
-        let source = (name(&weight.sources[0]), vec![weight.targets[0].1[0]]);
-        let moves = weight.steps.iter().filter(|step| step.reorders(0)).map(|step| step.operation);
-        Ok(Slot { need, ..self.chain(vec![source], moves, vec![name(&weight.targets[0])], layer)? })
+    fn bias(&self, rule: &Rule, weight: &Slot, need: Need, layer: u64) -> Result<Slot> {
+        let name = |name: &str| name.trim_end_matches("weight").to_owned() + "bias";
+        let rows = usize::from(matches!(rule.operations.first(), Some(Operation::Transpose)));
+        let sources = weight.sources.iter().map(|(own, shape)| (name(own), vec![shape[rows]]));
+        let targets = weight.targets.iter().map(|(own, _)| name(own)).collect();
+        let moves = rule.operations.iter().copied().filter(Operation::acts_on_rows);
+        let slot = self.chain(sources.collect(), moves, targets, layer)?;
+        let is_there: fn(&Tensor) -> bool = |_| true;
+        Ok(Slot { need, alternative: rule.alternative.map(|_| is_there), ..slot })
     }
 
     /// Works out the shapes from the sources to the targets.
@@ -114,12 +131,15 @@ impl Configured {
         let mut steps = Vec::new();
         for operation in operations {
             let step = Step::new(operation, shapes, &self.config, layer);
-            let step = step.map_err(|error| error.in_tensor(&sources[0].0))?;
+            let step = step.map_err(|error| match sources.first() {
+                Some((name, _)) => error.in_tensor(name),
+                None => error,
+            })?;
             shapes = step.after.clone();
             steps.push(step);
         }
         let targets = targets.into_iter().zip(shapes).collect();
-        Ok(Slot { sources, steps, targets, need: Need::Always, alternative: None })
+        Ok(Slot { sources, steps, targets, need: Need::Always, alternative: None, precision: None })
     }
 }
 

@@ -13,8 +13,11 @@ const NOTE: &str = "projections that are not ternary yet are rounded as BitNet r
 
 /// Rounds to -1, 0 or 1 times the mean magnitude. Weights that have only three values stay as they
 /// are, so the way back has nothing to undo.
-pub(crate) const ROUND_TO_TERNARY: Operation =
-    Operation::Custom { forward: round, inverse: Some(|tensor| Ok(tensor.clone())) };
+pub(crate) const ROUND_TO_TERNARY: Operation = Operation::Custom {
+    shapes: None,
+    forward: |sources, context| Ok(vec![round(&sources[0], &mut context.losses.notes)?]),
+    inverse: Some(Ok),
+};
 
 fn round(tensor: &Tensor, notes: &mut Notes) -> Result<Tensor> {
     if !tensor.is_plain() || !matches!(tensor.dtype, Type::F32 | Type::F16 | Type::BF16) {

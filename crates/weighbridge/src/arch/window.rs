@@ -5,7 +5,7 @@ use serde_json::Value as Json;
 use super::config::{Config, Dim, FULL, SLIDING};
 use super::keys::{KeyReader, KeyWriter};
 use crate::error::Result;
-use crate::model::{Losses, Value};
+use crate::model::{Array, Losses, Value};
 
 const SIZE: &str = "attention.sliding_window";
 const PERIOD: &str = "attention.sliding_window_pattern";
@@ -25,6 +25,11 @@ pub(crate) enum Window {
     Periodic {
         usual: u64,
         optional: bool,
+    },
+    /// llama.cpp reads a list that says of each layer whether it slides. Without `layer_types`,
+    /// all do but every n-th. The keys are written only if some layer slides.
+    Listed {
+        usual: u64,
     },
 }
 
@@ -65,6 +70,14 @@ pub(super) fn write(
             let sliding = listed.unwrap_or_else(|| pattern(period, layers));
             if !optional || sliding.contains(&true) {
                 write_periodic(usual, &sliding, size, keys, losses);
+            }
+        }
+        Window::Listed { usual } => {
+            let mut sliding = listed.unwrap_or_else(|| pattern(usual, layers));
+            sliding.resize(config.blocks()? as usize, false);
+            if size > 0 && sliding.contains(&true) {
+                keys.set(SIZE, size);
+                keys.set(PERIOD, Array::from_iter(sliding));
             }
         }
         _ => {
@@ -119,16 +132,16 @@ pub(super) fn read(kind: Window, keys: KeyReader, config: &mut Config) -> Result
         Window::Lost if config.defaults.get(SWITCH).is_some() => {}
         Window::Lost => config.settings.set("sliding_window", Json::Null),
         Window::CapsContext => config.settings.set("sliding_window", size),
-        Window::Periodic { usual, optional } => {
-            let is_off = size.is_none() && optional;
+        Window::Periodic { usual, .. } | Window::Listed { usual } => {
+            let is_off = size.is_none() && kind != Window::Periodic { usual, optional: false };
             let layers = config.layers()?;
             let sliding = match keys.count(PERIOD) {
                 _ if is_off => vec![false; layers as usize],
                 Ok(period) => pattern(period.unwrap_or(usual), layers),
-                Err(_) => keys.list(PERIOD, layers, Value::as_bool)?.unwrap_or_default(),
+                Err(_) => keys.list(PERIOD, config.blocks()?, Value::as_bool)?.unwrap_or_default(),
             };
             let name = |slides| if slides { SLIDING } else { FULL };
-            let kinds: Vec<_> = sliding.into_iter().map(name).collect();
+            let kinds: Vec<_> = sliding.into_iter().take(layers as usize).map(name).collect();
             config.settings.set("layer_types", kinds);
             if let Some(size) = size {
                 config.settings.set("sliding_window", size);

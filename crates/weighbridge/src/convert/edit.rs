@@ -3,11 +3,14 @@
 use std::path::PathBuf;
 
 use super::ConvertOptions;
+use super::projector::Projector;
 use super::recipe::conflict;
+use crate::arch::Mapped;
 use crate::error::{Error, Result};
 use crate::format::Writable;
 use crate::lora::{self, Afterwards, Lora};
 use crate::model::{Model, SideFile};
+use crate::store::Destination;
 use crate::{arch, families, normalize, schemes, tokenizer};
 
 /// The loss to allow for a model without the adapter that lies in its folder.
@@ -25,6 +28,7 @@ pub(super) struct Edits {
     pub(super) tokenizer: Option<PathBuf>,
     pub(super) mapping: Mapping,
     pub(super) mapping_options: arch::Options,
+    pub(super) projector: Projector,
     /// The model that an adapter adapts, or that an overlay builds on.
     base: Option<Model>,
     /// Whether the config is to stay the source's own, as `.trit` promises, whatever decoding does.
@@ -52,10 +56,11 @@ impl Edits {
     pub(super) fn resolve(
         model: &Model,
         container: &dyn Writable,
-        is_folder: bool,
+        output: &Destination,
         options: &ConvertOptions,
         is_set: bool,
     ) -> Result<Self> {
+        let is_folder = output.is_folder();
         let is_for_llama_cpp = container.is_for_llama_cpp();
         let is_same_format = model.format() == Some(container.format());
         let has = |name| model.side_file_or_neighbour(name).is_some();
@@ -122,6 +127,7 @@ impl Edits {
             _ if is_for_llama_cpp => schemes::joined,
             _ => schemes::decoded,
         };
+        let projector = Projector::resolve(output, mapping == Mapping::ToGguf, options)?;
         let edits = Self {
             takes_neighbours: matches!(mapping, Mapping::ToGguf | Mapping::AdapterToGguf)
                 || is_folder
@@ -138,7 +144,9 @@ impl Edits {
             mapping_options: arch::Options {
                 allow_loss: options.allow_loss.clone(),
                 pre_tokenizer: options.pre_tokenizer.clone(),
+                with_projector: matches!(projector, Projector::Written { .. }),
             },
+            projector,
             base: options.base.clone(),
             keeps_config: container.holds_side_file(SideFile::CONFIG),
             note,
@@ -189,7 +197,19 @@ impl Edits {
         Err(error.with_option("to leave them out", "allow_loss", loss))
     }
 
-    pub(super) fn apply(&self, source: &Model) -> Result<Model> {
+    /// The model, and its projector if one is to be written.
+    pub(super) fn apply(&self, source: &Model) -> Result<(Model, Option<Model>)> {
+        let model = self.short_of_gguf(source)?;
+        if self.mapping != Mapping::ToGguf {
+            return Ok((model, None));
+        }
+        let Mapped { mut model, projector, towers } =
+            families::to_gguf(model, &self.mapping_options)?;
+        let projector = self.projector.settle(projector, towers, &mut model.notes)?;
+        Ok((model, projector))
+    }
+
+    fn short_of_gguf(&self, source: &Model) -> Result<Model> {
         let mut model = source.clone();
         // The caller has had the notes from opening.
         model.notes = Default::default();
@@ -230,7 +250,7 @@ impl Edits {
         if let Some(folder) = &self.tokenizer {
             arch::replace_tokenizer(&mut model, folder)?;
         }
-        if self.mapping == Mapping::ToGguf { families::to_gguf(model, options) } else { Ok(model) }
+        Ok(model)
     }
 
     /// A pickle may hold weights that only running its code would give.

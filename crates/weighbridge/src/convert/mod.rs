@@ -13,6 +13,7 @@ mod identity;
 mod inputs;
 mod options;
 mod plan;
+mod projector;
 mod read_back;
 mod recipe;
 mod report;

@@ -24,6 +24,9 @@ pub struct ConvertOptions {
     pub(super) allow_loss: Vec<String>,
     pub(super) pre_tokenizer: Option<String>,
     pub(super) tokenizer: Option<PathBuf>,
+    pub(super) mmproj: Option<PathBuf>,
+    pub(super) no_mmproj: bool,
+    pub(super) mmproj_type: Option<Type>,
     pub(super) max_shard_size: Option<u64>,
     pub(super) align: Option<u64>,
     pub(super) compress: bool,
@@ -137,6 +140,26 @@ impl ConvertOptions {
     /// Takes the tokenizer's files from this folder, in place of any that the model has.
     pub fn tokenizer(mut self, folder: impl Into<PathBuf>) -> Self {
         self.tokenizer = Some(folder.into());
+        self
+    }
+
+    /// Writes a multimodal model's projector to this file, instead of to `mmproj-NAME.gguf` beside
+    /// the output. A model that has none is then refused.
+    pub fn mmproj(mut self, file: impl Into<PathBuf>) -> Self {
+        self.mmproj = Some(file.into());
+        self
+    }
+
+    /// Leaves a multimodal model's projector out.
+    pub fn no_mmproj(mut self, no_mmproj: bool) -> Self {
+        self.no_mmproj = no_mmproj;
+        self
+    }
+
+    /// The type of the projector's matrices: `f32`, `f16`, `bf16` or `q8_0`. By default they are
+    /// `f16`, or `bf16` where that would overflow.
+    pub fn mmproj_type(mut self, dtype: Type) -> Self {
+        self.mmproj_type = Some(dtype);
         self
     }
 

@@ -2,6 +2,7 @@
 
 use super::ConvertOptions;
 use super::inputs::Inputs;
+use super::projector::Projector;
 use super::recipe::{Recipe, Running, conflict};
 use super::report::Report;
 use crate::error::{Error, Result};
@@ -12,7 +13,7 @@ use crate::format::{self, Output, Script, Sharding, Step, WriteOptions};
 use crate::io::Source;
 use crate::model::{DigestAlgorithm, Format, Model, Part, SideFile, limits};
 use crate::ops::Original;
-use crate::quant::Typed;
+use crate::quant::{self, Typed};
 use crate::store::{Destination, Medium, Replace};
 
 /// A conversion to one destination or several, ready to run.
@@ -34,15 +35,19 @@ pub(super) struct Target {
     /// A digest of the choices that shape the tensors' bytes without showing in a header.
     pub(super) choices: String,
     pub(super) forecast: Report,
+    /// A job has at most one such target, its last.
+    pub(super) is_projector: bool,
 }
 
 impl Job {
     pub(super) fn new(recipe: Recipe) -> Result<Self> {
-        let edited = recipe.edits.apply(&recipe.source)?;
+        let (edited, projector) = recipe.edits.apply(&recipe.source)?;
         let (typed, originals) = recipe.types.assign(edited, recipe.running.measure_error)?;
         let (mut targets, mut faults) = (Vec::new(), Vec::new());
         for (typed, destination) in typed.into_iter().zip(&recipe.destinations) {
-            match typed.and_then(|typed| Target::new(typed, destination.clone(), &recipe)) {
+            match typed
+                .and_then(|typed| Target::new(typed, destination.clone(), &recipe.write, &recipe))
+            {
                 Ok(target) => targets.push(target),
                 Err(fault) if recipe.destinations.len() > 1 => {
                     faults.push(fault.in_file(destination))
@@ -51,6 +56,14 @@ impl Job {
             }
         }
         Error::all(faults, "files of the set cannot be made")?;
+        if let Some(projector) = projector {
+            let target = Target::of_projector(projector, &targets, &recipe)?;
+            let notes =
+                target.forecast.notes.iter().map(|note| format!("in the projector, {note}"));
+            targets[0].forecast.notes.extend(notes);
+            targets[0].forecast.projector = Some(target.forecast.clone().into());
+            targets.push(target);
+        }
         let Recipe { inputs, running, write, .. } = recipe;
         let earlier = write.earlier.map_or(Vec::new(), |earlier| earlier.files);
         Ok(Self { targets, originals, inputs, running, earlier })
@@ -81,8 +94,14 @@ impl Job {
         let outputs = vec![Output::whole(destination.weights_name(), script)];
         let forecast =
             Report::forecast(format::OF_FOLDERS, Model::new(), Vec::new(), &destination, &outputs);
-        let target =
-            Target { destination, outputs, typed: Model::new(), choices: String::new(), forecast };
+        let target = Target {
+            destination,
+            outputs,
+            typed: Model::new(),
+            choices: String::new(),
+            forecast,
+            is_projector: false,
+        };
         let running = Running { verify: false, ..Running::of(options) };
         Ok(Self {
             targets: vec![target],
@@ -95,9 +114,32 @@ impl Job {
 }
 
 impl Target {
-    fn new(typed: Typed, destination: Destination, recipe: &Recipe) -> Result<Self> {
+    fn of_projector(projector: Model, others: &[Self], recipe: &Recipe) -> Result<Self> {
+        let Projector::Written { destination, dtype, .. } = &recipe.edits.projector else {
+            unreachable!("only a projector that is to be written is mapped");
+        };
+        let place = |it: &Destination, name: &str| std::path::absolute(it.path_of(name)).ok();
+        let own = place(destination, destination.weights_name());
+        if others
+            .iter()
+            .any(|it| it.outputs.iter().any(|file| place(&it.destination, &file.name) == own))
+        {
+            return Err(conflict("mmproj", "the projector needs a file of its own"));
+        }
+        let typed = quant::projector::assign(projector, *dtype, recipe.types.allows_non_finite)?;
+        // llama.cpp reads a projector from one file.
+        let write = WriteOptions { sharding: Sharding::None, ..recipe.write.clone() };
+        Ok(Self { is_projector: true, ..Self::new(typed, destination.clone(), &write, recipe)? })
+    }
+
+    fn new(
+        typed: Typed,
+        destination: Destination,
+        write: &WriteOptions,
+        recipe: &Recipe,
+    ) -> Result<Self> {
         let Typed { model: mut typed, assignments, split } = typed;
-        let Recipe { container, write, .. } = recipe;
+        let container = &recipe.container;
         if container.is_for_llama_cpp() {
             known_keys::conform(&mut typed, &recipe.edits.mapping_options.allow_loss)?;
         }
@@ -138,7 +180,7 @@ impl Target {
             assignments.into_iter().flat_map(|assignment| assignment.fallbacks).collect();
         let forecast =
             Report::forecast(container.format(), model, fallbacks, &destination, &outputs);
-        Ok(Self { destination, outputs, typed, choices, forecast })
+        Ok(Self { destination, outputs, typed, choices, forecast, is_projector: false })
     }
 }
 

@@ -42,17 +42,18 @@ pub(super) struct Running {
 }
 
 impl Recipe {
-    /// `mixes`, one for each destination, stand in for the mix of `options`.
+    /// A `set` is the pattern of the destinations, and a mix for each in place of that of `options`.
     pub(super) fn resolve(
         model: &Model,
         mut destinations: Vec<Destination>,
-        mixes: Option<&[Mix]>,
+        set: Option<(&Destination, &[Mix])>,
         options: &ConvertOptions,
     ) -> Result<Self> {
+        let (output, mixes) = set.map_or((&destinations[0], None), |set| (set.0, Some(set.1)));
         let container = destinations[0].container(options.format)?;
         destinations.iter().try_for_each(|destination| check_destination(destination, options))?;
         let is_folder = destinations[0].is_folder();
-        let edits = Edits::resolve(model, container, is_folder, options, mixes.is_some())?;
+        let edits = Edits::resolve(model, container, output, options, mixes.is_some())?;
         let types = types(model, &edits, (container, is_folder), mixes, options)?;
         let sharding = sharding(model, &mut destinations, options)?;
         let keeps_split = options.quant.as_ref().is_some_and(|quant| quant.keep_split);

@@ -22,6 +22,7 @@ pub struct Report {
     errors: Option<Vec<f64>>,
     is_exact: bool,
     pub(super) notes: Vec<String>,
+    pub(super) projector: Option<Box<Report>>,
 }
 
 impl Report {
@@ -78,6 +79,12 @@ impl Report {
         &self.notes
     }
 
+    /// The report on a multimodal model's projector, whose file is not among [`files`](Self::files).
+    /// Of a set's reports, the first has it.
+    pub fn projector(&self) -> Option<&Report> {
+        self.projector.as_deref()
+    }
+
     /// What writing `outputs`, which hold the fitted `model`, would give.
     pub(super) fn forecast(
         format: Format,
@@ -92,7 +99,7 @@ impl Report {
         files.sort();
         let is_exact = outputs.iter().all(|output| output.script.is_exact());
         let notes = model.notes().to_vec();
-        Self { format, model, files, fallbacks, errors: None, is_exact, notes }
+        Self { format, model, files, fallbacks, errors: None, is_exact, notes, projector: None }
     }
 
     /// What a run with these `tasks` has made of `target`, given each file's size.

@@ -28,7 +28,7 @@ pub(super) enum Share {
 }
 
 impl Job {
-    /// Gives a report for each target.
+    /// Gives a report for each target but the projector, whose report is within the first.
     pub(super) fn run(&self, share: Share) -> Result<Vec<Report>> {
         let publishing = &self.running.publishing;
         let duty = match share {
@@ -123,12 +123,18 @@ impl Job {
         let reports =
             self.targets.iter().zip(&files).zip(&outcome.sizes).map(|((target, files), sizes)| {
                 let tasks = Vec::from_iter(files.iter().map(|(_, task)| task));
-                let errors = outcome.errors.as_ref().filter(|_| !self.originals.is_empty());
+                let errors = outcome
+                    .errors
+                    .as_ref()
+                    .filter(|_| !self.originals.is_empty() && !target.is_projector);
                 let mut report = Report::of_run(target, &tasks, sizes, errors);
                 report.notes.extend(self.note_on_shards(target, &tasks, share));
                 report
             });
-        let reports = reports.collect();
+        let mut reports = Vec::from_iter(reports);
+        if self.targets.last().is_some_and(|target| target.is_projector) {
+            reports[0].projector = reports.pop().map(Box::new);
+        }
         if !matches!(share, Share::Worker { .. }) {
             self.publish(stores)?;
         }

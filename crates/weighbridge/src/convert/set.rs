@@ -42,12 +42,13 @@ impl SetPlan {
         options: &ConvertOptions,
     ) -> Result<Self> {
         let destinations = destinations(pattern.as_ref(), mixes, options)?;
-        Job::new(Recipe::resolve(model, destinations, Some(mixes), options)?).map(Self)
+        let pattern = Destination::new(pattern.as_ref())?;
+        Job::new(Recipe::resolve(model, destinations, Some((&pattern, mixes)), options)?).map(Self)
     }
 
     /// What running would write, for each mix in turn.
     pub fn reports(&self) -> impl Iterator<Item = &Report> {
-        self.0.targets.iter().map(|target| &target.forecast)
+        self.0.targets.iter().filter(|target| !target.is_projector).map(|target| &target.forecast)
     }
 
     /// Writes the files, and publishes all of them or none.

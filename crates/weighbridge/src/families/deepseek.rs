@@ -1,5 +1,6 @@
 //! DeepSeek V2 and V3, with their latent attention (MLA), and GLM-4.5, which routes as V3 does.
 
+use super::routing::*;
 use super::shared::*;
 
 /// The width of the compressed keys and values.
@@ -13,38 +14,8 @@ const ROTATED: Dim = Setting("qk_rope_head_dim");
 const KEY: Dim = Sum(&[LATENT_KEY, ROTATED]);
 const QUERY: Dim = Product(&[Heads, KEY]);
 const CACHED: Dim = Sum(&[LATENT, ROTATED]);
-const SHARED: Dim = Product(&[ExpertFeedForward, Setting("n_shared_experts")]);
-
-const GATING_KEY: &str = "expert_gating_func";
-const SOFTMAX: u32 = 1;
-const SIGMOID: u32 = 2;
-const NORM_KEY: &str = "expert_weights_norm";
-const GROUPS_KEY: &str = "expert_group_count";
-const USED_GROUPS_KEY: &str = "expert_group_used_count";
 const QUERY_LATENT_KEY: &str = "attention.q_lora_rank";
 const KEY_SIZE_KEY: &str = "attention.key_length_mla";
-
-fn is_routed(config: &Config, layer: u64) -> Result<bool> {
-    Ok(layer >= config.settings.count("first_k_dense_replace")?.map_or(0, u64::from))
-}
-
-const DENSE: &[Rule] =
-    &only(|config, layer| Ok((!is_routed(config, layer)?).into()), [GATE, UP, DOWN]);
-const ROUTED: &[Rule] = &only(|config, layer| Ok(is_routed(config, layer)?.into()), ROUTED_EXPERTS);
-const SHARED_EXPERTS: &[Rule] = &only(
-    |config, layer| {
-        Ok((is_routed(config, layer)? && config.settings.is_on("n_shared_experts")).into())
-    },
-    [
-        rule("#.mlp.shared_experts.gate_proj", "#.ffn_gate_shexp", &[SHARED, Hidden]),
-        rule("#.mlp.shared_experts.up_proj", "#.ffn_up_shexp", &[SHARED, Hidden]),
-        rule("#.mlp.shared_experts.down_proj", "#.ffn_down_shexp", &[Hidden, SHARED]),
-    ],
-);
-const ROUTER_BIAS: &[Rule] = &only(
-    |config, layer| Ok(is_routed(config, layer)?.into()),
-    [rule("#.mlp.gate.e_score_correction_bias", "#.exp_probs_b.bias", &[Experts]).whole()],
-);
 
 /// An MTP layer's own embeddings and head. Without them, it uses the model's.
 const MTP_VOCABULARY: &[Rule] = &only(
@@ -83,12 +54,6 @@ const LATENT_ATTENTION: &[Rule] = &[
     O.shaped(&[Hidden, Product(&[Heads, LATENT_VALUE])]),
 ];
 
-const ROUTING_KEYS: &[Key] = &[
-    Count("leading_dense_block_count", "first_k_dense_replace"),
-    Count("expert_feed_forward_length", "moe_intermediate_size"),
-    Count("expert_shared_count", "n_shared_experts"),
-    Real("expert_weights_scale", "routed_scaling_factor"),
-];
 /// llama.cpp caches the latent as one key head, which serves as the value too.
 const LATENT_KEYS: &[Key] = &[
     Derived("attention.head_count_kv", ONE),
@@ -282,46 +247,5 @@ fn read_latent(keys: KeyReader, config: &mut Config) -> Result<()> {
     config.settings.set("head_dim", rotated);
     config.settings.set("num_key_value_heads", config.dim(Heads)?);
     config.settings.set("q_lora_rank", keys.count(QUERY_LATENT_KEY)?.filter(|&rank| rank > 0));
-    Ok(())
-}
-
-/// Whether a token's experts come from only some of their groups.
-fn excludes_groups(config: &Config) -> Result<bool> {
-    let groups = config.settings.size_or("n_group", 1)?;
-    Ok(config.settings.size_or("topk_group", groups)? < groups)
-}
-
-fn write_routing(
-    config: &Config,
-    keys: &mut KeyWriter,
-    gating: u32,
-    is_grouped: bool,
-) -> Result<()> {
-    let settings = &config.settings;
-    keys.set_size("expert_used_count", settings.size("num_experts_per_tok")?)?;
-    keys.set(GATING_KEY, gating);
-    if gating == SIGMOID && settings.is_on("norm_topk_prob") {
-        keys.set(NORM_KEY, true);
-    }
-    let Some(groups) = settings.count("n_group")?.map(u64::from) else { return Ok(()) };
-    // llama.cpp applies any groups that it is given, and aborts if none is to be left out.
-    if groups == 1 || (is_grouped && excludes_groups(config)?) {
-        let experts = config.dim(Experts)?;
-        if groups > 1 && (groups == experts || !experts.is_multiple_of(groups)) {
-            let problem = format!("{experts} experts do not make {groups} groups of two or more");
-            return Err(bad_setting("n_group", problem));
-        }
-        keys.set_size(GROUPS_KEY, groups)?;
-        keys.set_size(USED_GROUPS_KEY, settings.size_or("topk_group", groups)?)?;
-    }
-    Ok(())
-}
-
-fn read_routing(keys: KeyReader, config: &mut Config, gating: u32) -> Result<()> {
-    // Zero stands for the architecture's usual function.
-    keys.get(GATING_KEY, |own| own.as_u64().filter(|&own| own == 0 || own == u64::from(gating)))?;
-    config.settings.set("norm_topk_prob", keys.get(NORM_KEY, Value::as_bool)?.unwrap_or(false));
-    config.settings.set("n_group", keys.count(GROUPS_KEY)?.unwrap_or(1).max(1));
-    config.settings.set("topk_group", keys.count(USED_GROUPS_KEY)?.unwrap_or(1).max(1));
     Ok(())
 }

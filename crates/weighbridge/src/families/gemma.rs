@@ -62,7 +62,7 @@ pub(super) const GEMMA2: Family = Family {
 pub(super) const GEMMA3: Family = Family {
     name: "gemma3",
     classes: &["Gemma3ForCausalLM"],
-    wrapper: Some("gemma3"),
+    wrappers: &[("gemma3", "Gemma3ForConditionalGeneration")],
     components: &[Component {
         model_type: "gemma3_text",
         rules: &[

@@ -4,7 +4,6 @@
 use serde_json::Value as Json;
 
 use super::shared::*;
-use crate::arch::{FULL, SLIDING};
 use crate::model::Settings;
 
 const GLOBAL_HEAD_SIZE: &str = "global_head_dim";
@@ -109,7 +108,7 @@ const EXPERTS: &[Rule] = &only(
 pub(super) const GEMMA4: Family = Family {
     name: "gemma4",
     classes: &["Gemma4ForCausalLM"],
-    wrapper: Some("gemma4"),
+    wrappers: &[("gemma4", "Gemma4ForConditionalGeneration")],
     components: &[Component {
         model_type: "gemma4_text",
         rules: &[LAYERS, LAYER_INPUTS, EXPERTS],
@@ -183,7 +182,7 @@ pub(super) const GEMMA4: Family = Family {
 /// The text model of the wrapper that has no vision or audio encoder.
 pub(super) const GEMMA4_UNIFIED: Family = Family {
     classes: &["Gemma4UnifiedForCausalLM"],
-    wrapper: Some("gemma4_unified"),
+    wrappers: &[("gemma4_unified", "Gemma4UnifiedForConditionalGeneration")],
     components: &[Component { model_type: "gemma4_unified_text", ..GEMMA4.components[0] }],
     ..GEMMA4
 };

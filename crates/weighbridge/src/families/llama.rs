@@ -2,12 +2,9 @@
 
 use super::shared::*;
 
-/// llama.cpp's RoPE pairs neighbouring rows, and transformers' the two halves of each head.
-const PAIRED: &[Operation] =
-    &[Interleave { axis: 0, skip: Constant(0), block: HeadSize, groups: TWO, unit: ONE }];
-const LLAMA_KEYS: &[Key] =
+pub(super) const LLAMA_KEYS: &[Key] =
     &[Derived("vocab_size", Vocabulary), Derived("rope.dimension_count", HeadSize)];
-const LLAMA_ATTENTION: &[Rule] = &[
+pub(super) const LLAMA_ATTENTION: &[Rule] = &[
     Q.with(PAIRED).bias_if("attention_bias"),
     K.with(PAIRED).bias_if("attention_bias"),
     V.bias_if("attention_bias"),
@@ -84,7 +81,7 @@ pub(super) const MIXTRAL: Family = Family {
 /// Mistral Small 3.1 and 3.2.
 pub(super) const MISTRAL3: Family = Family {
     name: "mistral3",
-    wrapper: Some("mistral3"),
+    wrappers: &[("mistral3", "Mistral3ForConditionalGeneration")],
     components: &[Component {
         rope: &[Rope::Linear, Rope::Yarn, Rope::YarnBetas, Rope::Divisors, Rope::LongFactors],
         ..MISTRAL.components[0]

@@ -4,22 +4,38 @@
 //! Names and keys are llama.cpp's. `transformers.json` has the fields and defaults of transformers'
 //! config classes, and `tests/reference/config_fields.py` writes it.
 
+mod bert;
+mod bitnet;
 mod deepseek;
 mod gemma;
 mod gemma4;
+mod gpt2;
+mod gpt_oss;
 mod llama;
-mod others;
+mod phi;
 mod qwen;
 mod qwen35;
+mod routing;
 mod shared;
+mod smolvlm;
+mod towers;
 
-use std::sync::LazyLock;
-
-use crate::arch::{self, Family, Options, Places, Registry};
+use crate::arch::{self, Family, Mapped, Options, Places, Projector, Registry};
 use crate::error::Result;
 use crate::model::Model;
 
 pub(crate) const FAMILIES: &[&Family] = &[
+    &bert::BERT,
+    &bitnet::BITNET,
+    &deepseek::DEEPSEEK_V2,
+    &deepseek::DEEPSEEK_V3,
+    &deepseek::GLM4_MOE,
+    &gemma::GEMMA2,
+    &gemma::GEMMA3,
+    &gemma4::GEMMA4,
+    &gemma4::GEMMA4_UNIFIED,
+    &gpt2::GPT2,
+    &gpt_oss::GPT_OSS,
     &llama::LLAMA,
     &llama::MISTRAL,
     &llama::MIXTRAL,
@@ -27,32 +43,24 @@ pub(crate) const FAMILIES: &[&Family] = &[
     &llama::MINISTRAL3,
     &llama::GRANITE,
     &llama::SMOLLM3,
+    &phi::PHI3,
     &qwen::QWEN2,
     &qwen::QWEN3,
     &qwen::QWEN3_MOE,
     &qwen35::QWEN35,
     &qwen35::QWEN35_MOE,
-    &gemma::GEMMA2,
-    &gemma::GEMMA3,
-    &gemma4::GEMMA4,
-    &gemma4::GEMMA4_UNIFIED,
-    &deepseek::DEEPSEEK_V2,
-    &deepseek::DEEPSEEK_V3,
-    &deepseek::GLM4_MOE,
-    &others::PHI3,
-    &others::GPT_OSS,
-    &others::GPT2,
-    &others::BERT,
-    &others::BITNET,
 ];
 
-pub(crate) static REGISTRY: LazyLock<Registry> = LazyLock::new(|| Registry {
+const PROJECTORS: &[&Projector] = &[&smolvlm::IDEFICS3, &smolvlm::SMOLVLM];
+
+pub(crate) static REGISTRY: Registry = Registry {
     families: FAMILIES,
-    classes: serde_json::from_str(include_str!("transformers.json")).expect("it is generated"),
-});
+    projectors: PROJECTORS,
+    classes: include_str!("transformers.json"),
+};
 
 /// See [`arch::to_gguf`].
-pub(crate) fn to_gguf(model: Model, options: &Options) -> Result<Model> {
+pub(crate) fn to_gguf(model: Model, options: &Options) -> Result<Mapped> {
     arch::to_gguf(&REGISTRY, model, options)
 }
 

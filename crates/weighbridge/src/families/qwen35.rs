@@ -1,7 +1,6 @@
 //! Qwen 3.5, whose layers mostly have linear attention, a gated delta rule.
 
 use super::shared::*;
-use crate::arch::FULL;
 
 const LINEAR: &str = "linear_attention";
 const INTERVAL: &str = "full_attention_interval";
@@ -78,12 +77,12 @@ const LINEAR_ATTENTION: &[Rule] = &only(
 const JOINED: &[Rule] = &[
     many(
         &[("#.attn_qkv", &[CHANNELS, Hidden]), ("#.attn_gate", &[VALUES, Hidden])],
-        &[Concatenate],
+        &[Concatenate(0)],
         &["#.attn_qkv_gate"],
     ),
     many(
         &[("#.ssm_beta", PER_HEAD), ("#.ssm_alpha", PER_HEAD)],
-        &[Concatenate],
+        &[Concatenate(0)],
         &["#.ssm_beta_alpha"],
     ),
 ];
@@ -109,7 +108,7 @@ const MTP_SPELLING: (&str, &str) = ("num_nextn_predict_layers", "mtp_num_hidden_
 pub(super) const QWEN35: Family = Family {
     name: "qwen35",
     classes: &["Qwen3_5ForCausalLM", "Qwen3_5TextModel"],
-    wrapper: Some("qwen3_5"),
+    wrappers: &[("qwen3_5", "Qwen3_5ForConditionalGeneration")],
     components: &[Component {
         model_type: "qwen3_5_text",
         rules: &[FRAME, FULL_ATTENTION, LINEAR_ATTENTION, &[GATE, UP, DOWN]],
@@ -140,7 +139,7 @@ pub(super) const QWEN35: Family = Family {
 pub(super) const QWEN35_MOE: Family = Family {
     name: "qwen35moe",
     classes: &["Qwen3_5MoeForCausalLM"],
-    wrapper: Some("qwen3_5_moe"),
+    wrappers: &[("qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration")],
     components: &[Component {
         model_type: "qwen3_5_moe_text",
         rules: &[

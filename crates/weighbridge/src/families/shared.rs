@@ -5,15 +5,22 @@ pub(super) use crate::arch::Field::*;
 pub(super) use crate::arch::Key::*;
 pub(super) use crate::arch::Operation::*;
 pub(super) use crate::arch::{
-    Component, Config, Dim, Family, Field, Head, Key, KeyReader, KeyWriter, Mtp, Need, Operation,
-    Rope, Rule, Window, many, only, rule,
+    Component, Config, Context, Dim, FULL, Family, Field, Head, Key, KeyReader, KeyWriter, Mtp,
+    Need, Operation, Projector, Rope, Rule, SLIDING, Series, Window, code, many, only, over, rule,
 };
 pub(super) use crate::error::Result;
-pub(super) use crate::model::{Array, Losses, Model, Value, bad_setting};
+pub(super) use crate::model::{Array, Losses, Model, Precision, Tensor, Value, bad_setting};
 pub(super) use crate::tokenizer::Capability;
 
 pub(super) const ONE: Dim = Constant(1);
 pub(super) const TWO: Dim = Constant(2);
+pub(super) const THREE: Dim = Constant(3);
+pub(super) const ZERO: Dim = Constant(0);
+pub(super) const QKV: Dim = Sum(&[Query, KeyValue, KeyValue]);
+
+/// llama.cpp's usual RoPE pairs neighbouring rows, and transformers' the two halves of each head.
+pub(super) const PAIRED: &[Operation] =
+    &[Interleave { axis: 0, skip: ZERO, block: HeadSize, groups: TWO, unit: ONE }];
 
 /// For a norm by which the model multiplies as `1 + weight`.
 pub(super) const PLUS_ONE: &[Operation] = &[Add(1.0)];
@@ -124,16 +131,20 @@ pub(super) const GEMMA_GELU: Field =
 pub(super) const FAMILY: Family = Family {
     name: "",
     classes: &[],
-    wrapper: None,
+    wrappers: &[],
+    text_prefixes: &[],
+    towers: &[],
     components: &[],
     tokenizer: &[],
     matches_keys: |_| Ok(false),
+    is_reversible: true,
 };
 
 pub(super) const DECODER: Component = Component {
     model_type: "",
     config: &["text_config", "llm_config"],
     prefix: "model.",
+    outside: &["lm_head"],
     stack: ["layers.", "blk."],
     key_prefix: "",
     rules: &[],

@@ -62,6 +62,8 @@ limits! {
     PATTERN = 256, "bytes a character", "a compiled pattern of an adapter", "lora.pattern_size";
     /// Real stacks have a few hundred.
     EXPERTS = 1 << 12, "experts", "a stack of experts", "tensor.expert_count";
+    /// Real models have at most a few hundred. It sizes the lists that have an entry for each.
+    LAYERS = 1 << 14, "layers", "a stack of layers", "arch.layer_count";
     /// Real heads have a few hundred. It sizes the rope's tables.
     HEAD = 1 << 16, "values", "one attention head", "arch.head_size";
     TENSORS_OF_A_SMALL_FILE = 1 << 30, BYTES, "the tensors of a file this small", "open.expansion";

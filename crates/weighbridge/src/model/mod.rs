@@ -30,6 +30,7 @@ mod validate;
 mod value;
 mod verification;
 
+pub(crate) use self::tensor::Precision;
 pub use array::Array;
 pub(crate) use digest::Hasher;
 pub use digest::{Digest, DigestAlgorithm};

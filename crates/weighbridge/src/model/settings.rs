@@ -1,5 +1,6 @@
 //! A model's JSON files of settings, such as `config.json` and `tokenizer_config.json`.
 
+use serde::de::{Deserialize, DeserializeOwned};
 use serde_json::{Map, Value as Json};
 
 use super::{Model, SideFile};
@@ -35,10 +36,34 @@ impl Settings {
         self.get(name)?.as_object().cloned().map(Self)
     }
 
+    /// The object at a `path` whose steps are separated by dots.
+    pub(crate) fn object_at(&self, path: &str) -> Option<Self> {
+        match path.split_once('.') {
+            Some((first, rest)) => self.object(first)?.object_at(rest),
+            None => self.object(path),
+        }
+    }
+
+    /// A list whose items all have one type.
+    pub(crate) fn list<T: DeserializeOwned>(&self, name: &str) -> Result<Option<Vec<T>>> {
+        let list = self.get(name).map(Vec::deserialize).transpose();
+        list.map_err(|error| bad_setting(name, error.to_string()))
+    }
+
     pub(crate) fn real(&self, name: &str) -> Result<Option<f64>> {
         let Some(value) = self.get(name) else { return Ok(None) };
         let real = value.as_f64().filter(|&real| (real as f32).is_finite());
         real.map(Some).ok_or_else(|| bad_setting(name, format!("{value} is no finite number")))
+    }
+
+    /// A number that must be there.
+    pub(crate) fn number(&self, name: &str) -> Result<f64> {
+        self.real(name)?.ok_or_else(|| bad_setting(name, "this must be a number"))
+    }
+
+    /// A count, which is zero if it is absent.
+    pub(crate) fn count_or_zero(&self, name: &str) -> Result<u64> {
+        Ok(self.count(name)?.map_or(0, u64::from))
     }
 
     /// A whole number that fits GGUF's `u32`.
@@ -67,7 +92,11 @@ impl Settings {
 }
 
 pub(crate) fn bad_setting(name: &str, problem: impl Into<String>) -> Error {
-    Error::malformed("arch.config", problem).at_key(name).in_file("config.json")
+    let (name, file) = match name.strip_prefix("processor.") {
+        Some(name) => (name, "preprocessor_config.json"),
+        None => (name.trim_start_matches("outer."), SideFile::CONFIG),
+    };
+    Error::malformed("arch.config", problem).at_key(name).in_file(file)
 }
 
 pub(crate) fn json_file(name: &str, json: &impl serde::Serialize) -> SideFile {

@@ -26,6 +26,17 @@ pub struct Tensor {
     /// The type that it was stored as, if mapping it to an architecture had to compute with its
     /// values. They stay `f32` until its type is assigned, so that they are rounded once.
     pub(crate) widened_from: Option<Type>,
+    /// Set by such a mapping, where llama.cpp cannot use every float type for it.
+    pub(crate) precision: Option<Precision>,
+}
+
+/// The float type that one of llama.cpp's operations needs.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Precision {
+    F32,
+    F16,
+    /// `f16` in a file of that type, and `f32` in any other.
+    F16OrF32,
 }
 
 /// The product of `shape`, or `None` if it overflows. A zero does not excuse the other axes, so
@@ -162,6 +173,7 @@ impl Tensor {
             attributes: Metadata::new(),
             leftovers: Metadata::new(),
             widened_from: None,
+            precision: None,
         }
     }
 

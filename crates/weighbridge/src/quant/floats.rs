@@ -4,10 +4,10 @@ use std::collections::HashMap;
 
 use super::{Assignment, Form};
 use crate::error::{Error, Result};
-use crate::model::{Class, Layout, Model, SideFile, Tensor, Type};
+use crate::model::{Class, Layout, Model, Precision, SideFile, Tensor, Type};
 
 /// The types that matrices can have here, with their `general.file_type`.
-const FILE_TYPES: [(Type, u32); 6] = [
+pub(super) const FILE_TYPES: [(Type, u32); 6] = [
     (Type::F32, 0),
     (Type::F16, 1),
     (Type::BF16, 32),
@@ -26,7 +26,7 @@ const F32_MODULES: [&str; 21] = [
     "norm1", "norm2", "altup_correct_coef", "altup_predict_coef", "indexer.proj", "_norm",
 ];
 
-const FILE_TYPE: &str = "general.file_type";
+pub(super) const FILE_TYPE: &str = "general.file_type";
 /// The types that both programs compute with, by their names in a `config.json`.
 const PLAIN: [(Type, &str); 3] =
     [(Type::F32, "float32"), (Type::F16, "float16"), (Type::BF16, "bfloat16")];
@@ -137,7 +137,13 @@ impl Floats {
             _ => ("transformers", stored.is_float()),
         };
         Ok(Some(match self.dtype {
-            _ if needs_f32 => Type::F32,
+            // A table of indices.
+            _ if stored == Type::I32 && self.loader == Loader::LlamaCpp => return Ok(None),
+            _ if tensor.precision == Some(Precision::F16) && tensor.shape.len() > 1 => Type::F16,
+            _ if needs_f32 || tensor.precision == Some(Precision::F32) => Type::F32,
+            dtype if tensor.precision.is_some() && dtype.unwrap_or(stored) != Type::F16 => {
+                Type::F32
+            }
             // As the reference converter does: these blocks are the model's own weights.
             _ if stored == Type::MXFP4 && self.loader == Loader::LlamaCpp => stored,
             Some(dtype) => dtype,
@@ -185,7 +191,7 @@ fn is_plain(dtype: Type) -> bool {
     PLAIN.iter().any(|row| row.0 == dtype)
 }
 
-fn llama_cpp_needs_f32(tensor: &Tensor) -> bool {
+pub(super) fn llama_cpp_needs_f32(tensor: &Tensor) -> bool {
     let is_adapter = tensor.name.ends_with(".lora_a") || tensor.name.ends_with(".lora_b");
     let module = tensor.name.strip_suffix(".weight");
     let is_listed = module.is_none_or(|module| F32_MODULES.iter().any(|end| module.ends_with(end)));

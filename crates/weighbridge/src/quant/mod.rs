@@ -7,6 +7,7 @@ mod assignment;
 mod floats;
 mod fucina;
 pub(crate) mod mix;
+pub(crate) mod projector;
 mod ternary;
 
 pub(crate) use self::assignment::Assignment;

@@ -12,6 +12,8 @@ pub(super) const FACTOR_KEY: &str = "rope.scaling.factor";
 /// A capability of llama.cpp's RoPE for an architecture. Any of them implies plain RoPE.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Rope {
+    /// For an architecture that has no other capability.
+    Plain,
     Linear,
     Yarn,
     /// It reads YaRN's `beta_fast` and `beta_slow`.

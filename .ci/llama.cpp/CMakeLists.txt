@@ -1,4 +1,5 @@
-# Builds only llama-quantize and ggml's libraries from llama.cpp's source, which SOURCE names.
+# Builds llama-quantize, ggml's libraries and our two probes from llama.cpp's source, which SOURCE
+# names. `mtmd-probe` is built only on request, since only a rerun of the references needs it.
 cmake_minimum_required(VERSION 3.18)
 project(reference C CXX)
 
@@ -12,7 +13,11 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
 set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
 set(BUILD_SHARED_LIBS ON CACHE BOOL "")
-set(GGML_CPU OFF CACHE BOOL "")
+foreach(extra GGML_NATIVE GGML_LLAMAFILE GGML_CPU_REPACK MTMD_VIDEO)
+    set(${extra} OFF CACHE BOOL "" FORCE)
+endforeach()
+set(GGML_CPU ON CACHE BOOL "" FORCE)
+set(LLAMA_BUILD_MTMD ON CACHE BOOL "" FORCE)
 set(LLAMA_ALL_WARNINGS OFF CACHE BOOL "")
 add_subdirectory(${SOURCE} llama.cpp EXCLUDE_FROM_ALL)
 
@@ -27,3 +32,8 @@ add_executable(llama-quantize
 target_include_directories(llama-quantize PRIVATE ${SOURCE}/common ${SOURCE}/vendor)
 target_link_options(llama-quantize PRIVATE -Wl,--gc-sections)
 target_link_libraries(llama-quantize PRIVATE llama)
+
+add_executable(llama-probe llama-probe.cpp)
+target_link_libraries(llama-probe PRIVATE llama)
+add_executable(mtmd-probe EXCLUDE_FROM_ALL mtmd-probe.cpp)
+target_link_libraries(mtmd-probe PRIVATE mtmd)
