@@ -11,6 +11,7 @@ mod gemma;
 mod gemma4;
 mod gpt2;
 mod gpt_oss;
+mod granite;
 mod llama;
 mod phi;
 mod qwen;
@@ -36,12 +37,12 @@ pub(crate) const FAMILIES: &[&Family] = &[
     &gemma4::GEMMA4_UNIFIED,
     &gpt2::GPT2,
     &gpt_oss::GPT_OSS,
+    &granite::GRANITE,
     &llama::LLAMA,
     &llama::MISTRAL,
     &llama::MIXTRAL,
     &llama::MISTRAL3,
     &llama::MINISTRAL3,
-    &llama::GRANITE,
     &llama::SMOLLM3,
     &phi::PHI3,
     &qwen::QWEN2,
