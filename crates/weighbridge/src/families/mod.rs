@@ -9,10 +9,12 @@ mod bitnet;
 mod deepseek;
 mod gemma;
 mod gemma4;
+mod glm4_moe;
 mod gpt2;
 mod gpt_oss;
 mod granite;
 mod llama;
+mod mla;
 mod phi;
 mod qwen;
 mod qwen35;
@@ -30,11 +32,11 @@ pub(crate) const FAMILIES: &[&Family] = &[
     &bitnet::BITNET,
     &deepseek::DEEPSEEK_V2,
     &deepseek::DEEPSEEK_V3,
-    &deepseek::GLM4_MOE,
     &gemma::GEMMA2,
     &gemma::GEMMA3,
     &gemma4::GEMMA4,
     &gemma4::GEMMA4_UNIFIED,
+    &glm4_moe::GLM4_MOE,
     &gpt2::GPT2,
     &gpt_oss::GPT_OSS,
     &granite::GRANITE,
