@@ -35,6 +35,9 @@ def convert(
     pre_tokenizer: str | None = None,
     config: Path | None = None,
     tokenizer: Path | None = None,
+    mmproj: Path | None = None,
+    no_mmproj: bool = False,
+    mmproj_type: str | None = None,
     wrap: bool = False,
     envelope: bool = True,
     no_envelope: bool = False,
@@ -88,6 +91,9 @@ def convert(
         pre_tokenizer: llama.cpp's name for a pre-tokenizer that is not recognised.
         config: Takes the config and the tokenizer from this folder, for weights without them.
         tokenizer: Takes the tokenizer's files from this folder.
+        mmproj: Where a multimodal model's projector goes, instead of `mmproj-NAME.gguf`.
+        no_mmproj: Leaves the projector out.
+        mmproj_type: The type of its matrices: `f32`, `f16`, `bf16` or `q8_0`.
         wrap: Carries tensors that the format cannot hold as bytes, to come back exactly.
         envelope: Keeps what the format cannot say in one extra key. `no_envelope` is its opposite.
         max_shard_size: Splits the output into files of at most this size, such as `"2GB"`.

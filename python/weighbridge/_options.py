@@ -16,6 +16,9 @@ class ConvertOptions(TypedDict, total=False):
     pre_tokenizer: str | None
     config: Path | None
     tokenizer: Path | None
+    mmproj: Path | None
+    no_mmproj: bool
+    mmproj_type: str | None
     wrap: bool
     envelope: bool
     no_envelope: bool

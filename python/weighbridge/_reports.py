@@ -120,6 +120,8 @@ class Report:
     #: With `{quant}` in the destination, each mix's own report. The tensors, fallbacks and errors
     #: are then found there.
     mixes: list[MixRow] = field(default_factory=list, repr=False)
+    #: The same fields for a multimodal model's projector, whose file is not among `files`.
+    mmproj: dict[str, Any] | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,12 @@
 """Each model of the catalog against the stored digests of the references' files, and back."""
 
+import functools
+import itertools
 import json
+import os
+import random
+import shutil
+import subprocess
 
 import catalog
 import conversions
@@ -43,3 +49,27 @@ def test_the_way_back_gives_the_model_or_is_refused(weigh, case, tmp_path):
     assert not missing
     expected = catalog.compute(row, catalog.load(row, folder)[0])
     np.testing.assert_allclose(catalog.compute(row, rebuilt), expected, atol=1e-4, rtol=1e-4)
+
+
+def settings_of(config, path=()):
+    for name, value in config.items():
+        yield (*path, name)
+        if isinstance(value, dict):
+            yield from settings_of(value, (*path, name))
+
+
+def test_no_value_of_a_setting_crashes_it(weigh, case, request, tmp_path):
+    """A seeded sample. `MUTATIONS=1000000` tries them all."""
+    row, _, folder, _ = case
+    copy = shutil.copytree(folder, tmp_path / "model")
+    text = (folder / "config.json").read_text()
+    values = [0, 1, 3, -0.5, 2**32 - 1, "x", None, [], [0], [2**31] * 3]
+    changes = list(itertools.product(settings_of(json.loads(text)), values))
+    count = min(len(changes), int(os.environ.get("MUTATIONS", "6")))
+    for path, value in random.Random(request.node.name).sample(changes, count):
+        config = json.loads(text)
+        functools.reduce(dict.get, path[:-1], config)[path[-1]] = value
+        (copy / "config.json").write_text(json.dumps(config))
+        command = [weigh.path, "convert", copy, tmp_path / "m.gguf", "--dry-run", *row.flags]
+        done = subprocess.run(command, capture_output=True, timeout=60, check=False)
+        assert done.returncode in (0, 2) and b"panicked" not in done.stderr, (path, value, done)

@@ -85,7 +85,7 @@ pub use quant::{EmbedType, Ptqtp};
 pub use upgrade::upgrade;
 // Only the command needs these, so they are no part of the API.
 #[doc(hidden)]
-pub use {convert::save_parts, model::read_text};
+pub use {arch::Architecture, convert::save_parts, families::architectures, model::read_text};
 
 /// The Rust examples of the manual, and those of each release, as doctests.
 #[cfg(doctest)]

@@ -1,5 +1,6 @@
 //! The commands, a file each.
 
+mod architectures;
 mod cat;
 mod convert;
 mod diff;
@@ -48,7 +49,7 @@ impl Cli {
 
     pub(crate) fn run(self, console: &Console) -> Outcome {
         let opens_nothing =
-            matches!(self.command, Command::Upgrade(_) | Command::Completions(_) | Command::Man(_));
+            matches!(self.command, Command::Architectures(_) | Command::Upgrade(_) | Command::Completions(_) | Command::Man(_));
         if opens_nothing && !self.store.is_empty() {
             return Err(Failure::option("store", "has no use in a command that opens no .zt"));
         }
@@ -72,6 +73,7 @@ enum Command {
     Diff(diff::Diff),
     Stats(stats::Stats),
     Meta(meta::Meta),
+    Architectures(architectures::Architectures),
     Upgrade(upgrade::Upgrade),
     Completions(help_files::Completions),
     Man(help_files::Man),
@@ -91,6 +93,7 @@ impl Command {
             Self::Diff(command) => command.run(console),
             Self::Stats(command) => command.run(console),
             Self::Meta(command) => command.run(console),
+            Self::Architectures(command) => command.run(console),
             Self::Completions(command) => command.run(Cli::command(), console),
             Self::Man(command) => command.run(Cli::command(), console),
         }

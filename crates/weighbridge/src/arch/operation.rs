@@ -216,6 +216,19 @@ impl Step {
         }
     }
 
+    /// This step on the left factors of an adapter, which have the rows of the matrices that it is
+    /// for. `None` if it does more than move or scale whole rows of one matrix.
+    pub(super) fn on_rows(&self, factors: &[Tensor], config: &Config) -> Option<Result<Vec<Tensor>>> {
+        let joins = matches!(self.operation, Operation::Concatenate(_) | Operation::Stack(_));
+        if joins || !self.operation.acts_on_rows() || self.before.iter().any(|it| it.len() != 2) {
+            return None;
+        }
+        Some(match self.operation {
+            Operation::Split(..) => split(&factors[0], 0, &lengths(&self.after, 0)),
+            _ => self.each(factors.to_vec(), |one, index| self.change(one, index, config, true)),
+        })
+    }
+
     pub(super) fn reorders(&self, axis: usize) -> bool {
         matches!(self.operation, Operation::Interleave { axis: own, .. } | Operation::Reorder(own, _) if own == axis)
     }

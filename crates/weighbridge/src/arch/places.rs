@@ -124,6 +124,23 @@ impl Place {
         self.shape.len() == 2 && self.slot.steps.iter().any(is_transpose)
     }
 
+    /// If the mapping splits or scales the rows of this weight: the GGUF's tensors, each with its
+    /// share of an adapter's `left` factor.
+    pub(crate) fn share_out(&self, left: &Tensor) -> Option<Result<Vec<(String, Tensor)>>> {
+        let (steps, (_, shape)) = (&self.slot.steps, &self.slot.sources[0]);
+        if steps.iter().all(Step::suits_adapters) || left.shape.first() != shape.first() {
+            return None;
+        }
+        let mut factors = vec![left.clone()];
+        for step in steps {
+            match step.on_rows(&factors, &self.config)? {
+                Ok(next) => factors = next,
+                Err(error) => return Some(Err(error)),
+            }
+        }
+        Some(Ok(self.slot.targets.iter().map(|target| target.0.clone()).zip(factors).collect()))
+    }
+
     /// `rows`, which has one for each of the weight's outputs, in the other side's order.
     pub(crate) fn reorder(&self, rows: &Tensor, to_gguf: bool) -> Result<Tensor> {
         self.reorder_axis(rows, 0, to_gguf)

@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 use crate::model::{Losses, Metadata, Model, Settings, Tensor};
 
 /// `general.architecture` of every projector.
-const CLIP: &str = "clip";
+pub(super) const CLIP: &str = "clip";
 /// The later overrules the earlier.
 const PROCESSOR_FILES: [&str; 2] = ["preprocessor_config.json", "processor_config.json"];
 

@@ -7,10 +7,22 @@ use super::keys::ARCHITECTURE;
 use super::mapping::Mapping;
 use super::*;
 use crate::error::ErrorKind;
-use crate::families::{FAMILIES, REGISTRY, from_gguf, places, to_gguf};
+use crate::families::{FAMILIES, REGISTRY, from_gguf, places};
 use crate::model::{Settings, Tensor, Type, json_file};
 
 const LAYER: &str = "model.layers.1.mlp.up_proj.weight";
+
+/// These can be made up from a few sizes. `tests/reference/catalog` has a model of every family.
+#[rustfmt::skip]
+const MODEL_TYPES: [&str; 22] = [
+    "llama", "mistral", "mixtral", "ministral3", "granite", "smollm3", "qwen2", "qwen3",
+    "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text", "gemma2", "gemma3_text", "gemma4_text",
+    "deepseek_v2", "deepseek_v3", "glm4_moe", "phi3", "gpt_oss", "gpt2", "bert", "bitnet",
+];
+
+fn to_gguf(model: Model, options: &Options) -> Result<Model> {
+    export::to_gguf(&REGISTRY, model, options).map(|mapped| mapped.model)
+}
 
 fn tokenizer_file() -> SideFile {
     let definition = json!({
@@ -115,14 +127,14 @@ fn refusal(model: Model) -> Error {
 }
 
 #[test]
-fn every_family_goes_there_and_back() {
-    for family in FAMILIES {
+fn a_checkpoint_goes_there_and_back() {
+    for model_type in MODEL_TYPES {
         let (original, options) =
-            (checkpoint(family.components[0].model_type, json!({})), Options::default());
+            (checkpoint(model_type, json!({})), Options::default());
         let mapped = to_gguf(original.clone(), &options).unwrap();
         assert!(is_mapped(&mapped) && mapped.side_files.is_empty());
         let back = from_gguf(mapped.clone(), &options).unwrap();
-        assert_eq!(contents(&back), contents(&original), "{}", family.components[0].model_type);
+        assert_eq!(contents(&back), contents(&original), "{model_type}");
         let again = to_gguf(back, &options).unwrap();
         assert_eq!(contents(&again), contents(&mapped));
         for key in ["tokenizer.ggml.tokens", "tokenizer.ggml.merges", ARCHITECTURE] {
@@ -209,13 +221,15 @@ fn a_setting_without_effect_is_ignored() {
 }
 
 #[test]
-fn an_unknown_architecture_is_named_with_the_supported_ones() {
-    let text = refusal(checkpoint(
-        "llama",
-        json!({"architectures": ["MambaForCausalLM"], "model_type": "mamba"}),
-    ))
-    .to_string();
-    assert!(["MambaForCausalLM", "llama, mistral"].iter().all(|part| text.contains(part)));
+fn an_unknown_class_is_named_with_the_nearest_family_and_a_way_round() {
+    let cases = [("gpt2", "ZzzForCausalLM", "(gpt2)"), ("llama", "LlamaishForCausalLM", "(llama)")];
+    for (tensors, class, nearest) in cases {
+        let unknown = json!({"architectures": [class], "model_type": "zzz"});
+        let error = refusal(checkpoint(tensors, unknown));
+        assert_eq!(error.rule(), Some("arch.unknown"));
+        let parts = [class, nearest, "convert_hf_to_gguf.py", "--quant"];
+        assert!(parts.iter().all(|part| error.to_string().contains(part)), "{error}");
+    }
 }
 
 #[test]
@@ -338,8 +352,8 @@ fn no_value_of_a_setting_or_key_panics() {
     let values = json!([0, 3, -0.5, 4_294_967_295_u32, "x", null, []]);
     let ropes = ["linear", "yarn", "llama3", "longrope"];
     let (options, mut refused) = (Options::default(), 0);
-    for (family, rope) in FAMILIES.iter().zip(ropes.iter().cycle()) {
-        let sound = checkpoint(family.components[0].model_type, json!({}));
+    for (model_type, rope) in MODEL_TYPES.iter().zip(ropes.iter().cycle()) {
+        let sound = checkpoint(model_type, json!({}));
         let names = Mapping::of_checkpoint(&REGISTRY, &sound)
             .unwrap()
             .text()
@@ -400,8 +414,9 @@ fn an_adapter_follows_the_order_of_its_weight() {
 
 /// Llama with a second stack, which has the rules `second`.
 fn two_stacks(second: &'static [&'static [Rule]]) -> (&'static Registry, Model) {
+    let llama = FAMILIES.iter().find(|it| it.classes.contains(&"LlamaForCausalLM")).unwrap();
     let components = vec![
-        Component { ..FAMILIES[0].components[0] },
+        Component { ..llama.components[0] },
         Component {
             config: &["decoder"],
             prefix: "decoder.",
@@ -409,13 +424,12 @@ fn two_stacks(second: &'static [&'static [Rule]]) -> (&'static Registry, Model) 
             key_prefix: "decoder.",
             rules: second,
             head: Head::None,
-            ..FAMILIES[0].components[0]
+            ..llama.components[0]
         },
     ];
     let family: &Family =
-        Box::leak(Box::new(Family { components: components.leak(), ..*FAMILIES[0] }));
-    let classes = serde_json::from_str(include_str!("../families/transformers.json")).unwrap();
-    let registry = Box::leak(Box::new(Registry { families: vec![family].leak(), classes }));
+        Box::leak(Box::new(Family { components: components.leak(), ..**llama }));
+    let registry = Box::leak(Box::new(Registry { families: vec![family].leak(), ..REGISTRY }));
     let decoder = json!({
         "num_hidden_layers": 1, "hidden_size": 2, "num_attention_heads": 1, "vocab_size": 6,
     });
@@ -433,7 +447,7 @@ const NORM: Rule = rule("#.norm", "#.attn_norm", &[Dim::Hidden]);
 fn each_component_has_its_own_settings_names_and_keys() {
     const RULES: &[&[Rule]] = &[&[NORM.with(&[Operation::Scale(2.0), Operation::Add(1.0)])]];
     let (registry, model) = two_stacks(RULES);
-    let mapped = export::to_gguf(registry, model, &Options::default()).unwrap();
+    let mapped = export::to_gguf(registry, model, &Options::default()).unwrap().model;
     assert_eq!(mapped.tensor("dec.blk.0.attn_norm.weight").unwrap().to_f32().unwrap(), [3.0, 5.0]);
     let layers = ["llama.block_count", "llama.decoder.block_count"];
     assert_eq!(layers.map(|key| mapped.metadata.unsigned(key)), [Some(2), Some(1)]);
@@ -447,35 +461,37 @@ fn each_component_has_its_own_settings_names_and_keys() {
 #[test]
 fn custom_code_without_an_inverse_refuses_the_way_back() {
     const CUSTOM: Operation =
-        Operation::Custom { forward: |tensor, _| Ok(tensor.clone()), inverse: None };
+        code(&[&[Dim::Hidden]], |tensors, _| Ok(tensors));
     const RULES: &[&[Rule]] = &[&[NORM.with(&[CUSTOM])]];
     let (registry, model) = two_stacks(RULES);
-    let mapped = export::to_gguf(registry, model, &Options::default()).unwrap();
+    let mapped = export::to_gguf(registry, model, &Options::default()).unwrap().model;
     let error = import::from_gguf(registry, mapped, &Options::default()).unwrap_err();
     assert_eq!(error.rule(), Some("arch.inverse"));
 }
 
 #[test]
 fn a_field_that_the_family_does_not_classify_stops_it() {
-    let mut classes: Json =
-        serde_json::from_str(include_str!("../families/transformers.json")).unwrap();
-    classes["llama"]["defaults"]["new_field"] = 1.into();
-    let classes = serde_json::from_value(classes).unwrap();
-    let registry = Box::leak(Box::new(Registry { families: FAMILIES, classes }));
+    let start = r#""llama": {"aliases": {}, "defaults": {"#;
+    let classes = REGISTRY.classes.replace(start, &format!(r#"{start}"new_field": 1, "#)).leak();
+    let registry = Box::leak(Box::new(Registry { classes, ..REGISTRY }));
     let refusal = export::to_gguf(registry, checkpoint("llama", json!({})), &Options::default());
-    assert!(refusal.unwrap_err().to_string().contains("new_field"));
+    assert!(refusal.err().unwrap().to_string().contains("new_field"));
 }
 
 #[test]
-fn the_manual_lists_every_family() {
-    let manual = include_str!("../../../../docs/architectures.md");
-    let table = manual.split("## Supported models").nth(1).unwrap().split("\n\n").nth(1).unwrap();
-    let rows =
-        table.lines().skip(2).map(|row| Vec::from_iter(row.split('|').skip(1).map(str::trim)));
-    let mut listed = Vec::from_iter(rows.map(|cells| format!("{} {}", cells[0], cells[1])));
-    let row = |family: &&Family| format!("`{}` `{}`", family.components[0].model_type, family.name);
-    let mut registered = Vec::from_iter(FAMILIES.iter().map(row));
-    listed.sort();
-    registered.sort();
-    assert_eq!(listed, registered);
+fn every_order_of_four_axes_moves_each_element_to_its_place() {
+    let shape = [2, 3, 4, 5];
+    let tensor = from_values(&shape, (0..120).map(|index| index as f32)).unwrap();
+    let strides = [60, 20, 5, 1];
+    let orders = (0..256).map(|digits: usize| [0, 2, 4, 6].map(|shift| digits >> shift & 3));
+    for axes in orders.filter(|axes| (0..4).all(|axis| axes.contains(&axis))) {
+        let mut expected = vec![0.0];
+        for axis in axes {
+            let along = |start: f32| (0..shape[axis]).map(move |at| start + (at * strides[axis]) as f32);
+            expected = expected.into_iter().flat_map(along).collect();
+        }
+        let permuted = permute(&tensor, &axes).unwrap();
+        assert_eq!(permuted.shape, axes.map(|axis| shape[axis]));
+        assert_eq!(permuted.to_f32().unwrap(), expected, "{axes:?}");
+    }
 }

@@ -75,3 +75,8 @@ pub(crate) fn from_gguf(model: Model, options: &Options) -> Result<Model> {
 pub(crate) fn places(model: &Model) -> Result<Places> {
     Places::of(&REGISTRY, model)
 }
+
+/// Every architecture that a checkpoint can be mapped to.
+pub fn architectures() -> Vec<arch::Architecture> {
+    arch::list(&REGISTRY)
+}

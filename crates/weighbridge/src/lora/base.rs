@@ -235,18 +235,23 @@ pub(super) fn cross(adapter: Adapter, places: &Places) -> Result<Adapter> {
     };
     let cross_update = |update: Update| {
         let (place, target, expert) = locate(&update.target, update.expert, &update.left)?;
+        let may_share = to_gguf && update.lengths.is_none();
+        if let Some(shares) = may_share.then(|| place.share_out(&update.left)).flatten() {
+            let share = |(target, left)| Update { target, left, ..update.clone() };
+            return Ok(shares?.into_iter().map(share).collect());
+        }
         let lengths = match update.lengths {
             Some((lengths, Lines::Rows)) => Some((place.reorder(&lengths, to_gguf)?, Lines::Rows)),
             other => other,
         };
-        Ok(Update {
+        Ok(vec![Update {
             target,
             expert,
             left: place.reorder(&update.left, to_gguf)?,
             right: place.reorder_columns(&update.right, to_gguf)?,
             lengths,
             ..update
-        })
+        }])
     };
     let cross_saved = |saved: Saved| match locate(&saved.target, None, &saved.tensor)? {
         (place, target, None) => {
@@ -266,7 +271,7 @@ pub(super) fn cross(adapter: Adapter, places: &Places) -> Result<Adapter> {
     let rows = adapter.rows.into_iter().map(cross_rows).collect::<Result<_>>()?;
     let mut faults = Vec::new();
     let updates = adapter.updates.into_iter().map(cross_update);
-    let updates = updates.filter_map(|update| update.map_err(|e| faults.push(e)).ok()).collect();
+    let updates = updates.filter_map(|update| update.map_err(|e| faults.push(e)).ok()).flatten().collect();
     let saved = adapter.saved.into_iter().map(cross_saved);
     let saved = saved.filter_map(|saved| saved.map_err(|e| faults.push(e)).ok()).collect();
     Error::all(faults, "tensors of the adapter have no target")?;

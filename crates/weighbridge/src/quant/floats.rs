@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::{Assignment, Form};
+use super::{Assignment, Form, mix};
 use crate::error::{Error, Result};
 use crate::model::{Class, Layout, Model, Precision, SideFile, Tensor, Type};
 
@@ -91,9 +91,14 @@ impl Floats {
         if self.dtype.is_none() && !self.is_mapped_here && !is_for_llama_cpp {
             return Ok(None);
         }
-        let mut types = Vec::new();
+        let (mut types, architecture) = (Vec::new(), model.metadata.string("general.architecture"));
         let mut assignment = Assignment::of(model, |tensor| {
-            let dtype = self.choose(tensor)?;
+            // The mapping may have made it `f32` for an operation that takes nothing else.
+            let stays = is_for_llama_cpp
+                && !self.is_mapped_here
+                && tensor.dtype == Type::F32
+                && architecture.is_some_and(|name| mix::is_never_quantized(name, &tensor.name));
+            let dtype = if stays { None } else { self.choose(tensor)? };
             types.push(dtype.unwrap_or(tensor.dtype));
             Ok(match dtype {
                 Some(dtype) => Form::of_type(tensor, dtype),

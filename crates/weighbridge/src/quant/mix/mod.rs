@@ -19,6 +19,7 @@ use imatrix::Imatrix;
 pub use options::Quantization;
 pub use recipes::Mix;
 use role::Role;
+pub(super) use role::is_never_quantized;
 
 use super::{Assignment, Form};
 use crate::decode::Values;

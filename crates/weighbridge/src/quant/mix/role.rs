@@ -111,10 +111,14 @@ impl Role {
 
 /// Whether a matrix of this name may change its type.
 pub(super) fn is_quantizable(architecture: &str, name: &str) -> bool {
+    name.ends_with("weight") && !is_never_quantized(architecture, name)
+}
+
+pub(crate) fn is_never_quantized(architecture: &str, name: &str) -> bool {
     name.ends_with("weight")
-        && !KEPT_NAMES.contains(&name)
-        && !has_any(name, KEPT_MARKS)
-        && !KEPT_BY_ARCHITECTURE.iter().any(|row| row.0 == architecture && has_any(name, row.1))
+        && (KEPT_NAMES.contains(&name)
+            || has_any(name, KEPT_MARKS)
+            || KEPT_BY_ARCHITECTURE.iter().any(|row| row.0 == architecture && has_any(name, row.1)))
 }
 
 pub(super) fn needs_eight_bits(architecture: &str, name: &str) -> bool {
