@@ -35,7 +35,11 @@ def types(path):
         ("m.gguf", ["--no-mmproj"], ["m.gguf"]),
         ("m.gguf", ["--mmproj", "eye.gguf", "--verify"], ["eye.gguf", "m.gguf"]),
         ("m.gguf", ["--dry-run"], []),
-        ("m-{quant}.gguf", ["--quant", "q8_0,q4_0"], ["m-q4_0.gguf", "m-q8_0.gguf", "mmproj-m.gguf"]),
+        (
+            "m-{quant}.gguf",
+            ["--quant", "q8_0,q4_0"],
+            ["m-q4_0.gguf", "m-q8_0.gguf", "mmproj-m.gguf"],
+        ),
         ("m.{QUANT}.v2.gguf", ["--quant", "q8_0"], ["m.Q8_0.v2.gguf", "mmproj-m.v2.gguf"]),
         ("{quant}/m.gguf", ["--quant", "q8_0"], ["mmproj-m.gguf", "q8_0/m.gguf"]),
     ],

@@ -48,8 +48,13 @@ impl Cli {
     }
 
     pub(crate) fn run(self, console: &Console) -> Outcome {
-        let opens_nothing =
-            matches!(self.command, Command::Architectures(_) | Command::Upgrade(_) | Command::Completions(_) | Command::Man(_));
+        let opens_nothing = matches!(
+            self.command,
+            Command::Architectures(_)
+                | Command::Upgrade(_)
+                | Command::Completions(_)
+                | Command::Man(_)
+        );
         if opens_nothing && !self.store.is_empty() {
             return Err(Failure::option("store", "has no use in a command that opens no .zt"));
         }

@@ -9,6 +9,7 @@ use indexmap::IndexMap;
 
 use super::config::check_shape;
 use super::configured::Configured;
+use super::equality::are_equal;
 use super::operation::Operation;
 use super::slots::{Slot, missing, unmapped};
 use crate::error::{Error, Result};
@@ -49,11 +50,15 @@ impl<'a> Checkpoint<'a> {
                 left_out.push(tensor);
             } else if buffers.any(|piece| name.contains(piece)) {
                 unused.push(tensor.name());
-            } else if let Some(twin) =
-                tensors.insert(name, Stored { tensor, position, is_used: false })
-            {
+            } else if let Some(twin) = tensors.get(&name) {
+                // A module that several stacks share is saved under each of their names.
+                if are_equal(twin.tensor, tensor)? {
+                    continue;
+                }
                 let message = format!("it is the same weight as '{}'", twin.tensor.name);
                 return Err(Error::malformed("tensor.duplicate", message).in_tensor(&tensor.name));
+            } else {
+                tensors.insert(name, Stored { tensor, position, is_used: false });
             }
         }
         if !unused.is_empty() {

@@ -218,7 +218,11 @@ impl Step {
 
     /// This step on the left factors of an adapter, which have the rows of the matrices that it is
     /// for. `None` if it does more than move or scale whole rows of one matrix.
-    pub(super) fn on_rows(&self, factors: &[Tensor], config: &Config) -> Option<Result<Vec<Tensor>>> {
+    pub(super) fn on_rows(
+        &self,
+        factors: &[Tensor],
+        config: &Config,
+    ) -> Option<Result<Vec<Tensor>>> {
         let joins = matches!(self.operation, Operation::Concatenate(_) | Operation::Stack(_));
         if joins || !self.operation.acts_on_rows() || self.before.iter().any(|it| it.len() != 2) {
             return None;

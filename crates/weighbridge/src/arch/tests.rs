@@ -129,8 +129,7 @@ fn refusal(model: Model) -> Error {
 #[test]
 fn a_checkpoint_goes_there_and_back() {
     for model_type in MODEL_TYPES {
-        let (original, options) =
-            (checkpoint(model_type, json!({})), Options::default());
+        let (original, options) = (checkpoint(model_type, json!({})), Options::default());
         let mapped = to_gguf(original.clone(), &options).unwrap();
         assert!(is_mapped(&mapped) && mapped.side_files.is_empty());
         let back = from_gguf(mapped.clone(), &options).unwrap();
@@ -427,8 +426,7 @@ fn two_stacks(second: &'static [&'static [Rule]]) -> (&'static Registry, Model) 
             ..llama.components[0]
         },
     ];
-    let family: &Family =
-        Box::leak(Box::new(Family { components: components.leak(), ..**llama }));
+    let family: &Family = Box::leak(Box::new(Family { components: components.leak(), ..**llama }));
     let registry = Box::leak(Box::new(Registry { families: vec![family].leak(), ..REGISTRY }));
     let decoder = json!({
         "num_hidden_layers": 1, "hidden_size": 2, "num_attention_heads": 1, "vocab_size": 6,
@@ -460,8 +458,7 @@ fn each_component_has_its_own_settings_names_and_keys() {
 
 #[test]
 fn custom_code_without_an_inverse_refuses_the_way_back() {
-    const CUSTOM: Operation =
-        code(&[&[Dim::Hidden]], |tensors, _| Ok(tensors));
+    const CUSTOM: Operation = code(&[&[Dim::Hidden]], |tensors, _| Ok(tensors));
     const RULES: &[&[Rule]] = &[&[NORM.with(&[CUSTOM])]];
     let (registry, model) = two_stacks(RULES);
     let mapped = export::to_gguf(registry, model, &Options::default()).unwrap().model;
@@ -487,7 +484,8 @@ fn every_order_of_four_axes_moves_each_element_to_its_place() {
     for axes in orders.filter(|axes| (0..4).all(|axis| axes.contains(&axis))) {
         let mut expected = vec![0.0];
         for axis in axes {
-            let along = |start: f32| (0..shape[axis]).map(move |at| start + (at * strides[axis]) as f32);
+            let along =
+                |start: f32| (0..shape[axis]).map(move |at| start + (at * strides[axis]) as f32);
             expected = expected.into_iter().flat_map(along).collect();
         }
         let permuted = permute(&tensor, &axes).unwrap();

@@ -271,7 +271,8 @@ pub(super) fn cross(adapter: Adapter, places: &Places) -> Result<Adapter> {
     let rows = adapter.rows.into_iter().map(cross_rows).collect::<Result<_>>()?;
     let mut faults = Vec::new();
     let updates = adapter.updates.into_iter().map(cross_update);
-    let updates = updates.filter_map(|update| update.map_err(|e| faults.push(e)).ok()).flatten().collect();
+    let updates =
+        updates.filter_map(|update| update.map_err(|e| faults.push(e)).ok()).flatten().collect();
     let saved = adapter.saved.into_iter().map(cross_saved);
     let saved = saved.filter_map(|saved| saved.map_err(|e| faults.push(e)).ok()).collect();
     Error::all(faults, "tensors of the adapter have no target")?;
