@@ -45,6 +45,8 @@ pub(crate) struct Family {
     /// The first has the vocabulary, and its `model_type` names the family.
     pub components: &'static [Component],
     pub tokenizer: &'static [Capability],
+    /// Whether it is the one for these settings, where several families have one class.
+    pub applies: fn(&Config) -> bool,
     /// Whether a GGUF's keys tell it from the first family of its name.
     pub matches_keys: fn(KeyReader) -> Result<bool>,
     /// Whether the keys and tensors of a GGUF give the checkpoint back.

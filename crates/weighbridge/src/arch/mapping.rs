@@ -92,12 +92,25 @@ impl Mapping {
         let family =
             family.ok_or_else(|| unknown(registry, named, tensors).in_file(SideFile::CONFIG))?;
 
-        let parts = family.components.iter().map(|own| {
-            let mut part = Configured::new(registry, own, &outer)?;
-            part.complete().map(|()| part)
-        });
+        let configure = |family: &Family| {
+            let parts = family.components.iter().map(|own| {
+                let mut part = Configured::new(registry, own, &outer)?;
+                part.complete().map(|()| part)
+            });
+            parts.collect::<Result<Vec<_>>>()
+        };
+        let (mut family, mut parts) = (family, configure(family)?);
+        if !(family.applies)(&parts[0].config) {
+            let is_variant = |other: &&Family| {
+                other.components[0].model_type == family.components[0].model_type
+                    && (other.classes, other.wrappers) == (family.classes, family.wrappers)
+                    && (other.applies)(&parts[0].config)
+            };
+            let variant = families.clone().find(is_variant);
+            family = variant.ok_or_else(|| unknown(registry, named, tensors))?;
+            parts = configure(family)?;
+        }
         let wrapper = (text.is_some() || wraps(&family)).then(|| named.to_owned());
-        let parts = parts.collect::<Result<_>>()?;
         let mut mapping = Self { family, parts, wrapper, can_spare, stale_vocabulary: None };
         mapping.stale_vocabulary = mapping.follow_embeddings(model);
         mapping.count_mtp_layers(model)?;

@@ -136,6 +136,7 @@ pub(super) const FAMILY: Family = Family {
     towers: &[],
     components: &[],
     tokenizer: &[],
+    applies: |_| true,
     matches_keys: |_| Ok(false),
     is_reversible: true,
 };
