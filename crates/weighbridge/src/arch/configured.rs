@@ -23,7 +23,8 @@ impl Configured {
         component: &'static Component,
         outer: &Settings,
     ) -> Result<Self> {
-        let class = registry.class(component.model_type);
+        let mut class = registry.class(component.model_type);
+        class.defaults.0.extend(parsed(component.defaults).0);
         let with_usual_names = |mut settings: Settings| {
             let aliases = class.aliases.iter().map(|(alias, name)| (&**name, &**alias));
             for (usual, other) in aliases.chain(component.spellings.iter().copied()) {
@@ -90,9 +91,7 @@ impl Configured {
     /// Sets what the keys state, with what llama.cpp assumes spelt out.
     pub(super) fn read_keys(&mut self, model: &Model, keys: KeyReader) -> Result<()> {
         let Self { component, config, .. } = self;
-        let assumed: Settings =
-            serde_json::from_str(component.assumed).expect("a family's is JSON");
-        config.settings.0.extend(assumed.0);
+        config.settings.0.extend(parsed(component.assumed).0);
         for key in component.keys.iter().copied().flatten() {
             key.read(keys, config)?;
         }
@@ -166,4 +165,8 @@ pub(super) fn own_object(component: &Component, outer: &Settings) -> Option<Sett
     }
     own.set("architectures", outer.get("architectures").cloned());
     Some(own)
+}
+
+fn parsed(settings: &str) -> Settings {
+    serde_json::from_str(settings).expect("a family's settings are JSON")
 }

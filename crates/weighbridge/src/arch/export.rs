@@ -197,7 +197,10 @@ fn slots_in_use(
 ) -> Result<Vec<Slot>> {
     let (part, mut slots) = (checkpoint.part, checkpoint.part.slots(tensors)?);
     slots.retain(|slot| {
-        match (slot.sources.first().and_then(|(name, _)| checkpoint.get(name)), slot.alternative) {
+        match (
+            slot.sources.first().and_then(|(name, _)| checkpoint.get(&name.replace('@', "0"))),
+            slot.alternative,
+        ) {
             (first, Some(recognises)) => first.is_some_and(recognises),
             (Some(_), None) => true,
             (None, None) => {

@@ -103,6 +103,8 @@ pub(crate) struct Component {
     pub rope: &'static [Rope],
     pub window: Window,
     pub mtp: Mtp,
+    /// What its wrapper assumes in place of the class's defaults, as a JSON object of settings.
+    pub defaults: &'static str,
     /// What llama.cpp assumes for a key that a GGUF leaves out, as a JSON object of settings.
     pub assumed: &'static str,
     /// Fills in the settings that transformers derives from others.

@@ -159,6 +159,7 @@ pub(super) const DECODER: Component = Component {
     rope: &[Rope::Linear, Rope::Yarn],
     window: Window::None,
     mtp: Mtp::None,
+    defaults: "{}",
     assumed: "{}",
     complete: |_| Ok(()),
     write: |_, _, _| Ok(()),
