@@ -1,6 +1,7 @@
 //! Rotary position settings, from a config and back. Some kinds are keys, some are tensors.
 
 mod factors;
+mod sections;
 mod settings;
 mod yarn;
 
@@ -16,14 +17,12 @@ pub(super) use self::yarn::is_idle_key;
 use super::config::{Config, Dim};
 use super::keys::{KeyReader, KeyWriter};
 use crate::error::Result;
-use crate::model::{Array, Losses, Model, Settings, Tensor, Value, bad_setting};
+use crate::model::{Losses, Model, Settings, Tensor};
 
 const USUAL_BASE: f64 = 10_000.0;
 const SLIDING_BASE_KEY: &str = "rope.freq_base_swa";
 const TEMPERATURE_KEY: &str = "attention.temperature_scale";
 const TEMPERATURE: &str = "llama_4_scaling_beta";
-const SECTIONS_KEY: &str = "rope.dimension_sections";
-const SECTIONS: &str = "mrope_section";
 
 /// Writes the rope's keys and returns its tensors. The head size must have been checked against
 /// the weights, since it sizes them.
@@ -42,9 +41,7 @@ pub(super) fn write(
     if can.contains(&Rope::SlidingBase) {
         write_sliding(config, keys, losses)?;
     }
-    if can.contains(&Rope::Sections) {
-        write_sections(config, &rope, keys, losses)?;
-    }
+    sections::write(can, config, &rope, keys, losses)?;
     if can.contains(&Rope::Temperature) {
         // The temperature rises with each such stretch of positions.
         keys.set(ORIGINAL_CONTEXT_KEY, original_context(config, &rope)?);
@@ -67,6 +64,7 @@ pub(super) fn write(
     let has_factors = rope.get("long_factor").is_some();
     match kind.as_str() {
         "default" => {}
+        "mrope" if can.contains(&Rope::SectionBlocks) => {}
         // Early Phi-3 configs call LongRoPE by the other two names.
         "longrope" | "su" | "yarn" if has_factors && can.contains(&Rope::LongFactors) => {
             return factors::write_longrope(can, config, &rope, keys);
@@ -97,26 +95,6 @@ fn write_sliding(config: &Config, keys: &mut KeyWriter, losses: &mut Losses) -> 
     keys.set(SLIDING_BASE_KEY, base.unwrap_or(USUAL_BASE) as f32);
     if kind(&sliding) != "default" {
         losses.lose("rope_scaling", "llama.cpp scales only the layers with full attention");
-    }
-    Ok(())
-}
-
-/// Frequencies take a token's time, height and width in turn, as often as each section says.
-fn write_sections(
-    config: &Config,
-    rope: &Settings,
-    keys: &mut KeyWriter,
-    losses: &mut Losses,
-) -> Result<()> {
-    let stated = rope.get(SECTIONS).cloned().unwrap_or(json!([11, 11, 10]));
-    let Ok([time, height, width]) = serde_json::from_value::<[u16; 3]>(stated) else {
-        return Err(bad_setting(SECTIONS, "this must list three small counts"));
-    };
-    keys.set(SECTIONS_KEY, Array::from_iter([time, height, width, 0].map(i32::from)));
-    let sections = [time, height, width].map(u64::from);
-    let waves = (config.dim(Dim::Rotary)? / 2).min(sections.iter().sum::<u64>().max(1));
-    if (0..waves).any(|wave| wave / 3 >= sections[(wave % 3) as usize]) {
-        losses.lose(SECTIONS, "llama.cpp does not rotate the frequencies in no section");
     }
     Ok(())
 }
@@ -168,11 +146,7 @@ pub(super) fn read(
         scaling.set(ORIGINAL_CONTEXT, context);
         scaling.set(TEMPERATURE, keys.real(TEMPERATURE_KEY)?.unwrap_or(0.0));
     }
-    if can.contains(&Rope::Sections) {
-        let sections = keys.list(SECTIONS_KEY, 4, Value::as_u64)?;
-        scaling.set(SECTIONS, &sections.ok_or_else(|| keys.missing(SECTIONS_KEY))?[..3]);
-        scaling.set("mrope_interleaved", true);
-    }
+    sections::read(can, keys, &mut scaling)?;
     if !scaling.0.is_empty() || config.defaults.get("rope_parameters").is_some() {
         scaling.0.entry("rope_type").or_insert("default".into());
         config.settings.set("rope_scaling", scaling.0);

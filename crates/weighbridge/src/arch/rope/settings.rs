@@ -1,5 +1,7 @@
 //! What llama.cpp can do with RoPE, and the settings and keys that several kinds of it share.
 
+use serde_json::Value as Json;
+
 use crate::arch::config::{Config, Dim};
 use crate::error::Result;
 use crate::model::{Settings, bad_setting};
@@ -32,12 +34,25 @@ pub(crate) enum Rope {
     Partial,
     /// Sliding layers have a plain RoPE with its own base.
     SlidingBase,
-    /// M-RoPE: sections for the positions of images.
+    /// M-RoPE, whose frequencies take a token's time, height and width in turn.
     Sections,
+    /// M-RoPE with one block of frequencies for each axis. Without `mrope_section` it is plain.
+    SectionBlocks,
     /// Queries grow with their position.
     Temperature,
     /// Full-attention layers rotate only the highest frequencies.
     Proportional,
+}
+
+impl Config {
+    /// Gives one of RoPE's settings the value that transformers assumes, unless the config has it.
+    pub(crate) fn default_rope(&mut self, name: &str, value: impl Into<Json>) {
+        if self.rope().get(name).is_none() {
+            let mut scaling = self.settings.object("rope_scaling").unwrap_or_default();
+            scaling.set(name, value);
+            self.settings.set("rope_scaling", scaling.0);
+        }
+    }
 }
 
 /// How much of each head is rotated.
