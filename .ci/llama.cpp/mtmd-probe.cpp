@@ -2,6 +2,7 @@
 //
 //   mtmd-probe MODEL PROJECTOR image SIDE < RGB      a square picture, three bytes a pixel
 //   mtmd-probe MODEL PROJECTOR audio < SAMPLES       32-bit floats
+//   mtmd-probe MODEL PROJECTOR stream < SAMPLES      likewise, for a model that transcribes live
 //
 // The variable IMAGE_TOKENS may bound the number of tokens of a picture.
 
@@ -27,6 +28,18 @@ int main(int count, char ** arguments) {
     require(context != nullptr, "the projector does not load");
 
     const std::string input(std::istreambuf_iterator<char>(std::cin), {});
+    if (std::string(arguments[3]) == "stream") {
+        mtmd_audio_stream * stream =
+            mtmd_audio_stream_init(context, mtmd_audio_stream_params_default());
+        require(stream != nullptr, "the stream does not open");
+        mtmd_audio_stream_push(stream, (const float *) input.data(), input.size() / 4);
+        mtmd_audio_stream_flush(stream, true);
+        // Each row also holds the embedding of the token before it, here always the first.
+        for (int rows; (rows = mtmd_audio_stream_step(stream, 0)) > 0;) {
+            emit(mtmd_audio_stream_get_output_embd(stream), rows * llama_model_n_embd_inp(model));
+        }
+        return 0;
+    }
     const int side = count > 4 ? atoi(arguments[4]) : 0;
     const mtmd_bitmap * bitmap =
         side ? mtmd_bitmap_init(side, side, (const unsigned char *) input.data())

@@ -49,7 +49,7 @@ class Row:
     expected: Callable | None = None
     # Why llama.cpp is more than 0.1% from transformers, on the reference's file too.
     inexact: str | None = None
-    # The inputs of its projector: "image", "audio" or both.
+    # The inputs of its projector: "image", "audio" or both, or "stream" for live audio.
     senses: tuple[str, ...] = ()
     # Whether the GGUF converts back.
     back: bool = True
