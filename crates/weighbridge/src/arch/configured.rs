@@ -51,7 +51,8 @@ impl Configured {
     }
 
     /// Fills in the settings that follow from others.
-    pub(super) fn complete(&mut self) -> Result<()> {
+    pub(super) fn complete(&mut self, model: &Model) -> Result<()> {
+        (self.component.inspect)(model, &mut self.config)?;
         (self.component.complete)(&mut self.config)?;
         let settings = &mut self.config.settings;
         if settings.get("num_key_value_heads").is_none() {
@@ -103,7 +104,8 @@ impl Configured {
         component.mtp.read(keys, config)?;
         (component.read)(model, keys, config)?;
         // A class's own defaults for these two need not be llama.cpp's.
-        if config.defaults.get("head_dim").is_some() {
+        if config.defaults.get("head_dim").and(config.settings.get("num_attention_heads")).is_some()
+        {
             config.settings.set("head_dim", config.dim(Dim::HeadSize)?);
         }
         if config.defaults.get("num_key_value_heads").is_some() {

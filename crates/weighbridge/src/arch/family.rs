@@ -107,6 +107,8 @@ pub(crate) struct Component {
     pub defaults: &'static str,
     /// What llama.cpp assumes for a key that a GGUF leaves out, as a JSON object of settings.
     pub assumed: &'static str,
+    /// Adds the settings that only a checkpoint's other files or its tensors tell.
+    pub inspect: fn(&Model, &mut Config) -> Result<()>,
     /// Fills in the settings that transformers derives from others.
     pub complete: fn(&mut Config) -> Result<()>,
     /// Writes the keys that need more than a [`Key`], after all others. The weights have confirmed

@@ -95,7 +95,7 @@ impl Mapping {
         let configure = |family: &Family| {
             let parts = family.components.iter().map(|own| {
                 let mut part = Configured::new(registry, own, &outer)?;
-                part.complete().map(|()| part)
+                part.complete(model).map(|()| part)
             });
             parts.collect::<Result<Vec<_>>>()
         };

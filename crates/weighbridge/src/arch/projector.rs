@@ -86,7 +86,7 @@ fn configure(registry: &'static Registry, model: &Model, text: &Config) -> Resul
         }
         let mut part = Configured::new(registry, component, &outer)?;
         part.config.settings.0.extend(shared.0.clone());
-        part.complete()?;
+        part.complete(model)?;
         let name = object.and_then(|path| path.rsplit('.').next()).unwrap_or("outer");
         share(&mut shared, name, &part.config.settings);
         parts.push(part);

@@ -161,6 +161,7 @@ pub(super) const DECODER: Component = Component {
     mtp: Mtp::None,
     defaults: "{}",
     assumed: "{}",
+    inspect: |_, _| Ok(()),
     complete: |_| Ok(()),
     write: |_, _, _| Ok(()),
     read: |_, _, _| Ok(()),
