@@ -23,7 +23,7 @@ fn is_global(config: &Config, layer: u64) -> Result<bool> {
 }
 
 /// How many layers have a cache of their own.
-fn caching_layers(config: &Config) -> Result<u64> {
+pub(super) fn caching_layers(config: &Config) -> Result<u64> {
     Ok(config.layers()?.saturating_sub(config.settings.count(SHARING_LAYERS)?.map_or(0, u64::from)))
 }
 
@@ -52,12 +52,16 @@ fn needs_values(config: &Config, layer: u64) -> Result<Need> {
     if takes_keys { Ok(Need::Never) } else { needs_keys(config, layer) }
 }
 
+fn has_layer_inputs(config: &Config, _: u64) -> Result<Need> {
+    Ok(config.settings.is_on("hidden_size_per_layer_input").into())
+}
+
 const HEAD: Dim = Computed(head_size);
 const QUERY: Dim = Product(&[Heads, HEAD]);
 const KEY_VALUE: Dim = Product(&[Computed(key_heads), HEAD]);
 const WIDTH: Dim = Computed(width);
 const INPUT: Dim = Setting("hidden_size_per_layer_input");
-const ALL_INPUTS: Dim = Product(&[Setting("num_hidden_layers"), INPUT]);
+pub(super) const ALL_INPUTS: Dim = Product(&[Setting("num_hidden_layers"), INPUT]);
 
 const LAYERS: &[Rule] = &[
     EMBEDDINGS,
@@ -78,10 +82,12 @@ const LAYERS: &[Rule] = &[
     DOWN.shaped(&[Hidden, WIDTH]),
 ];
 /// Each layer gets an embedding of its own for each token.
-const LAYER_INPUTS: &[Rule] = &only(
-    |config, _| Ok(config.settings.is_on("hidden_size_per_layer_input").into()),
+pub(super) const LAYER_EMBEDDINGS: Rule =
+    rule("embed_tokens_per_layer", "per_layer_token_embd", &[Vocabulary, ALL_INPUTS])
+        .when(has_layer_inputs);
+pub(super) const LAYER_INPUTS: &[Rule] = &only(
+    has_layer_inputs,
     [
-        rule("embed_tokens_per_layer", "per_layer_token_embd", &[Vocabulary, ALL_INPUTS]),
         rule("per_layer_model_projection", "per_layer_model_proj", &[ALL_INPUTS, Hidden]),
         rule("per_layer_projection_norm", "per_layer_proj_norm", &[INPUT]),
         rule("#.per_layer_input_gate", "#.inp_gate", &[INPUT, Hidden]),
@@ -111,7 +117,7 @@ pub(super) const GEMMA4: Family = Family {
     wrappers: &[("gemma4", "Gemma4ForConditionalGeneration")],
     components: &[Component {
         model_type: "gemma4_text",
-        rules: &[LAYERS, LAYER_INPUTS, EXPERTS],
+        rules: &[LAYERS, &[LAYER_EMBEDDINGS], LAYER_INPUTS, EXPERTS],
         spellings: &[
             ("num_local_experts", "num_experts"),
             ("num_experts_per_tok", "top_k_experts"),
@@ -187,6 +193,54 @@ pub(super) const GEMMA4_UNIFIED: Family = Family {
     ..GEMMA4
 };
 
+pub(super) const EMBEDDING_GEMMA2: Family = Family {
+    name: "gemma-embedding2",
+    classes: &["EmbeddingGemma2TextModel"],
+    wrappers: &[("embedding_gemma2", "EmbeddingGemma2Model")],
+    components: &[Component {
+        model_type: "embedding_gemma2_text",
+        rules: &[
+            LAYERS,
+            LAYER_INPUTS,
+            &[rule("embedding_projection", "output", &[Setting("embedding_dim"), Hidden])],
+        ],
+        head: Head::None,
+        renames: &[("ple_block.", ""), ("ple.", "")],
+        keys: &[
+            GEMMA4.components[0].keys[0],
+            &[
+                Count("embedding_length_out", "embedding_dim"),
+                // The config counts the tokens on one side.
+                Derived("attention.sliding_window", Product(&[TWO, Setting("sliding_window")])),
+                Derived("attention.shared_kv_layers", ZERO),
+                Flag("attention.causal", false),
+            ],
+        ],
+        fields: &[
+            COMMON_FIELDS,
+            &[
+                ATTENTION_FIELDS,
+                GEMMA_GELU,
+                Mapped(&["intermediate_size", "num_key_value_heads", GLOBAL_HEADS, OVERRIDES]),
+                Mapped(&["layer_types", "sliding_window_pattern"]),
+            ],
+        ],
+        rope: &[Rope::SlidingBase],
+        complete: |config| {
+            config.settings.set(SHARING_LAYERS, Json::Null);
+            config.default_list("layer_types", |config, layer| {
+                let period = config.settings.size("sliding_window_pattern")?;
+                Ok(if (layer + 1).is_multiple_of(period) { FULL } else { SLIDING })
+            })?;
+            read_overrides(config)
+        },
+        write: write_layers,
+        ..DECODER
+    }],
+    is_reversible: false,
+    ..GEMMA4
+};
+
 fn complete(config: &mut Config) -> Result<()> {
     let settings = &mut config.settings;
     if let Some(size) = settings.get("expert_intermediate_size").cloned() {
@@ -199,9 +253,13 @@ fn complete(config: &mut Config) -> Result<()> {
     if !settings.is_on(KEYS_ARE_VALUES) {
         settings.set(GLOBAL_HEADS, Json::Null);
     }
-    // Newer configs list the global layers' sizes layer by layer. The weights confirm that those of
-    // the last layer, which is global, hold for all.
-    let Some(overrides) = settings.object(OVERRIDES) else { return Ok(()) };
+    read_overrides(config)
+}
+
+/// Newer configs list the global layers' sizes layer by layer. The weights confirm that those of
+/// the last layer, which is global, hold for all.
+fn read_overrides(config: &mut Config) -> Result<()> {
+    let Some(overrides) = config.settings.object(OVERRIDES) else { return Ok(()) };
     let last = config.layers()? - 1;
     let own = overrides.0.keys().find(|layer| layer.parse() == Ok(last));
     let own: Settings = own.and_then(|layer| overrides.object(layer)).unwrap_or_default();
@@ -211,6 +269,12 @@ fn complete(config: &mut Config) -> Result<()> {
 }
 
 fn write(config: &Config, keys: &mut KeyWriter, losses: &mut Losses) -> Result<()> {
+    // Without the key, llama.cpp would cap at 30.
+    keys.set(SOFTCAP, config.settings.real(SOFTCAP)?.unwrap_or(0.0) as f32);
+    write_layers(config, keys, losses)
+}
+
+fn write_layers(config: &Config, keys: &mut KeyWriter, losses: &mut Losses) -> Result<()> {
     let (settings, layers) = (&config.settings, config.layers()?);
     let sliding = (0..layers).map(|layer| Ok(!is_global(config, layer)?));
     let sliding = sliding.collect::<Result<Vec<_>>>()?;
@@ -222,8 +286,6 @@ fn write(config: &Config, keys: &mut KeyWriter, losses: &mut Losses) -> Result<(
     keys.set(PATTERN_KEY, Array::from_iter(sliding));
     write_by_layer(config, keys, HEADS_KEY, key_heads)?;
     write_by_layer(config, keys, WIDTH_KEY, width)?;
-    // Without the key, llama.cpp would cap at 30.
-    keys.set(SOFTCAP, settings.real(SOFTCAP)?.unwrap_or(0.0) as f32);
 
     let overrides = settings.object(OVERRIDES).unwrap_or_default();
     let mut names = overrides.0.values().filter_map(Json::as_object).flat_map(|own| own.keys());
