@@ -1,6 +1,7 @@
-//! Gemma 2 and 3.
+//! Gemma 1, 2 and 3, Gemma 3's projector, and EmbeddingGemma.
 
 use super::shared::*;
+use super::towers::*;
 
 const GEMMA_LAYERS: &[Rule] = &[
     FINAL_NORM.with(PLUS_ONE),
@@ -26,6 +27,22 @@ fn query_scalar<const LAYERS_OF_27B: u64>(config: &Config, _: u64) -> Result<u64
         false => config.dim(HeadSize),
     }
 }
+
+pub(super) const GEMMA: Family = Family {
+    name: "gemma",
+    classes: &["GemmaForCausalLM"],
+    components: &[Component {
+        model_type: "gemma",
+        rules: &[
+            &[FINAL_NORM.with(PLUS_ONE), ATTENTION_NORM.with(PLUS_ONE), FFN_NORM.with(PLUS_ONE)],
+            &[EMBEDDINGS, Q, K, V, O, GATE, UP, DOWN],
+        ],
+        head: Head::Never,
+        fields: &[COMMON_FIELDS, DECODER_FIELDS, &[TANH_GELU, CAUSAL]],
+        ..DECODER
+    }],
+    ..GEMMA2
+};
 
 pub(super) const GEMMA2: Family = Family {
     name: "gemma2",
@@ -59,6 +76,12 @@ pub(super) const GEMMA2: Family = Family {
     ..FAMILY
 };
 
+const GEMMA3_FIELDS: &[Field] = &[
+    GEMMA_GELU,
+    Fixed("attn_logit_softcapping", "[null]"),
+    Mapped(&["layer_types", "sliding_window", "sliding_window_pattern", "rope_local_base_freq"]),
+];
+
 pub(super) const GEMMA3: Family = Family {
     name: "gemma3",
     classes: &["Gemma3ForCausalLM"],
@@ -79,18 +102,8 @@ pub(super) const GEMMA3: Family = Family {
         fields: &[
             COMMON_FIELDS,
             DECODER_FIELDS,
-            &[
-                GEMMA_GELU,
-                CAUSAL,
-                Fixed("attn_logit_softcapping", "[null]"),
-                FixedAt("query_pre_attn_scalar", Computed(query_scalar::<62>)),
-                Mapped(&[
-                    "layer_types",
-                    "sliding_window",
-                    "sliding_window_pattern",
-                    "rope_local_base_freq",
-                ]),
-            ],
+            GEMMA3_FIELDS,
+            &[CAUSAL, FixedAt("query_pre_attn_scalar", Computed(query_scalar::<62>))],
         ],
         rope: &[Rope::Linear, Rope::Yarn, Rope::SlidingBase],
         window: Window::Periodic { usual: 6, optional: true },
@@ -98,3 +111,85 @@ pub(super) const GEMMA3: Family = Family {
     }],
     ..GEMMA2
 };
+
+pub(super) const EMBEDDING_GEMMA: Family = Family {
+    name: "gemma-embedding",
+    classes: &["Gemma3TextModel"],
+    applies: |config| config.settings.is_on("use_bidirectional_attention"),
+    components: &[Component {
+        head: Head::None,
+        keys: &[SIZE_KEYS, DECODER_KEYS, &[Flag("attention.causal", false)]],
+        fields: &[
+            COMMON_FIELDS,
+            DECODER_FIELDS,
+            GEMMA3_FIELDS,
+            &[
+                Fixed("use_bidirectional_attention", "[true]"),
+                FixedAt("query_pre_attn_scalar", HeadSize),
+                Irrelevant(&["final_logit_softcapping"]),
+            ],
+        ],
+        window: Window::Periodic { usual: 6, optional: false },
+        ..GEMMA3.components[0]
+    }],
+    ..GEMMA2
+};
+
+/// llama.cpp runs EmbeddingGemma only both ways, and other embedders of its class are causal.
+pub(super) const CAUSAL_EMBEDDER: Family = Family {
+    classes: EMBEDDING_GEMMA.classes,
+    wrappers: &[],
+    applies: |config| !(EMBEDDING_GEMMA.applies)(config),
+    ..GEMMA3
+};
+
+pub(super) const GEMMA3_PROJECTOR: Projector = Projector {
+    classes: &["Gemma3ForConditionalGeneration"],
+    components: &[
+        Component {
+            model_type: "gemma3",
+            prefix: "multi_modal_projector.",
+            rules: &[&[
+                rule("mm_soft_emb_norm", "mm.soft_emb_norm", &[VISION_HIDDEN]).with(PLUS_ONE),
+                rule(
+                    "mm_input_projection_weight",
+                    "mm.input_projection",
+                    &[VISION_HIDDEN, TEXT_HIDDEN],
+                )
+                .bare()
+                .stored_as(Precision::F16),
+            ]],
+            keys: &[&[Text("projector_type", "gemma3")]],
+            fields: &[
+                COMMON_FIELDS,
+                &[
+                    SUBCONFIGS,
+                    Mapped(&["mm_tokens_per_image"]),
+                    Irrelevant(&["boi_token_index", "eoi_token_index", "image_token_index"]),
+                    // Only the text model's are read.
+                    Irrelevant(&["head_dim", "layer_types", "use_bidirectional_attention"]),
+                ],
+            ],
+            write: write_pooling,
+            ..WRAPPER
+        },
+        SIGLIP,
+    ],
+    ..PROJECTOR
+};
+
+/// The side of the square of patches that make one token.
+fn write_pooling(config: &Config, keys: &mut KeyWriter, _: &mut Losses) -> Result<()> {
+    let settings = &config.settings;
+    let patches =
+        settings.size("vision_config.image_size")? / settings.size("vision_config.patch_size")?;
+    let tokens = settings.size("mm_tokens_per_image")?.isqrt();
+    match patches / tokens {
+        side if side == 0 || !patches.is_multiple_of(side) => {
+            let problem = format!("{patches} patches along a side do not make {tokens} tokens");
+            Err(bad_setting("mm_tokens_per_image", problem))
+        }
+        4 => Ok(()),
+        side => keys.set_size("vision.projector.scale_factor", side),
+    }
+}
