@@ -1,5 +1,6 @@
-from catalog import PIXELS, Row, text
 from tiny_models import edit_weights
+
+from catalog import PIXELS, Row, text
 
 SLIDING = text(head_dim=32, query_pre_attn_scalar=32, sliding_window=8)
 GEMMA3 = SLIDING | {"num_hidden_layers": 6}

@@ -1,10 +1,17 @@
 from catalog import Row, text
 
 SMALL = text(hidden_size=32, intermediate_size=64, head_dim=8, sliding_window=8)
-SHALLOW = SMALL | {"layer_types": ["sliding_attention", "full_attention"], "num_kv_shared_layers": 0}
+SHALLOW = SMALL | {
+    "layer_types": ["sliding_attention", "full_attention"],
+    "num_kv_shared_layers": 0,
+}
 SHALLOW |= {"activation_sparsity_pattern": [0.95] * 2, "vocab_size_per_layer_input": 640}
 # Some of the ids lie past the table, and the last layer reads another's cache.
-DEEP = SMALL | {"num_hidden_layers": 21, "num_kv_shared_layers": 1, "vocab_size_per_layer_input": 400}
+DEEP = SMALL | {
+    "num_hidden_layers": 21,
+    "num_kv_shared_layers": 1,
+    "vocab_size_per_layer_input": 400,
+}
 
 
 def with_sample_variance(model, ids):

@@ -1,9 +1,10 @@
 import json
 
 import torch
+from tiny_models import edit_weights
+
 from catalog import Row, noise
 from catalog.gemma3n import SHALLOW, with_sample_variance
-from tiny_models import edit_weights
 
 WIDTH, HIDDEN = 8, SHALLOW["hidden_size"]
 NORM, POINTWISE, DEPTHWISE = [WIDTH], [WIDTH, WIDTH, 1, 1], [WIDTH, 1, 3, 3]
@@ -53,7 +54,9 @@ def wrap(folder):
     }
 
     def change(weights):
-        text = {name.replace("model.", "model.language_model.", 1): weights[name] for name in weights}
+        text = {
+            name.replace("model.", "model.language_model.", 1): weights[name] for name in weights
+        }
         return text | {name: added[name].to(torch.bfloat16) for name in added}
 
     edit_weights(folder, change)

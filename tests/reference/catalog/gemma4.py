@@ -1,5 +1,6 @@
-from catalog import Row, text
 from tiny_models import TOKENS
+
+from catalog import Row, text
 
 SIZES = text(head_dim=16, global_head_dim=32, sliding_window=8, num_hidden_layers=4)
 SIZES |= {"layer_types": ["sliding_attention", "full_attention"] * 2}

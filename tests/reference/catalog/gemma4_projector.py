@@ -1,5 +1,5 @@
 from catalog import Row, noise
-from catalog.gemma4 import DENSE, EMBEDDING,  EXPERTS
+from catalog.gemma4 import DENSE, EMBEDDING, EXPERTS
 
 VISION = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 16}
 VISION |= {"num_attention_heads": 2, "num_key_value_heads": 2, "patch_size": 4}

@@ -55,7 +55,11 @@ const UNREAD: &[Rule] = &only(
     [
         many(&[], &[code(&[&[KeyValue, Hidden]], zero_matrix)], &["#.attn_k"]),
         many(&[], &[code(&[&[KeyValue, Hidden]], zero_matrix)], &["#.attn_v"]),
-        many(&[], &[code(&[&[HeadSize]], |_, it| zeros(it.config, &[HeadSize]))], &["#.attn_k_norm"]),
+        many(
+            &[],
+            &[code(&[&[HeadSize]], |_, it| zeros(it.config, &[HeadSize]))],
+            &["#.attn_k_norm"],
+        ),
         K.alternative(|_| true),
         V.alternative(|_| true),
         K_NORM.alternative(|_| true),

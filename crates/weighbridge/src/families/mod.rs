@@ -8,11 +8,15 @@ mod bert;
 mod bitnet;
 mod deepseek;
 mod gemma;
+mod gemma3n;
+mod gemma3n_projector;
 mod gemma4;
+mod gemma4_projector;
 mod glm4_moe;
 mod gpt2;
 mod gpt_oss;
 mod granite;
+mod hrm;
 mod llama;
 mod mla;
 mod phi;
@@ -22,6 +26,7 @@ mod routing;
 mod shared;
 mod smolvlm;
 mod towers;
+mod zaya;
 
 use crate::arch::{self, Family, Mapped, Options, Places, Projector, Registry};
 use crate::error::Result;
@@ -32,14 +37,20 @@ pub(crate) const FAMILIES: &[&Family] = &[
     &bitnet::BITNET,
     &deepseek::DEEPSEEK_V2,
     &deepseek::DEEPSEEK_V3,
+    &gemma::GEMMA,
     &gemma::GEMMA2,
     &gemma::GEMMA3,
+    &gemma::EMBEDDING_GEMMA,
+    &gemma::CAUSAL_EMBEDDER,
+    &gemma3n::GEMMA3N,
     &gemma4::GEMMA4,
     &gemma4::GEMMA4_UNIFIED,
+    &gemma4::EMBEDDING_GEMMA2,
     &glm4_moe::GLM4_MOE,
     &gpt2::GPT2,
     &gpt_oss::GPT_OSS,
     &granite::GRANITE,
+    &hrm::HRM_TEXT,
     &llama::LLAMA,
     &llama::MISTRAL,
     &llama::MIXTRAL,
@@ -52,9 +63,18 @@ pub(crate) const FAMILIES: &[&Family] = &[
     &qwen::QWEN3_MOE,
     &qwen35::QWEN35,
     &qwen35::QWEN35_MOE,
+    &zaya::ZAYA,
 ];
 
-const PROJECTORS: &[&Projector] = &[&smolvlm::IDEFICS3, &smolvlm::SMOLVLM];
+const PROJECTORS: &[&Projector] = &[
+    &gemma::GEMMA3_PROJECTOR,
+    &gemma3n_projector::GEMMA3N,
+    &gemma4_projector::GEMMA4,
+    &gemma4_projector::EMBEDDING_GEMMA2,
+    &gemma4_projector::GEMMA4_UNIFIED,
+    &smolvlm::IDEFICS3,
+    &smolvlm::SMOLVLM,
+];
 
 pub(crate) static REGISTRY: Registry = Registry {
     families: FAMILIES,
