@@ -78,13 +78,14 @@ impl Mapping {
             let own = alike.clone().find(wraps_as_named).or(alike.clone().find(wraps));
             own.or_else(|| alike.find(|family| !family.classes.is_empty()))
         };
+        let is_own = |kind: &str| kind.strip_suffix("_text") == outer.text("model_type");
         // Some wrappers have their text model's settings at the top.
         let family = match text.as_ref().map(|text| text.text("model_type")) {
             None if class.is_some() => by_class.or(families.clone().find(wraps_as_named)),
             None => by_type(named).or(by_wrapper),
             Some(_) if is_for_another_task(named) => families.clone().find(wraps_as_named),
             Some(Some(kind)) if outer.text("model_type") != Some(kind) => {
-                by_type(kind).or(by_class)
+                by_type(kind).or(by_class).or(by_wrapper.filter(|_| is_own(kind)))
             }
             Some(kind) => by_wrapper.or(kind.and_then(by_type)).or(by_class),
         };
