@@ -81,7 +81,7 @@ pub(super) const MIXTRAL: Family = Family {
 /// Mistral Small 3.1 and 3.2.
 pub(super) const MISTRAL3: Family = Family {
     name: "mistral3",
-    wrappers: &[("mistral3", "Mistral3ForConditionalGeneration")],
+    wrappers: &[("mistral3", "Mistral3ForConditionalGeneration"), ("mistral3", "Mistral3Model")],
     components: &[Component {
         rope: &[Rope::Linear, Rope::Yarn, Rope::YarnBetas, Rope::Divisors, Rope::LongFactors],
         ..MISTRAL.components[0]
@@ -91,7 +91,7 @@ pub(super) const MISTRAL3: Family = Family {
 
 pub(super) const MINISTRAL3: Family = Family {
     name: "mistral3",
-    classes: &["Ministral3ForCausalLM"],
+    classes: &["Ministral3ForCausalLM", "Ministral3Model"],
     components: &[Component {
         model_type: "ministral3",
         fields: &[COMMON_FIELDS, DECODER_FIELDS, &[SILU, Mapped(&["sliding_window"])]],
