@@ -111,7 +111,9 @@ fn write_attention(config: &Config, keys: &mut KeyWriter, losses: &mut Losses) -
     let chunk = settings.count("attention_chunk_size")?;
     let chunked = match settings.get("layer_types") {
         None => Vec::from_iter(rotating.iter().map(|&rotates| rotates && chunk.is_some())),
-        Some(_) => config.each_layer(|it| Ok(!config.attends_fully(it, "chunked_attention", 1)?))?,
+        Some(_) => {
+            config.each_layer(|it| Ok(!config.attends_fully(it, "chunked_attention", 1)?))?
+        }
     };
     let usual = config.each_layer(|layer| Ok(!(layer + 1).is_multiple_of(PERIOD)))?;
     if rotating != usual {

@@ -6,6 +6,7 @@
 
 mod bert;
 mod bitnet;
+mod chameleon;
 mod deepseek;
 mod gemma;
 mod gemma3n;
@@ -17,15 +18,24 @@ mod gpt2;
 mod gpt_oss;
 mod granite;
 mod hrm;
+mod janus;
 mod llama;
+mod llama4;
+mod mistral_large4;
 mod mla;
+mod muse_glimmer;
+mod muse_spark;
 mod phi;
+mod pixtral;
 mod qwen;
 mod qwen35;
 mod routing;
 mod shared;
 mod smolvlm;
+mod stages;
 mod towers;
+mod voxtral;
+mod whisper;
 mod zaya;
 
 use crate::arch::{self, Family, Mapped, Options, Places, Projector, Registry};
@@ -35,6 +45,7 @@ use crate::model::Model;
 pub(crate) const FAMILIES: &[&Family] = &[
     &bert::BERT,
     &bitnet::BITNET,
+    &chameleon::CHAMELEON,
     &deepseek::DEEPSEEK_V2,
     &deepseek::DEEPSEEK_V3,
     &gemma::GEMMA,
@@ -51,18 +62,27 @@ pub(crate) const FAMILIES: &[&Family] = &[
     &gpt_oss::GPT_OSS,
     &granite::GRANITE,
     &hrm::HRM_TEXT,
+    &janus::JANUS,
     &llama::LLAMA,
     &llama::MISTRAL,
     &llama::MIXTRAL,
     &llama::MISTRAL3,
     &llama::MINISTRAL3,
     &llama::SMOLLM3,
+    &llama4::LLAMA4,
+    &mistral_large4::MISTRAL_LARGE4,
+    &muse_glimmer::MUSE_GLIMMER,
+    &muse_spark::MUSE_SPARK,
     &phi::PHI3,
+    &pixtral::LLAVA,
     &qwen::QWEN2,
     &qwen::QWEN3,
     &qwen::QWEN3_MOE,
     &qwen35::QWEN35,
     &qwen35::QWEN35_MOE,
+    &voxtral::VOXTRAL,
+    &voxtral::VOXTRAL_REALTIME,
+    &whisper::QWEN2_AUDIO,
     &zaya::ZAYA,
 ];
 
@@ -72,8 +92,19 @@ const PROJECTORS: &[&Projector] = &[
     &gemma4_projector::GEMMA4,
     &gemma4_projector::EMBEDDING_GEMMA2,
     &gemma4_projector::GEMMA4_UNIFIED,
+    &janus::JANUS_PROJECTOR,
+    &llama4::LLAMA4_PROJECTOR,
+    &mistral_large4::MISTRAL_LARGE4_PROJECTOR,
+    &muse_glimmer::MUSE_GLIMMER_PROJECTOR,
+    &muse_spark::MUSE_SPARK_PROJECTOR,
+    &pixtral::PIXTRAL,
+    &pixtral::MISTRAL3,
     &smolvlm::IDEFICS3,
     &smolvlm::SMOLVLM,
+    &voxtral::VOXTRAL_PROJECTOR,
+    &voxtral::VOXTRAL_REALTIME_PROJECTOR,
+    &whisper::QWEN2_AUDIO_PROJECTOR,
+    &whisper::AUDIO_FLAMINGO3_PROJECTOR,
 ];
 
 pub(crate) static REGISTRY: Registry = Registry {

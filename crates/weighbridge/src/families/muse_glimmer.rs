@@ -71,7 +71,8 @@ fn query_and_key_norms(_: Vec<Tensor>, context: &mut Context) -> Result<Vec<Tens
 pub(super) fn complete_layers(config: &mut Config) -> Result<()> {
     let layers = config.layers()?;
     let is_full = |layer: u64| (layers - 1 - layer).is_multiple_of(PERIOD);
-    config.default_list("layer_types", |_, layer| Ok(if is_full(layer) { FULL } else { SLIDING }))?;
+    config
+        .default_list("layer_types", |_, layer| Ok(if is_full(layer) { FULL } else { SLIDING }))?;
     // transformers only asks whether an entry is zero.
     config.default_list("layer_rope_theta", |_, layer| Ok(u8::from(!is_full(layer))))
 }

@@ -40,25 +40,28 @@ const MERGER_KEYS: &[Key] =
 
 /// All but the queries and keys, whose rows each layout orders in its own way.
 pub(super) const PIXTRAL_RULES: &[Rule] = &[
-        PATCH_EMBEDDING.named("patch_conv"),
-        rule("ln_pre", "v.pre_ln", &[Hidden]),
-        rule("#.attention_norm", "#.ln1", &[Hidden]),
-        rule("#.ffn_norm", "#.ln2", &[Hidden]),
-        rule("#.attention.v_proj", "#.attn_v", SQUARE),
-        rule("#.attention.o_proj", "#.attn_out", SQUARE),
-        GATE.named("#.feed_forward.gate_proj"),
-        UP.named("#.feed_forward.up_proj"),
-        DOWN.named("#.feed_forward.down_proj"),
+    PATCH_EMBEDDING.named("patch_conv"),
+    rule("ln_pre", "v.pre_ln", &[Hidden]),
+    rule("#.attention_norm", "#.ln1", &[Hidden]),
+    rule("#.ffn_norm", "#.ln2", &[Hidden]),
+    rule("#.attention.v_proj", "#.attn_v", SQUARE),
+    rule("#.attention.o_proj", "#.attn_out", SQUARE),
+    GATE.named("#.feed_forward.gate_proj"),
+    UP.named("#.feed_forward.up_proj"),
+    DOWN.named("#.feed_forward.down_proj"),
 ];
 
 pub(super) const PIXTRAL_VISION: Component = Component {
     model_type: "pixtral",
     prefix: "vision_tower.",
     stack: ["transformer.layers.", "v.blk."],
-    rules: &[PIXTRAL_RULES, &[
-        rule("#.attention.q_proj", "#.attn_q", SQUARE).with(PAIRED),
-        rule("#.attention.k_proj", "#.attn_k", SQUARE).with(PAIRED),
-]],
+    rules: &[
+        PIXTRAL_RULES,
+        &[
+            rule("#.attention.q_proj", "#.attn_q", SQUARE).with(PAIRED),
+            rule("#.attention.k_proj", "#.attn_k", SQUARE).with(PAIRED),
+        ],
+    ],
     keys: &[VISION_KEYS, PIXEL_KEYS, &[Formula(VISION_EPSILON, |_| Ok(EPSILON))]],
     fields: &[
         COMMON_FIELDS,
@@ -187,7 +190,8 @@ fn special_token(model: &Model, token: &str) -> Result<Option<u64>> {
         let Some(file) = model.side_file(name) else { continue };
         // This leaves the vocabulary unparsed.
         let parts: HashMap<String, Box<RawValue>> = file.json()?;
-        let tokens = parts.get(list).and_then(|it| serde_json::from_str::<Vec<Json>>(it.get()).ok());
+        let tokens =
+            parts.get(list).and_then(|it| serde_json::from_str::<Vec<Json>>(it.get()).ok());
         if let Some(found) = tokens.into_iter().flatten().find(|it| it[text] == token) {
             return Ok(found[id].as_u64());
         }

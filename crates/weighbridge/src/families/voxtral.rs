@@ -93,7 +93,11 @@ pub(super) const VOXTRAL_REALTIME: Family = Family {
                 COMMON_FIELDS,
                 REALTIME_FIELDS,
                 // The projector answers for these.
-                &[Irrelevant(&["audio_length_per_tok", "downsample_factor", "projector_hidden_act"])],
+                &[Irrelevant(&[
+                    "audio_length_per_tok",
+                    "downsample_factor",
+                    "projector_hidden_act",
+                ])],
             ],
             ..WRAPPER
         },

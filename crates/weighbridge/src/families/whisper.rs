@@ -71,10 +71,12 @@ pub(super) const QWEN2_AUDIO_PROJECTOR: Projector = Projector {
     components: &[
         Component {
             model_type: "qwen2_audio",
-            rules: &[&[
-                rule("multi_modal_projector.linear", "mm.a.fc", &[TEXT_HIDDEN, AUDIO_HIDDEN])
-                    .biased(),
-            ]],
+            rules: &[&[rule(
+                "multi_modal_projector.linear",
+                "mm.a.fc",
+                &[TEXT_HIDDEN, AUDIO_HIDDEN],
+            )
+            .biased()]],
             keys: &[&[Text("projector_type", "qwen2a")]],
             fields: &[COMMON_FIELDS, &[SUBCONFIGS, Irrelevant(&["audio_token_index"])]],
             ..WRAPPER
