@@ -4,10 +4,14 @@
 //! Names and keys are llama.cpp's. `transformers.json` has the fields and defaults of transformers'
 //! config classes, and `tests/reference/config_fields.py` writes it.
 
+mod afmoe;
+mod beam;
 mod bert;
 mod bitnet;
 mod chameleon;
 mod deepseek;
+mod ernie;
+mod exaone4;
 mod gemma;
 mod gemma3n;
 mod gemma3n_projector;
@@ -18,9 +22,14 @@ mod gpt2;
 mod gpt_oss;
 mod granite;
 mod hrm;
+mod hunyuan;
 mod janus;
+mod laguna;
+mod layer_lists;
 mod llama;
 mod llama4;
+mod minicpm3;
+mod minimax;
 mod mistral_large4;
 mod mla;
 mod muse_glimmer;
@@ -43,11 +52,17 @@ use crate::error::Result;
 use crate::model::Model;
 
 pub(crate) const FAMILIES: &[&Family] = &[
+    &afmoe::AFMOE,
+    &beam::BEAM,
     &bert::BERT,
     &bitnet::BITNET,
     &chameleon::CHAMELEON,
     &deepseek::DEEPSEEK_V2,
     &deepseek::DEEPSEEK_V3,
+    &ernie::ERNIE4_5,
+    &ernie::ERNIE4_5_MOE,
+    &exaone4::EXAONE4,
+    &exaone4::EXAONE_MOE,
     &gemma::GEMMA,
     &gemma::GEMMA2,
     &gemma::GEMMA3,
@@ -62,7 +77,12 @@ pub(crate) const FAMILIES: &[&Family] = &[
     &gpt_oss::GPT_OSS,
     &granite::GRANITE,
     &hrm::HRM_TEXT,
+    &hunyuan::HUNYUAN_DENSE,
+    &hunyuan::HUNYUAN_MOE,
+    &hunyuan::HUNYUAN_VL_TEXT,
+    &hunyuan::HY_V3,
     &janus::JANUS,
+    &laguna::LAGUNA,
     &llama::LLAMA,
     &llama::MISTRAL,
     &llama::MIXTRAL,
@@ -70,6 +90,9 @@ pub(crate) const FAMILIES: &[&Family] = &[
     &llama::MINISTRAL3,
     &llama::SMOLLM3,
     &llama4::LLAMA4,
+    &minicpm3::MINICPM3,
+    &minimax::MINIMAX_M2,
+    &minimax::MINIMAX_M3,
     &mistral_large4::MISTRAL_LARGE4,
     &muse_glimmer::MUSE_GLIMMER,
     &muse_spark::MUSE_SPARK,
