@@ -66,7 +66,11 @@ pub(super) fn resolve(
             || (files.has_tokenizer_json() && files.target.has(Capability::VerbatimAddedTokens));
         if !is_special_piece || (is_redescribed && stated.is_some()) {
             let (text, kind) = entry(files, &added, known.is_some());
-            vocabulary.add(added.id, text, kind);
+            match (files.kind, known) {
+                (Kind::Unigram, Some((_, TokenType::Unknown))) => {}
+                (Kind::Unigram, Some(_)) => vocabulary.mark(added.id, text, kind),
+                _ => vocabulary.add(added.id, text, kind),
+            }
         }
         placed.push(added);
     }
@@ -143,7 +147,7 @@ fn entry(files: &Files, added: &Added, is_piece: bool) -> (String, TokenType) {
         _ => special.is_none() || files.target.has(Capability::VerbatimAddedTokens),
     };
     let is_special = *special == Some(true) || (!is_verbatim && looks_special(content));
-    if is_special && !(files.kind == Kind::MergedPieces && files.target.shows(content)) {
+    if files.target.hides(content).unwrap_or(is_special) {
         return (content.clone(), TokenType::Control);
     }
     // llama.cpp looks for it in the raw text, whose spaces are not marked yet.

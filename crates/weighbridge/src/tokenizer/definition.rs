@@ -200,6 +200,13 @@ impl<'a> Definition<'a> {
             || steps(&self.pre_tokenizer).iter().any(prepends)
     }
 
+    /// Whether every run of text gets a space before it, and is then split before each space.
+    pub(super) fn starts_each_word(&self) -> bool {
+        matches!(steps(&self.pre_tokenizer)[..], [step] if step["type"] == "Metaspace"
+            && step["prepend_scheme"] == "always"
+            && step["split"] == true)
+    }
+
     /// Whether a text that starts with a space gets another, which `Metaspace` alone does not add.
     pub(super) fn doubles_first_space(&self) -> bool {
         steps(&self.normalizer).into_iter().any(is_doubling)

@@ -5,7 +5,7 @@ use serde_json::Value as Json;
 
 use super::definition::{Added, Definition, Kind};
 use super::sentencepiece::{self, ModelProto};
-use super::{DEFINITION, SENTENCEPIECE, SETTINGS, TEKKEN, Target, missing, pieces, tekken};
+use super::{Capability, DEFINITION, SENTENCEPIECE, SETTINGS, TEKKEN, Target, layouts, missing, pieces, tekken, tiktoken};
 use crate::error::Result;
 use crate::model::{Model, Notes, Settings, SideFile};
 
@@ -60,6 +60,8 @@ pub(super) struct Files<'a> {
     pub definition: Option<Definition<'a>>,
     /// `tokenizer.model`, unless `tokenizer.json` has left it behind.
     pub proto: Option<ModelProto>,
+    /// The post-processor that the class has, where there is no `tokenizer.json`.
+    implied_processor: Json,
 }
 
 impl<'a> Files<'a> {
@@ -71,25 +73,33 @@ impl<'a> Files<'a> {
         notes: &mut Notes,
     ) -> Result<Self> {
         let mut settings = settings(model)?;
+        let config = Settings::read(model, SideFile::CONFIG)?;
+        let implied_processor =
+            if text.is_none() { layouts::complete(&config, &mut settings) } else { Json::Null };
         let pieces_file = sentencepiece_file(model);
         let definition = match (text, model.side_file(TEKKEN)) {
             (Some(text), _) => Some(Definition::parse(text)?),
             (None, Some(file)) => Some(tekken::read(file, &mut settings)?),
-            (None, None) if pieces_file.is_some() => None,
-            (None, None) => {
-                Some(Definition::from_older_files(model, &settings)?.ok_or_else(missing)?)
-            }
+            (None, None) => match tiktoken::file(model) {
+                Some(file) => Some(tiktoken::read(file, target.rows, &config, &mut settings)?),
+                None if pieces_file.is_some() => None,
+                None => Some(Definition::from_older_files(model, &settings)?.ok_or_else(missing)?),
+            },
         };
         let mut kind = definition.as_ref().map_or(Kind::Other, Definition::kind);
         if let Some(definition) = &definition
             && kind == Kind::Pieces
-            && target.has(super::Capability::PiecesByMerges)
-            && !definition.has_space_prefix()
+            && ((target.has(Capability::PiecesByMerges) && !definition.has_space_prefix())
+                || (target.has(Capability::PiecesByWords) && definition.starts_each_word()))
         {
             kind = Kind::MergedPieces;
         }
         let proto = match (&definition, pieces_file) {
-            (None, Some(file)) => Some(sentencepiece::read(file)?),
+            (None, Some(file)) => {
+                let mut proto = sentencepiece::read(file)?;
+                layouts::arrange(file.name(), &settings, &mut proto)?;
+                Some(proto)
+            }
             (Some(definition), Some(file)) if matches!(kind, Kind::Pieces | Kind::Other) => {
                 // It has the true scores, which `tokenizer.json` only implies.
                 let proto = sentencepiece::read(file).ok();
@@ -103,9 +113,13 @@ impl<'a> Files<'a> {
             _ => None,
         };
         let kind = proto.as_ref().map_or(Ok(kind), pieces::kind)?;
-        let config = Settings::read(model, SideFile::CONFIG)?;
         let class = Class::of(&config, &settings, kind == Kind::ByteLevel);
-        Ok(Self { model, target, settings, config, class, kind, definition, proto })
+        Ok(Self { model, target, settings, config, class, kind, definition, proto, implied_processor })
+    }
+
+    pub(super) fn post_processor(&self) -> &Json {
+        let own = self.definition.as_ref().map(|own| &own.post_processor);
+        own.filter(|own| !own.is_null()).unwrap_or(&self.implied_processor)
     }
 
     pub(super) fn has_tokenizer_json(&self) -> bool {
@@ -113,13 +127,15 @@ impl<'a> Files<'a> {
     }
 }
 
-/// `tokenizer.model`, or the latest of Mistral's `tokenizer.model.v3` and the like.
+/// `tokenizer.model`, the latest of Mistral's `tokenizer.model.v3` and the like, or an encoder's.
 fn sentencepiece_file(model: &Model) -> Option<&SideFile> {
     let versions = model.side_files().iter().filter_map(|file| {
         let version = file.name().strip_prefix(SENTENCEPIECE)?.strip_prefix(".v")?;
         Some((version.split('m').next()?.parse::<u32>().ok()?, file))
     });
-    model.side_file(SENTENCEPIECE).or(versions.max_by_key(|pair| pair.0).map(|pair| pair.1))
+    let latest = versions.max_by_key(|pair| pair.0).map(|pair| pair.1);
+    let other = || layouts::FILES.iter().find_map(|name| model.side_file(name));
+    model.side_file(SENTENCEPIECE).or(latest).or_else(other)
 }
 
 /// `tokenizer_config.json`. `special_tokens_map.json` overrides it, unless it lists added tokens.

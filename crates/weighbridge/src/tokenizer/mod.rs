@@ -8,7 +8,9 @@ mod added;
 mod definition;
 mod ends;
 mod files;
+mod layouts;
 mod normalizer;
+mod patterns;
 mod pieces;
 mod rebuild;
 mod sentencepiece;
@@ -17,9 +19,10 @@ mod special;
 mod splitter;
 mod tekken;
 mod template;
+mod tiktoken;
 mod vocabulary;
 
-use self::definition::Kind;
+use self::definition::{Definition, Kind};
 use self::files::Files;
 pub(crate) use self::rebuild::read;
 pub(crate) use self::spaces::loadable_name;
@@ -64,14 +67,27 @@ pub(crate) enum Capability {
     VerbatimAddedTokens,
     /// BPE with byte fallback keeps its merges, and every text gets the start token.
     PiecesByMerges,
+    /// BPE with byte fallback keeps its merges if it splits text before each space, as mmBERT's does.
+    PiecesByWords,
+    /// This chat template replaces the folder's, which llama.cpp cannot use.
+    ChatTemplate(&'static str),
     /// The `suppress_tokens` of `generation_config.json` are written.
     SuppressedTokens,
     /// Special tokens that llama.cpp's chat parser must see, so none may become a control token.
     VisibleTokens(&'static [&'static str]),
+    /// Likewise, for all tokens that start with one of these.
+    VisiblePrefixes(&'static [&'static str]),
+    /// Added tokens that must not be shown, although the files do not call them special.
+    ControlTokens(&'static [&'static str]),
     /// A role, as GGUF spells it, and the token that has it unless the files name another.
     Role(&'static str, &'static str),
     /// The `tokenizer.ggml.pre` to write, of those that split text as the tokenizer does.
     PreTokenizerName(&'static str),
+    /// Likewise, and also, with a note, for a pre-tokenizer that llama.cpp lacks. It is for families
+    /// whose published models run with a name that only comes close.
+    PreTokenizerOtherwise(&'static str),
+    /// The published models have an NFKC step and run without it, so that is only a note.
+    WithoutNfkc,
 }
 
 /// The model that a tokenizer is written for.
@@ -90,17 +106,23 @@ impl Target<'_> {
         self.capabilities.contains(&capability)
     }
 
-    fn usual_pre_tokenizer(&self) -> Option<&'static str> {
+    fn template(&self) -> Option<&'static str> {
         self.capabilities.iter().find_map(|capability| match capability {
-            Capability::PreTokenizerName(name) => Some(*name),
+            Capability::ChatTemplate(template) => Some(*template),
             _ => None,
         })
     }
 
-    fn shows(&self, token: &str) -> bool {
-        self.capabilities.iter().any(
-            |capability| matches!(capability, Capability::VisibleTokens(all) if all.contains(&token)),
-        )
+    /// Whether the family needs `token` to be a control token, or needs it to be none.
+    fn hides(&self, token: &str) -> Option<bool> {
+        self.capabilities.iter().find_map(|capability| match capability {
+            Capability::VisibleTokens(all) => all.contains(&token).then_some(false),
+            Capability::VisiblePrefixes(all) => {
+                all.iter().any(|start| token.starts_with(start)).then_some(false)
+            }
+            Capability::ControlTokens(all) => all.contains(&token).then_some(true),
+            _ => None,
+        })
     }
 }
 
@@ -111,6 +133,8 @@ pub(crate) fn is_file(name: &str) -> bool {
         .iter()
         .any(|prefix| name.starts_with(prefix))
         || others.contains(&name)
+        || layouts::FILES.contains(&name)
+        || tiktoken::FILES.contains(&name)
 }
 
 /// Writes every `tokenizer.*` key.
@@ -146,7 +170,7 @@ pub(crate) fn write(
     let pre = match (definition, kind, target.pre_tokenizer) {
         (_, Kind::ByteLevel, Some(pre)) => pre,
         (Some(definition), Kind::ByteLevel, None) => {
-            splitter::choose(definition, target.usual_pre_tokenizer(), &mut losses.notes)?
+            splitter::choose(definition, target.capabilities, &mut losses.notes)?
         }
         // Unused; this is the reference converter's name for BERT's.
         (_, Kind::WordPiece, _) => "jina-v2-en",
@@ -157,17 +181,38 @@ pub(crate) fn write(
     }
     if kind != Kind::MergedPieces {
         metadata.set(PRE, pre);
+    } else if target.has(Capability::PiecesByWords) {
+        metadata.set(MODEL, Kind::ByteLevel.gguf_name());
+        metadata.set(PRE, "mmbert");
     }
     vocabulary.write(kind, metadata);
     if let (Some(definition), Kind::ByteLevel | Kind::MergedPieces) = (definition, kind) {
         metadata.set(MERGES, definition.model.merges.to_array());
     }
     special::write(&files, &vocabulary, metadata, losses)?;
-    template::write(model, &files.settings, metadata, &mut losses.notes)?;
+    match target.template() {
+        Some(template) => metadata.set(template::KEY, template),
+        None => template::write(model, &files.settings, metadata, &mut losses.notes)?,
+    }
     spaces::write_prefix(&files, &added, metadata, losses);
     spaces::check_added(kind, &added, &vocabulary, metadata, losses);
     set_flag(metadata, CLEAN_SPACES, files.settings.flag("clean_up_tokenization_spaces"));
     normalizer::write(&files, metadata, losses)
+}
+
+/// The id of `token`, as `tokenizer.json` or `vocab.json` spell it.
+pub(crate) fn id_of(model: &Model, token: &str) -> Result<Option<u64>> {
+    let text = model.side_file(DEFINITION).map(SideFile::text).transpose()?;
+    let settings = files::settings(model)?;
+    let definition = match &text {
+        Some(text) => Definition::parse(text)?,
+        None => Definition::from_older_files(model, &settings)?.ok_or_else(missing)?,
+    };
+    let ordinary = definition.model.vocab.tokens.iter().map(|(text, id)| (&**text, *id));
+    let added = definition.added_tokens.iter().map(|added| (&*added.content, added.id));
+    let decoder = settings.object(files::DECODER).unwrap_or_default();
+    let listed = decoder.0.iter().filter_map(|(id, it)| files::token_text(it).zip(id.parse().ok()));
+    Ok(ordinary.chain(added).chain(listed).find(|it| it.0 == token).map(|it| it.1.into()))
 }
 
 /// Changes the keys of a GGUF by the files of `model`, which has a tokenizer's settings or templates

@@ -9,7 +9,7 @@ use super::definition::{Definition, Kind, is_doubling, steps};
 use super::files::{Class, Files};
 use super::sentencepiece::ModelProto;
 use super::{
-    CHARSMAP, DEFINITION, LOWERCASE, MERGES_SPACES, NFC, PREPEND_SCHEME, SPACE, STRIP_ACCENTS,
+    CHARSMAP, Capability, DEFINITION, LOWERCASE, MERGES_SPACES, NFC, PREPEND_SCHEME, SPACE, STRIP_ACCENTS,
     set_flag,
 };
 use crate::error::{Error, Result};
@@ -21,7 +21,7 @@ fn lose(step: &str, losses: &mut Losses) {
 
 pub(super) fn write(files: &Files, metadata: &mut Metadata, losses: &mut Losses) -> Result<()> {
     if let Some(definition) = &files.definition {
-        write_defined(definition, files.kind, metadata, losses)?;
+        write_defined(definition, files, metadata, losses)?;
         if files.kind == Kind::Pieces && files.class == Class::Generic {
             check_splitting(definition, losses);
         }
@@ -59,10 +59,11 @@ fn check_splitting(definition: &Definition, losses: &mut Losses) {
 /// From `tokenizer.json`.
 fn write_defined(
     definition: &Definition,
-    kind: Kind,
+    files: &Files,
     metadata: &mut Metadata,
     losses: &mut Losses,
 ) -> Result<()> {
+    let kind = files.kind;
     let is_spaced = matches!(kind, Kind::Pieces | Kind::MergedPieces | Kind::Unigram);
     let splitters = steps(&definition.pre_tokenizer);
     let mut merges_spaces = splitters.iter().any(|step| step["type"] == "WhitespaceSplit");
@@ -80,6 +81,9 @@ fn write_defined(
         match (name, kind) {
             ("NFC", _)
             | ("BertNormalizer" | "NFD" | "Lowercase" | "StripAccents", Kind::WordPiece) => {}
+            ("NFKC", _) if files.target.has(Capability::WithoutNfkc) => {
+                losses.notes.push("llama.cpp does not apply the tokenizer's NFKC");
+            }
             ("Prepend", _) if is_spaced && step["prepend"] == SPACE => {}
             ("Replace", _)
                 if is_spaced && step["pattern"]["String"] == " " && step["content"] == SPACE => {}
@@ -110,9 +114,9 @@ fn write_defined(
     if kind == Kind::Unigram {
         write_merges_spaces(merges_spaces, definition.has_space_prefix(), metadata, losses);
     }
-    if let Some(scheme) =
-        splitters.iter().find_map(|step| step.get("prepend_scheme").and_then(Json::as_str))
-    {
+    let scheme = splitters.iter().find_map(|step| step.get("prepend_scheme").and_then(Json::as_str));
+    // llama.cpp does not load a BPE by merges that has this one. mmBERT's name implies it.
+    if let Some(scheme) = scheme.filter(|&it| (kind, it) != (Kind::MergedPieces, "always")) {
         metadata.set(PREPEND_SCHEME, scheme);
     }
     Ok(())

@@ -337,10 +337,7 @@ impl<'a> Keys<'a> {
     fn post_processor(&self) -> Json {
         let is_bert = self.kind == Kind::WordPiece;
         let usually_starts = match self.kind {
-            Kind::ByteLevel => self
-                .metadata
-                .string(PRE)
-                .is_some_and(|pre| ["llama-bpe", "llama3", "llama-v3", "tekken"].contains(&pre)),
+            Kind::ByteLevel => self.metadata.string(PRE).is_some_and(splitter::starts_by_default),
             kind => kind != Kind::Unigram,
         };
         let usually_ends = is_bert || self.kind == Kind::Unigram;

@@ -58,13 +58,6 @@ struct Outline {
 
 pub(super) fn read(file: &SideFile) -> Result<ModelProto> {
     let bytes = file.read()?;
-    // The first line of Llama 3's: `!` in Base64, and its rank.
-    if bytes.starts_with(b"IQ== 0") {
-        let message = "this is a tiktoken list, which names no special tokens and no pattern";
-        return Err(Error::unsupported("tokenizer.tiktoken", message)
-            .with_option("to take a tokenizer.json from another folder", "tokenizer", "FOLDER")
-            .in_file(file.name()));
-    }
     let count = Outline::decode(&*bytes).map_or(0, |outline| outline.pieces.len());
     limits::TOKENS.check(count as u64).map_err(|error| error.in_file(file.name()))?;
     let model = (count > 0).then(|| ModelProto::decode(&*bytes).ok()).flatten();

@@ -104,8 +104,7 @@ pub(super) fn write(
     let (kind, settings) = (files.kind, &files.settings);
     let (older, generation) =
         (Settings::read(files.model, OLDER_ROLES)?, ends::generation(files.model));
-    let processor = files.definition.as_ref().map_or(&Json::Null, |own| &own.post_processor);
-    let frame = Frame::of(processor, vocabulary, losses);
+    let frame = Frame::of(files.post_processor(), vocabulary, losses);
     let by_name = |name: Option<&str>| vocabulary.id_of(name?);
     // Of a list of ids, the first is the model's usual one.
     let by_id = |role: &str, config: &Settings| {
@@ -171,7 +170,7 @@ pub(super) fn write(
         let stated = settings.flag(&format!("add_{role}_token"));
         // Beside a `tokenizer.json`, transformers disregards the setting.
         let adds =
-            if files.has_tokenizer_json() { token.is_some() } else { stated.unwrap_or(usually) };
+            if files.has_tokenizer_json() { token.is_some() } else { stated.unwrap_or(usually || token.is_some()) };
         let did_in_version_4 = stated.unwrap_or(!files.has_tokenizer_json());
         if (role, kind) == ("bos", Kind::Pieces) && !adds && did_in_version_4 {
             losses.notes.push("as in transformers 5, no start token is put before a text");

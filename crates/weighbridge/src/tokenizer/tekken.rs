@@ -1,15 +1,12 @@
 //! Mistral's `tekken.json`: byte strings by rank, as in tiktoken, after a block of special tokens.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
 
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::TEKKEN;
-use super::definition::{Added, Definition};
+use super::definition::Definition;
+use super::{TEKKEN, tiktoken};
 use crate::error::{Error, Result};
 use crate::model::{Settings, SideFile, limits};
 
@@ -19,8 +16,7 @@ const USUAL_SPECIAL_TOKENS: &str = "<unk> <s> </s> [INST] [/INST] [AVAILABLE_TOO
     [IMG_END] [PREFIX] [MIDDLE] [SUFFIX] [SYSTEM_PROMPT] [/SYSTEM_PROMPT] [TOOL_CONTENT]";
 const ROLES: [(&str, &str); 4] =
     [("bos_token", "<s>"), ("eos_token", "</s>"), ("unk_token", "<unk>"), ("pad_token", "<pad>")];
-/// Longer than any trained token; it bounds the search for one token's merges.
-const LONGEST_TOKEN: usize = 1024;
+const RULE: &str = "tokenizer.tekken";
 
 #[derive(Deserialize)]
 struct File<'a> {
@@ -67,7 +63,7 @@ pub(super) fn read(file: &SideFile, settings: &mut Settings) -> Result<Definitio
 }
 
 fn definition(file: File) -> Result<Definition<'static>> {
-    let malformed = |problem| Error::malformed("tokenizer.tekken", problem);
+    let malformed = |problem| Error::malformed(RULE, problem);
     let mut special = match file.special_tokens {
         None => Vec::from_iter(USUAL_SPECIAL_TOKENS.split(' ').map(String::from)),
         Some(mut listed) => {
@@ -86,40 +82,9 @@ fn definition(file: File) -> Result<Definition<'static>> {
     }
     special.extend((special.len()..first).map(|id| format!("<SPECIAL_{id}>")));
 
-    let tokens = file.vocab.iter().take(size - first);
-    let tokens = tokens.map(|token| BASE64_STANDARD.decode(&*token.token_bytes).ok());
-    let tokens = tokens.map(|bytes| bytes.filter(|bytes| bytes.len() <= LONGEST_TOKEN));
-    let tokens: Vec<_> = tokens
-        .collect::<Option<_>>()
-        .ok_or_else(|| malformed("a token is not Base64, or is longer than 1024 bytes"))?;
-    let ranks: HashMap<&[u8], usize> = tokens.iter().map(Vec::as_slice).zip(0..).collect();
-    if ranks.len() < tokens.len() {
-        return Err(malformed("a token is listed twice"));
-    }
-
-    let mut definition = Definition::default();
-    let alphabet = alphabet();
-    let spelt = |bytes: &[u8]| String::from_iter(bytes.iter().map(|&b| alphabet[usize::from(b)]));
-    let mut merged_bytes = 0;
-    for token in &tokens {
-        // tiktoken joins any two tokens that make a third, the lowest rank first.
-        let pairs = (1..token.len()).map(|at| token.split_at(at));
-        let pairs = pairs.filter_map(|(l, r)| Some((ranks.get(l)?, ranks.get(r)?, l, r)));
-        let mut pairs = Vec::from_iter(pairs);
-        pairs.sort_unstable();
-        // Runs of one character would make them far larger than the file.
-        merged_bytes += (pairs.len() * token.len()) as u64;
-        limits::SIDE_FILE.check(merged_bytes)?;
-        for (.., left, right) in pairs {
-            definition.model.merges.push(&format!("{} {}", spelt(left), spelt(right)));
-        }
-    }
-    let texts = special.iter().cloned().chain(tokens.iter().map(|token| spelt(token)));
-    definition.model.vocab.tokens = texts.map(Cow::from).zip(0..).collect();
-    definition.model.ignore_merges = true;
-    definition.added_tokens = (special.into_iter().zip(0..))
-        .map(|(content, id)| Added { id, content, special: Some(true), ..Added::default() })
-        .collect();
+    let ranked = file.vocab.iter().take(size - first).map(|token| &*token.token_bytes);
+    let tokens = tiktoken::decoded(ranked, RULE)?;
+    let mut definition = tiktoken::definition(&tokens, first as u32, special.into_iter().zip(0..), RULE)?;
     definition.pre_tokenizer = json!({"type": "Sequence", "pretokenizers": [
         {"type": "Split", "pattern": {"Regex": file.config.pattern}, "behavior": "Isolated"},
         {"type": "ByteLevel", "use_regex": false},
@@ -127,11 +92,3 @@ fn definition(file: File) -> Result<Definition<'static>> {
     Ok(definition)
 }
 
-/// GPT-2's character for each byte: itself if that is printable, else the next one from U+0100.
-fn alphabet() -> [char; 256] {
-    let mut spare = '\u{100}'..;
-    std::array::from_fn(|byte| match byte as u8 {
-        byte @ (b'!'..=b'~' | 0xa1..=0xac | 0xae..) => char::from(byte),
-        _ => spare.next().unwrap_or_default(),
-    })
-}

@@ -6,7 +6,7 @@ use super::SETTINGS;
 use crate::error::{Error, Result};
 use crate::model::{Array, Metadata, Model, Notes, Settings, SideFile};
 
-const KEY: &str = "tokenizer.chat_template";
+pub(super) const KEY: &str = "tokenizer.chat_template";
 const SETTING: &str = "chat_template";
 const FILE: &str = "chat_template.jinja";
 const FOLDER: &str = "additional_chat_templates/";

@@ -67,6 +67,13 @@ impl<'a> Vocabulary<'a> {
         self.rows[id as usize] = Some(Token { text: text.into(), kind, score: ADDED_SCORE });
     }
 
+    /// Makes a token that is there an added one, with the score that it has.
+    pub(super) fn mark(&mut self, id: u32, text: String, kind: TokenType) {
+        if let Some(token) = &mut self.rows[id as usize] {
+            (token.text, token.kind) = (text.into(), kind);
+        }
+    }
+
     pub(super) fn tokens(&self) -> impl Iterator<Item = (u32, &str, TokenType)> {
         (0..).zip(&self.rows).filter_map(|(id, row)| row.as_ref().map(|t| (id, &*t.text, t.kind)))
     }
