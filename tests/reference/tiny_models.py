@@ -175,6 +175,7 @@ FAMILIES = {
     ),
 }
 
+
 def randomize(model, seed=0):
     """Gives every parameter values that matter: no zero biases, no norms of exactly one."""
     generator = torch.Generator().manual_seed(seed)

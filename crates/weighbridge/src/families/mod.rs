@@ -9,8 +9,10 @@ mod beam;
 mod bert;
 mod bitnet;
 mod chameleon;
+mod classifier;
 mod deepseek;
 mod ernie;
+mod eurobert;
 mod exaone4;
 mod gemma;
 mod gemma3n;
@@ -32,8 +34,10 @@ mod minicpm3;
 mod minimax;
 mod mistral_large4;
 mod mla;
+mod modernbert;
 mod muse_glimmer;
 mod muse_spark;
+mod nomic_bert;
 mod phi;
 mod pixtral;
 mod qwen;
@@ -42,6 +46,7 @@ mod routing;
 mod shared;
 mod smolvlm;
 mod stages;
+mod t5;
 mod towers;
 mod voxtral;
 mod whisper;
@@ -55,12 +60,21 @@ pub(crate) const FAMILIES: &[&Family] = &[
     &afmoe::AFMOE,
     &beam::BEAM,
     &bert::BERT,
+    &bert::BERT_CLASSIFIER,
+    &bert::ROBERTA,
+    &bert::ROBERTA_CLASSIFIER,
+    &bert::XLM_ROBERTA,
+    &bert::XLM_ROBERTA_CLASSIFIER,
+    &bert::CAMEMBERT,
+    &bert::DISTILBERT,
+    &bert::DISTILBERT_CLASSIFIER,
     &bitnet::BITNET,
     &chameleon::CHAMELEON,
     &deepseek::DEEPSEEK_V2,
     &deepseek::DEEPSEEK_V3,
     &ernie::ERNIE4_5,
     &ernie::ERNIE4_5_MOE,
+    &eurobert::EUROBERT,
     &exaone4::EXAONE4,
     &exaone4::EXAONE_MOE,
     &gemma::GEMMA,
@@ -94,8 +108,11 @@ pub(crate) const FAMILIES: &[&Family] = &[
     &minimax::MINIMAX_M2,
     &minimax::MINIMAX_M3,
     &mistral_large4::MISTRAL_LARGE4,
+    &modernbert::MODERNBERT,
+    &modernbert::MODERNBERT_CLASSIFIER,
     &muse_glimmer::MUSE_GLIMMER,
     &muse_spark::MUSE_SPARK,
+    &nomic_bert::NOMIC_BERT,
     &phi::PHI3,
     &pixtral::LLAVA,
     &qwen::QWEN2,
@@ -103,6 +120,12 @@ pub(crate) const FAMILIES: &[&Family] = &[
     &qwen::QWEN3_MOE,
     &qwen35::QWEN35,
     &qwen35::QWEN35_MOE,
+    &t5::T5,
+    &t5::MT5,
+    &t5::UMT5,
+    &t5::T5_ENCODER,
+    &t5::MT5_ENCODER,
+    &t5::UMT5_ENCODER,
     &voxtral::VOXTRAL,
     &voxtral::VOXTRAL_REALTIME,
     &whisper::QWEN2_AUDIO,

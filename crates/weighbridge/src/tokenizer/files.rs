@@ -5,7 +5,10 @@ use serde_json::Value as Json;
 
 use super::definition::{Added, Definition, Kind};
 use super::sentencepiece::{self, ModelProto};
-use super::{Capability, DEFINITION, SENTENCEPIECE, SETTINGS, TEKKEN, Target, layouts, missing, pieces, tekken, tiktoken};
+use super::{
+    Capability, DEFINITION, SENTENCEPIECE, SETTINGS, TEKKEN, Target, layouts, missing, pieces,
+    tekken, tiktoken,
+};
 use crate::error::Result;
 use crate::model::{Model, Notes, Settings, SideFile};
 
@@ -114,7 +117,17 @@ impl<'a> Files<'a> {
         };
         let kind = proto.as_ref().map_or(Ok(kind), pieces::kind)?;
         let class = Class::of(&config, &settings, kind == Kind::ByteLevel);
-        Ok(Self { model, target, settings, config, class, kind, definition, proto, implied_processor })
+        Ok(Self {
+            model,
+            target,
+            settings,
+            config,
+            class,
+            kind,
+            definition,
+            proto,
+            implied_processor,
+        })
     }
 
     pub(super) fn post_processor(&self) -> &Json {

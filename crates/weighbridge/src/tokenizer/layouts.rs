@@ -25,7 +25,8 @@ pub(super) fn complete(config: &Settings, settings: &mut Settings) -> Json {
     if let (None, Some(usual)) = (settings.get("tokenizer_class"), usual) {
         settings.set("tokenizer_class", config.text("tokenizer_class").unwrap_or(usual));
     }
-    if !["RobertaTokenizer", "XLMRobertaTokenizer", "CamembertTokenizer"].contains(&class(settings)) {
+    if !["RobertaTokenizer", "XLMRobertaTokenizer", "CamembertTokenizer"].contains(&class(settings))
+    {
         return Json::Null;
     }
     let roles = [("bos", "s"), ("eos", "/s"), ("unk", "unk"), ("pad", "pad"), ("mask", "mask")];

@@ -9,8 +9,8 @@ use super::definition::{Definition, Kind, is_doubling, steps};
 use super::files::{Class, Files};
 use super::sentencepiece::ModelProto;
 use super::{
-    CHARSMAP, Capability, DEFINITION, LOWERCASE, MERGES_SPACES, NFC, PREPEND_SCHEME, SPACE, STRIP_ACCENTS,
-    set_flag,
+    CHARSMAP, Capability, DEFINITION, LOWERCASE, MERGES_SPACES, NFC, PREPEND_SCHEME, SPACE,
+    STRIP_ACCENTS, set_flag,
 };
 use crate::error::{Error, Result};
 use crate::model::{Array, Losses, Metadata, Value};
@@ -114,7 +114,8 @@ fn write_defined(
     if kind == Kind::Unigram {
         write_merges_spaces(merges_spaces, definition.has_space_prefix(), metadata, losses);
     }
-    let scheme = splitters.iter().find_map(|step| step.get("prepend_scheme").and_then(Json::as_str));
+    let scheme =
+        splitters.iter().find_map(|step| step.get("prepend_scheme").and_then(Json::as_str));
     // llama.cpp does not load a BPE by merges that has this one. mmBERT's name implies it.
     if let Some(scheme) = scheme.filter(|&it| (kind, it) != (Kind::MergedPieces, "always")) {
         metadata.set(PREPEND_SCHEME, scheme);

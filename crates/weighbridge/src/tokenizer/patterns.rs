@@ -74,7 +74,8 @@ const QWEN35: Step = Split(&[
 const LLAMA3: Step = Split(&[SUFFIXES, LETTERS, TRIPLE, SIGNS, SPACES]);
 const GPT_4O: Step = Split(&[CASED_WITH_SUFFIX, TRIPLE, SIGNS_AND_SLASHES, SPACES]);
 const TEKKEN_TRIPLES: &str = r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}";
-const BLOOM: Step = Split(&[" ?[^(\\s|[.,!?\u{2026}\u{3002}\u{ff0c}\u{3001}\u{964}\u{6d4}\u{60c}])]+"]);
+const BLOOM: Step =
+    Split(&[" ?[^(\\s|[.,!?\u{2026}\u{3002}\u{ff0c}\u{3001}\u{964}\u{6d4}\u{60c}])]+"]);
 const JAIS2_SPACES: &str = concat!(
     r"\s*[\r\n]+|\s{512}(?!\S)|\s{256}(?!\S)|\s{128}(?!\S)|\s{64}(?!\S)|\s{32}(?!\S)|",
     r"\s{16}(?!\S)|\s{8}(?!\S)|\s{4}(?!\S)|\s{1,2}(?!\S)|\s{1}",
@@ -178,7 +179,10 @@ pub(super) const SPLITTERS: &[Splitter] = &[
          mellum gigachat a.x-4.0 jina-es jina-de jina-v1-en jina-v2-es jina-v2-de jina-v2-code",
         &[Words],
     ),
-    merging("smollm starcoder refact command-r codeshell exaone minerva-7b mellum2", &[Digits, Words]),
+    merging(
+        "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2",
+        &[Digits, Words],
+    ),
     merging(
         "qwen2 deepseek-r1-qwen megrez kormo f2llmv2 domyn-edge stablelm2 hunyuan solar-open \
          grok-2 bailingmoe bailingmoe2 llada-moe",
@@ -191,7 +195,10 @@ pub(super) const SPLITTERS: &[Splitter] = &[
         &[LLAMA3, Bytes],
     ),
     whole_words("tekken pixtral", &[Split(&[CASED, DIGIT, SIGNS_AND_SLASHES, SPACES]), Bytes]),
-    whole_words("tekken-num3", &[Split(&[CASED, TEKKEN_TRIPLES, SIGNS_AND_SLASHES, SPACES]), Bytes]),
+    whole_words(
+        "tekken-num3",
+        &[Split(&[CASED, TEKKEN_TRIPLES, SIGNS_AND_SLASHES, SPACES]), Bytes],
+    ),
     whole_words("gpt-4o llama4 kanana2 talkie inkling2 granite-embed-multi-97m", &[GPT_4O, Bytes]),
     merging("minimax-m2", &[GPT_4O, Bytes]),
     merging("tiny_aya cohere2moe", &[Split(&[r"\d{1,3}(?=(?:\d{3})*\b)"]), GPT_4O, Bytes]),

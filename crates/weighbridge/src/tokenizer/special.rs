@@ -169,8 +169,11 @@ pub(super) fn write(
     {
         let stated = settings.flag(&format!("add_{role}_token"));
         // Beside a `tokenizer.json`, transformers disregards the setting.
-        let adds =
-            if files.has_tokenizer_json() { token.is_some() } else { stated.unwrap_or(usually || token.is_some()) };
+        let adds = if files.has_tokenizer_json() {
+            token.is_some()
+        } else {
+            stated.unwrap_or(usually || token.is_some())
+        };
         let did_in_version_4 = stated.unwrap_or(!files.has_tokenizer_json());
         if (role, kind) == ("bos", Kind::Pieces) && !adds && did_in_version_4 {
             losses.notes.push("as in transformers 5, no start token is put before a text");

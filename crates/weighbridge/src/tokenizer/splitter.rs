@@ -184,10 +184,7 @@ mod tests {
             let mut definition =
                 Definition { pre_tokenizer: splitter.to_json(), ..Default::default() };
             definition.model.ignore_merges = splitter.ignore_merges;
-            assert_eq!(
-                choose(&definition, &[], &mut Notes::default()).unwrap(),
-                splitter.name()
-            );
+            assert_eq!(choose(&definition, &[], &mut Notes::default()).unwrap(), splitter.name());
         }
     }
 }

@@ -84,11 +84,11 @@ fn definition(file: File) -> Result<Definition<'static>> {
 
     let ranked = file.vocab.iter().take(size - first).map(|token| &*token.token_bytes);
     let tokens = tiktoken::decoded(ranked, RULE)?;
-    let mut definition = tiktoken::definition(&tokens, first as u32, special.into_iter().zip(0..), RULE)?;
+    let mut definition =
+        tiktoken::definition(&tokens, first as u32, special.into_iter().zip(0..), RULE)?;
     definition.pre_tokenizer = json!({"type": "Sequence", "pretokenizers": [
         {"type": "Split", "pattern": {"Regex": file.config.pattern}, "behavior": "Isolated"},
         {"type": "ByteLevel", "use_regex": false},
     ]});
     Ok(definition)
 }
-

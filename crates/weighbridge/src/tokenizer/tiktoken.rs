@@ -55,7 +55,10 @@ impl Code {
             },
             HUNYUAN => Self {
                 roles: &[("bos_token", "<|bos|>"), ("pad_token", "<|pad|>")],
-                ..plain("qwen2", with_extras("<|endoftext|> <|startoftext|> <|bos|> <|eos|> <|pad|>"))
+                ..plain(
+                    "qwen2",
+                    with_extras("<|endoftext|> <|startoftext|> <|bos|> <|eos|> <|pad|>"),
+                )
             },
             _ if settings.get(DECODER).is_none() => return None,
             _ if class == "TikTokenTokenizer" || model_type.starts_with("kimi") => {
@@ -85,7 +88,8 @@ pub(super) fn read(
             .with_option("to take a tokenizer.json from another folder", "tokenizer", "FOLDER")
             .in_file(file.name()));
     };
-    let mut tokens = decoded(lines.iter().map(|line| line.0), RULE).map_err(|error| error.in_file(file.name()))?;
+    let mut tokens = decoded(lines.iter().map(|line| line.0), RULE)
+        .map_err(|error| error.in_file(file.name()))?;
     if file.name() == HUNYUAN {
         // Its code counts the distinct tokens, and reads no rank.
         tokens = indexmap::IndexSet::<_>::from_iter(tokens).into_iter().collect();
