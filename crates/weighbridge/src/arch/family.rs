@@ -49,6 +49,8 @@ pub(crate) struct Family {
     pub applies: fn(&Config) -> bool,
     /// Whether a GGUF's keys tell it from the first family of its name.
     pub matches_keys: fn(KeyReader) -> Result<bool>,
+    /// Whether llama.cpp runs the `Dense` modules of a sentence-transformers model.
+    pub runs_dense_modules: bool,
     /// Whether the keys and tensors of a GGUF give the checkpoint back.
     pub is_reversible: bool,
 }

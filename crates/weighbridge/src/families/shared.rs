@@ -138,6 +138,7 @@ pub(super) const FAMILY: Family = Family {
     tokenizer: &[],
     applies: |_| true,
     matches_keys: |_| Ok(false),
+    runs_dense_modules: false,
     is_reversible: true,
 };
 

@@ -265,7 +265,7 @@ pub(super) fn cross(adapter: Adapter, places: &Places) -> Result<Adapter> {
     };
     // No family reorders the rows or columns of its embeddings or its head.
     let cross_rows = |rows: Rows| match locate(&rows.target, None, &rows.tensor)? {
-        (_, target, _) if !target.starts_with("blk.") => Ok(Rows { target, ..rows }),
+        (_, target, _) if !target.contains("blk.") => Ok(Rows { target, ..rows }),
         _ => Err(no_target(&rows.target, &rows.tensor)),
     };
     let rows = adapter.rows.into_iter().map(cross_rows).collect::<Result<_>>()?;

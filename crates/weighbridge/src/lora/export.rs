@@ -172,7 +172,7 @@ fn check(update: &Update, places: &Places, base: &Base) -> Result<()> {
         let error = not_implemented("use_dora", "a GGUF adapter would have to rescale its rows");
         return Err(merge_instead(error));
     }
-    if is_tied && !update.target.starts_with("blk.") {
+    if is_tied && !update.target.contains("blk.") {
         return refused("it changes one of the embeddings and the head, which the base ties");
     }
     if place.shape[usize::from(update.expert.is_some())..] != update.shape() {

@@ -206,7 +206,7 @@ pub(super) fn llama_cpp_needs_f32(tensor: &Tensor) -> bool {
 /// `general.file_type`: that of the type which most layers' weights have.
 fn file_type(tensors: &[Tensor], types: &[Type]) -> u32 {
     let mut weights = HashMap::<Type, u64>::new();
-    let is_of_a_layer = |tensor: &Tensor| tensor.shape.len() > 1 && tensor.name.starts_with("blk.");
+    let is_of_a_layer = |tensor: &Tensor| tensor.shape.len() > 1 && tensor.name.contains("blk.");
     for (tensor, &dtype) in tensors.iter().zip(types).filter(|(tensor, _)| is_of_a_layer(tensor)) {
         let dtype = if dtype == Type::TRIT { Type::TQ2_0 } else { dtype };
         let sum = weights.entry(dtype).or_default();
