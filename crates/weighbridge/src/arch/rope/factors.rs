@@ -29,18 +29,30 @@ pub(super) fn divisors(values: &[f32]) -> Result<Vec<Tensor>> {
     Ok(vec![vector(DIVISORS, values)?])
 }
 
-pub(super) fn write_llama3(config: &Config, rope: &Settings, base: f64) -> Result<Vec<Tensor>> {
+pub(super) fn write_llama3(
+    can: &[Rope],
+    config: &Config,
+    rope: &Settings,
+    base: f64,
+) -> Result<Vec<Tensor>> {
     let bands = Bands {
         factor: positive(rope, "factor", Some(8.0))?,
         low: positive(rope, "low_freq_factor", Some(1.0))?,
         high: positive(rope, "high_freq_factor", Some(4.0))?,
         context: original_context(config, rope)?.into(),
     };
-    divisors(&bands.divisors(base, config.dim(Dim::HeadSize)?))
+    let head_size = config.dim(Dim::HeadSize)?;
+    let is_padded = can.contains(&Rope::PaddedDivisors);
+    let mut all =
+        bands.divisors(base, if is_padded { rotary_size(can, config)? } else { head_size });
+    all.resize(head_size.div_ceil(2) as usize, 1.0);
+    divisors(&all)
 }
 
 /// The size of a head in the layers that a proportional rope turns.
-const GLOBAL_HEAD: Dim = Dim::Setting("global_head_dim");
+const GLOBAL_HEAD: Dim = Dim::Computed(|config, _| {
+    config.settings.size_or("global_head_dim", config.dim(Dim::HeadSize)?)
+});
 
 /// The divisors that keep `share` of the frequencies, the highest, and make the others zero.
 pub(super) fn write_proportional(config: &Config, share: f64) -> Result<Vec<Tensor>> {

@@ -77,7 +77,7 @@ pub(super) fn write(
             return yarn::write(can, config, &rope, base, keys, losses);
         }
         "llama3" if can.contains(&Rope::Divisors) => {
-            return factors::write_llama3(config, &rope, base);
+            return factors::write_llama3(can, config, &rope, base);
         }
         _ => losses.lose("rope_scaling", format!("llama.cpp runs a plain rope, not '{kind}'")),
     }

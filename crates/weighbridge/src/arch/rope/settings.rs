@@ -28,6 +28,8 @@ pub(crate) enum Rope {
     YarnToleratesTruncation,
     /// A divisor for each frequency, which gives Llama 3's scaling and any YaRN.
     Divisors,
+    /// A partial RoPE has Llama 3's divisors, followed by ones for the rest of the head.
+    PaddedDivisors,
     /// LongRoPE: one list of divisors for short contexts, and one for long.
     LongFactors,
     /// It can rotate only part of each head.
