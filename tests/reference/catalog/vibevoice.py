@@ -9,8 +9,10 @@ SETTINGS = {
 
 ROWS = {
     "vibevoice-asr": Row(
-        "VibeVoiceAsrForConditionalGeneration", SETTINGS, "qwen2",
- differs={"tokenizer.chat_template": "ours gives the same prompt in other words"},
- senses=("audio",),
+        "VibeVoiceAsrForConditionalGeneration",
+        SETTINGS,
+        "qwen2",
+        differs={"tokenizer.chat_template": "ours gives the same prompt in other words"},
+        senses=("audio",),
     )
 }

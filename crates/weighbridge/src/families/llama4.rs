@@ -87,6 +87,7 @@ pub(super) const LLAMA4: Family = Family {
         read: read_attention,
         ..DECODER
     }],
+    tokenizer: &[Capability::PreTokenizerName("llama4")],
     ..FAMILY
 };
 

@@ -48,6 +48,7 @@ mod smolvlm;
 mod stages;
 mod t5;
 mod towers;
+mod vibevoice;
 mod voxtral;
 mod whisper;
 mod zaya;
@@ -126,6 +127,7 @@ pub(crate) const FAMILIES: &[&Family] = &[
     &t5::T5_ENCODER,
     &t5::MT5_ENCODER,
     &t5::UMT5_ENCODER,
+    &vibevoice::VIBEVOICE_ASR,
     &voxtral::VOXTRAL,
     &voxtral::VOXTRAL_REALTIME,
     &whisper::QWEN2_AUDIO,
@@ -147,6 +149,7 @@ const PROJECTORS: &[&Projector] = &[
     &pixtral::MISTRAL3,
     &smolvlm::IDEFICS3,
     &smolvlm::SMOLVLM,
+    &vibevoice::VIBEVOICE_ASR_PROJECTOR,
     &voxtral::VOXTRAL_PROJECTOR,
     &voxtral::VOXTRAL_REALTIME_PROJECTOR,
     &whisper::QWEN2_AUDIO_PROJECTOR,

@@ -3,7 +3,7 @@
 use super::pixtral::{FIXED_ROPE, PROJECTOR_GELU, check_rope};
 use super::shared::*;
 use super::towers::*;
-use crate::arch::from_values;
+use crate::arch::{from_values, permute, slice};
 use crate::decode::Values;
 
 const CLASS: &str = "MuseGlimmerForConditionalGeneration";
@@ -55,7 +55,7 @@ pub(super) const MUSE_GLIMMER: Family = Family {
         write: |config, _, losses| check_layers(config, losses),
         ..DECODER
     }],
-    tokenizer: &[Capability::Role("eot", "<|eot|>"), Capability::PreTokenizerName("llama4")],
+    tokenizer: &[Capability::Role("eot", "<|eot|>")],
     is_reversible: false,
     ..FAMILY
 };
@@ -91,6 +91,7 @@ pub(super) fn check_layers(config: &Config, losses: &mut Losses) -> Result<()> {
     Ok(())
 }
 
+const FRAMES: Dim = Setting("patch_temporal");
 const GRID: Dim = Setting("pos_emb_height");
 const MERGE: Dim = Setting("vision_config.merge_size");
 const ADAPTED: Dim = Setting("projector_hidden_size");
@@ -159,7 +160,7 @@ pub(super) const MUSE_GLIMMER_PROJECTOR: Projector = Projector {
 const VISION_RULES: &[Rule] = &[
     PATCH_EMBEDDING
         .named("patch_embedder.patch_embedding")
-        .shaped(&[Hidden, Product(&[Setting("patch_temporal"), THREE, PATCH, PATCH])])
+        .shaped(&[Hidden, Product(&[FRAMES, THREE, PATCH, PATCH])])
         .with(&[code(&[&[Hidden, THREE, PATCH, PATCH]], add_frames)]),
     POSITIONS
         .named("patch_embedder.position_embedding_table")
@@ -178,12 +179,22 @@ const VISION_RULES: &[Rule] = &[
 
 /// A still picture is the same in each frame, so the frames' weights add up.
 fn add_frames(tensors: Vec<Tensor>, context: &mut Context) -> Result<Vec<Tensor>> {
-    let (config, weights) = (context.config, Values::of(&tensors[0])?.to_vec()?);
-    let (width, patch) = (config.dim(Hidden)?, config.dim(PATCH)?);
-    let frame = (3 * patch * patch) as usize;
-    let rows = weights.chunks(weights.len() / width as usize);
-    let sums = rows.flat_map(|row| (0..frame).map(|at| row[at..].iter().step_by(frame).sum()));
-    Ok(vec![from_values(&[width, 3, patch, patch], sums)?])
+    let (config, weights) = (context.config, &tensors[0]);
+    let (patch, count) = (config.dim(PATCH)?, config.dim(FRAMES)?);
+    let shape = [config.dim(Hidden)?, 3, patch, patch];
+    let weights = weights.reshaped(&[shape[0], count, 3 * patch * patch])?;
+    let first = slice(&weights, 1, 0..1)?.reshaped(&shape)?;
+    let (frames, size) = (Values::of(&permute(&weights, &[1, 0, 2])?)?, first.elements());
+    let sums = Values::from_fn(size, move |start, sums| {
+        frames.read(start, sums)?;
+        let mut terms = vec![0.0; sums.len()];
+        for frame in 1..count {
+            frames.read(frame * size + start, &mut terms)?;
+            sums.iter_mut().zip(&terms).for_each(|(sum, term)| *sum += term);
+        }
+        Ok(())
+    });
+    Ok(vec![first.with_data(sums.reading(weights.parts()).into_part()?)])
 }
 
 fn check_vision(config: &Config, losses: &mut Losses) -> Result<()> {
