@@ -10,6 +10,7 @@ mod bert;
 mod bitnet;
 mod chameleon;
 mod classifier;
+mod decoder_parts;
 mod deepseek;
 mod ernie;
 mod eurobert;
@@ -21,6 +22,7 @@ mod gemma4;
 mod gemma4_projector;
 mod glm4_moe;
 mod gpt2;
+mod gpt_neox;
 mod gpt_oss;
 mod granite;
 mod hrm;
@@ -89,6 +91,7 @@ pub(crate) const FAMILIES: &[&Family] = &[
     &gemma4::EMBEDDING_GEMMA2,
     &glm4_moe::GLM4_MOE,
     &gpt2::GPT2,
+    &gpt_neox::GPT_NEOX,
     &gpt_oss::GPT_OSS,
     &granite::GRANITE,
     &hrm::HRM_TEXT,
