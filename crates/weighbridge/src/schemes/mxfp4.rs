@@ -3,6 +3,8 @@
 //!
 //! Blocks run along the inputs. The unquantized checkpoint has its stacks of experts the other way
 //! round, with the outputs last.
+//!
+//! DeepSeek V4 has the same bytes as a matrix `NAME.weight`, with the exponents in `NAME.scale`.
 
 use super::{Joined, Stored, misfit, missing};
 use crate::codec;
@@ -20,31 +22,64 @@ const GGML_BYTES: usize = 17;
 const NAMES: [(&str, &str); 2] = [("_blocks", "_scales"), (".blocks", ".scales")];
 
 pub(super) fn join(stored: &Stored<'_>, blocks: &Tensor) -> Result<Option<Joined>> {
+    if let Some(scales) = scales_of_matrix(stored, blocks) {
+        let fits = match (blocks.shape.as_slice(), scales.shape.as_slice()) {
+            (&[rows, bytes], &[scale_rows, count]) => {
+                rows == scale_rows && count.checked_mul(PACKED_BYTES as u64) == Some(bytes)
+            }
+            _ => false,
+        };
+        return joined(stored, &blocks.name, [blocks, scales], fits, false).map(Some);
+    }
     let ends = NAMES.iter().find_map(|(end, other)| Some((blocks.name.strip_suffix(end)?, other)));
-    let (Some((name, &scales_end)), Type::U8, &[.., count, 16]) =
+    let (Some((name, &scales_end)), Type::U8, &[.., _, 16]) =
         (ends, blocks.dtype, blocks.shape.as_slice())
     else {
         return Ok(None);
     };
     let scales_name = format!("{name}{scales_end}");
     let scales = stored.model.get(&scales_name).ok_or_else(|| missing("MXFP4", &scales_name))?;
-    if !matches!(scales.dtype, Type::U8 | Type::F8_E8M0)
-        || scales.shape != blocks.shape[..blocks.shape.len() - 1]
-    {
+    let fits = scales.shape == blocks.shape[..blocks.shape.len() - 1];
+    let is_turned = scales_end == "_scales" && scales.shape.len() == 3;
+    joined(stored, name, [blocks, scales], fits, is_turned).map(Some)
+}
+
+/// Only the config tells such a matrix from one of 8-bit integers with a scale for each 16.
+fn scales_of_matrix<'a>(stored: &Stored<'a>, matrix: &Tensor) -> Option<&'a Tensor> {
+    let settings = stored.settings;
+    let is_packed = matches!(matrix.dtype, Type::I8 | Type::U8)
+        && (settings.model_type.as_deref() == Some("deepseek_v4")
+            || settings.says("expert_dtype", "fp4"));
+    let module = matrix.name.strip_suffix(".weight").filter(|_| is_packed)?;
+    stored.model.get(&format!("{module}.scale"))
+}
+
+/// `fits` says whether there is one scale for each block, and `is_turned` whether the unquantized
+/// weight has its outputs last.
+fn joined(
+    stored: &Stored<'_>,
+    name: &str,
+    [blocks, scales]: [&Tensor; 2],
+    fits: bool,
+    is_turned: bool,
+) -> Result<Joined> {
+    let (true, Type::U8 | Type::F8_E8M0, [outer @ .., count]) =
+        (fits, scales.dtype, scales.shape.as_slice())
+    else {
         return Err(misfit("MXFP4", &[blocks, scales]));
-    }
-    let shape = [&scales.shape[..scales.shape.len() - 1], &[count.saturating_mul(BLOCK)]].concat();
+    };
+    let shape = [outer, &[count.saturating_mul(BLOCK)]].concat();
     let weight = if stored.as_ggml_blocks {
         let repacked = Repacked { blocks: blocks.data()?.clone(), scales: scales.data()?.clone() };
         let len = Tensor::dense_byte_len(Type::MXFP4, &shape)?;
         Tensor::dense(name, shape, Part::computed(Type::MXFP4, len, repacked))
-    } else if scales_end == "_scales" && shape.len() == 3 {
+    } else if is_turned {
         with_outputs_last(name, blocks, scales)?
     } else {
         with_inputs_last(name, shape, blocks, scales)?
     };
     let code_bits = (!stored.as_ggml_blocks).then_some(4);
-    Ok(Some(Joined { weight, companions: vec![scales.name.clone()], code_bits }))
+    Ok(Joined { weight, companions: vec![scales.name.clone()], code_bits })
 }
 
 fn powers_of_two(scales: &Tensor) -> Result<Values> {
