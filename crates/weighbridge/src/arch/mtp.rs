@@ -21,11 +21,21 @@ pub(crate) enum Mtp {
     /// A checkpoint has one, outside its stack. Each pair is a prefix of names there, and what the
     /// rules call that within a layer.
     Separate(&'static [(&'static str, &'static str)]),
+    /// A checkpoint numbers them from zero after this prefix. They have no way back.
+    Numbered(&'static str),
 }
 
 impl Mtp {
     pub(super) fn separate_names(self) -> &'static [(&'static str, &'static str)] {
         if let Self::Separate(names) = self { names } else { &[] }
+    }
+
+    /// What the rules call `name`, if it is in a numbered MTP layer. `stack` precedes their layers.
+    pub(super) fn renumbered(self, name: &str, stack: &str, config: &Config) -> Option<String> {
+        let Self::Numbered(prefix) = self else { return None };
+        let (index, rest) = name.strip_prefix(prefix)?.split_once('.')?;
+        let layer = config.layers().ok()?.checked_add(index.parse().ok()?)?;
+        Some(format!("{stack}{layer}.{rest}"))
     }
 
     pub(super) fn write(self, config: &Config, keys: &mut KeyWriter) -> Result<()> {
@@ -41,7 +51,7 @@ impl Mtp {
         let blocks = config.layers()?;
         let most = match self {
             Self::None => return Ok(()),
-            Self::Dropped => 0,
+            Self::Dropped | Self::Numbered(_) => 0,
             Self::Separate(_) => 1.min(blocks - 1),
             Self::Appended => blocks - 1,
         };
