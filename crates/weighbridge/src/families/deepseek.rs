@@ -17,6 +17,21 @@ pub(super) const MTP_VOCABULARY: &[Rule] = &only(
     ],
 );
 
+/// For a model that chooses its experts as V3 does.
+pub(super) const V3_ROUTING: &[Field] = &[
+    SILU,
+    EVERY_LAYER,
+    Fixed("scoring_func", r#"["sigmoid"]"#),
+    Fixed("topk_method", r#"["noaux_tc"]"#),
+    Mapped(&["norm_topk_prob", "n_group", "topk_group"]),
+    MTP_COUNT,
+];
+pub(super) const V3_ATTENTION: &[Field] =
+    &[Fixed("rope_interleave", "[true]"), Mapped(&["qk_nope_head_dim"]), LATENT_HEADS];
+/// The keys that clamp the routed experts' activations, and those of the other MLPs.
+pub(super) const CLAMP_KEYS: [&str; 2] = ["swiglu_clamp_exp", "swiglu_clamp_shexp"];
+pub(super) const MLP_TYPES: &str = "mlp_layer_types";
+
 pub(super) const DEEPSEEK_V2: Family = Family {
     name: "deepseek2",
     classes: &["DeepseekV2ForCausalLM"],
@@ -39,10 +54,7 @@ pub(super) const DEEPSEEK_V2: Family = Family {
         ],
         rope: &[Rope::Yarn, Rope::YarnForMla],
         assumed: r#"{"first_k_dense_replace": 0, "routed_scaling_factor": 1.0}"#,
-        complete: |config| {
-            config.settings.set("head_dim", config.dim(ROTATED)?);
-            Ok(())
-        },
+        complete: complete_latent,
         write: write_v2,
         read: read_v2,
         ..DECODER
@@ -64,20 +76,7 @@ pub(super) const DEEPSEEK_V3: Family = Family {
             SHARED_EXPERTS,
             ROUTER_BIAS,
         ],
-        fields: &[
-            COMMON_FIELDS,
-            DECODER_FIELDS,
-            &[
-                SILU,
-                EVERY_LAYER,
-                Fixed("scoring_func", r#"["sigmoid"]"#),
-                Fixed("topk_method", r#"["noaux_tc"]"#),
-                Fixed("rope_interleave", "[true]"),
-                Mapped(&["norm_topk_prob", "n_group", "topk_group", "qk_nope_head_dim"]),
-                LATENT_HEADS,
-                MTP_COUNT,
-            ],
-        ],
+        fields: &[COMMON_FIELDS, DECODER_FIELDS, V3_ROUTING, V3_ATTENTION],
         mtp: Mtp::Dropped,
         write: |config, keys, losses| {
             write_query_latent(config, keys, losses)?;
@@ -111,5 +110,38 @@ fn read_v2(_: &Model, keys: KeyReader, config: &mut Config) -> Result<()> {
     }
     let method = if excludes_groups(config)? { "group_limited_greedy" } else { "greedy" };
     config.settings.set("topk_method", method);
+    Ok(())
+}
+
+/// Counts the dense layers, which must come first. Where no setting tells, there are `usual`.
+pub(super) fn count_dense_layers(config: &mut Config, usual: u32) -> Result<()> {
+    let stated = config.settings.count("first_k_dense_replace")?.unwrap_or(usual);
+    let Some(mut kinds) = config.settings.list::<String>(MLP_TYPES)? else {
+        config.settings.set("first_k_dense_replace", stated);
+        return Ok(());
+    };
+    kinds.truncate(config.layers()? as usize);
+    let dense = kinds.iter().take_while(|kind| *kind == "dense").count();
+    if kinds.iter().skip(dense).any(|kind| kind != "sparse") {
+        return Err(bad_setting(MLP_TYPES, "llama.cpp needs dense layers first, then sparse ones"));
+    }
+    config.settings.set("first_k_dense_replace", dense);
+    Ok(())
+}
+
+/// The inverse of [`count_dense_layers`].
+pub(super) fn list_dense_layers(config: &mut Config) -> Result<()> {
+    let kind = |layer| Ok(if is_routed(config, layer)? { "sparse" } else { "dense" });
+    let kinds = (0..config.layers()?).map(kind).collect::<Result<Vec<_>>>()?;
+    config.settings.set(MLP_TYPES, kinds);
+    Ok(())
+}
+
+/// Writes `swiglu_limit` for each layer, under each of `names`.
+pub(super) fn write_clamps(config: &Config, keys: &mut KeyWriter, names: &[&str]) -> Result<()> {
+    let limit = config.settings.real("swiglu_limit")?.unwrap_or(0.0) as f32;
+    for name in names {
+        keys.set(name, Array::from_iter(config.each_layer(|_| Ok(limit))?));
+    }
     Ok(())
 }

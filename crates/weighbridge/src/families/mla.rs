@@ -9,7 +9,9 @@ pub(super) const LATENT_KEY: Dim = Setting("qk_nope_head_dim");
 pub(super) const LATENT_VALUE: Dim = Setting("v_head_dim");
 pub(super) const EXPANDED: Dim = Sum(&[LATENT_KEY, LATENT_VALUE]);
 pub(super) const QUERY_LATENT: Dim = Setting("q_lora_rank");
-pub(super) const ROTATED: Dim = Setting("qk_rope_head_dim");
+/// A model without positions has none.
+pub(super) const ROTATED: Dim = Computed(|config, _| config.settings.count_or_zero(ROTATED_FIELD));
+const ROTATED_FIELD: &str = "qk_rope_head_dim";
 pub(super) const KEY: Dim = Sum(&[LATENT_KEY, ROTATED]);
 pub(super) const QUERY: Dim = Product(&[Heads, KEY]);
 pub(super) const CACHED: Dim = Sum(&[LATENT, ROTATED]);
@@ -53,12 +55,18 @@ pub(super) const LATENT_KEYS: &[Key] = &[
     Count("attention.value_length_mla", "v_head_dim"),
     Count("attention.kv_lora_rank", "kv_lora_rank"),
     Count(QUERY_LATENT_KEY, "q_lora_rank"),
-    Count("rope.dimension_count", "qk_rope_head_dim"),
+    Count("rope.dimension_count", ROTATED_FIELD),
     Real("attention.layer_norm_rms_epsilon", "rms_norm_eps"),
     Derived("vocab_size", Vocabulary),
 ];
 /// MLA has its own sizes for these.
 pub(super) const LATENT_HEADS: Field = Irrelevant(&["head_dim", "num_key_value_heads"]);
+
+/// RoPE takes the rotated part for the whole head.
+pub(super) fn complete_latent(config: &mut Config) -> Result<()> {
+    config.settings.set("head_dim", config.settings.size(ROTATED_FIELD)?);
+    Ok(())
+}
 
 /// llama.cpp knows the models without a latent query by their depth, and needs the key in others.
 pub(super) fn write_query_latent(
