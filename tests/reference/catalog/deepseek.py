@@ -44,6 +44,11 @@ def rename(folder, *pairs):
 
 
 ROWS = {
-    "v2": Row("DeepseekV2ForCausalLM", text(**tiny.FAMILIES["deepseek-v2"][2]), "deepseek-llm", differs={"deepseek2.attention.q_lora_rank": "without it, llama.cpp loads few depths"}),
+    "v2": Row(
+        "DeepseekV2ForCausalLM",
+        text(**tiny.FAMILIES["deepseek-v2"][2]),
+        "deepseek-llm",
+        differs={"deepseek2.attention.q_lora_rank": "without it, llama.cpp loads few depths"},
+    ),
     "v3": Row("DeepseekV3ForCausalLM", text(**tiny.LATENT | ROUTED), "deepseek-v3"),
 }

@@ -9,6 +9,8 @@ SHARING = {"num_hidden_layers": 4, "index_topk_pattern": "FSFS"}
 UNCHECKED = {"set_vocab": lambda converter: converter._set_vocab_gpt2()}
 
 ROWS = {
-    "v32": Row("DeepseekV32ForCausalLM", SETTINGS, "deepseek-v3", add_mtp_layer, reference_flags=UNCHECKED),
+    "v32": Row(
+        "DeepseekV32ForCausalLM", SETTINGS, "deepseek-v3", add_mtp_layer, reference_flags=UNCHECKED
+    ),
     "glm5": Row("GlmMoeDsaForCausalLM", SETTINGS | PLAIN_ROPE | SHARING, "glm4", add_mtp_layer),
 }

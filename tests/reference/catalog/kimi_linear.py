@@ -28,4 +28,8 @@ def publish(folder):
     rename(folder, ("layers.0.block_sparse_moe.", "layers.0.mlp."))
 
 
-ROWS = {"kimi-linear": Row("KimiLinearForCausalLM", SETTINGS, prepare=publish, differs=DIFFERS, back=False)}
+ROWS = {
+    "kimi-linear": Row(
+        "KimiLinearForCausalLM", SETTINGS, prepare=publish, differs=DIFFERS, back=False
+    )
+}

@@ -76,9 +76,11 @@ const EXPERTS: &[Rule] = &[
         .whole()
         .when(|config, layer| Ok((!is_hashed(config, layer)?).into())),
     // A model that sees has a bias beside each table, and never uses it.
-    many(&[("#.ffn.gate.bias", &[Experts])], &[code(&[], |_, _| Ok(Vec::new()))], &[]).whole().when(
-        |config, layer| Ok(if is_hashed(config, layer)? { Need::Optional } else { Need::Never }),
-    ),
+    many(&[("#.ffn.gate.bias", &[Experts])], &[code(&[], |_, _| Ok(Vec::new()))], &[])
+        .whole()
+        .when(|config, layer| {
+            Ok(if is_hashed(config, layer)? { Need::Optional } else { Need::Never })
+        }),
     rule("#.ffn.gate.bias_vl", "#.exp_probs_b_vl.bias", &[Experts]).whole().optional(),
     GATE_EXPERTS.named("#.ffn.experts.@.w1"),
     DOWN_EXPERTS.named("#.ffn.experts.@.w2"),

@@ -29,10 +29,14 @@ pub(super) const DEEPSEEK_V4_PROJECTOR: Projector = Projector {
         config: &[],
         stack: ["vision.blocks.", "v.blk."],
         rules: &[&[
-            rule("vision.patch_embed.proj", "v.patch_embd", &[Hidden, Product(&[THREE, PATCH, PATCH])])
-                .with(&[Reshape(&[Hidden, THREE, PATCH, PATCH])])
-                .maybe_biased()
-                .stored_as(Precision::F16OrF32),
+            rule(
+                "vision.patch_embed.proj",
+                "v.patch_embd",
+                &[Hidden, Product(&[THREE, PATCH, PATCH])],
+            )
+            .with(&[Reshape(&[Hidden, THREE, PATCH, PATCH])])
+            .maybe_biased()
+            .stored_as(Precision::F16OrF32),
             rule("#.norm1", "#.ln1", &[Hidden]),
             rule("#.norm2", "#.ln2", &[Hidden]),
             rule("#.attn.wqkv", "#.attn_qkv", &[Product(&[THREE, Hidden]), Hidden]).maybe_biased(),

@@ -42,7 +42,8 @@ pub(super) fn has_indexer(config: &Config, layer: u64) -> Result<bool> {
 pub(super) fn complete_indexer_types(config: &mut Config) -> Result<()> {
     config.default_list(INDEXER_TYPES, |config, layer| {
         let settings = &config.settings;
-        let letter = match (settings.get("index_topk_pattern"), settings.text("index_topk_pattern")) {
+        let letter = match (settings.get("index_topk_pattern"), settings.text("index_topk_pattern"))
+        {
             (_, Some(letters)) => letters.chars().nth(layer as usize),
             (Some(_), None) => return config.of_layer("index_topk_pattern", layer).cloned(),
             (None, None) => {

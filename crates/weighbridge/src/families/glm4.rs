@@ -40,7 +40,9 @@ pub(super) const CHATGLM: Family = Family {
         rules: &[FRAME, &GLM_BIASED_QKV, GLM_OUTPUT_AND_MLP],
         write: |config, _, _| match config.dim(Query)? == config.dim(Hidden)? {
             true => Ok(()),
-            false => Err(bad_setting("head_dim", "llama.cpp needs heads that add up to hidden_size")),
+            false => {
+                Err(bad_setting("head_dim", "llama.cpp needs heads that add up to hidden_size"))
+            }
         },
         ..GLM4.components[0]
     }],

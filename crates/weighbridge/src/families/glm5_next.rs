@@ -122,7 +122,8 @@ fn complete(config: &mut Config) -> Result<()> {
         let bound = stated.filter(|bound| !bound.is_null()).cloned().or(safe);
         config.settings.set(LOWER_BOUND, bound);
     }
-    config.default_list("layer_types", |_, layer| Ok(if layer % 4 == 3 { FULL } else { LINEAR }))?;
+    config
+        .default_list("layer_types", |_, layer| Ok(if layer % 4 == 3 { FULL } else { LINEAR }))?;
     complete_indexer_types(config)?;
     count_dense_layers(config, 3)
 }

@@ -119,7 +119,8 @@ fn complete(config: &mut Config) -> Result<()> {
 fn read(model: &Model, keys: KeyReader, config: &mut Config) -> Result<()> {
     (DEEPSEEK_V3.components[0].read)(model, keys, config)?;
     let limits = keys.list(CLAMP_KEYS[0], config.layers()?, Value::as_f64)?.unwrap_or_default();
-    let limit = limits.first().filter(|&&first| first > 0.0 && limits.iter().all(|&it| it == first));
+    let limit =
+        limits.first().filter(|&&first| first > 0.0 && limits.iter().all(|&it| it == first));
     let refusal = || keys.refusal(CLAMP_KEYS[0], "this model's config has one limit, above zero");
     config.settings.set("swiglu_limit", *limit.ok_or_else(refusal)?);
     read_indexer_types(keys, config, |layer| layer == 0)?;

@@ -12,6 +12,13 @@ mod chameleon;
 mod classifier;
 mod decoder_parts;
 mod deepseek;
+mod deepseek_v32;
+mod deepseek_v4;
+mod deepseek_v4_vision;
+mod dots1;
+mod dots3_note;
+mod dots3_note_towers;
+mod dsa;
 mod ernie;
 mod eurobert;
 mod exaone4;
@@ -20,14 +27,21 @@ mod gemma3n;
 mod gemma3n_projector;
 mod gemma4;
 mod gemma4_projector;
+mod glm4;
 mod glm4_moe;
+mod glm4v;
+mod glm5_next;
 mod gpt2;
 mod gpt_neox;
 mod gpt_oss;
 mod granite;
 mod hrm;
 mod hunyuan;
+mod hy_v4;
+mod hyper_connections;
 mod janus;
+mod kda;
+mod kimi_linear;
 mod laguna;
 mod layer_lists;
 mod llama;
@@ -53,6 +67,7 @@ mod towers;
 mod vibevoice;
 mod voxtral;
 mod whisper;
+mod youtu;
 mod zaya;
 
 use crate::arch::{self, Family, Mapped, Options, Places, Projector, Registry};
@@ -75,6 +90,11 @@ pub(crate) const FAMILIES: &[&Family] = &[
     &chameleon::CHAMELEON,
     &deepseek::DEEPSEEK_V2,
     &deepseek::DEEPSEEK_V3,
+    &deepseek_v32::DEEPSEEK_V32,
+    &deepseek_v32::GLM_DSA,
+    &deepseek_v4::DEEPSEEK_V4,
+    &dots1::DOTS1,
+    &dots3_note::DOTS3_NOTE,
     &ernie::ERNIE4_5,
     &ernie::ERNIE4_5_MOE,
     &eurobert::EUROBERT,
@@ -89,7 +109,15 @@ pub(crate) const FAMILIES: &[&Family] = &[
     &gemma4::GEMMA4,
     &gemma4::GEMMA4_UNIFIED,
     &gemma4::EMBEDDING_GEMMA2,
+    &glm4::GLM4,
+    &glm4::CHATGLM,
     &glm4_moe::GLM4_MOE,
+    &glm4_moe::GLM4_MOE_LITE,
+    &glm4_moe::SOLAR_OPEN,
+    &glm4v::GLM4V,
+    &glm4v::GLM_OCR,
+    &glm4v::GLM4V_MOE,
+    &glm5_next::GLM5_NEXT,
     &gpt2::GPT2,
     &gpt_neox::GPT_NEOX,
     &gpt_oss::GPT_OSS,
@@ -99,7 +127,9 @@ pub(crate) const FAMILIES: &[&Family] = &[
     &hunyuan::HUNYUAN_MOE,
     &hunyuan::HUNYUAN_VL_TEXT,
     &hunyuan::HY_V3,
+    &hy_v4::HY_V4,
     &janus::JANUS,
+    &kimi_linear::KIMI_LINEAR,
     &laguna::LAGUNA,
     &llama::LLAMA,
     &llama::MISTRAL,
@@ -134,15 +164,22 @@ pub(crate) const FAMILIES: &[&Family] = &[
     &voxtral::VOXTRAL,
     &voxtral::VOXTRAL_REALTIME,
     &whisper::QWEN2_AUDIO,
+    &youtu::YOUTU,
     &zaya::ZAYA,
 ];
 
 const PROJECTORS: &[&Projector] = &[
+    &deepseek_v4_vision::DEEPSEEK_V4_PROJECTOR,
+    &dots3_note_towers::DOTS3_NOTE_PROJECTOR,
     &gemma::GEMMA3_PROJECTOR,
     &gemma3n_projector::GEMMA3N,
     &gemma4_projector::GEMMA4,
     &gemma4_projector::EMBEDDING_GEMMA2,
     &gemma4_projector::GEMMA4_UNIFIED,
+    &glm4v::GLM4V_PROJECTOR,
+    &glm4v::GLM4V_MOE_PROJECTOR,
+    &glm4v::GLM_OCR_PROJECTOR,
+    &glm4v::GLM5_PROJECTOR,
     &janus::JANUS_PROJECTOR,
     &llama4::LLAMA4_PROJECTOR,
     &mistral_large4::MISTRAL_LARGE4_PROJECTOR,
