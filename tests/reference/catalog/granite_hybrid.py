@@ -1,6 +1,7 @@
 import json
 
 import tiny_models as tiny
+
 from catalog import Row, text
 from catalog.granite import GRANITE, SHARED
 

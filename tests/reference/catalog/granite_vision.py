@@ -17,7 +17,5 @@ SETTINGS = {
 }
 
 ROWS = {
-    "granite": Row(
-        "Granite4VisionForConditionalGeneration", SETTINGS, senses=("image",)
-    ),
+    "granite": Row("Granite4VisionForConditionalGeneration", SETTINGS, senses=("image",)),
 }

@@ -7,7 +7,9 @@ LFM3 = text(num_hidden_layers=3, layer_types=KINDS, head_dim=32, sliding_window=
 
 ROWS = {
     "lfm2": Row("Lfm2ForCausalLM", LFM2),
-    "body": Row("Lfm2Model", LFM2, output="embeddings", expected=lambda model, ids: model.base_model(ids)[0]),
+    "body": Row(
+        "Lfm2Model", LFM2, output="embeddings", expected=lambda model, ids: model.base_model(ids)[0]
+    ),
     "moe": Row(
         "Lfm2MoeForCausalLM", text(layer_types=LFM2["layer_types"], num_dense_layers=1) | EXPERTS
     ),

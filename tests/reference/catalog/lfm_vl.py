@@ -1,4 +1,5 @@
 import tiny_models as tiny
+
 from catalog import PIXELS, Row, add_tokens
 from catalog.lfm import LFM2, LFM3
 

@@ -1,5 +1,6 @@
 import tiny_models as tiny
 import torch
+
 from catalog import Row, noise, text
 
 MIXER = {"mamba_num_heads": 6, "mamba_head_dim": 32, "n_groups": 2, "ssm_state_size": 8}

@@ -1,6 +1,7 @@
 import tiny_models as tiny
 import torch
-from catalog import Row, noise
+
+from catalog import Row, add_tokens, noise
 from catalog.nemotron_h import MOE
 
 ENCODER = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
@@ -55,6 +56,7 @@ def as_nemo_exports(folder):
         return weights | {f"perception.{n}": noise(n, shape).abs() for n, shape in shapes.items()}
 
     tiny.edit_weights(folder, change)
+    add_tokens("<spk:0>", "<ev:laughter>", "<sty:stt:whisper>")(folder)
 
 
 ROWS = {

@@ -17,7 +17,8 @@ pub(super) const STREAMS_KEY: &str = "deepstack_mapping";
 const ROPE_LAYERS_KEY: &str = "attention.rope_pattern";
 
 const ROUTER_LAYER: Rule = ROUTER.named("#.block_sparse_moe.router.layer");
-const EXPERTS_IN: Rule = rule("#.block_sparse_moe.input_linear", "", &[Experts, GATE_AND_UP, Hidden]);
+const EXPERTS_IN: Rule =
+    rule("#.block_sparse_moe.input_linear", "", &[Experts, GATE_AND_UP, Hidden]);
 const EXPERTS_OUT: Rule = rule(
     "#.block_sparse_moe.output_linear",
     "#.ffn_down_exps",
@@ -41,7 +42,9 @@ const SHARED: Dim = Setting("shared_intermediate_size");
 const SHARED_IN: Rule =
     rule("#.shared_mlp.input_linear", "#.ffn_up_shexp", &[Product(&[TWO, SHARED]), Hidden]);
 pub(super) const SHARED_EXPERT: [Rule; 2] = [
-    SHARED_IN.with(&[Split(0, &[SHARED, SHARED])]).into_all(&["#.ffn_gate_shexp", "#.ffn_up_shexp"]),
+    SHARED_IN
+        .with(&[Split(0, &[SHARED, SHARED])])
+        .into_all(&["#.ffn_gate_shexp", "#.ffn_up_shexp"]),
     rule("#.shared_mlp.output_linear", "#.ffn_down_shexp", &[Hidden, SHARED]),
 ];
 
@@ -109,7 +112,10 @@ pub(super) const GRANITE_SWA: Family = Family {
         fields: &[
             COMMON_FIELDS,
             DECODER_FIELDS,
-            &[SILU, Mapped(&["layer_rope_theta", "layer_types", "no_rope_layers", "sliding_window"])],
+            &[
+                SILU,
+                Mapped(&["layer_rope_theta", "layer_types", "no_rope_layers", "sliding_window"]),
+            ],
         ],
         window: Window::Listed { usual: 4 },
         complete: |config| {

@@ -46,10 +46,7 @@ const ROUTED: &[Rule] = &only(
 /// Without routed experts, the shared one is the feed-forward network.
 pub(super) const DENSE: &[Rule] = &only(
     |config, _| Ok((!has_experts(config)).into()),
-    [
-        SHARED_EXPERT[0].into_all(&["#.ffn_gate", "#.ffn_up"]),
-        SHARED_EXPERT[1].into("#.ffn_down"),
-    ],
+    [SHARED_EXPERT[0].into_all(&["#.ffn_gate", "#.ffn_up"]), SHARED_EXPERT[1].into("#.ffn_down")],
 );
 
 const KEYS: &[Key] = &[

@@ -132,9 +132,7 @@ pub(super) const LFM3_VL: Projector = Projector {
             model_type: "lfm3_vl",
             rules: &[&[
                 NORM.shaped(&[VISION_HIDDEN]),
-                FIRST
-                    .shaped(&[PROJECTOR_HIDDEN, Product(&[VISION_HIDDEN, TWO, TWO])])
-                    .into("mm.0"),
+                FIRST.shaped(&[PROJECTOR_HIDDEN, Product(&[VISION_HIDDEN, TWO, TWO])]).into("mm.0"),
                 SECOND,
             ]],
             keys: &[&[Text("vision.projector_type", "lfm3vl")]],

@@ -180,11 +180,7 @@ pub(super) const MAMBA2: Family = Family {
             ("mamba_n_heads", "num_heads"),
         ],
         keys: &[BACKBONE_KEYS, MAMBA2_KEYS],
-        fields: &[
-            COMMON_FIELDS,
-            MIXER_FIELDS,
-            &[SILU, Irrelevant(&["expand", "time_step_rank"])],
-        ],
+        fields: &[COMMON_FIELDS, MIXER_FIELDS, &[SILU, Irrelevant(&["expand", "time_step_rank"])]],
         complete: |_| Ok(()),
         write: |config, _, losses| check_scan(config, losses),
         read: |_, keys, config| {

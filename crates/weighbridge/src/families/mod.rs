@@ -22,6 +22,7 @@ mod dsa;
 mod ernie;
 mod eurobert;
 mod exaone4;
+mod falcon_h1;
 mod gemma;
 mod gemma3n;
 mod gemma3n_projector;
@@ -35,17 +36,24 @@ mod gpt2;
 mod gpt_neox;
 mod gpt_oss;
 mod granite;
+mod granite_hybrid;
+mod granite_vision;
 mod hrm;
 mod hunyuan;
 mod hy_v4;
+mod hybrid;
 mod hyper_connections;
+mod jamba;
 mod janus;
 mod kda;
 mod kimi_linear;
 mod laguna;
 mod layer_lists;
+mod lfm;
+mod lfm_vl;
 mod llama;
 mod llama4;
+mod mamba;
 mod minicpm3;
 mod minimax;
 mod mistral_large4;
@@ -53,6 +61,8 @@ mod mla;
 mod modernbert;
 mod muse_glimmer;
 mod muse_spark;
+mod nemotron_h;
+mod nemotron_transcribe;
 mod nomic_bert;
 mod phi;
 mod pixtral;
@@ -100,6 +110,7 @@ pub(crate) const FAMILIES: &[&Family] = &[
     &eurobert::EUROBERT,
     &exaone4::EXAONE4,
     &exaone4::EXAONE_MOE,
+    &falcon_h1::FALCON_H1,
     &gemma::GEMMA,
     &gemma::GEMMA2,
     &gemma::GEMMA3,
@@ -122,15 +133,30 @@ pub(crate) const FAMILIES: &[&Family] = &[
     &gpt_neox::GPT_NEOX,
     &gpt_oss::GPT_OSS,
     &granite::GRANITE,
+    &granite::GRANITE_MOE,
+    &granite::GRANITE_MOE_SHARED,
+    &granite::GRANITE_SWA,
+    &granite::GRANITE_MOE_SWA,
+    &granite_hybrid::GRANITE_HYBRID,
+    &granite_hybrid::WITHOUT_MIXERS,
+    &granite_hybrid::MOE_WITHOUT_MIXERS,
+    &granite_hybrid::BAMBA,
+    &granite_vision::GRANITE_VISION,
+    &granite_vision::ON_GRANITE,
+    &granite_vision::ON_GRANITE_HYBRID,
     &hrm::HRM_TEXT,
     &hunyuan::HUNYUAN_DENSE,
     &hunyuan::HUNYUAN_MOE,
     &hunyuan::HUNYUAN_VL_TEXT,
     &hunyuan::HY_V3,
     &hy_v4::HY_V4,
+    &jamba::JAMBA,
     &janus::JANUS,
     &kimi_linear::KIMI_LINEAR,
     &laguna::LAGUNA,
+    &lfm::LFM2,
+    &lfm::LFM2_MOE,
+    &lfm::LFM3,
     &llama::LLAMA,
     &llama::MISTRAL,
     &llama::MIXTRAL,
@@ -138,6 +164,9 @@ pub(crate) const FAMILIES: &[&Family] = &[
     &llama::MINISTRAL3,
     &llama::SMOLLM3,
     &llama4::LLAMA4,
+    &mamba::MAMBA,
+    &mamba::FALCON_MAMBA,
+    &mamba::MAMBA2,
     &minicpm3::MINICPM3,
     &minimax::MINIMAX_M2,
     &minimax::MINIMAX_M3,
@@ -146,6 +175,8 @@ pub(crate) const FAMILIES: &[&Family] = &[
     &modernbert::MODERNBERT_CLASSIFIER,
     &muse_glimmer::MUSE_GLIMMER,
     &muse_spark::MUSE_SPARK,
+    &nemotron_h::NEMOTRON_H,
+    &nemotron_h::NEMOTRON_H_MOE,
     &nomic_bert::NOMIC_BERT,
     &phi::PHI3,
     &pixtral::LLAVA,
@@ -180,11 +211,15 @@ const PROJECTORS: &[&Projector] = &[
     &glm4v::GLM4V_MOE_PROJECTOR,
     &glm4v::GLM_OCR_PROJECTOR,
     &glm4v::GLM5_PROJECTOR,
+    &granite_vision::GRANITE_VISION_PROJECTOR,
     &janus::JANUS_PROJECTOR,
+    &lfm_vl::LFM2_VL,
+    &lfm_vl::LFM3_VL,
     &llama4::LLAMA4_PROJECTOR,
     &mistral_large4::MISTRAL_LARGE4_PROJECTOR,
     &muse_glimmer::MUSE_GLIMMER_PROJECTOR,
     &muse_spark::MUSE_SPARK_PROJECTOR,
+    &nemotron_transcribe::NEMOTRON_TRANSCRIBE,
     &pixtral::PIXTRAL,
     &pixtral::MISTRAL3,
     &smolvlm::IDEFICS3,

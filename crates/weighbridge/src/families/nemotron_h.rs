@@ -184,6 +184,8 @@ pub(super) const NEMOTRON_H: Family = Family {
         },
         ..DECODER
     }],
+    // The tags for speakers, events and styles are part of a transcript.
+    tokenizer: &[Capability::VisiblePrefixes(&["<spk:", "<ev:", "<sty:"])],
     applies: |config| !has_any(config, ROUTED),
     ..FAMILY
 };
@@ -221,7 +223,8 @@ fn feed_forward_width(config: &Config, layer: u64) -> Result<u64> {
 }
 
 fn complete(config: &mut Config) -> Result<()> {
-    for (usual, older) in [("head_dim", "attention_head_dim"), ("time_step_limit", "mamba_dt_limit")]
+    for (usual, older) in
+        [("head_dim", "attention_head_dim"), ("time_step_limit", "mamba_dt_limit")]
     {
         if let Some(value) = config.settings.get(older).cloned() {
             config.settings.set(usual, value);

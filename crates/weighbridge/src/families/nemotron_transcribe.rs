@@ -199,7 +199,8 @@ fn flatten(config: &mut Config) -> Result<()> {
     settings.set("speaker_cache_length", 264);
     for (name, value) in settings.object("streaming_config").unwrap_or_default().0 {
         // The outer object's values of these two apply.
-        if name != "fifo_length" && name != "speaker_cache_update_period" && name != "num_speakers" {
+        if name != "fifo_length" && name != "speaker_cache_update_period" && name != "num_speakers"
+        {
             settings.set(&name, value);
         }
     }
