@@ -64,6 +64,7 @@ mod muse_spark;
 mod nemotron_h;
 mod nemotron_transcribe;
 mod nomic_bert;
+mod olmo;
 mod phi;
 mod pixtral;
 mod qwen;
@@ -178,6 +179,10 @@ pub(crate) const FAMILIES: &[&Family] = &[
     &nemotron_h::NEMOTRON_H,
     &nemotron_h::NEMOTRON_H_MOE,
     &nomic_bert::NOMIC_BERT,
+    &olmo::OLMO,
+    &olmo::OLMO2,
+    &olmo::OLMO3,
+    &olmo::OLMOE,
     &phi::PHI3,
     &pixtral::LLAVA,
     &qwen::QWEN2,
