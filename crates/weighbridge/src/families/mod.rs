@@ -55,6 +55,7 @@ mod llama;
 mod llama4;
 mod mamba;
 mod minicpm3;
+mod minicpm_v;
 mod minimax;
 mod mistral_large4;
 mod mla;
@@ -69,6 +70,12 @@ mod phi;
 mod pixtral;
 mod qwen;
 mod qwen35;
+mod qwen3_next;
+mod qwen4_exp;
+mod qwen_omni;
+mod qwen_retrieval;
+mod qwen_vision;
+mod qwen_vl;
 mod routing;
 mod shared;
 mod smolvlm;
@@ -169,6 +176,8 @@ pub(crate) const FAMILIES: &[&Family] = &[
     &mamba::FALCON_MAMBA,
     &mamba::MAMBA2,
     &minicpm3::MINICPM3,
+    &minicpm_v::MINICPM_V47,
+    &minicpm_v::MINICPM_V47_MOE,
     &minimax::MINIMAX_M2,
     &minimax::MINIMAX_M3,
     &mistral_large4::MISTRAL_LARGE4,
@@ -186,10 +195,19 @@ pub(crate) const FAMILIES: &[&Family] = &[
     &phi::PHI3,
     &pixtral::LLAVA,
     &qwen::QWEN2,
+    &qwen::QWEN2_MOE,
     &qwen::QWEN3,
     &qwen::QWEN3_MOE,
     &qwen35::QWEN35,
     &qwen35::QWEN35_MOE,
+    &qwen3_next::QWEN3_NEXT,
+    &qwen4_exp::QWEN4_EXP,
+    &qwen_omni::QWEN3_OMNI,
+    &qwen_omni::QWEN3_ASR,
+    &qwen_vl::QWEN2_VL,
+    &qwen_vl::QWEN25_VL,
+    &qwen_vl::QWEN3_VL,
+    &qwen_vl::QWEN3_VL_MOE,
     &t5::T5,
     &t5::MT5,
     &t5::UMT5,
@@ -221,12 +239,24 @@ const PROJECTORS: &[&Projector] = &[
     &lfm_vl::LFM2_VL,
     &lfm_vl::LFM3_VL,
     &llama4::LLAMA4_PROJECTOR,
+    &minicpm_v::MINICPM_V46_PROJECTOR,
+    &minicpm_v::MINICPM_V47_PROJECTOR,
+    &minicpm_v::MINICPM_OCR_PROJECTOR,
     &mistral_large4::MISTRAL_LARGE4_PROJECTOR,
     &muse_glimmer::MUSE_GLIMMER_PROJECTOR,
     &muse_spark::MUSE_SPARK_PROJECTOR,
     &nemotron_transcribe::NEMOTRON_TRANSCRIBE,
     &pixtral::PIXTRAL,
     &pixtral::MISTRAL3,
+    &qwen35::QWEN35_PROJECTOR,
+    &qwen35::QWEN35_MOE_PROJECTOR,
+    &qwen4_exp::QWEN4_EXP_PROJECTOR,
+    &qwen_omni::QWEN3_ASR_PROJECTOR,
+    &qwen_omni::QWEN3_OMNI_PROJECTOR,
+    &qwen_vl::QWEN2_VL_PROJECTOR,
+    &qwen_vl::QWEN25_VL_PROJECTOR,
+    &qwen_vl::QWEN3_VL_PROJECTOR,
+    &qwen_vl::QWEN3_VL_MOE_PROJECTOR,
     &smolvlm::IDEFICS3,
     &smolvlm::SMOLVLM,
     &vibevoice::VIBEVOICE_ASR_PROJECTOR,

@@ -1,5 +1,6 @@
 //! Qwen 2 and 3.
 
+use super::qwen_retrieval::*;
 use super::shared::*;
 
 pub(super) const QWEN2: Family = Family {
@@ -27,12 +28,62 @@ pub(super) const QWEN2: Family = Family {
     ..FAMILY
 };
 
+const SHARED: Dim = Setting("shared_expert_intermediate_size");
+/// One expert that every token takes, as far as a gate of its own lets it.
+pub(super) const SHARED_EXPERT: &[Rule] = &[
+    rule("#.mlp.shared_expert.gate_proj", "#.ffn_gate_shexp", &[SHARED, Hidden]),
+    rule("#.mlp.shared_expert.up_proj", "#.ffn_up_shexp", &[SHARED, Hidden]),
+    rule("#.mlp.shared_expert.down_proj", "#.ffn_down_shexp", &[Hidden, SHARED]),
+    rule("#.mlp.shared_expert_gate", "#.ffn_gate_inp_shexp", &[ONE, Hidden]),
+];
+pub(super) const EXPERT_SIZE_KEYS: &[Key] = &[
+    Count("expert_feed_forward_length", "moe_intermediate_size"),
+    Count("expert_shared_feed_forward_length", "shared_expert_intermediate_size"),
+];
+pub(super) const ALL_LAYERS_ROUTED: &[Field] =
+    &[Fixed("decoder_sparse_step", "[1]"), Fixed("mlp_only_layers", "[[]]")];
+
+pub(super) const QWEN2_MOE: Family = Family {
+    name: "qwen2moe",
+    classes: &["Qwen2MoeForCausalLM"],
+    components: &[Component {
+        model_type: "qwen2_moe",
+        rules: &[
+            FRAME,
+            &[Q.bias_if("qkv_bias"), K.bias_if("qkv_bias"), V.bias_if("qkv_bias"), O],
+            &ROUTED_EXPERTS,
+            SHARED_EXPERT,
+        ],
+        head: Head::Always,
+        spellings: &[("num_local_experts", "num_experts")],
+        keys: &[SIZE_KEYS, DECODER_KEYS, EXPERT_KEYS, EXPERT_SIZE_KEYS],
+        fields: &[
+            COMMON_FIELDS,
+            DECODER_FIELDS,
+            ALL_LAYERS_ROUTED,
+            QWEN2.components[0].fields[2],
+            &[Fixed("norm_topk_prob", "[false]"), Mapped(&["qkv_bias"])],
+        ],
+        complete: |config| {
+            config.default_list("layer_types", |config, layer| {
+                let is_early = layer < config.settings.count_or_zero("max_window_layers")?;
+                Ok(if is_early && layer.is_multiple_of(2) { SLIDING } else { FULL })
+            })
+        },
+        ..QWEN2.components[0]
+    }],
+    ..QWEN2
+};
+
 pub(super) const QWEN3: Family = Family {
     name: "qwen3",
     classes: &["Qwen3ForCausalLM", "Qwen3Model"],
     components: &[Component {
         model_type: "qwen3",
-        rules: &[FRAME, &[Q, K, V, O, Q_NORM, K_NORM, GATE, UP, DOWN]],
+        rules: &[RERANKER, FRAME, &[Q, K, V, O, Q_NORM, K_NORM, GATE, UP, DOWN, OUTPUT_PROJECTION]],
+        inspect: find_retrieval_form,
+        write: write_reranker,
+        read: read_reranker,
         ..QWEN2.components[0]
     }],
     ..QWEN2
@@ -54,11 +105,10 @@ pub(super) const QWEN3_MOE: Family = Family {
         fields: &[
             COMMON_FIELDS,
             DECODER_FIELDS,
+            ALL_LAYERS_ROUTED,
             &[
                 SILU,
                 Fixed("norm_topk_prob", "[true]"),
-                Fixed("decoder_sparse_step", "[1]"),
-                Fixed("mlp_only_layers", "[[]]"),
                 Mapped(&["sliding_window", "use_sliding_window"]),
             ],
         ],

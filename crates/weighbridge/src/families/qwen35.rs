@@ -1,26 +1,30 @@
 //! Qwen 3.5, whose layers mostly have linear attention, a gated delta rule.
 
+use super::qwen::{EXPERT_SIZE_KEYS, SHARED_EXPERT};
+use super::qwen_vision::QWEN35_VISION;
+use super::qwen_vl::QWEN3_VL_WRAPPER;
 use super::shared::*;
+use super::towers::PROJECTOR;
 
 const LINEAR: &str = "linear_attention";
 const INTERVAL: &str = "full_attention_interval";
+pub(super) const SECTION_ORDER_KEY: &str = "rope.section_order";
 const LINEAR_LAYERS_KEY: &str = "attention.recurrent_layers";
 
-const LINEAR_KEY_HEADS: Dim = Setting("linear_num_key_heads");
-const LINEAR_VALUE_HEADS: Dim = Setting("linear_num_value_heads");
-const LINEAR_HEAD_SIZE: Dim = Setting("linear_value_head_dim");
-const QUERIES_AND_KEYS: Dim = Product(&[TWO, LINEAR_KEY_HEADS, LINEAR_HEAD_SIZE]);
-const VALUES: Dim = Product(&[LINEAR_VALUE_HEADS, LINEAR_HEAD_SIZE]);
-const CHANNELS: Dim = Sum(&[QUERIES_AND_KEYS, VALUES]);
-const KERNEL: Dim = Setting("linear_conv_kernel_dim");
-const SHARED: Dim = Setting("shared_expert_intermediate_size");
+pub(super) const LINEAR_KEY_HEADS: Dim = Setting("linear_num_key_heads");
+pub(super) const LINEAR_VALUE_HEADS: Dim = Setting("linear_num_value_heads");
+pub(super) const LINEAR_HEAD_SIZE: Dim = Setting("linear_value_head_dim");
+pub(super) const QUERIES_AND_KEYS: Dim = Product(&[TWO, LINEAR_KEY_HEADS, LINEAR_HEAD_SIZE]);
+pub(super) const VALUES: Dim = Product(&[LINEAR_VALUE_HEADS, LINEAR_HEAD_SIZE]);
+pub(super) const CHANNELS: Dim = Sum(&[QUERIES_AND_KEYS, VALUES]);
+pub(super) const KERNEL: Dim = Setting("linear_conv_kernel_dim");
 
-fn is_linear(config: &Config, layer: u64) -> Result<bool> {
+pub(super) fn is_linear(config: &Config, layer: u64) -> Result<bool> {
     let is_mtp = layer >= config.layers()?;
     Ok(!is_mtp && !config.attends_fully(layer, LINEAR, config.settings.size(INTERVAL)?)?)
 }
 
-const FRAME: &[Rule] = &[
+pub(super) const CENTRED_FRAME: &[Rule] = &[
     EMBEDDINGS,
     FINAL_NORM.with(PLUS_ONE),
     ATTENTION_NORM.with(PLUS_ONE),
@@ -30,7 +34,7 @@ const FRAME: &[Rule] = &[
     MTP[2].with(PLUS_ONE),
     MTP[3].with(PLUS_ONE),
 ];
-const FULL_ATTENTION: &[Rule] = &only(
+pub(super) const FULL_ATTENTION: &[Rule] = &only(
     |config, layer| Ok((!is_linear(config, layer)?).into()),
     [
         // Each head's query is followed by a gate for its output.
@@ -53,7 +57,7 @@ const TILED_COLUMNS: Operation = tiled(1, Constant(0), VALUES, LINEAR_HEAD_SIZE)
 const TILED_HEADS: Operation = tiled(0, Constant(0), LINEAR_VALUE_HEADS, ONE);
 const PER_HEAD: &[Dim] = &[LINEAR_VALUE_HEADS, Hidden];
 
-const LINEAR_ATTENTION: &[Rule] = &only(
+pub(super) const LINEAR_ATTENTION: &[Rule] = &only(
     |config, layer| Ok(is_linear(config, layer)?.into()),
     [
         rule("#.linear_attn.in_proj_qkv", "#.attn_qkv", &[CHANNELS, Hidden])
@@ -86,7 +90,7 @@ const JOINED: &[Rule] = &[
         &["#.ssm_beta_alpha"],
     ),
 ];
-const MTP_NAMES: &[(&str, &str)] = &[
+pub(super) const MTP_NAMES: &[(&str, &str)] = &[
     ("mtp.fc.", "eh_proj."),
     ("mtp.pre_fc_norm_embedding.", "enorm."),
     ("mtp.pre_fc_norm_hidden.", "hnorm."),
@@ -94,7 +98,7 @@ const MTP_NAMES: &[(&str, &str)] = &[
     ("mtp.layers.0.", ""),
 ];
 
-const LINEAR_KEYS: &[Key] = &[
+pub(super) const LINEAR_KEYS: &[Key] = &[
     Count("ssm.conv_kernel", "linear_conv_kernel_dim"),
     Count("ssm.state_size", "linear_key_head_dim"),
     Count("ssm.group_count", "linear_num_key_heads"),
@@ -108,10 +112,14 @@ const MTP_SPELLING: (&str, &str) = ("num_nextn_predict_layers", "mtp_num_hidden_
 pub(super) const QWEN35: Family = Family {
     name: "qwen35",
     classes: &["Qwen3_5ForCausalLM", "Qwen3_5TextModel"],
-    wrappers: &[("qwen3_5", "Qwen3_5ForConditionalGeneration")],
+    wrappers: &[
+        ("qwen3_5", "Qwen3_5ForConditionalGeneration"),
+        ("minicpmv4_6", "MiniCPMV4_6ForConditionalGeneration"),
+        ("minicpm_ocr", "MiniCPMOcrForConditionalGeneration"),
+    ],
     components: &[Component {
         model_type: "qwen3_5_text",
-        rules: &[FRAME, FULL_ATTENTION, LINEAR_ATTENTION, &[GATE, UP, DOWN]],
+        rules: &[CENTRED_FRAME, FULL_ATTENTION, LINEAR_ATTENTION, &[GATE, UP, DOWN]],
         joined: JOINED,
         spellings: &[MTP_SPELLING],
         keys: &[SIZE_KEYS, DECODER_KEYS, LINEAR_KEYS],
@@ -129,7 +137,7 @@ pub(super) const QWEN35: Family = Family {
         mtp: Mtp::Separate(MTP_NAMES),
         assumed: r#"{"full_attention_interval": 4}"#,
         complete: |config| check_heads(config),
-        write,
+        write: write_layers,
         read,
         ..DECODER
     }],
@@ -142,35 +150,30 @@ pub(super) const QWEN35_MOE: Family = Family {
     wrappers: &[("qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration")],
     components: &[Component {
         model_type: "qwen3_5_moe_text",
-        rules: &[
-            FRAME,
-            FULL_ATTENTION,
-            LINEAR_ATTENTION,
-            &ROUTED_EXPERTS,
-            &[
-                rule("#.mlp.shared_expert.gate_proj", "#.ffn_gate_shexp", &[SHARED, Hidden]),
-                rule("#.mlp.shared_expert.up_proj", "#.ffn_up_shexp", &[SHARED, Hidden]),
-                rule("#.mlp.shared_expert.down_proj", "#.ffn_down_shexp", &[Hidden, SHARED]),
-                rule("#.mlp.shared_expert_gate", "#.ffn_gate_inp_shexp", &[ONE, Hidden]),
-            ],
-        ],
+        rules: &[CENTRED_FRAME, FULL_ATTENTION, LINEAR_ATTENTION, &ROUTED_EXPERTS, SHARED_EXPERT],
         spellings: &[MTP_SPELLING, ("num_local_experts", "num_experts")],
-        keys: &[
-            SIZE_KEYS,
-            DECODER_KEYS,
-            LINEAR_KEYS,
-            EXPERT_KEYS,
-            &[
-                Count("expert_feed_forward_length", "moe_intermediate_size"),
-                Count("expert_shared_feed_forward_length", "shared_expert_intermediate_size"),
-            ],
-        ],
+        keys: &[SIZE_KEYS, DECODER_KEYS, LINEAR_KEYS, EXPERT_KEYS, EXPERT_SIZE_KEYS],
         ..QWEN35.components[0]
     }],
     ..QWEN35
 };
 
-fn check_heads(config: &Config) -> Result<()> {
+pub(super) const QWEN35_PROJECTOR: Projector = Projector {
+    classes: &["Qwen3_5ForConditionalGeneration"],
+    components: &[Component { model_type: "qwen3_5", ..QWEN3_VL_WRAPPER }, QWEN35_VISION],
+    ..PROJECTOR
+};
+
+pub(super) const QWEN35_MOE_PROJECTOR: Projector = Projector {
+    classes: &["Qwen3_5MoeForConditionalGeneration"],
+    components: &[
+        Component { model_type: "qwen3_5_moe", ..QWEN3_VL_WRAPPER },
+        Component { model_type: "qwen3_5_moe_vision", ..QWEN35_VISION },
+    ],
+    ..PROJECTOR
+};
+
+pub(super) fn check_heads(config: &Config) -> Result<()> {
     if config.settings.size("linear_key_head_dim")? != config.dim(LINEAR_HEAD_SIZE)? {
         let problem = "llama.cpp needs this to equal linear_key_head_dim";
         return Err(bad_setting("linear_value_head_dim", problem));
@@ -183,7 +186,11 @@ fn check_heads(config: &Config) -> Result<()> {
 }
 
 /// Newer builds of llama.cpp read the list of linear layers, older ones the interval.
-fn write(config: &Config, keys: &mut KeyWriter, losses: &mut Losses) -> Result<()> {
+pub(super) fn write_layers(
+    config: &Config,
+    keys: &mut KeyWriter,
+    losses: &mut Losses,
+) -> Result<()> {
     let linear = (0..config.blocks()?).map(|layer| is_linear(config, layer));
     let linear = linear.collect::<Result<Vec<_>>>()?;
     let own = &linear[..config.layers()? as usize];
@@ -208,5 +215,7 @@ fn read(_: &Model, keys: KeyReader, config: &mut Config) -> Result<()> {
         let kinds = own.map(|is_linear| if is_linear { LINEAR } else { FULL });
         config.settings.set("layer_types", Vec::from_iter(kinds));
     }
+    // Text has one position on all axes, so their order does not matter to it.
+    keys.get(SECTION_ORDER_KEY, Value::as_str)?;
     check_heads(config)
 }
