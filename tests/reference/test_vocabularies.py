@@ -10,7 +10,6 @@ from conftest import required_path
 
 MODELS = required_path("LLAMA_CPP_SOURCE") / "models"
 NAMES = sorted(path.name.split(".")[0][len("ggml-vocab-") :] for path in MODELS.glob("*.gguf.out"))
-REFUSED = ["deepseek-coder", "falcon"]
 SEPARATOR = "\n__ggml_vocab_test__\n"
 STRING, ARRAY = 8, 9
 WIDTHS = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}
@@ -68,16 +67,13 @@ def model_around(vocabulary, path):
 
 
 def test_the_vocabularies_are_there():
-    assert {"llama-spm", "llama-bpe", "bert-bge", *REFUSED} < set(NAMES)
+    assert {"llama-spm", "llama-bpe", "bert-bge", "falcon"} < set(NAMES)
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_every_text_tokenizes_alike_after_the_way_back(weigh, tmp_path, name):
     vocabulary = MODELS / f"ggml-vocab-{name}.gguf"
     convert = ["convert", model_around(vocabulary, tmp_path / "a.gguf"), f"{tmp_path}/back/"]
-    if name in REFUSED:
-        assert f"pre-tokenizer '{name}'" in weigh(*convert, code=2).stderr.decode()
-        return
     weigh(*convert, "--no-sync")
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "back")
     texts = vocabulary.with_suffix(".gguf.inp").read_bytes().decode()

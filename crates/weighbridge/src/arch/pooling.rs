@@ -46,7 +46,7 @@ pub(super) fn write(model: &Model, keys: &mut KeyWriter, losses: &mut Losses) ->
     write_modules(model, &[], keys, losses).map(drop)
 }
 
-/// Likewise, where llama.cpp runs two dense modules after the pooling. Gives their matrices.
+/// Likewise, where llama.cpp runs one or two dense modules. Gives their matrices.
 pub(super) fn write_with_dense(
     model: &Model,
     keys: &mut KeyWriter,
@@ -57,9 +57,12 @@ pub(super) fn write_with_dense(
     let inner = matrices.first().map_or(width, |first| first.shape[0]);
     let shapes = [[inner, width], [width, inner]];
     matrices.iter().zip(shapes).try_for_each(|(matrix, shape)| check_shape(matrix, &shape))?;
-    if matrices.len() == 1 && inner != width {
-        losses.lose("modules", "llama.cpp keeps the width of the embeddings");
-        return Ok(Vec::new());
+    if matrices.len() == 1 {
+        keys.set_size("embedding_length_out", inner)?;
+        // ColBERT projects each token, and its architectures read no other size.
+        if keys.get(KEY).is_none() {
+            return Ok(matrices);
+        }
     }
     for matrix in &matrices {
         let name = matrix.name().trim_end_matches(".weight");
@@ -81,12 +84,14 @@ fn write_modules(
     for module in file.json::<Vec<Module>>()? {
         match module.r#type.rsplit('.').next() {
             Some("Transformer") => {}
+            // A reranker's family has made its scores part of the model.
+            Some("LogitScore") if keys.get(KEY).and_then(Value::as_u64) == Some(RANK) => {}
             Some("Normalize") => normalizes = true,
             Some("Pooling") => {
                 write_mode(model, &module, keys, losses)?;
                 pools = true;
             }
-            Some("Dense") if pools && !normalizes && matrices.len() < names.len() => {
+            Some("Dense") if !normalizes && matrices.len() < names.len() => {
                 let name = format!("{}.weight", names[matrices.len()]);
                 matrices.push(dense_matrix(model, &module, losses)?.renamed(&name));
             }

@@ -184,6 +184,12 @@ pub(super) const CAMEMBERT: Family = Family {
     ..ROBERTA
 };
 
+pub(super) const CAMEMBERT_CLASSIFIER: Family = Family {
+    classes: &["CamembertForSequenceClassification"],
+    components: &[Component { model_type: "camembert", ..ROBERTA_SCORER }],
+    ..ROBERTA
+};
+
 const DISTILLED_BODY: &[Rule] = &[
     WORDS,
     POSITIONS,

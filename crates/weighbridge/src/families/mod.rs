@@ -102,6 +102,7 @@ pub(crate) const FAMILIES: &[&Family] = &[
     &bert::XLM_ROBERTA,
     &bert::XLM_ROBERTA_CLASSIFIER,
     &bert::CAMEMBERT,
+    &bert::CAMEMBERT_CLASSIFIER,
     &bert::DISTILBERT,
     &bert::DISTILBERT_CLASSIFIER,
     &bitnet::BITNET,

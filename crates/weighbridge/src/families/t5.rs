@@ -54,7 +54,7 @@ const CROSS_ATTENTION: [Rule; 6] = [
     .optional(),
 ];
 
-/// llama.cpp does not scale the decoder's output as the first T5 does, so its norm takes the factor.
+/// The first T5 scales its decoder's output. llama.cpp does not, so the norm takes the factor.
 const DECODER_NORM: Rule =
     rule("decoder.final_layer_norm", "dec.output_norm", &[Hidden]).with(&[ScaleBy(|config, _| {
         match config.settings.is_on(SCALES) {

@@ -1,4 +1,4 @@
-//! What the tokenizer classes of encoders add to their older files, where no `tokenizer.json` has it.
+//! What the tokenizer classes of encoders add to files from before `tokenizer.json`.
 
 use serde_json::{Value as Json, json};
 
@@ -25,15 +25,18 @@ pub(super) fn complete(config: &Settings, settings: &mut Settings) -> Json {
     if let (None, Some(usual)) = (settings.get("tokenizer_class"), usual) {
         settings.set("tokenizer_class", config.text("tokenizer_class").unwrap_or(usual));
     }
-    if !["RobertaTokenizer", "XLMRobertaTokenizer", "CamembertTokenizer"].contains(&class(settings))
-    {
-        return Json::Null;
-    }
-    let roles = [("bos", "s"), ("eos", "/s"), ("unk", "unk"), ("pad", "pad"), ("mask", "mask")];
+    let roles = [("eos", "/s"), ("unk", "unk"), ("pad", "pad"), ("bos", "s"), ("mask", "mask")];
+    let (roles, processor) = match class(settings) {
+        "T5Tokenizer" => (&roles[..3], Json::Null),
+        "RobertaTokenizer" | "XLMRobertaTokenizer" | "CamembertTokenizer" => {
+            (&roles[..], json!({"type": "RobertaProcessing", "cls": ["<s>"], "sep": ["</s>"]}))
+        }
+        _ => return Json::Null,
+    };
     for (role, name) in roles {
         settings.0.entry(format!("{role}_token")).or_insert(format!("<{name}>").into());
     }
-    json!({"type": "RobertaProcessing", "cls": ["<s>"], "sep": ["</s>"]})
+    processor
 }
 
 fn class(settings: &Settings) -> &str {

@@ -1,8 +1,8 @@
 //! A folder's tokenizer files as GGUF's `tokenizer.*` keys, and back.
 //!
-//! llama.cpp has five tokenizers that matter here: byte-level BPE (`gpt2`), SentencePiece's BPE by
-//! scores (`llama`) or by merges (`gemma4`), Unigram (`t5`) and WordPiece (`bert`). The list of
-//! tokens always has one entry per embedding row.
+//! llama.cpp has six tokenizers that matter here: byte-level BPE (`gpt2`), SentencePiece's BPE by
+//! scores (`llama`) or by merges (`gemma4`), Unigram (`t5`), WordPiece (`bert`) and RWKV's. The
+//! list of tokens always has one entry per embedding row.
 
 mod added;
 mod definition;
@@ -13,6 +13,7 @@ mod normalizer;
 mod patterns;
 mod pieces;
 mod rebuild;
+mod rwkv;
 mod sentencepiece;
 mod spaces;
 mod special;
@@ -67,7 +68,7 @@ pub(crate) enum Capability {
     VerbatimAddedTokens,
     /// BPE with byte fallback keeps its merges, and every text gets the start token.
     PiecesByMerges,
-    /// BPE with byte fallback keeps its merges if it splits text before each space, as mmBERT's does.
+    /// BPE with byte fallback keeps its merges if it splits before each space, as mmBERT's does.
     PiecesByWords,
     /// This chat template replaces the folder's, which llama.cpp cannot use.
     ChatTemplate(&'static str),
@@ -83,8 +84,8 @@ pub(crate) enum Capability {
     Role(&'static str, &'static str),
     /// The `tokenizer.ggml.pre` to write, of those that split text as the tokenizer does.
     PreTokenizerName(&'static str),
-    /// Likewise, and also, with a note, for a pre-tokenizer that llama.cpp lacks. It is for families
-    /// whose published models run with a name that only comes close.
+    /// Likewise, and also, with a note, for a pre-tokenizer that llama.cpp lacks. It is for
+    /// families whose published models run with a name that only comes close.
     PreTokenizerOtherwise(&'static str),
     /// The published models have an NFKC step and run without it, so that is only a note.
     WithoutNfkc,
@@ -128,7 +129,7 @@ impl Target<'_> {
 
 /// Whether a side file is part of a tokenizer.
 pub(crate) fn is_file(name: &str) -> bool {
-    let others = ["vocab.json", "vocab.txt", "merges.txt", "added_tokens.json", TEKKEN];
+    let others = ["vocab.json", "vocab.txt", "merges.txt", "added_tokens.json", TEKKEN, rwkv::FILE];
     ["tokenizer", "chat_template", "additional_chat_templates/", "special_tokens_map"]
         .iter()
         .any(|prefix| name.starts_with(prefix))
@@ -145,6 +146,9 @@ pub(crate) fn write(
     losses: &mut Losses,
 ) -> Result<()> {
     let text = model.side_file(DEFINITION).map(SideFile::text).transpose()?;
+    if let (None, Some(file)) = (&text, model.side_file(rwkv::FILE)) {
+        return rwkv::write(model, file, target, metadata, losses);
+    }
     let files = Files::resolve(model, target, text.as_deref(), &mut losses.notes)?;
     let (kind, definition) = (files.kind, files.definition.as_ref());
     let mut vocabulary = Vocabulary::new(target.rows)?;
@@ -215,8 +219,8 @@ pub(crate) fn id_of(model: &Model, token: &str) -> Result<Option<u64>> {
     Ok(ordinary.chain(added).chain(listed).find(|it| it.0 == token).map(|it| it.1.into()))
 }
 
-/// Changes the keys of a GGUF by the files of `model`, which has a tokenizer's settings or templates
-/// but no vocabulary.
+/// Changes the keys of a GGUF by the files of `model`, which has a tokenizer's settings or
+/// templates but no vocabulary.
 pub(crate) fn update(model: &Model, metadata: &mut Metadata, losses: &mut Losses) -> Result<()> {
     let settings = files::settings(model)?;
     special::update(model, &settings, metadata, losses)?;

@@ -1,5 +1,5 @@
-//! What is done to text before it is split. Each step is one that llama.cpp's tokenizer of that kind
-//! takes too, or a loss.
+//! What is done to text before it is split. Each step is one that llama.cpp's tokenizer of that
+//! kind takes too, or a loss.
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;

@@ -356,10 +356,17 @@ impl<'a> Keys<'a> {
             let text = json!({"Sequence": {"id": name, "type_id": segment}});
             Vec::from_iter(first.map(special).into_iter().chain([text]).chain(last.map(special)))
         };
-        let described = first.into_iter().chain(last).map(|token| {
+        let separates = !is_bert && self.flag(&add_key("sep")) == Some(true);
+        let separator = token("seperator", "[SEP]", separates);
+        let described = first.into_iter().chain(last).chain(separator).map(|token| {
             (&*token.text, json!({"id": token.text, "ids": [token.id], "tokens": [token.text]}))
         });
-        let pair = [framed(first, "A", 0), framed(first.filter(|_| !is_bert), "B", 1)].concat();
+        // An encoder starts a pair only once. RoBERTa has a second separator, and one token type.
+        let second = match separator {
+            Some(_) => framed(separator, "B", 0),
+            None => framed(first.filter(|_| !is_bert && last.is_none()), "B", 1),
+        };
+        let pair = [framed(first, "A", 0), second].concat();
         json!({
             "type": "TemplateProcessing", "single": framed(first, "A", 0), "pair": pair,
             "special_tokens": Json::from_iter(described),

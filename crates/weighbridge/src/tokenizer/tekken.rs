@@ -45,7 +45,7 @@ struct Special {
     token_str: String,
 }
 
-/// What `file` stands for. The roles of its special tokens go into `settings`, where those are silent.
+/// What `file` stands for. Its tokens' roles go into `settings`, where those are silent.
 pub(super) fn read(file: &SideFile, settings: &mut Settings) -> Result<Definition<'static>> {
     let text = file.text()?;
     let parsed = serde_json::from_str(&text).map_err(|error| SideFile::bad_json(&text, &error));

@@ -7,6 +7,8 @@ use crate::error::{Error, Result};
 use crate::model::{Array, Metadata, Model, Notes, Settings, SideFile};
 
 pub(super) const KEY: &str = "tokenizer.chat_template";
+/// A reranker's prompt, which comes from its family and not from its files.
+const RERANK: &str = "tokenizer.chat_template.rerank";
 const SETTING: &str = "chat_template";
 const FILE: &str = "chat_template.jinja";
 const FOLDER: &str = "additional_chat_templates/";
@@ -22,7 +24,10 @@ pub(super) fn write(
     // An adapter's templates replace all of a base's. A key that stays keeps its place.
     let has_default = templates.iter().any(|(name, _)| name == DEFAULT);
     metadata.retain(|key, _| {
-        templates.is_empty() || !key.starts_with(KEY) || (has_default && &**key == KEY)
+        templates.is_empty()
+            || !key.starts_with(KEY)
+            || (has_default && &**key == KEY)
+            || &**key == RERANK
     });
     for (name, template) in templates {
         if name == DEFAULT {
@@ -31,6 +36,9 @@ pub(super) fn write(
             metadata.set(&format!("{KEY}.{}", plain(&name)), template);
             names.push(plain(&name));
         }
+    }
+    if metadata.get(RERANK).is_some() && !names.iter().any(|name| name == "rerank") {
+        names.push("rerank".into());
     }
     if !names.is_empty() {
         metadata.set("tokenizer.chat_templates", Array::from_iter(names));

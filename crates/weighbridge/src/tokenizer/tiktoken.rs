@@ -48,6 +48,11 @@ impl Code {
         let plain = |splitter, special| Self { splitter, special, roles: &[] };
         let class = settings.text("tokenizer_class").unwrap_or_default();
         let model_type = config.text("model_type").unwrap_or_default();
+        // Settings that name ids within the list are another vocabulary's.
+        let lowest = settings
+            .object(DECODER)
+            .and_then(|all| all.0.keys().filter_map(|id| id.parse::<usize>().ok()).min());
+        let names_later_ids = lowest.is_some_and(|id| id >= first);
         Some(match file {
             QWEN => Self {
                 roles: &[("bos_token", "<|endoftext|>"), ("eos_token", "<|endoftext|>")],
@@ -60,7 +65,7 @@ impl Code {
                     with_extras("<|endoftext|> <|startoftext|> <|bos|> <|eos|> <|pad|>"),
                 )
             },
-            _ if settings.get(DECODER).is_none() => return None,
+            _ if !names_later_ids => return None,
             _ if class == "TikTokenTokenizer" || model_type.starts_with("kimi") => {
                 let reserved = (first..first + 256).map(|id| format!("<|reserved_token_{id}|>"));
                 plain("kimi-k2", reserved.collect())
