@@ -10,6 +10,7 @@ mod bert;
 mod bitnet;
 mod chameleon;
 mod classifier;
+mod cohere;
 mod decoder_parts;
 mod deepseek;
 mod deepseek_v32;
@@ -107,6 +108,9 @@ pub(crate) const FAMILIES: &[&Family] = &[
     &bert::DISTILBERT_CLASSIFIER,
     &bitnet::BITNET,
     &chameleon::CHAMELEON,
+    &cohere::COMMAND_R,
+    &cohere::COHERE2,
+    &cohere::COHERE2_MOE,
     &deepseek::DEEPSEEK_V2,
     &deepseek::DEEPSEEK_V3,
     &deepseek_v32::DEEPSEEK_V32,
