@@ -6,8 +6,6 @@ use super::shared::*;
 
 pub(super) const CONVOLUTION: &str = "conv";
 const WINDOW_LAYERS_KEY: &str = "attention.sliding_window_pattern";
-/// Proportional RoPE goes by this size, which here is that of all heads.
-const GLOBAL_HEAD: &str = "global_head_dim";
 const KERNEL: Dim = Setting("conv_L_cache");
 
 pub(super) fn attends(config: &Config, layer: u64) -> Result<bool> {
@@ -184,7 +182,6 @@ pub(super) const LFM3: Family = Family {
             &FEED_FORWARD,
         ],
         renames: &[(".g_proj.", ".gate_proj.")],
-        spellings: &[(GLOBAL_HEAD, "head_dim")],
         keys: &[
             SIZE_KEYS,
             KEYS,
@@ -197,7 +194,7 @@ pub(super) const LFM3: Family = Family {
             COMMON_FIELDS,
             DECODER_FIELDS,
             FIELDS,
-            &[Mapped(&[GLOBAL_HEAD, "use_sandwich_norm"]), Fixed("use_attention_gate", "[true]")],
+            &[Mapped(&["use_sandwich_norm"]), Fixed("use_attention_gate", "[true]")],
         ],
         rope: &[Rope::Proportional, Rope::SlidingBase],
         complete: complete_lfm3,
@@ -244,7 +241,6 @@ fn complete_lfm2(config: &mut Config) -> Result<()> {
 }
 
 fn complete_lfm3(config: &mut Config) -> Result<()> {
-    config.settings.set("head_dim", config.settings.size(GLOBAL_HEAD)?);
     config.default_list("layer_types", |_, layer| {
         Ok(match layer % 4 {
             2 => FULL,
@@ -267,7 +263,6 @@ fn write_window(config: &Config, keys: &mut KeyWriter, _: &mut Losses) -> Result
 }
 
 fn read_lfm3(model: &Model, keys: KeyReader, config: &mut Config) -> Result<()> {
-    config.settings.set(GLOBAL_HEAD, config.dim(HeadSize)?);
     let has_norms = model.get("blk.0.post_ffw_norm.weight").is_some();
     config.settings.set("use_sandwich_norm", has_norms);
     let sliding = keys.list(WINDOW_LAYERS_KEY, config.layers()?, Value::as_bool)?;
