@@ -23,6 +23,7 @@ mod dsa;
 mod ernie;
 mod eurobert;
 mod exaone4;
+mod falcon;
 mod falcon_h1;
 mod gemma;
 mod gemma3n;
@@ -123,6 +124,7 @@ pub(crate) const FAMILIES: &[&Family] = &[
     &eurobert::EUROBERT,
     &exaone4::EXAONE4,
     &exaone4::EXAONE_MOE,
+    &falcon::FALCON,
     &falcon_h1::FALCON_H1,
     &gemma::GEMMA,
     &gemma::GEMMA2,
