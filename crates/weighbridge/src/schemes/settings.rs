@@ -26,7 +26,7 @@ const LONGEST_MARKER: u64 = 64 << 10;
 
 /// Methods under which a checkpoint may hold weights that are decoded.
 const METHODS: &str =
-    "fp8 fbgemm_fp8 mxfp8 compressed-tensors modelopt mxfp4 gptq awq bitnet comfy";
+    "fp8 fbgemm_fp8 mxfp8 compressed-tensors modelopt mxfp4 gptq awq bitnet comfy inkling2";
 
 /// Methods whose settings stay in the config when a trainer or a merge saves plain weights. They
 /// never store a weight as plain floats, as BitNet and rotating methods do.
@@ -34,17 +34,20 @@ const LEFT_BEHIND: &str = "bitsandbytes bitsandbytes_4bit bitsandbytes_8bit gptq
                            fp8 fbgemm_fp8 mxfp4 hqq eetq quanto torchao";
 
 /// Settings that are objects of further settings.
-const NESTED: &str = "quantization quantization_config sparsity_config weights params";
+const NESTED: &str = "quantization quantization_config sparsity_config weights params model mtp";
 /// Settings that hold such an object for each group of layers.
 const GROUPS: &str = "config_groups dynamic quantized_layers layers";
 
 /// Settings that change the stored form, with the values that are decoded.
 #[rustfmt::skip]
-const RESTRICTED: [(&str, &str); 10] = [
+const RESTRICTED: [(&str, &str); 12] = [
     ("format checkpoint_format version fmt store_dtype",
      "gptq gptq_v2 gemm dense float-quantized naive-quantized mxfp8-quantized mixed-precision \
       fp8 mxfp8 e4m3 e5m2 float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz"),
-    ("quant_algo quant_type", "fp8 fp8_fp8 fp8_per_channel_per_token fp8_pb_wo mxfp8 mixed_precision"),
+    ("quant_algo quant_type",
+     "fp8 fp8_fp8 fp8_per_channel_per_token fp8_pb_wo mxfp8 mixed_precision nvfp4"),
+    ("weight_transform", "cast mxfp8_nearest nvfp4_nearest"),
+    ("weight_scale_format", "amax_denominator"),
     ("is_marlin_format use_rms_norm has_zero_point pre_quant_scale convrot", "false"),
     ("pack_dtype", "int32"),
     ("data_type", "int"),
@@ -65,10 +68,12 @@ const FREE: [&str; 5] = [
      expert_dtype orig_dtype weight_per_tensor lm_head targets ignore ignored_layers exclude_modules \
      modules_to_not_convert modules_to_convert modules_in_block_to_quantize block_name_to_quantize \
      to_quant_block_names quant_block_list quantization_status is_checkpoint_fp8_serialized \
-     sparsity_structure global_sparsity global_compression_ratio",
+     sparsity_structure global_sparsity global_compression_ratio tensors output_dtype \
+     weight_block_shape",
     // Activations and the key-value cache.
     "activation_scheme activation_scale_ub act_per_tensor input_activations output_activations \
-     kv_cache_scheme kv_cache_quant_algo dynamic rms_norm_eps",
+     kv_cache_scheme kv_cache_quant_algo dynamic rms_norm_eps compute_dtype \
+     required_activation_quantization",
     // How the weights were calibrated, and by what.
     "damp_percent damp_auto_increment static_groups true_sequential act_group_aware mse dataset \
      tokenizer batch_size pad_token_id model_seqlen module_name_preceding_first_block observer \
@@ -151,6 +156,9 @@ impl Settings {
             match value {
                 Value::Null => {}
                 Value::Array(items) if items.is_empty() => {}
+                Value::Array(groups) if key == "parameter_groups" => {
+                    groups.iter().filter_map(Value::as_object).for_each(|it| self.flatten(it));
+                }
                 Value::Object(inner) if inner.is_empty() || lists(NESTED, key) => {
                     self.flatten(inner)
                 }
