@@ -74,7 +74,7 @@ ROWS = {
         "gemma",
         prepare=wrap,
         files={"preprocessor_config.json": {"size": {"height": 256, "width": 256}}},
-        differs={"projector": "the reference leaves the layer scales along the wrong axis"},
+        differs={"projector": "the reference's layer scales lie along the wrong axis: mtmd aborts"},
         expected=with_sample_variance,
         senses=("image",),
         back=False,

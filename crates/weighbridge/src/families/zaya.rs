@@ -53,7 +53,7 @@ const MOE: &[Rule] = &[
 ];
 
 const VECTOR: &[Dim] = &[Hidden];
-/// A branch and the residual each get a bias and then a scale. llama.cpp adds one bias to their sum.
+/// A branch and the residual each get a bias and then a scale. llama.cpp adds one bias to the sum.
 const ONE_BIAS: &[Operation] = &[code(&[VECTOR; 3], |all, _| {
     let values = |index: usize| Values::of(&all[index])?.to_vec();
     let (branch, residual) = ([values(0)?, values(1)?], [values(2)?, values(3)?]);

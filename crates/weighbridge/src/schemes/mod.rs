@@ -32,7 +32,8 @@ use crate::model::{Model, Name, Tensor};
 /// Makes a weight of a stored tensor and its companions. `None` if it leads no weight of this scheme.
 type Joiner = fn(&Stored<'_>, &Tensor) -> Result<Option<Joined>>;
 
-const JOINERS: &[Joiner] = &[bitnet::join, fp8::join, inkling::join, mxfp4::join, grouped::join, ptqtp::join];
+const JOINERS: &[Joiner] =
+    &[bitnet::join, fp8::join, inkling::join, mxfp4::join, grouped::join, ptqtp::join];
 
 /// Scales for activations and the key-value cache. They say nothing about weights, and mean nothing
 /// once the weights are floats.

@@ -32,9 +32,14 @@ impl Architecture {
         };
         let heads = number("attention.head_count").unwrap_or(0);
         let key_heads = number("attention.head_count_kv").unwrap_or(heads);
+        let layers = number("block_count").or((name == "clip").then_some(0))?;
+        // llama-quantize counts each further pass through a looped layer as a layer.
+        let of_loop = |key: &str| number(key).filter(|_| name == "inkling2_loop").unwrap_or(0);
+        let looped = of_loop("loop.end").saturating_sub(of_loop("loop.start"));
+        let repeats = looped.saturating_mul(of_loop("loop.count").saturating_sub(1));
         Some(Self {
             name: name.to_owned(),
-            layers: number("block_count").or((name == "clip").then_some(0))?,
+            layers: layers.saturating_add(repeats),
             experts: number("expert_count").unwrap_or(0),
             head_sharing: heads.checked_div(key_heads).unwrap_or(0),
         })
