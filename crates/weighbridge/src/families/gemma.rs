@@ -116,6 +116,7 @@ pub(super) const EMBEDDING_GEMMA: Family = Family {
     name: "gemma-embedding",
     classes: &["Gemma3TextModel"],
     applies: |config| config.settings.is_on("use_bidirectional_attention"),
+    runs_dense_modules: true,
     components: &[Component {
         head: Head::None,
         keys: &[SIZE_KEYS, DECODER_KEYS, &[Flag("attention.causal", false)]],

@@ -45,6 +45,8 @@ mod hunyuan;
 mod hy_v4;
 mod hybrid;
 mod hyper_connections;
+mod inkling2;
+mod inkling2_projector;
 mod jamba;
 mod janus;
 mod kda;
@@ -165,6 +167,8 @@ pub(crate) const FAMILIES: &[&Family] = &[
     &hunyuan::HUNYUAN_VL_TEXT,
     &hunyuan::HY_V3,
     &hy_v4::HY_V4,
+    &inkling2::INKLING2,
+    &inkling2::INKLING2_LOOP,
     &jamba::JAMBA,
     &janus::JANUS,
     &kimi_linear::KIMI_LINEAR,
@@ -242,6 +246,8 @@ const PROJECTORS: &[&Projector] = &[
     &glm4v::GLM_OCR_PROJECTOR,
     &glm4v::GLM5_PROJECTOR,
     &granite_vision::GRANITE_VISION_PROJECTOR,
+    &inkling2_projector::INKLING2,
+    &inkling2_projector::INKLING2_LOOP,
     &janus::JANUS_PROJECTOR,
     &lfm_vl::LFM2_VL,
     &lfm_vl::LFM3_VL,
