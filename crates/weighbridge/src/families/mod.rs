@@ -83,6 +83,7 @@ mod qwen_vl;
 mod routing;
 mod shared;
 mod smolvlm;
+mod stablelm;
 mod stages;
 mod t5;
 mod towers;
@@ -219,6 +220,7 @@ pub(crate) const FAMILIES: &[&Family] = &[
     &qwen_vl::QWEN25_VL,
     &qwen_vl::QWEN3_VL,
     &qwen_vl::QWEN3_VL_MOE,
+    &stablelm::STABLELM,
     &t5::T5,
     &t5::MT5,
     &t5::UMT5,
