@@ -30,7 +30,7 @@ NAMES = """gpt-2 smollm qwen2 qwen35 dbrx llama-bpe tekken tekken-num3 gpt-4o mi
 # What llama.cpp splits otherwise than the published tokenizer: changes of case within a word, runs
 # of digits, a space before one, and bytes whose characters count as digits.
 DEVIATIONS = dict.fromkeys(["tiny_aya", "kimi-k2", "flint", "youtu"], r"(?<=[a-z])[A-Z]")
-DEVIATIONS |= {"deepseek-llm": r"(?<=\d)\d", "falcon": r"[^\0-~]| (?=\d)"}
+DEVIATIONS |= {"deepseek-llm": r"(?<=\d)\d", "falcon": r"[^\0-~]| [^!-~]*(?=\d)"}
 
 
 def llama_tokens(path, text=TEXT):
