@@ -90,3 +90,10 @@ def test_a_scale_for_other_blocks_is_refused(weigh, folders, tmp_path):
     name = "layers.0.ffn.experts.0.w1.scale"
     tiny.edit_weights(folder, lambda weights: weights | {name: weights[name][:, :1].contiguous()})
     assert b"decoded.shape" in weigh("convert", folder, tmp_path / "out.gguf", code=2).stderr
+
+
+def test_a_missing_chat_template_is_noted(weigh, folders, tmp_path):
+    folder = shutil.copytree(folders[0], tmp_path / "model")
+    assert b"no chat template" not in weigh("convert", folder, tmp_path / "with.gguf").stderr
+    tiny.edit_json(folder / "tokenizer_config.json", drop=["chat_template"])
+    assert b"no chat template" in weigh("convert", folder, tmp_path / "without.gguf").stderr

@@ -17,7 +17,7 @@ const RATIOS: &str = "compress_ratios";
 /// Layers with this ratio have an indexer, and their groups of tokens overlap.
 const INDEXED_RATIO: u64 = 4;
 const HEAVY_RATIO: u64 = 128;
-const SQRT_SOFTPLUS: u32 = 4;
+const SQRT_SOFTPLUS: u64 = 4;
 
 const RATIO: Dim = Computed(ratio);
 const OVERLAP: Dim =
@@ -138,6 +138,7 @@ pub(super) const DEEPSEEK_V4: Family = Family {
             COMPRESSOR,
             COMPRESSING_INDEXER,
             EXPERTS,
+            &[many(&[], &[code(&[], note_missing_template)], &[])],
         ],
         head: Head::Always,
         renames: RENAMES,
@@ -154,7 +155,7 @@ pub(super) const DEEPSEEK_V4: Family = Family {
             &[
                 SINKHORN_KEY,
                 Flag(NORM_KEY, true),
-                Derived(GATING_KEY, Constant(SQRT_SOFTPLUS as u64)),
+                Derived(GATING_KEY, Constant(SQRT_SOFTPLUS)),
                 Derived("rope.dimension_count", Rotary),
                 Derived("embedding_length_out", ALL_STREAMS),
                 Derived("attention.sliding_window", Setting("sliding_window")),
@@ -220,6 +221,18 @@ fn narrowed(table: &Tensor) -> Result<Tensor> {
             Err(Error::unsupported("arch.packed", message).in_tensor(table.name()))
         }
     }
+}
+
+/// The publisher formats chats with a script, and llama.cpp falls back on a format not the model's.
+fn note_missing_template(_: Vec<Tensor>, context: &mut Context) -> Result<Vec<Tensor>> {
+    let settings = Settings::read(context.model, "tokenizer_config.json")?;
+    let has_file = context.model.side_files.iter().any(|it| it.name().contains("chat_template"));
+    if !has_file && settings.get("chat_template").is_none() {
+        let note = "there is no chat template: for chats, give llama.cpp its \
+                    models/templates/deepseek-ai-DeepSeek-V4.jinja with --chat-template-file";
+        context.losses.notes.push(note);
+    }
+    Ok(Vec::new())
 }
 
 /// Gives a config that transformers has saved the publisher's settings.
