@@ -199,7 +199,7 @@ fn complete_vision(config: &mut Config) -> Result<()> {
             false => Err(bad_setting("per_layer_config", "all layers must use as many experts")),
         }
     })?;
-    // The publisher nests the image processor's settings, and transformers has the limits as a size.
+    // The publisher nests the processor's settings, and transformers has the limits as a size.
     let settings = &mut config.settings;
     for (name, value) in settings.object("processor.vision_config").unwrap_or_default().0 {
         settings.set(&format!("processor.{name}"), value);

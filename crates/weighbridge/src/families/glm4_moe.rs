@@ -1,6 +1,7 @@
 //! GLM-4.5 to GLM-4.7, which route as DeepSeek V3 does, and Solar Open, which has their form.
 
 use super::deepseek::*;
+use super::glm4::GLM_BIASED_QKV;
 use super::mla::*;
 use super::routing::*;
 use super::shared::*;
@@ -12,11 +13,7 @@ pub(super) const GLM4_MOE: Family = Family {
         model_type: "glm4_moe",
         rules: &[
             &[EMBEDDINGS, FINAL_NORM, ATTENTION_NORM, POST_ATTENTION_NORM, O],
-            &[
-                Q.bias_if("attention_bias"),
-                K.bias_if("attention_bias"),
-                V.bias_if("attention_bias"),
-            ],
+            &GLM_BIASED_QKV,
             &only(|_, _| Ok(Need::If("use_qk_norm")), [Q_NORM, K_NORM]),
             DENSE,
             ROUTED,

@@ -4,6 +4,7 @@
 use super::deepseek::*;
 use super::glm4::*;
 use super::glm4_moe::GLM4_MOE;
+use super::qwen_vision::{FRAME_KERNELS, JOINED_QKV, NORM_1, NORM_2, PATCH_BIAS};
 use super::shared::*;
 use super::towers::*;
 
@@ -11,7 +12,7 @@ use super::towers::*;
 const IN_HALVES: &[Operation] =
     &[Reorder(0, |config, _| Ok(halves_of_pairs(config.dim(Rotary)?, config.dim(HeadSize)?)))];
 const M_ROPE: &[Rope] = &[Rope::Linear, Rope::Yarn, Rope::Partial, Rope::SectionBlocks];
-const VISUAL: &[&str] = &["model.visual.", "visual."];
+pub(super) const VISUAL: &[&str] = &["model.visual.", "visual."];
 
 pub(super) const GLM4V: Family = Family {
     classes: &["Glm4vForConditionalGeneration"],
@@ -85,10 +86,8 @@ const MERGER_MLP: Dim = Setting("merger_mlp_size");
 /// llama.cpp's graph merges squares of this side.
 const MERGE: Dim = TWO;
 
-pub(super) const FUSED_ATTENTION: &[Rule] = &[
-    rule("#.attn.qkv", "#.attn_qkv", &[Product(&[THREE, Hidden]), Hidden]).maybe_biased(),
-    rule("#.attn.proj", "#.attn_out", SQUARE).maybe_biased(),
-];
+pub(super) const FUSED_ATTENTION: &[Rule] =
+    &[JOINED_QKV.maybe_biased(), rule("#.attn.proj", "#.attn_out", SQUARE).maybe_biased()];
 pub(super) const HEAD_NORMS: &[Rule] =
     &[Q_NORM.named("#.attn.q_norm"), K_NORM.named("#.attn.k_norm")];
 /// llama.cpp has one RoPE for the rows and columns of a picture.
@@ -103,15 +102,10 @@ pub(super) const AXIAL_ROPE: &[Field] = &[
 ];
 
 const TOWER: &[Rule] = &[
-    // llama.cpp takes the kernels of the two frames apart.
-    rule("patch_embed.proj.weight", "", &[Hidden, THREE, TWO, PATCH, PATCH])
-        .with(&[Split(2, &[ONE, ONE]), Reshape(&[Hidden, THREE, PATCH, PATCH])])
-        .into_all(&["v.patch_embd.weight", "v.patch_embd.weight.1"])
-        .whole()
-        .stored_as(Precision::F16OrF32),
-    rule("patch_embed.proj.bias", "v.patch_embd.bias", &[Hidden]).whole(),
-    rule("#.norm1", "#.ln1", &[Hidden]),
-    rule("#.norm2", "#.ln2", &[Hidden]),
+    FRAME_KERNELS,
+    PATCH_BIAS,
+    NORM_1,
+    NORM_2,
     GATE.shaped(&[LAYER_MLP, Hidden]).maybe_biased(),
     UP.shaped(&[LAYER_MLP, Hidden]).maybe_biased(),
     DOWN.shaped(&[Hidden, LAYER_MLP]).maybe_biased(),

@@ -3,6 +3,7 @@
 use super::deepseek::*;
 use super::dsa::*;
 use super::glm4_moe::GLM4_MOE;
+use super::glm4v::VISUAL;
 use super::hyper_connections::*;
 use super::kda::*;
 use super::mla::*;
@@ -28,7 +29,7 @@ pub(super) const GLM5_NEXT: Family = Family {
     name: "glm5-next",
     classes: &["Glm5NextForConditionalGeneration"],
     wrappers: &[("glm5_next", "Glm5NextForConditionalGeneration")],
-    towers: &["model.visual.", "visual."],
+    towers: VISUAL,
     components: &[Component {
         model_type: "glm5_next_text",
         rules: &[

@@ -1,4 +1,4 @@
-//! Hyper-connections: several residual streams, which each block reads and writes in learned shares.
+//! Hyper-connections: residual streams, which each block reads and writes in learned shares.
 
 use super::shared::*;
 

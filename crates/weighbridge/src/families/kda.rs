@@ -70,6 +70,7 @@ pub(super) const KDA_KEYS: &[Key] = &[
 ];
 pub(super) const KDA_FIELDS: &[Field] = &[
     Mapped(&["layer_types", LINEAR_CONFIG, "linear_num_heads", "qk_nope_head_dim"]),
+    Fixed("is_causal", "[true]"),
     Fixed("mla_use_nope", "[true]"),
     Fixed("per_layer_config", "[]"),
     LATENT_HEADS,

@@ -56,14 +56,13 @@ pub(super) const KIMI_LINEAR: Family = Family {
         write: |config, keys, _| write_routing(config, keys, SIGMOID, true),
         ..DECODER
     }],
+    // Kimi K3 has this `model_type` and latent queries, and is another architecture.
+    applies: |config| !config.settings.is_on("q_lora_rank"),
     is_reversible: false,
     ..FAMILY
 };
 
 fn complete(config: &mut Config) -> Result<()> {
-    if config.settings.is_on("q_lora_rank") {
-        return Err(bad_setting("q_lora_rank", "llama.cpp runs this model with plain queries"));
-    }
     // llama.cpp loads no such model without its head.
     config.settings.set("architectures", ["KimiLinearForCausalLM"].as_slice());
     complete_kda(config)?;
