@@ -2,7 +2,7 @@ from catalog import Row, add_tokens, text
 from catalog.qwen import EXPERTS
 from catalog.qwen_vl import QWEN3_TEXT, QWEN3_VISION
 
-AUDIO = {"d_model": 32, "encoder_ffn_dim": 48, "encoder_layers": 2, "encoder_attention_heads": 2}
+AUDIO = {"d_model": 32, "encoder_ffn_dim": 48, "encoder_layers": 4, "encoder_attention_heads": 2}
 AUDIO |= {"downsample_hidden_size": 4, "output_dim": 64}
 MARKS = add_tokens("<|vision_start|>", "<|vision_end|>", "<|audio_start|>", "<|audio_end|>")
 THINKER = {"text_config": QWEN3_TEXT | EXPERTS, "audio_config": AUDIO}
