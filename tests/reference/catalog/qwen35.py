@@ -12,5 +12,11 @@ ROWS = {
     "qwen35_moe": row(
         "Qwen3_5MoeForConditionalGeneration", MOE, QWEN35_VISION, "qwen35", back=True
     ),
-    "qwen35_body": Row("Qwen3_5TextModel", DENSE, "qwen35", output="embeddings"),
+    "qwen35_body": Row(
+        "Qwen3_5TextModel",
+        DENSE,
+        "qwen35",
+        output="embeddings",
+        expected=lambda model, ids: model.base_model(input_ids=ids)[0],
+    ),
 }

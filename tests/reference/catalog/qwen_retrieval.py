@@ -56,6 +56,7 @@ MODULES = [
     {"path": "2_Normalize", "type": "sentence_transformers.models.Normalize"},
 ]
 TIED = text(head_dim=32, tie_word_embeddings=True)
+KEPT_HEAD = {"output.weight": "we keep it", "general.size_label": "ours counts that matrix"}
 RERANKER = {"prepare": as_reranker, "output": "pooled", "expected": chances, "back": False}
 
 ROWS = {
@@ -65,7 +66,7 @@ ROWS = {
         "qwen2",
         files={"modules.json": MODULES, "1_Pooling/config.json": {"pooling_mode_lasttoken": True}},
         output="pooled",
-        expected=lambda model, ids: model(input_ids=ids)[0][0, -1],
+        expected=lambda model, ids: model.base_model(input_ids=ids)[0][0, -1],
     ),
     "projected": Row(
         "Qwen3ForCausalLM",
@@ -81,7 +82,7 @@ ROWS = {
         "Qwen3ForCausalLM",
         text(head_dim=32),
         "qwen2",
-        differs={"output.weight": "we keep it", "general.size_label": "it counts that matrix"},
+        differs=KEPT_HEAD,
         **RERANKER,
     ),
 }

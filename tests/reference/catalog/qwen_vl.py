@@ -1,6 +1,6 @@
 from catalog import Row, add_tokens, text
 from catalog.qwen import EXPERTS
-from catalog.qwen_retrieval import change_config, change_weights
+from catalog.qwen_retrieval import KEPT_HEAD, RERANKER, change_config, change_weights
 
 MARKS = add_tokens("<|vision_start|>", "<|vision_end|>")
 ENCODER = {"depth": 4, "num_heads": 2, "patch_size": 4}
@@ -64,6 +64,14 @@ ROWS = {
     ),
     "qwen2_5_vl": row("Qwen2_5_VLForConditionalGeneration", QWEN2_TEXT, QWEN25_VISION),
     "qwen3_vl": row("Qwen3VLForConditionalGeneration", QWEN3_TEXT, QWEN3_VISION),
+    "qwen3_vl_reranker": row(
+        "Qwen3VLForConditionalGeneration",
+        QWEN3_TEXT,
+        QWEN3_VISION,
+        senses=(),
+        differs=KEPT_HEAD,
+        **RERANKER,
+    ),
     "qwen3_vl_moe": row(*MOE, prepare=with_transposed_experts),
     "qwen3_vl_moe_saved": row(*MOE, no_reference="it takes all experts for transposed"),
 }

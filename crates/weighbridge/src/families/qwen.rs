@@ -1,4 +1,4 @@
-//! Qwen 2 and 3.
+//! Qwen 2 and 3, with and without experts.
 
 use super::qwen_retrieval::*;
 use super::shared::*;
@@ -83,7 +83,7 @@ pub(super) const QWEN3: Family = Family {
         rules: &[RERANKER, FRAME, &[Q, K, V, O, Q_NORM, K_NORM, GATE, UP, DOWN, OUTPUT_PROJECTION]],
         inspect: find_retrieval_form,
         write: write_reranker,
-        read: read_reranker,
+        read: read_retrieval_form,
         ..QWEN2.components[0]
     }],
     ..QWEN2

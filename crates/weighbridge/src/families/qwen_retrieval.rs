@@ -52,15 +52,13 @@ fn is_tied(config: &Config) -> bool {
 pub(super) fn find_retrieval_form(model: &Model, config: &mut Config) -> Result<()> {
     let outer = Settings::read(model, SideFile::CONFIG)?;
     let card = model.side_file("README.md").and_then(|file| file.text().ok()).unwrap_or_default();
-    let headings = card.lines().filter_map(|line| {
-        line.trim_start_matches('#').strip_prefix(' ').filter(|_| line.starts_with('#'))
-    });
+    let title = card.lines().find_map(|line| line.strip_prefix("# "));
     let label = crate::normalize::label(model).unwrap_or_default();
     let names = ["qwen3-reranker", "qwen3-vl-reranker"];
     let is_titled = |title: &str| names.iter().any(|it| title.to_lowercase().starts_with(it));
     let is_named = |name: &str| names.iter().any(|it| name.to_lowercase().contains(it));
     if !config.is_headless()
-        && (headings.take(1).any(is_titled)
+        && (title.is_some_and(is_titled)
             || is_named(&label)
             || outer.text("_name_or_path").is_some_and(is_named))
     {
@@ -90,7 +88,15 @@ pub(super) fn write_reranker(
     Ok(())
 }
 
-pub(super) fn read_reranker(_: &Model, keys: KeyReader, config: &mut Config) -> Result<()> {
+/// This brings in the rules of either form, which have no way back.
+pub(super) fn read_retrieval_form(
+    model: &Model,
+    keys: KeyReader,
+    config: &mut Config,
+) -> Result<()> {
+    if model.get("dense_2.weight").is_some() {
+        config.settings.set(HAS_OWN_CODE, true);
+    }
     if keys.count(POOLING_KEY)? == Some(RANK_POOLING.into()) {
         config.settings.set(IS_RERANKER, true);
     }
