@@ -11,6 +11,7 @@ mod bitnet;
 mod chameleon;
 mod classifier;
 mod cohere;
+mod dbrx;
 mod decoder_parts;
 mod deepseek;
 mod deepseek_v32;
@@ -115,6 +116,7 @@ pub(crate) const FAMILIES: &[&Family] = &[
     &cohere::COMMAND_R,
     &cohere::COHERE2,
     &cohere::COHERE2_MOE,
+    &dbrx::DBRX,
     &deepseek::DEEPSEEK_V2,
     &deepseek::DEEPSEEK_V3,
     &deepseek_v32::DEEPSEEK_V32,
