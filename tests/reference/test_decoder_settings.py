@@ -1,0 +1,83 @@
+"""Older spellings of some decoders' configs, and the settings that llama.cpp cannot run."""
+
+import catalog
+import conversions
+import pytest
+import tiny_models as tiny
+import torch
+
+PLAIN = {"rope_type": "default"}
+TWO_BASES = {tiny.FULL: PLAIN | {"rope_theta": 1e3}, tiny.SLIDING: PLAIN | {"rope_theta": 1e4}}
+EXPERTS = {"ffn_hidden_size": 96, "moe_num_experts": 4, "moe_top_k": 2}
+
+
+def build(name, tmp_path):
+    module, row = name.split(":")
+    row = catalog.rows_of(module)[row]
+    return row, catalog.build(row, tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "named"),
+    [
+        ("falcon:7b", {"alibi": True}, "alibi"),
+        ("olmo:olmoe", {"norm_topk_prob": True}, "norm_topk_prob"),
+        ("olmo:olmo3-own-base", {"rope_parameters": TWO_BASES}, "rope_theta"),
+        ("cohere:north", {"sliding_window": None}, "sliding_window"),
+        ("cohere:north", {"prefix_dense_sliding_window_pattern": 2}, "prefix_dense_sliding"),
+        (
+            "cohere:shared-experts-and-mtp",
+            {"shared_expert_combination_strategy": "sum"},
+            "averages",
+        ),
+        ("dbrx:dbrx", {"rope_parameters": PLAIN | {"rope_theta": 1e4}}, "rope_theta"),
+        (
+            "dbrx:dbrx",
+            {"ffn_config": EXPERTS | {"moe_normalize_expert_weights": None}},
+            "moe_normalize",
+        ),
+    ],
+)
+def test_a_setting_that_cannot_cross_is_named(weigh, tmp_path, name, changes, named):
+    _, folder = build(name, tmp_path)
+    tiny.edit_json(folder / "config.json", **changes)
+    assert named in weigh("convert", folder, tmp_path / "model.gguf", code=2).stderr.decode()
+
+
+def test_cohere2_with_a_real_bias_is_refused(weigh, tmp_path):
+    _, folder = build("cohere:cohere2", tmp_path)
+    bias = {"model.layers.1.self_attn.o_proj.bias": torch.ones(64)}
+    tiny.edit_weights(folder, lambda weights: weights | bias)
+    assert b"attention_bias" in weigh("convert", folder, tmp_path / "model.gguf", code=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "dropped", "older"),
+    [
+        (
+            "falcon:40b",
+            [
+                "num_attention_heads",
+                "num_hidden_layers",
+                "num_kv_heads",
+                "new_decoder_architecture",
+            ],
+            {"architectures": ["RWForCausalLM"], "model_type": "RefinedWeb"}
+            | {"n_head": 4, "n_layer": 2, "n_head_kv": 2},
+        ),
+        ("olmo:olmo3-own-base", ["rope_parameters"], {"rope_theta": 500}),
+        ("dbrx:dbrx", ["rope_parameters"], {}),
+        (
+            "stablelm:stablelm",
+            ["rope_parameters", "partial_rotary_factor", "layer_norm_eps", "use_qkv_bias"],
+            {"architectures": ["StableLMEpochForCausalLM"], "model_type": "stablelm_epoch"}
+            | {"rope_theta": 500, "rope_pct": 0.5, "norm_eps": 1e-6},
+        ),
+    ],
+)
+def test_an_older_config_gives_the_same_file(weigh, tmp_path, name, dropped, older):
+    row, folder = build(name, tmp_path)
+    weigh("convert", folder, new := tmp_path / "new.gguf")
+    tiny.edit_json(folder / "config.json", dropped, **older)
+    weigh("convert", folder, old := tmp_path / "old.gguf")
+    assert conversions.contents(row, old, "model") == conversions.contents(row, new, "model")
