@@ -206,6 +206,7 @@ pub(crate) const FAMILIES: &[&Family] = &[
     &olmo::OLMO2,
     &olmo::OLMO3,
     &olmo::OLMOE,
+    &phi::PHI2,
     &phi::PHI3,
     &pixtral::LLAVA,
     &qwen::QWEN2,
