@@ -8,6 +8,7 @@ mod afmoe;
 mod beam;
 mod bert;
 mod bitnet;
+mod bloom;
 mod chameleon;
 mod classifier;
 mod cohere;
@@ -112,6 +113,7 @@ pub(crate) const FAMILIES: &[&Family] = &[
     &bert::DISTILBERT,
     &bert::DISTILBERT_CLASSIFIER,
     &bitnet::BITNET,
+    &bloom::BLOOM,
     &chameleon::CHAMELEON,
     &cohere::COMMAND_R,
     &cohere::COHERE2,
