@@ -87,6 +87,7 @@ mod shared;
 mod smolvlm;
 mod stablelm;
 mod stages;
+mod starcoder;
 mod t5;
 mod towers;
 mod vibevoice;
@@ -226,6 +227,8 @@ pub(crate) const FAMILIES: &[&Family] = &[
     &qwen_vl::QWEN3_VL,
     &qwen_vl::QWEN3_VL_MOE,
     &stablelm::STABLELM,
+    &starcoder::STARCODER,
+    &starcoder::STARCODER2,
     &t5::T5,
     &t5::MT5,
     &t5::UMT5,
