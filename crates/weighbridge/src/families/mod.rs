@@ -68,6 +68,7 @@ mod mla;
 mod modernbert;
 mod muse_glimmer;
 mod muse_spark;
+mod nemotron4;
 mod nemotron_h;
 mod nemotron_transcribe;
 mod nomic_bert;
@@ -202,6 +203,7 @@ pub(crate) const FAMILIES: &[&Family] = &[
     &modernbert::MODERNBERT_CLASSIFIER,
     &muse_glimmer::MUSE_GLIMMER,
     &muse_spark::MUSE_SPARK,
+    &nemotron4::NEMOTRON,
     &nemotron_h::NEMOTRON_H,
     &nemotron_h::NEMOTRON_H_MOE,
     &nomic_bert::NOMIC_BERT,
