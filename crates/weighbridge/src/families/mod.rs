@@ -5,6 +5,7 @@
 //! config classes, and `tests/reference/config_fields.py` writes it.
 
 mod afmoe;
+mod apertus;
 mod beam;
 mod bert;
 mod bitnet;
@@ -103,6 +104,7 @@ use crate::model::Model;
 
 pub(crate) const FAMILIES: &[&Family] = &[
     &afmoe::AFMOE,
+    &apertus::APERTUS,
     &beam::BEAM,
     &bert::BERT,
     &bert::BERT_CLASSIFIER,
