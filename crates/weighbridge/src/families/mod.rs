@@ -6,6 +6,7 @@
 
 mod afmoe;
 mod apertus;
+mod arcee;
 mod beam;
 mod bert;
 mod bitnet;
@@ -105,6 +106,7 @@ use crate::model::Model;
 pub(crate) const FAMILIES: &[&Family] = &[
     &afmoe::AFMOE,
     &apertus::APERTUS,
+    &arcee::ARCEE,
     &beam::BEAM,
     &bert::BERT,
     &bert::BERT_CLASSIFIER,
