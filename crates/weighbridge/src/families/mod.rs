@@ -51,6 +51,7 @@ mod hybrid;
 mod hyper_connections;
 mod inkling2;
 mod inkling2_projector;
+mod jais2;
 mod jamba;
 mod janus;
 mod kda;
@@ -180,6 +181,7 @@ pub(crate) const FAMILIES: &[&Family] = &[
     &hy_v4::HY_V4,
     &inkling2::INKLING2,
     &inkling2::INKLING2_LOOP,
+    &jais2::JAIS2,
     &jamba::JAMBA,
     &janus::JANUS,
     &kimi_linear::KIMI_LINEAR,
