@@ -87,6 +87,7 @@ mod qwen_retrieval;
 mod qwen_vision;
 mod qwen_vl;
 mod routing;
+mod seed_oss;
 mod shared;
 mod smolvlm;
 mod stablelm;
@@ -234,6 +235,7 @@ pub(crate) const FAMILIES: &[&Family] = &[
     &qwen_vl::QWEN25_VL,
     &qwen_vl::QWEN3_VL,
     &qwen_vl::QWEN3_VL_MOE,
+    &seed_oss::SEED_OSS,
     &stablelm::STABLELM,
     &starcoder::STARCODER,
     &starcoder::STARCODER2,
