@@ -29,6 +29,7 @@ mod eurobert;
 mod exaone4;
 mod falcon;
 mod falcon_h1;
+mod flint;
 mod gemma;
 mod gemma3n;
 mod gemma3n_projector;
@@ -141,6 +142,7 @@ pub(crate) const FAMILIES: &[&Family] = &[
     &exaone4::EXAONE_MOE,
     &falcon::FALCON,
     &falcon_h1::FALCON_H1,
+    &flint::FLINT,
     &gemma::GEMMA,
     &gemma::GEMMA2,
     &gemma::GEMMA3,
