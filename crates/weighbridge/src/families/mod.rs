@@ -57,6 +57,7 @@ mod jamba;
 mod janus;
 mod kda;
 mod kimi_linear;
+mod kolibri;
 mod laguna;
 mod layer_lists;
 mod lfm;
@@ -188,6 +189,7 @@ pub(crate) const FAMILIES: &[&Family] = &[
     &jamba::JAMBA,
     &janus::JANUS,
     &kimi_linear::KIMI_LINEAR,
+    &kolibri::KOLIBRI1,
     &laguna::LAGUNA,
     &lfm::LFM2,
     &lfm::LFM2_MOE,
