@@ -65,6 +65,7 @@ mod lfm_vl;
 mod llama;
 mod llama4;
 mod mamba;
+mod mellum;
 mod minicpm3;
 mod minicpm_v;
 mod minimax;
@@ -204,6 +205,7 @@ pub(crate) const FAMILIES: &[&Family] = &[
     &mamba::MAMBA,
     &mamba::FALCON_MAMBA,
     &mamba::MAMBA2,
+    &mellum::MELLUM,
     &minicpm3::MINICPM3,
     &minicpm_v::MINICPM_V47,
     &minicpm_v::MINICPM_V47_MOE,
