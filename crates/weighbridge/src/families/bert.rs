@@ -244,7 +244,8 @@ pub(super) const DISTILBERT: Family = Family {
 };
 
 /// llama.cpp has no ReLU for a classifier, but `gelu(k * x) / k` is within `0.17 / k` of it.
-const SHARPNESS: f32 = 1024.0;
+/// With a larger `k`, the scales of a quantized `cls.output` would be too small for `f16`.
+const SHARPNESS: f32 = 32.0;
 
 pub(super) const DISTILBERT_CLASSIFIER: Family = Family {
     classes: &["DistilBertForSequenceClassification"],
