@@ -40,8 +40,8 @@ def rope_defaults(config_class: Any) -> dict[str, Any]:
     bases = config_class.default_theta
     if isinstance(bases, dict) and "global" in bases:
         return {"rope_theta": bases["global"], "rope_local_base_freq": bases["local"]}
-    rope = config_class(rope_theta=PROBE).rope_parameters or {"rope_type": "default"}
-    if rope.get("rope_type") == "default":
+    rope = getattr(config_class(rope_theta=PROBE), "rope_parameters", None)
+    if not rope or rope.get("rope_type") == "default":
         return {"rope_theta": bases}
     own = {name: value for name, value in rope.items() if value != PROBE}
     return {"rope_theta": bases, "rope_parameters": without_probe(own, config_class)}

@@ -28,7 +28,9 @@ def saved_tensors(folder, class_name):
     model_class = getattr(transformers, class_name)
     with torch.device("meta"):
         model = model_class(model_class.config_class.from_pretrained(folder))
-    tied = model.all_tied_weights_keys
+    # transformers ties every T5 that it builds.
+    is_untied = json.loads((folder / "config.json").read_text()).get("tie_word_embeddings") is False
+    tied = set(model.all_tied_weights_keys) - ({"lm_head.weight"} if is_untied else set())
     weights = {name: tensor for name, tensor in model.state_dict().items() if name not in tied}
     return revert_weight_conversion(model, weights)
 

@@ -129,6 +129,8 @@ impl Configured {
             let rest = name.strip_prefix(separate)?;
             Some(format!("{}{within}{rest}", self.mtp_prefix()?))
         });
+        let Component { mtp, stack, .. } = self.component;
+        let moved = moved.or_else(|| mtp.renumbered(name, stack[0], &self.config));
         let name = moved.unwrap_or_else(|| name.to_owned());
         self.component.renames.iter().fold(name, |name, (from, to)| name.replace(from, to))
     }

@@ -115,7 +115,11 @@ pub(super) fn weights<'a>(
     metadata.set(ARCHITECTURE, mapping.family.name);
     metadata.set("general.type", "model");
     let mut tensors = mapping.write_keys(drops_window, &mut metadata, losses)?;
-    pooling::write(model, &mut KeyWriter::new(mapping.family.name, "", &mut metadata), losses)?;
+    let keys = &mut KeyWriter::new(mapping.family.name, "", &mut metadata);
+    match mapping.family.runs_dense_modules {
+        true => tensors.extend(pooling::write_with_dense(model, keys, losses)?),
+        false => pooling::write(model, keys, losses)?,
+    }
     metadata.copy_from(&placed.keys, &[]);
     tensors.extend(placed.tensors);
     Ok(Weights { tensors, metadata, towers, left_out })

@@ -25,7 +25,8 @@ const LOADER_FILES: &str = "config.json adapter_config.json quantize_config.json
     tokenizer.model.v3 tokenizer.model.v7 additional_chat_templates/default.jinja \
     additional_chat_templates/tool_use.jinja additional_chat_templates/rag.jinja";
 /// Those of a few older tokenizers and other loaders, which are taken only from a listing.
-const RARE_LOADER_FILES: &str = "bpe.codes byte_maps.json dict.txt emoji.json entity_vocab.json \
+const RARE_LOADER_FILES: &str = "rwkv_vocab_v20230424.txt qwen.tiktoken hy.tiktoken \
+    bpe.codes byte_maps.json dict.txt emoji.json entity_vocab.json \
     prophetnet.tokenizer vocab-src.json vocab-tgt.json word_pronunciation.json word_shape.json \
     configuration.json model_index.json scheduler_config.json \
     recipe.yaml quantization_map.json quanto_qmap.json speaker_embeddings_path.json";

@@ -198,7 +198,8 @@ fn is_plain(dtype: Type) -> bool {
 
 pub(super) fn llama_cpp_needs_f32(tensor: &Tensor) -> bool {
     let is_adapter = tensor.name.ends_with(".lora_a") || tensor.name.ends_with(".lora_b");
-    let module = tensor.name.strip_suffix(".weight");
+    // A kernel over two frames is stored as two.
+    let module = tensor.name.strip_suffix(".weight").or(tensor.name.strip_suffix(".weight.1"));
     let is_listed = module.is_none_or(|module| F32_MODULES.iter().any(|end| module.ends_with(end)));
     tensor.shape.len() < 2 || (is_listed && !is_adapter)
 }
