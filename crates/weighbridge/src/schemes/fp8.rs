@@ -39,7 +39,12 @@ pub(super) fn join(stored: &Stored<'_>, weight: &Tensor) -> Result<Option<Joined
         (*scale_end != "scale" || !is_ggml(stored.model)).then_some(())?;
         stored.model.get(&format!("{}{scale_end}", weight.name.strip_suffix(end)?))
     });
-    let Some(scale) = scales.next() else { return Ok(None) };
+    // The shards of Qwen3.8-Flash-Next's n-gram table share one scale.
+    let shared = || {
+        let (table, _) = weight.name.rsplit_once(".shard_")?;
+        stored.model.get(&format!("{table}.weight_scale")).filter(|scale| scale.elements() == 1)
+    };
+    let Some(scale) = scales.next().or_else(shared) else { return Ok(None) };
     if let Some(second) = scales.next() {
         return Err(misfit("FP8", &[weight, scale, second]));
     }
