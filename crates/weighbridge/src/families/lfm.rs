@@ -3,6 +3,7 @@
 use super::hybrid::*;
 use super::routing::{GATING_KEY, SIGMOID};
 use super::shared::*;
+use crate::error::Error;
 
 pub(super) const CONVOLUTION: &str = "conv";
 const WINDOW_LAYERS_KEY: &str = "attention.sliding_window_pattern";
@@ -100,7 +101,11 @@ pub(super) const LFM2: Family = Family {
         fields: &[COMMON_FIELDS, DECODER_FIELDS, FIELDS, &[LFM2_FIELDS]],
         assumed: r#"{"block_auto_adjust_ff_dim": false}"#,
         complete: complete_lfm2,
-        read: |_, keys, config| {
+        read: |model, keys, config| {
+            if model.get("dense_2.weight").is_some() {
+                let message = "a checkpoint has no place for ColBERT's last matrix";
+                return Err(Error::unsupported("arch.inverse", message));
+            }
             // llama.cpp would apply it, and transformers would not.
             keys.get("attention.sliding_window", |size| size.as_u64().filter(|&size| size == 0))?;
             read_layer_types(keys, config, CONVOLUTION)
@@ -108,13 +113,13 @@ pub(super) const LFM2: Family = Family {
         ..DECODER
     }],
     tokenizer: &[Capability::PreTokenizerName("lfm2")],
+    runs_dense_modules: true,
     ..FAMILY
 };
 
 pub(super) const LFM2_MOE: Family = Family {
     name: "lfm2moe",
     classes: &["Lfm2MoeForCausalLM"],
-    wrappers: &[],
     components: &[Component {
         model_type: "lfm2_moe",
         rules: &[
@@ -152,7 +157,8 @@ pub(super) const LFM2_MOE: Family = Family {
         read: |_, keys, config| read_layer_types(keys, config, CONVOLUTION),
         ..DECODER
     }],
-    ..LFM2
+    tokenizer: LFM2.tokenizer,
+    ..FAMILY
 };
 
 const GATED_ATTENTION: &[Rule] = &only(
@@ -202,7 +208,8 @@ pub(super) const LFM3: Family = Family {
         read: read_lfm3,
         ..DECODER
     }],
-    ..LFM2
+    tokenizer: LFM2.tokenizer,
+    ..FAMILY
 };
 
 /// `layer_types` may name these `kinds`.
