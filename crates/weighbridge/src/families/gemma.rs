@@ -117,6 +117,8 @@ pub(super) const EMBEDDING_GEMMA: Family = Family {
     classes: &["Gemma3TextModel"],
     applies: |config| config.settings.is_on("use_bidirectional_attention"),
     runs_dense_modules: true,
+    // The way back has no place for those modules.
+    is_reversible: false,
     components: &[Component {
         head: Head::None,
         keys: &[SIZE_KEYS, DECODER_KEYS, &[Flag("attention.causal", false)]],
