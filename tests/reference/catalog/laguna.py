@@ -1,3 +1,5 @@
+import tiny_models as tiny
+
 from catalog import Row, text
 from catalog.layer_lists import FULL, SLIDING
 
@@ -11,8 +13,15 @@ SETTINGS |= {"layer_types": [FULL, SLIDING], "rope_parameters": {FULL: YARN, SLI
 UNUSUAL = {"layer_types": [SLIDING, FULL], "gating": "per-element"}
 UNUSUAL |= {"rope_parameters": {FULL: YARN | {"attention_factor": 1.0}, SLIDING: PLAIN}}
 
+
+def add_turn_end(folder):
+    tokenizer = tiny.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_tokens(["</assistant>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
 ROWS = {
-    "laguna": Row("LagunaForCausalLM", SETTINGS, back=False),
+    "laguna": Row("LagunaForCausalLM", SETTINGS, prepare=add_turn_end, back=False),
     "unusual": Row(
         "LagunaForCausalLM",
         SETTINGS | UNUSUAL,

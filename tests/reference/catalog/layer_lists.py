@@ -1,5 +1,7 @@
 """What the rows of models with lists of layers share. It has none of its own."""
 
+import json
+
 import tiny_models as tiny
 import torch
 
@@ -13,6 +15,12 @@ LLAMA3 |= {"original_max_position_embeddings": 16}
 def published(drop=(), **settings):
     """A `prepare` that gives the config its publisher's settings."""
     return lambda folder: tiny.edit_json(folder / "config.json", drop, **settings)
+
+
+def index_with_published_config(converter, **arguments):
+    """The reference needs the settings that transformers renames when it loads a config."""
+    converter.hparams = json.loads((converter.dir_model / "config.json").read_text())
+    return super(type(converter), converter).index_tensors(**arguments)
 
 
 def in_turn(*steps):

@@ -55,6 +55,7 @@ pub(super) const EXAONE4: Family = Family {
         },
         ..DECODER
     }],
+    tokenizer: &[Capability::PreTokenizerOtherwise("exaone4")],
     ..FAMILY
 };
 

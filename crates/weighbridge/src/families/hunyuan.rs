@@ -52,6 +52,7 @@ pub(super) const HUNYUAN_DENSE: Family = Family {
         },
         ..DECODER
     }],
+    tokenizer: &[Capability::PreTokenizerName("hunyuan-dense")],
     ..FAMILY
 };
 
@@ -81,6 +82,7 @@ pub(super) const HUNYUAN_MOE: Family = Family {
         },
         ..HUNYUAN_DENSE.components[0]
     }],
+    tokenizer: &[Capability::PreTokenizerName("hunyuan")],
     ..FAMILY
 };
 
@@ -98,6 +100,7 @@ pub(super) const HUNYUAN_VL_TEXT: Family = Family {
         },
         ..HUNYUAN_DENSE.components[0]
     }],
+    tokenizer: HUNYUAN_DENSE.tokenizer,
     is_reversible: false,
     ..FAMILY
 };
@@ -157,6 +160,7 @@ pub(super) const HY_V3: Family = Family {
         read: read_hy_v3,
         ..DECODER
     }],
+    tokenizer: HUNYUAN_DENSE.tokenizer,
     ..FAMILY
 };
 

@@ -67,11 +67,14 @@ pub(super) const LAGUNA: Family = Family {
         rope: &[Rope::Linear, Rope::Yarn, Rope::YarnBetas, Rope::Partial],
         complete: |config| {
             config.default_list(HEAD_COUNTS, |config, _| config.dim(Heads))?;
+            settle_rotary_share(config, 1.0);
             count_dense_layers(config, 1)
         },
         write: write_window,
         ..DECODER
     }],
+    // It ends a turn, and the publisher does not mark it as special.
+    tokenizer: &[Capability::ControlTokens(&["</assistant>"])],
     is_reversible: false,
     ..FAMILY
 };

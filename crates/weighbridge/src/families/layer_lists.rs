@@ -10,6 +10,7 @@ use crate::model::Settings;
 pub(super) const DENSE_COUNT: &str = "first_k_dense_replace";
 pub(super) const MLP_TYPES: &str = "mlp_layer_types";
 pub(super) const SHARED_WIDTH: &str = "shared_expert_intermediate_size";
+const SHARE: &str = "partial_rotary_factor";
 const SHARED_SIZE: Dim = Setting(SHARED_WIDTH);
 
 pub(super) const WINDOW_KEY: &str = "attention.sliding_window";
@@ -134,6 +135,14 @@ pub(super) fn rope_kind(rope: &Settings) -> &str {
     rope.text("rope_type").or(rope.text("type")).unwrap_or("default")
 }
 
+/// With a RoPE for each kind of layer, transformers heeds the share at the top of the config only
+/// if it has to scale one. Otherwise it assumes the `usual` share.
+pub(super) fn settle_rotary_share(config: &mut Config, usual: f64) {
+    if rope_kind(&config.rope()) == "default" {
+        config.settings.set(SHARE, usual);
+    }
+}
+
 /// Writes the base of the sliding layers' RoPE. Gives how much of a head that rotates, where
 /// `usual` is the share that the class assumes.
 pub(super) fn write_sliding_rope(
@@ -148,6 +157,7 @@ pub(super) fn write_sliding_rope(
     if rope_kind(&rope) != "default" {
         losses.lose("rope_scaling", "llama.cpp does not scale the sliding layers' RoPE");
     }
-    let share = rope.real("partial_rotary_factor")?.unwrap_or(usual).clamp(0.0, 1.0);
+    let stated = rope.real(SHARE)?.or(config.settings.real(SHARE)?);
+    let share = stated.unwrap_or(usual).clamp(0.0, 1.0);
     Ok((config.dim(HeadSize)? as f64 * share) as u64)
 }

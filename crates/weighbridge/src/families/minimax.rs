@@ -57,6 +57,7 @@ pub(super) const MINIMAX_M2: Family = Family {
         },
         ..DECODER
     }],
+    tokenizer: &[Capability::PreTokenizerName("minimax-m2")],
     ..FAMILY
 };
 
@@ -173,6 +174,7 @@ pub(super) const MINIMAX_M3: Family = Family {
         write: write_indexer,
         ..DECODER
     }],
+    tokenizer: MINIMAX_M2.tokenizer,
     is_reversible: false,
     ..FAMILY
 };

@@ -27,6 +27,7 @@ mod dsa;
 mod ernie;
 mod eurobert;
 mod exaone4;
+mod exaone4_vision;
 mod falcon;
 mod falcon_h1;
 mod flint;
@@ -47,6 +48,7 @@ mod granite_hybrid;
 mod granite_vision;
 mod hrm;
 mod hunyuan;
+mod hunyuan_vision;
 mod hy_v4;
 mod hybrid;
 mod hyper_connections;
@@ -66,19 +68,23 @@ mod llama;
 mod llama4;
 mod mamba;
 mod mellum;
+mod mimo;
 mod minicpm3;
 mod minicpm_v;
 mod minimax;
+mod minimax_vision;
 mod mistral_large4;
 mod mla;
 mod modernbert;
 mod muse_glimmer;
 mod muse_spark;
+mod native_resolution;
 mod nemotron4;
 mod nemotron_h;
 mod nemotron_transcribe;
 mod nomic_bert;
 mod olmo;
+mod paddleocr;
 mod phi;
 mod pixtral;
 mod qwen;
@@ -96,6 +102,8 @@ mod smolvlm;
 mod stablelm;
 mod stages;
 mod starcoder;
+mod step3;
+mod step3_vision;
 mod t5;
 mod towers;
 mod vibevoice;
@@ -206,6 +214,7 @@ pub(crate) const FAMILIES: &[&Family] = &[
     &mamba::FALCON_MAMBA,
     &mamba::MAMBA2,
     &mellum::MELLUM,
+    &mimo::MIMO_V2_FLASH,
     &minicpm3::MINICPM3,
     &minicpm_v::MINICPM_V47,
     &minicpm_v::MINICPM_V47_MOE,
@@ -224,6 +233,7 @@ pub(crate) const FAMILIES: &[&Family] = &[
     &olmo::OLMO2,
     &olmo::OLMO3,
     &olmo::OLMOE,
+    &paddleocr::PADDLEOCR_TEXT,
     &phi::PHI2,
     &phi::PHI3,
     &pixtral::LLAVA,
@@ -245,6 +255,7 @@ pub(crate) const FAMILIES: &[&Family] = &[
     &stablelm::STABLELM,
     &starcoder::STARCODER,
     &starcoder::STARCODER2,
+    &step3::STEP35,
     &t5::T5,
     &t5::MT5,
     &t5::UMT5,
@@ -262,6 +273,7 @@ pub(crate) const FAMILIES: &[&Family] = &[
 const PROJECTORS: &[&Projector] = &[
     &deepseek_v4_vision::DEEPSEEK_V4_PROJECTOR,
     &dots3_note_towers::DOTS3_NOTE_PROJECTOR,
+    &exaone4_vision::EXAONE4_5,
     &gemma::GEMMA3_PROJECTOR,
     &gemma3n_projector::GEMMA3N,
     &gemma4_projector::GEMMA4,
@@ -272,6 +284,7 @@ const PROJECTORS: &[&Projector] = &[
     &glm4v::GLM_OCR_PROJECTOR,
     &glm4v::GLM5_PROJECTOR,
     &granite_vision::GRANITE_VISION_PROJECTOR,
+    &hunyuan_vision::HUNYUAN_VL,
     &inkling2_projector::INKLING2,
     &inkling2_projector::INKLING2_LOOP,
     &janus::JANUS_PROJECTOR,
@@ -281,10 +294,12 @@ const PROJECTORS: &[&Projector] = &[
     &minicpm_v::MINICPM_V46_PROJECTOR,
     &minicpm_v::MINICPM_V47_PROJECTOR,
     &minicpm_v::MINICPM_OCR_PROJECTOR,
+    &minimax_vision::MINIMAX_M3_VL,
     &mistral_large4::MISTRAL_LARGE4_PROJECTOR,
     &muse_glimmer::MUSE_GLIMMER_PROJECTOR,
     &muse_spark::MUSE_SPARK_PROJECTOR,
     &nemotron_transcribe::NEMOTRON_TRANSCRIBE,
+    &paddleocr::PADDLEOCR_VL,
     &pixtral::PIXTRAL,
     &pixtral::MISTRAL3,
     &qwen35::QWEN35_PROJECTOR,
@@ -298,6 +313,7 @@ const PROJECTORS: &[&Projector] = &[
     &qwen_vl::QWEN3_VL_MOE_PROJECTOR,
     &smolvlm::IDEFICS3,
     &smolvlm::SMOLVLM,
+    &step3_vision::STEP3P7,
     &vibevoice::VIBEVOICE_ASR_PROJECTOR,
     &voxtral::VOXTRAL_PROJECTOR,
     &voxtral::VOXTRAL_REALTIME_PROJECTOR,
