@@ -176,11 +176,11 @@ def test_rwkvs_world_takes_the_longest_token(weigh, folder, tmp_path):
     lines = [f"{at + 1} {token!r} {len(values[at])}\n" for at, token in enumerate(tokens)]
     (path := folder / "rwkv_vocab_v20230424.txt").write_text("".join(lines))
     pieces = [*values[256:261], b"\xe7\x8c", b"\xab", b"it", b"!", values[-1]]
-    output = converted(weigh, folder, "--tokenizer", folder)
+    output = converted(weigh, folder)
     assert llama_tokens(output, b"".join(pieces).decode()) == [values.index(p) + 1 for p in pieces]
     assert read(output)[0]["tokenizer.ggml.eot_token_id"][1] == 257
     path.write_text("1 'a' 2\n")
-    refused = weigh("convert", folder, tmp_path / "no.gguf", "--tokenizer", folder, code=2)
+    refused = weigh("convert", folder, tmp_path / "no.gguf", code=2)
     assert b"entry 1" in refused.stderr
 
 
