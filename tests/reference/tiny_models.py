@@ -270,6 +270,8 @@ def reference_convert(folder, output, outtype, pre=None, joins=False, mmproj=Fal
             patches.enter_context(mock.patch.object(owner, name, value))
 
         patches.enter_context(contextlib.redirect_stderr(io.StringIO()))
+        # An architecture's own tensor names are written into this table of the class.
+        patches.enter_context(mock.patch.dict(base.gguf.TensorNameMap.block_mappings_cfg))
         if pre is not None:
             patch(base.TextModel, "get_vocab_base_pre", lambda *_: pre)
         for name, value in own.items():

@@ -43,7 +43,7 @@ pub(super) const AFMOE: Family = Family {
             EXPERT_KEYS,
             ROUTING_KEYS,
             &[
-                Derived("vocab_size", Vocabulary),
+                VOCABULARY_SIZE,
                 Derived("rope.dimension_count", HeadSize),
                 Flag(NORM_KEY, true),
                 SIGMOID_GATING,

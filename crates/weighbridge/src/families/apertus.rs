@@ -1,6 +1,5 @@
 //! Apertus, whose activation, xIELU, has trained parameters.
 
-use super::decoder_parts::*;
 use super::shared::*;
 use crate::decode::Values;
 

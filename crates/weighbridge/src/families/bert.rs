@@ -7,10 +7,8 @@ use super::shared::*;
 
 pub(super) const TOKEN_TYPES: Dim = Setting("type_vocab_size");
 const TOKEN_TYPES_KEY: &str = "tokenizer.ggml.token_type_count";
-const EPSILON_KEY: &str = "attention.layer_norm_epsilon";
 pub(super) const ENCODER_KEYS: &[Key] =
     &[Real(EPSILON_KEY, "layer_norm_eps"), Flag("attention.causal", false)];
-const GELU: &str = r#"["gelu", "gelu_new", "gelu_pytorch_tanh", "gelu_fast"]"#;
 
 pub(super) const WORDS: Rule =
     rule("embeddings.word_embeddings", "token_embd", &[Vocabulary, Hidden]);
@@ -41,7 +39,7 @@ const BODY: &[Rule] = &[
 const POOLER: Rule = rule("pooler.dense", "cls", &[Hidden, Hidden]).biased();
 
 const FIELDS: &[Field] = &[
-    Fixed("hidden_act", GELU),
+    Fixed("hidden_act", EXACT_GELU_FIRST),
     Fixed("position_embedding_type", r#"["absolute"]"#),
     Fixed("is_decoder", "[false]"),
     Mapped(&["type_vocab_size"]),
@@ -205,7 +203,7 @@ const DISTILLED_BODY: &[Rule] = &[
 ];
 const DISTILLED_EPSILON: f64 = 1e-12;
 const DISTILLED_FIELDS: &[Field] = &[
-    Fixed("activation", GELU),
+    Fixed("activation", EXACT_GELU_FIRST),
     // The last only says how the table of positions started out.
     Irrelevant(&["dropout", "qa_dropout", "seq_classif_dropout", "sinusoidal_pos_embds"]),
 ];

@@ -4,8 +4,8 @@ use serde_json::Value as Json;
 
 use super::shared::*;
 
-const POOLING_KEY: &str = "pooling_type";
-const RANK: u32 = 4;
+pub(super) const POOLING_KEY: &str = "pooling_type";
+pub(super) const RANK_POOLING: u32 = 4;
 pub(super) const LABELS_KEY: &str = "classifier.output_labels";
 pub(super) const ACTIVATION_KEY: &str = "classifier.activation";
 
@@ -22,7 +22,7 @@ pub(super) fn write_labels(config: &Config, keys: &mut KeyWriter) -> Result<()> 
     let label = |id: u64| named.text(&id.to_string()).map_or(format!("LABEL_{id}"), String::from);
     let labels = Vec::from_iter((0..config.dim(LABELS)?).map(label));
     keys.set(LABELS_KEY, Array::from_iter(labels.iter().map(String::as_str)));
-    keys.set(POOLING_KEY, RANK);
+    keys.set(POOLING_KEY, RANK_POOLING);
     Ok(())
 }
 
@@ -39,5 +39,5 @@ pub(super) fn read_labels(keys: KeyReader, config: &mut Config) -> Result<()> {
 }
 
 pub(super) fn ranks(keys: KeyReader) -> Result<bool> {
-    Ok(keys.count(POOLING_KEY)? == Some(RANK.into()))
+    Ok(keys.count(POOLING_KEY)? == Some(RANK_POOLING.into()))
 }

@@ -207,7 +207,7 @@ fn write_experts(config: &Config, keys: &mut KeyWriter, losses: &mut Losses) -> 
     keys.set(NORM_KEY, normalizes);
     if settings.is_on("n_shared_experts") {
         keys.set_size("expert_shared_count", settings.size("n_shared_experts")?)?;
-        keys.set_size("expert_shared_feed_forward_length", config.dim(SHARED)?)?;
+        keys.set_size(SHARED_SIZE_KEY, config.dim(SHARED)?)?;
         if settings.text("shared_expert_combination_strategy") != Some("average") {
             let effect = "llama.cpp averages the shared and the routed experts";
             losses.lose("shared_expert_combination_strategy", effect);

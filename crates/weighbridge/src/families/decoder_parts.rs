@@ -22,11 +22,8 @@ pub(super) const UNGROUP_QKV: &[Operation] = &[Reorder(0, |config, _| {
     Ok([0..key, key..value, value..stride].into_iter().flat_map(in_every_group).collect())
 })];
 
-pub(super) const EPSILON_KEY: &str = "attention.layer_norm_epsilon";
-pub(super) const WINDOW_KEY: &str = "attention.sliding_window";
 pub(super) const KV_HEADS: Key = Count("attention.head_count_kv", "num_key_value_heads");
 pub(super) const ROTARY_SIZE: Key = Derived("rope.dimension_count", Rotary);
-pub(super) const VOCABULARY_SIZE: Key = Derived("vocab_size", Vocabulary);
 pub(super) const STATED_HEAD_KEYS: &[Key] = &[
     KV_HEADS,
     Count("attention.key_length", "head_dim"),
@@ -40,11 +37,6 @@ pub(super) const HEAD_KEYS: &[Key] = &[
     Derived("attention.value_length", HeadSize),
 ];
 
-/// llama.cpp runs them all as the approximation by tanh.
-pub(super) const GELUS: &str = r#"["gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu"]"#;
-/// The same, for a class whose own is the exact one, which the way back then writes.
-pub(super) const EXACT_GELU_FIRST: &str =
-    r#"["gelu", "gelu_pytorch_tanh", "gelu_new", "gelu_fast"]"#;
 pub(super) const SQUARED_RELU: Field = Fixed("hidden_act", r#"["relu2"]"#);
 /// For an architecture whose heads llama.cpp expects to add up to the hidden size.
 pub(super) const EVEN_HEADS: Field = FixedAt("head_dim", Quotient(&[Hidden, Heads]));

@@ -5,17 +5,6 @@ use super::routing::*;
 use super::shared::*;
 
 pub(super) const EVERY_LAYER: Field = Fixed("moe_layer_freq", "[1]");
-/// The tensors say how many there are.
-pub(super) const MTP_COUNT: Field = Irrelevant(&["num_nextn_predict_layers"]);
-
-/// An MTP layer's own embeddings and head. Without them, it uses the model's.
-pub(super) const MTP_VOCABULARY: &[Rule] = &only(
-    |config, layer| Ok(if layer < config.layers()? { Need::Never } else { Need::Optional }),
-    [
-        rule("#.embed_tokens", "#.nextn.embed_tokens", &[Vocabulary, Hidden]),
-        rule("#.shared_head.head", "#.nextn.shared_head_head", &[Vocabulary, Hidden]),
-    ],
-);
 
 /// For a model that chooses its experts as V3 does.
 pub(super) const V3_ROUTING: &[Field] = &[
@@ -30,7 +19,6 @@ pub(super) const V3_ATTENTION: &[Field] =
     &[Fixed("rope_interleave", "[true]"), Mapped(&["qk_nope_head_dim"]), LATENT_HEADS];
 /// The keys that clamp the routed experts' activations, and those of the other MLPs.
 pub(super) const CLAMP_KEYS: [&str; 2] = ["swiglu_clamp_exp", "swiglu_clamp_shexp"];
-pub(super) const MLP_TYPES: &str = "mlp_layer_types";
 
 pub(super) const DEEPSEEK_V2: Family = Family {
     name: "deepseek2",
@@ -110,30 +98,6 @@ fn read_v2(_: &Model, keys: KeyReader, config: &mut Config) -> Result<()> {
     }
     let method = if excludes_groups(config)? { "group_limited_greedy" } else { "greedy" };
     config.settings.set("topk_method", method);
-    Ok(())
-}
-
-/// Counts the dense layers, which must come first. Where no setting tells, there are `usual`.
-pub(super) fn count_dense_layers(config: &mut Config, usual: u32) -> Result<()> {
-    let stated = config.settings.count("first_k_dense_replace")?.unwrap_or(usual);
-    let Some(mut kinds) = config.settings.list::<String>(MLP_TYPES)? else {
-        config.settings.set("first_k_dense_replace", stated);
-        return Ok(());
-    };
-    kinds.truncate(config.layers()? as usize);
-    let dense = kinds.iter().take_while(|kind| *kind == "dense").count();
-    if kinds.iter().skip(dense).any(|kind| kind != "sparse") {
-        return Err(bad_setting(MLP_TYPES, "llama.cpp needs dense layers first, then sparse ones"));
-    }
-    config.settings.set("first_k_dense_replace", dense);
-    Ok(())
-}
-
-/// The inverse of [`count_dense_layers`].
-pub(super) fn list_dense_layers(config: &mut Config) -> Result<()> {
-    let kind = |layer| Ok(if is_routed(config, layer)? { "sparse" } else { "dense" });
-    let kinds = (0..config.layers()?).map(kind).collect::<Result<Vec<_>>>()?;
-    config.settings.set(MLP_TYPES, kinds);
     Ok(())
 }
 

@@ -158,7 +158,7 @@ pub(super) const DEEPSEEK_V4: Family = Family {
                 Derived(GATING_KEY, Constant(SQRT_SOFTPLUS)),
                 Derived("rope.dimension_count", Rotary),
                 Derived("embedding_length_out", ALL_STREAMS),
-                Derived("attention.sliding_window", Setting("sliding_window")),
+                Derived(WINDOW_KEY, Setting("sliding_window")),
                 Count("hash_layer_count", "num_hash_layers"),
                 Count("attention.q_lora_rank", "q_lora_rank"),
                 Count("attention.output_group_count", "o_groups"),

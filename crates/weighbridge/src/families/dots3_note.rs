@@ -100,7 +100,7 @@ pub(super) const DOTS3_NOTE: Family = Family {
             INDEXER_KEYS,
             &[
                 PerLayer("attention.head_count", OWN_HEADS),
-                Derived("attention.sliding_window", Setting("sliding_window")),
+                Derived(WINDOW_KEY, Setting("sliding_window")),
                 Derived("attention.kv_lora_rank_swa", SLIDING_LATENT),
                 Derived("attention.key_length_swa", Sum(&[SLIDING_LATENT, ROTATED])),
                 Derived("attention.value_length_swa", SLIDING_LATENT),
@@ -244,6 +244,6 @@ fn write(config: &Config, keys: &mut KeyWriter, _: &mut Losses) -> Result<()> {
     let pattern = (0..config.layers()?).map(|layer| slides(config, layer));
     let pattern = pattern.collect::<Result<Vec<_>>>()?;
     keys.set(INDEXER_TYPES_KEY, Array::from_iter(pattern.iter().map(|slides| !slides)));
-    keys.set("attention.sliding_window_pattern", Array::from_iter(pattern));
+    keys.set(PATTERN_KEY, Array::from_iter(pattern));
     write_routing(config, keys, SIGMOID, true)
 }

@@ -1,7 +1,7 @@
 //! The projector of dots3.note: a vision encoder with ever more experts, and one for audio.
 
 use super::dots3_note::settings_of_layer;
-use super::glm4v::{AXIAL_ROPE, FUSED_ATTENTION, HEAD_NORMS};
+use super::glm4v::{FUSED_ATTENTION, HEAD_NORMS};
 use super::shared::*;
 use super::towers::*;
 

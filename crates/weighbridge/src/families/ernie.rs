@@ -1,7 +1,5 @@
 //! Baidu's ERNIE 4.5, dense and MoE. Its RoPE pairs neighbouring rows, as llama.cpp's does.
 
-use super::deepseek::MTP_COUNT;
-use super::layer_lists::*;
 use super::routing::*;
 use super::shared::*;
 

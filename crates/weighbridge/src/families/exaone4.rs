@@ -1,6 +1,5 @@
 //! LG's EXAONE 4, 4.5 and K-EXAONE. If they have a sliding window, only its layers have RoPE.
 
-use super::deepseek::{MTP_COUNT, MTP_VOCABULARY};
 use super::layer_lists::*;
 use super::routing::*;
 use super::shared::*;
@@ -10,7 +9,6 @@ const HYBRID_LAYERS: u64 = 64;
 const PATTERN: &str = "sliding_window_pattern";
 const WINDOW_FIELDS: Field = Mapped(&["sliding_window", PATTERN, "layer_types"]);
 const ATTENTION: &[Rule] = &[Q, K, V, O, Q_NORM, K_NORM];
-const VOCABULARY_KEY: Key = Derived("vocab_size", Vocabulary);
 
 pub(super) const EXAONE4: Family = Family {
     name: "exaone4",
@@ -24,7 +22,7 @@ pub(super) const EXAONE4: Family = Family {
             &[rule("#.post_feedforward_layernorm", "#.post_ffw_norm", &[Hidden])],
             &MTP,
         ],
-        keys: &[SIZE_KEYS, DECODER_KEYS, &[VOCABULARY_KEY]],
+        keys: &[SIZE_KEYS, DECODER_KEYS, &[VOCABULARY_SIZE]],
         fields: &[
             COMMON_FIELDS,
             DECODER_FIELDS,
@@ -86,7 +84,7 @@ pub(super) const EXAONE_MOE: Family = Family {
             EXPERT_KEYS,
             ROUTING_KEYS,
             &[
-                VOCABULARY_KEY,
+                VOCABULARY_SIZE,
                 Derived(SHARED_SIZE_KEY, SHARED),
                 Switch(NORM_KEY, "norm_topk_prob"),
                 // A scaling or an MTP layer overwrites these.

@@ -94,7 +94,7 @@ pub(super) const FALCON_H1: Family = Family {
         rules: &[ENDS, LAYER, &over(AS_MAMBA, MIXER), &over(AS_MAMBA, SCAN)],
         // It has a rule of its own, which scales it.
         head: Head::None,
-        keys: &[SIZE_KEYS, DECODER_KEYS, MAMBA2_KEYS, &[Derived("vocab_size", Vocabulary)]],
+        keys: &[SIZE_KEYS, DECODER_KEYS, MAMBA2_KEYS, &[VOCABULARY_SIZE]],
         fields: &[COMMON_FIELDS, DECODER_FIELDS, MIXER_FIELDS, FIELDS],
         assumed: r#"{"mamba_norm_before_gate": false}"#,
         complete: |config| {

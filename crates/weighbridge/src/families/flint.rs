@@ -50,7 +50,7 @@ pub(super) const FLINT: Family = Family {
             &[
                 Needed("leading_dense_block_count", "first_k_dense_replace"),
                 Needed("expert_feed_forward_length", "moe_intermediate_size"),
-                Needed("expert_shared_feed_forward_length", "shared_expert_intermediate_size"),
+                Needed(SHARED_SIZE_KEY, "shared_expert_intermediate_size"),
                 Derived("expert_shared_count", Quotient(&[SHARED, ExpertFeedForward])),
                 Formula("expert_weights_scale", |_| Ok(1.0)),
                 Switch(NORM_KEY, "norm_topk_prob"),

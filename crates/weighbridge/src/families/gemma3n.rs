@@ -110,7 +110,7 @@ pub(super) const GEMMA3N: Family = Family {
                 Count("altup.num_inputs", "altup_num_inputs"),
                 Count("embedding_length_per_layer_input", "hidden_size_per_layer_input"),
                 Count("attention.shared_kv_layers", SHARING_LAYERS),
-                Needed("attention.sliding_window", "sliding_window"),
+                Needed(WINDOW_KEY, "sliding_window"),
             ],
         ],
         fields: &[
@@ -162,7 +162,7 @@ fn write(config: &Config, keys: &mut KeyWriter, losses: &mut Losses) -> Result<(
                       sliding one, and of the 20th";
         losses.lose(SHARING_LAYERS, effect);
     }
-    keys.set("attention.sliding_window_pattern", Array::from_iter(sliding));
+    keys.set(PATTERN_KEY, Array::from_iter(sliding));
 
     let shares = config.each_layer(|layer| Ok(if layer < SPARSE_LAYERS { 0.95 } else { 0.0 }))?;
     if config.settings.list::<f64>(SPARSITY)?.as_ref() != Some(&shares) {

@@ -13,7 +13,6 @@ const SHARING_LAYERS: &str = "num_kv_shared_layers";
 const OVERRIDES: &str = "per_layer_config";
 const SOFTCAP: &str = "final_logit_softcapping";
 
-const PATTERN_KEY: &str = "attention.sliding_window_pattern";
 const HEADS_KEY: &str = "attention.head_count_kv";
 const WIDTH_KEY: &str = "feed_forward_length";
 
@@ -134,7 +133,7 @@ pub(super) const GEMMA4: Family = Family {
                 Count("attention.key_length_swa", "head_dim"),
                 Count("attention.value_length_swa", "head_dim"),
                 Count("attention.shared_kv_layers", SHARING_LAYERS),
-                Count("attention.sliding_window", "sliding_window"),
+                Count(WINDOW_KEY, "sliding_window"),
                 Real("attention.layer_norm_rms_epsilon", "rms_norm_eps"),
                 Derived("rope.dimension_count", Setting(GLOBAL_HEAD_SIZE)),
                 Derived("rope.dimension_count_swa", HeadSize),
@@ -211,7 +210,7 @@ pub(super) const EMBEDDING_GEMMA2: Family = Family {
             &[
                 Count("embedding_length_out", "embedding_dim"),
                 // The config counts the tokens on one side.
-                Derived("attention.sliding_window", Product(&[TWO, Setting("sliding_window")])),
+                Derived(WINDOW_KEY, Product(&[TWO, Setting("sliding_window")])),
                 Derived("attention.shared_kv_layers", ZERO),
                 Flag("attention.causal", false),
             ],

@@ -1,7 +1,6 @@
 //! The GLM models that see: the text models of GLM-4.1V, GLM-4.5V and GLM-OCR, which have M-RoPE,
 //! and their projectors with that of GLM-5.3-Flash.
 
-use super::deepseek::*;
 use super::glm4::*;
 use super::glm4_moe::GLM4_MOE;
 use super::qwen_vision::{FRAME_KERNELS, JOINED_QKV, NORM_1, NORM_2, PATCH_BIAS};
@@ -90,16 +89,6 @@ pub(super) const FUSED_ATTENTION: &[Rule] =
     &[JOINED_QKV.maybe_biased(), rule("#.attn.proj", "#.attn_out", SQUARE).maybe_biased()];
 pub(super) const HEAD_NORMS: &[Rule] =
     &[Q_NORM.named("#.attn.q_norm"), K_NORM.named("#.attn.k_norm")];
-/// llama.cpp has one RoPE for the rows and columns of a picture.
-pub(super) const AXIAL_ROPE: &[Field] = &[
-    Fixed("rope_theta", "[10000]"),
-    Fixed(
-        "rope_parameters",
-        r#"[{"rope_type": "axial"}, {"rope_type": "axial", "rope_theta": 10000},
-            {"rope_type": "default", "rope_theta": 10000}]"#,
-    ),
-    FixedAt("head_dim", Quotient(&[Hidden, Heads])),
-];
 
 const TOWER: &[Rule] = &[
     FRAME_KERNELS,

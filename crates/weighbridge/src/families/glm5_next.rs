@@ -69,7 +69,7 @@ pub(super) const GLM5_NEXT: Family = Family {
                 Count("attention.indexer.kpool", "index_kpool"),
                 Switch("attention.indexer.kpool_select_tail", "index_kpool_always_select_tail"),
                 // That of the indexer's norm.
-                Formula("attention.layer_norm_epsilon", |_| Ok(1e-6)),
+                Formula(EPSILON_KEY, |_| Ok(1e-6)),
             ],
         ],
         fields: &[

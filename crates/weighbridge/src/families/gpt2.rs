@@ -33,7 +33,7 @@ pub(super) const GPT2: Family = Family {
             ("num_attention_heads", "n_head"),
             ("max_position_embeddings", "n_positions"),
         ],
-        keys: &[SIZE_KEYS, &[Real("attention.layer_norm_epsilon", "layer_norm_epsilon")]],
+        keys: &[SIZE_KEYS, &[Real(EPSILON_KEY, "layer_norm_epsilon")]],
         fields: &[
             COMMON_FIELDS,
             &[

@@ -11,7 +11,6 @@ pub(super) const MULTIPLIER_KEYS: &[Key] = &[
 ];
 /// llama.cpp's switch for Granite's RoPE.
 pub(super) const HAS_ROPE_KEY: &str = "rope.scaling.finetuned";
-pub(super) const SHARED_KEY: &str = "expert_shared_feed_forward_length";
 /// Which of the streams of a picture's features each layer takes.
 pub(super) const STREAMS_KEY: &str = "deepstack_mapping";
 const ROPE_LAYERS_KEY: &str = "attention.rope_pattern";
@@ -89,11 +88,11 @@ pub(super) const GRANITE_MOE_SHARED: Family = Family {
             LLAMA_KEYS,
             MULTIPLIER_KEYS,
             EXPERT_KEYS,
-            &[Count(SHARED_KEY, "shared_intermediate_size")],
+            &[Count(SHARED_SIZE_KEY, "shared_intermediate_size")],
         ],
         ..GRANITE_MOE.components[0]
     }],
-    matches_keys: |keys| Ok(keys.count(SHARED_KEY)?.is_some()),
+    matches_keys: |keys| Ok(keys.count(SHARED_SIZE_KEY)?.is_some()),
     ..GRANITE_MOE
 };
 
@@ -187,8 +186,8 @@ pub(super) fn read_multipliers(keys: KeyReader, config: &mut Config) -> Result<(
 fn write_layers(config: &Config, keys: &mut KeyWriter, losses: &mut Losses) -> Result<()> {
     let sliding = config.each_layer(|layer| Ok(!config.attends_fully(layer, SLIDING, 1)?))?;
     // llama.cpp needs both keys even if no layer slides.
-    keys.set_size("attention.sliding_window", config.settings.size("sliding_window")?)?;
-    keys.set("attention.sliding_window_pattern", Array::from_iter(sliding));
+    keys.set_size(WINDOW_KEY, config.settings.size("sliding_window")?)?;
+    keys.set(PATTERN_KEY, Array::from_iter(sliding));
 
     let base = config.rope().number("rope_theta")?;
     let bases = config.each_layer(|layer| match config.settings.get("layer_rope_theta") {

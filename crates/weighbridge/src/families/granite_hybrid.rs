@@ -74,7 +74,7 @@ pub(super) const GRANITE_HYBRID: Family = Family {
             MULTIPLIER_KEYS,
             MAMBA2_KEYS,
             EXPERT_KEYS,
-            &[Count(SHARED_KEY, "shared_intermediate_size")],
+            &[Count(SHARED_SIZE_KEY, "shared_intermediate_size")],
         ],
         fields: &[
             COMMON_FIELDS,
@@ -151,11 +151,7 @@ pub(super) const BAMBA: Family = Family {
             SIZE_KEYS,
             KEYS,
             MAMBA2_KEYS,
-            &[
-                Derived("vocab_size", Vocabulary),
-                Derived("rope.dimension_count", Rotary),
-                Flag(HAS_ROPE_KEY, true),
-            ],
+            &[VOCABULARY_SIZE, Derived("rope.dimension_count", Rotary), Flag(HAS_ROPE_KEY, true)],
         ],
         fields: &[
             COMMON_FIELDS,

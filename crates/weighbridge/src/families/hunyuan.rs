@@ -2,7 +2,6 @@
 
 use serde_json::Value as Json;
 
-use super::deepseek::{MTP_COUNT, MTP_VOCABULARY};
 use super::layer_lists::*;
 use super::routing::*;
 use super::shared::*;

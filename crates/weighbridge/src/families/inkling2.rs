@@ -150,7 +150,7 @@ const KEYS: &[Key] = &[
     Count("attention.value_length", "head_dim"),
     Count("attention.key_length_swa", "swa_head_dim"),
     Count("attention.value_length_swa", "swa_head_dim"),
-    Count("attention.sliding_window", "sliding_window"),
+    Count(WINDOW_KEY, "sliding_window"),
     Count("attention.relative_length", "d_rel"),
     Count("attention.relative_extent", "rel_extent"),
     Count("attention.log_scale_floor", "log_scaling_n_floor"),
@@ -228,7 +228,7 @@ fn complete(config: &mut Config) -> Result<()> {
 
 fn write(config: &Config, keys: &mut KeyWriter, _: &mut Losses) -> Result<()> {
     let sliding = config.each_layer(|layer| slides(config, layer))?;
-    keys.set("attention.sliding_window_pattern", Array::from_iter(sliding));
+    keys.set(PATTERN_KEY, Array::from_iter(sliding));
     keys.set(GATING_KEY, SIGMOID);
     Ok(())
 }

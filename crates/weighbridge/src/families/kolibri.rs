@@ -40,7 +40,7 @@ pub(super) const KOLIBRI1: Family = Family {
                 Derived("feed_forward_length", ExpertFeedForward),
                 Derived("expert_shared_count", ONE),
                 Needed("expert_feed_forward_length", "moe_intermediate_size"),
-                Needed("expert_shared_feed_forward_length", "shared_expert_intermediate_size"),
+                Needed(SHARED_SIZE_KEY, "shared_expert_intermediate_size"),
                 Switch(NORM_KEY, "norm_topk_prob"),
             ],
         ],

@@ -46,7 +46,7 @@ pub(super) const LAGUNA: Family = Family {
             ROUTING_KEYS,
             &[
                 PerLayer("attention.head_count", HEADS),
-                Derived("vocab_size", Vocabulary),
+                VOCABULARY_SIZE,
                 Derived("rope.dimension_count", Rotary),
                 Count(SHARED_SIZE_KEY, SHARED_WIDTH),
                 Flag(NORM_KEY, true),

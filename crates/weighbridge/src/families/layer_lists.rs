@@ -1,5 +1,5 @@
 //! For configs that list the kind of each layer's MLP and attention, and have a RoPE for each kind
-//! of attention. llama.cpp wants the dense layers first, and their count.
+//! of attention.
 
 use serde_json::{Value as Json, json};
 
@@ -7,17 +7,12 @@ use super::routing::*;
 use super::shared::*;
 use crate::model::Settings;
 
-pub(super) const DENSE_COUNT: &str = "first_k_dense_replace";
-pub(super) const MLP_TYPES: &str = "mlp_layer_types";
 pub(super) const SHARED_WIDTH: &str = "shared_expert_intermediate_size";
 const SHARE: &str = "partial_rotary_factor";
 const SHARED_SIZE: Dim = Setting(SHARED_WIDTH);
 
-pub(super) const WINDOW_KEY: &str = "attention.sliding_window";
-pub(super) const PATTERN_KEY: &str = "attention.sliding_window_pattern";
 pub(super) const SLIDING_BASE_KEY: &str = "rope.freq_base_swa";
 pub(super) const SLIDING_ROTARY_KEY: &str = "rope.dimension_count_swa";
-pub(super) const SHARED_SIZE_KEY: &str = "expert_shared_feed_forward_length";
 pub(super) const SIGMOID_GATING: Key = Derived(GATING_KEY, Constant(SIGMOID as u64));
 pub(super) const SIGMOID_SCORES: Field = Fixed("scoring_func", r#"["sigmoid"]"#);
 
@@ -68,32 +63,6 @@ pub(super) fn list_from_flags(
         let kinds = flags.into_iter().map(|flag| kinds[usize::from(flag != 0)]);
         config.settings.set(name, Vec::from_iter(kinds));
     }
-    Ok(())
-}
-
-/// Sets the count of dense layers from their list. Without either, it is `usual`.
-pub(super) fn count_dense_layers(config: &mut Config, usual: u64) -> Result<()> {
-    let layers = config.layers()? as usize;
-    let count = match config.settings.list::<String>(MLP_TYPES)? {
-        None => config.settings.count(DENSE_COUNT)?.map_or(usual, u64::from).min(layers as u64),
-        Some(kinds) => {
-            let count = kinds.iter().take(layers).take_while(|kind| *kind == "dense").count();
-            if kinds.get(count..layers).is_none_or(|rest| rest.iter().any(|it| it != "sparse")) {
-                let problem = format!("this must name {layers} layers: first dense, then sparse");
-                return Err(bad_setting(MLP_TYPES, problem));
-            }
-            count as u64
-        }
-    };
-    config.settings.set(DENSE_COUNT, count);
-    Ok(())
-}
-
-/// The inverse of [`count_dense_layers`].
-pub(super) fn list_dense_layers(config: &mut Config) -> Result<()> {
-    let kind = |layer| Ok(if is_routed(config, layer)? { "sparse" } else { "dense" });
-    let kinds = (0..config.layers()?).map(kind).collect::<Result<Vec<_>>>()?;
-    config.settings.set(MLP_TYPES, kinds);
     Ok(())
 }
 

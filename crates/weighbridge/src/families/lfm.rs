@@ -6,7 +6,6 @@ use super::shared::*;
 use crate::error::Error;
 
 pub(super) const CONVOLUTION: &str = "conv";
-const WINDOW_LAYERS_KEY: &str = "attention.sliding_window_pattern";
 const KERNEL: Dim = Setting("conv_L_cache");
 
 pub(super) fn attends(config: &Config, layer: u64) -> Result<bool> {
@@ -78,7 +77,6 @@ const KEYS: &[Key] = &[
     Count("attention.value_length", "head_dim"),
     Needed("shortconv.l_cache", "conv_L_cache"),
 ];
-const VOCABULARY_KEY: Key = Derived("vocab_size", Vocabulary);
 const FIELDS: &[Field] = &[
     Mapped(&["conv_bias", "layer_types", "num_key_value_heads", "tie_embedding"]),
     // Without it, llama.cpp would also centre the convolutions.
@@ -97,7 +95,7 @@ pub(super) const LFM2: Family = Family {
     components: &[Component {
         model_type: "lfm2",
         rules: &[BODY, &[LAST_NORM], CONVOLUTIONS, ATTENTION, &FEED_FORWARD],
-        keys: &[SIZE_KEYS, KEYS, &[VOCABULARY_KEY]],
+        keys: &[SIZE_KEYS, KEYS, &[VOCABULARY_SIZE]],
         fields: &[COMMON_FIELDS, DECODER_FIELDS, FIELDS, &[LFM2_FIELDS]],
         assumed: r#"{"block_auto_adjust_ff_dim": false}"#,
         complete: complete_lfm2,
@@ -107,7 +105,7 @@ pub(super) const LFM2: Family = Family {
                 return Err(Error::unsupported("arch.inverse", message));
             }
             // llama.cpp would apply it, and transformers would not.
-            keys.get("attention.sliding_window", |size| size.as_u64().filter(|&size| size == 0))?;
+            keys.get(WINDOW_KEY, |size| size.as_u64().filter(|&size| size == 0))?;
             read_layer_types(keys, config, CONVOLUTION)
         },
         ..DECODER
@@ -136,7 +134,7 @@ pub(super) const LFM2_MOE: Family = Family {
             KEYS,
             EXPERT_KEYS,
             &[
-                VOCABULARY_KEY,
+                VOCABULARY_SIZE,
                 Needed("expert_feed_forward_length", "moe_intermediate_size"),
                 Count("leading_dense_block_count", "num_dense_layers"),
                 Derived(GATING_KEY, Constant(SIGMOID as u64)),
@@ -191,10 +189,7 @@ pub(super) const LFM3: Family = Family {
         keys: &[
             SIZE_KEYS,
             KEYS,
-            &[
-                Derived("rope.dimension_count", HeadSize),
-                Needed("attention.sliding_window", "sliding_window"),
-            ],
+            &[Derived("rope.dimension_count", HeadSize), Needed(WINDOW_KEY, "sliding_window")],
         ],
         fields: &[
             COMMON_FIELDS,
@@ -265,15 +260,15 @@ fn write_window(config: &Config, keys: &mut KeyWriter, _: &mut Losses) -> Result
     if !sliding.contains(&true) || !layers_of(FULL)?.contains(&true) {
         return Err(bad_setting("layer_types", "llama.cpp needs both sliding and full attention"));
     }
-    keys.set(WINDOW_LAYERS_KEY, Array::from_iter(sliding));
+    keys.set(PATTERN_KEY, Array::from_iter(sliding));
     Ok(())
 }
 
 fn read_lfm3(model: &Model, keys: KeyReader, config: &mut Config) -> Result<()> {
     let has_norms = model.get("blk.0.post_ffw_norm.weight").is_some();
     config.settings.set("use_sandwich_norm", has_norms);
-    let sliding = keys.list(WINDOW_LAYERS_KEY, config.layers()?, Value::as_bool)?;
-    let sliding = sliding.ok_or_else(|| keys.missing(WINDOW_LAYERS_KEY))?;
+    let sliding = keys.list(PATTERN_KEY, config.layers()?, Value::as_bool)?;
+    let sliding = sliding.ok_or_else(|| keys.missing(PATTERN_KEY))?;
     let layers = read_attention_layers(keys, config)?.into_iter().zip(sliding);
     let kinds = layers.map(|layer| match layer {
         (false, _) => CONVOLUTION,

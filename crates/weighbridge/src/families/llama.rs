@@ -2,8 +2,7 @@
 
 use super::shared::*;
 
-pub(super) const LLAMA_KEYS: &[Key] =
-    &[Derived("vocab_size", Vocabulary), Derived("rope.dimension_count", HeadSize)];
+pub(super) const LLAMA_KEYS: &[Key] = &[VOCABULARY_SIZE, Derived("rope.dimension_count", HeadSize)];
 pub(super) const LLAMA_ATTENTION: &[Rule] = &[
     Q.with(PAIRED).bias_if("attention_bias"),
     K.with(PAIRED).bias_if("attention_bias"),

@@ -1,7 +1,6 @@
 //! Llama 4 and its projector.
 
 use super::llama::LLAMA_KEYS;
-use super::pixtral::{FIXED_ROPE, check_rope};
 use super::shared::*;
 use super::towers::*;
 
@@ -136,7 +135,7 @@ fn write_attention(config: &Config, keys: &mut KeyWriter, losses: &mut Losses) -
 
 fn read_attention(_: &Model, keys: KeyReader, config: &mut Config) -> Result<()> {
     // Zero switches the chunks off, and RoPE on in all layers but the last.
-    keys.get("attention.sliding_window", |size| size.as_u64().filter(|&size| size > 0))?;
+    keys.get(WINDOW_KEY, |size| size.as_u64().filter(|&size| size > 0))?;
     config.settings.set("use_qk_norm", config.dim(Experts)? != EXPERTS_WITHOUT_NORM);
     Ok(())
 }

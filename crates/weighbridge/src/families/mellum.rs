@@ -1,6 +1,5 @@
 //! JetBrains' Mellum 2. The first Mellum is a Llama.
 
-use super::decoder_parts::*;
 use super::routing::NORM_KEY;
 use super::shared::*;
 
@@ -57,7 +56,7 @@ fn write_mtp_window(config: &Config, keys: &mut KeyWriter, _: &mut Losses) -> Re
     if config.mtp_layers > 0 && size > 0 && kinds.first().is_none_or(|kind| kind == SLIDING) {
         let slides = |layer| Ok(layer >= layers || !config.attends_fully(layer, SLIDING, 1)?);
         keys.set_size(WINDOW_KEY, size)?;
-        keys.set("attention.sliding_window_pattern", Array::from_iter(config.each_layer(slides)?));
+        keys.set(PATTERN_KEY, Array::from_iter(config.each_layer(slides)?));
     }
     Ok(())
 }

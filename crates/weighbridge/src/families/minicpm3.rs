@@ -35,7 +35,7 @@ pub(super) const MINICPM3: Family = Family {
                 Needed("attention.kv_lora_rank", "kv_lora_rank"),
                 Needed("rope.dimension_count", "qk_rope_head_dim"),
                 Real("attention.layer_norm_rms_epsilon", "rms_norm_eps"),
-                Derived("vocab_size", Vocabulary),
+                VOCABULARY_SIZE,
             ],
         ],
         fields: &[

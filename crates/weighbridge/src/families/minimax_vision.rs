@@ -1,6 +1,5 @@
 //! The projector of MiniMax M3: CLIP with RoPE, an MLP on each patch, and one on squares of them.
 
-use super::glm4v::AXIAL_ROPE;
 use super::native_resolution::*;
 use super::qwen_vision::FRAME_KERNELS;
 use super::shared::*;

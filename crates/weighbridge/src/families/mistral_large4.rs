@@ -117,7 +117,7 @@ pub(super) const MISTRAL_LARGE4: Family = Family {
                 Count("attention.indexer.head_count", "index_n_heads"),
                 Count("attention.indexer.key_length", "index_head_dim"),
                 Count("attention.indexer.top_k", "index_topk"),
-                Formula("attention.layer_norm_epsilon", |_| Ok(1e-6)),
+                Formula(EPSILON_KEY, |_| Ok(1e-6)),
                 Real("final_logit_softcapping", "final_logit_softcapping"),
                 PerLayer("attention.kv_source_map", Computed(source)),
             ],

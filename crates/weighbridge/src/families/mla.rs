@@ -57,7 +57,7 @@ pub(super) const LATENT_KEYS: &[Key] = &[
     Count(QUERY_LATENT_KEY, "q_lora_rank"),
     Count("rope.dimension_count", ROTATED_FIELD),
     Real("attention.layer_norm_rms_epsilon", "rms_norm_eps"),
-    Derived("vocab_size", Vocabulary),
+    VOCABULARY_SIZE,
 ];
 /// MLA has its own sizes for these.
 pub(super) const LATENT_HEADS: Field = Irrelevant(&["head_dim", "num_key_value_heads"]);

@@ -6,7 +6,6 @@ use super::classifier::*;
 use super::shared::*;
 
 const PERIOD: &str = "global_attn_every_n_layers";
-const PATTERN_KEY: &str = "attention.sliding_window_pattern";
 const HIDDEN_ACTIVATION: &str = "hidden_activation";
 const POOLING_KEY: &str = "classifier.pooling_type";
 /// Each kind of layer, with the older setting for its RoPE base and that one's default.
@@ -53,11 +52,11 @@ const ENCODER: Component = Component {
         SIZE_KEYS,
         &[
             Real("attention.layer_norm_rms_epsilon", "norm_eps"),
-            Real("attention.layer_norm_epsilon", "norm_eps"),
-            Needed("attention.sliding_window", "local_attention"),
+            Real(EPSILON_KEY, "norm_eps"),
+            Needed(WINDOW_KEY, "local_attention"),
             Real("rope.freq_base", "global_rope_theta"),
             Real("rope.freq_base_swa", "local_rope_theta"),
-            Derived("vocab_size", Vocabulary),
+            VOCABULARY_SIZE,
             Flag("attention.causal", false),
             Text("rope.scaling.type", "none"),
         ],

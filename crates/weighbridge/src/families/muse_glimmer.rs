@@ -1,6 +1,5 @@
 //! Muse Glimmer and its projector.
 
-use super::pixtral::{FIXED_ROPE, PROJECTOR_GELU, check_rope};
 use super::shared::*;
 use super::towers::*;
 use crate::arch::{from_values, permute, slice};

@@ -106,16 +106,16 @@ const KEYS: &[Key] = &[
     PerLayer(WIDTH_KEY, Computed(feed_forward_width)),
     Count("attention.key_length", "head_dim"),
     Count("attention.value_length", "head_dim"),
-    Real("attention.layer_norm_epsilon", "layer_norm_epsilon"),
+    Real(EPSILON_KEY, "layer_norm_epsilon"),
     Real("attention.layer_norm_rms_epsilon", "layer_norm_epsilon"),
-    Derived("vocab_size", Vocabulary),
+    VOCABULARY_SIZE,
     // llama.cpp has no RoPE here. These are as in other files.
     Derived("rope.dimension_count", Quotient(&[Hidden, Heads])),
     Flag("rope.scaling.finetuned", false),
 ];
 const ROUTING_KEYS: &[Key] = &[
     Needed("expert_feed_forward_length", "moe_intermediate_size"),
-    Needed("expert_shared_feed_forward_length", "moe_shared_expert_intermediate_size"),
+    Needed(SHARED_SIZE_KEY, "moe_shared_expert_intermediate_size"),
     Count("expert_shared_count", "n_shared_experts"),
     Count("moe_latent_size", "moe_latent_size"),
     Switch(NORM_KEY, "norm_topk_prob"),

@@ -104,7 +104,7 @@ const WORDS: Component = Component {
         ],
     ],
     fields: &[COMMON_FIELDS, ENCODER_FIELDS],
-    write: |config, _, losses| check_rope(config, losses),
+    write: |config, _, losses| check_rope(config, 1e4, losses),
     ..AUDIO
 };
 
@@ -130,19 +130,10 @@ const SPEAKER_ENCODER: Component = Component {
         if config.rotary_share()? != 1.0 {
             losses.lose("partial_rotary_factor", "llama.cpp rotates the whole of each head");
         }
-        check_rope(config, losses)
+        check_rope(config, 1e4, losses)
     },
     ..WORDS
 };
-
-fn check_rope(config: &Config, losses: &mut Losses) -> Result<()> {
-    let rope = config.rope();
-    if rope.number("rope_theta")? != 1e4 || rope.text("rope_type").unwrap_or("default") != "default"
-    {
-        losses.lose("rope_theta", "llama.cpp gives this encoder plain RoPE with a base of 10000");
-    }
-    Ok(())
-}
 
 /// How a long recording is cut up, and how the speakers are remembered from piece to piece.
 const STREAMING_FIELDS: &[Field] = &[

@@ -1,7 +1,6 @@
 //! PaddleOCR-VL: ERNIE 4.5 with M-RoPE, and SigLIP with RoPE.
 
 use super::ernie::ERNIE4_5;
-use super::glm4v::AXIAL_ROPE;
 use super::native_resolution::*;
 use super::shared::*;
 use super::towers::*;

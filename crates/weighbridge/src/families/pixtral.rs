@@ -18,11 +18,6 @@ const BIAS: &str = "multimodal_projector_bias";
 const ROW_END: &str = "[IMG_BREAK]";
 const EPSILON: f64 = 1e-5;
 
-pub(super) const FIXED_ROPE: Field = Mapped(&["rope_parameters", "rope_scaling", "rope_theta"]);
-/// llama.cpp computes the approximation for any of these.
-pub(super) const PROJECTOR_GELU: Field =
-    Fixed("projector_hidden_act", r#"["gelu", "gelu_pytorch_tanh", "gelu_new", "gelu_fast"]"#);
-
 const ADAPTER: &[Rule] = &[
     rule("multi_modal_projector.linear_1", "mm.1", &[TEXT_HIDDEN, VISION_HIDDEN]).bias_if(BIAS),
     rule("multi_modal_projector.linear_2", "mm.2", &[TEXT_HIDDEN, TEXT_HIDDEN]).bias_if(BIAS),
@@ -123,18 +118,6 @@ pub(super) const MISTRAL3: Projector = Projector {
     ],
     ..PROJECTOR
 };
-
-/// llama.cpp has one `base` for the RoPE of each kind of encoder, and no key for it.
-pub(super) fn check_rope(config: &Config, base: f64, losses: &mut Losses) -> Result<()> {
-    let rope = config.rope();
-    if rope.real("rope_theta")? != Some(base) {
-        losses.lose("rope_theta", format!("llama.cpp runs this encoder with {base}"));
-    }
-    if !matches!(rope.text("rope_type"), None | Some("default" | "axial")) {
-        losses.lose("rope_scaling", "llama.cpp runs this encoder's RoPE unscaled");
-    }
-    Ok(())
-}
 
 fn write_vision(config: &Config, keys: &mut KeyWriter, losses: &mut Losses) -> Result<()> {
     match config.settings.text("hidden_act") {

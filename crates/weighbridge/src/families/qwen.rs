@@ -38,7 +38,7 @@ pub(super) const SHARED_EXPERT: &[Rule] = &[
 ];
 pub(super) const EXPERT_SIZE_KEYS: &[Key] = &[
     Count("expert_feed_forward_length", "moe_intermediate_size"),
-    Count("expert_shared_feed_forward_length", "shared_expert_intermediate_size"),
+    Count(SHARED_SIZE_KEY, "shared_expert_intermediate_size"),
 ];
 pub(super) const ALL_LAYERS_ROUTED: &[Field] =
     &[Fixed("decoder_sparse_step", "[1]"), Fixed("mlp_only_layers", "[[]]")];

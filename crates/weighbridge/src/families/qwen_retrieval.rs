@@ -1,5 +1,6 @@
 //! Qwen3's forms for retrieval: rerankers, and embedding models that project their output.
 
+use super::classifier::{POOLING_KEY, RANK_POOLING};
 use super::shared::*;
 use crate::arch::{join, slice};
 use crate::error::Error;
@@ -7,8 +8,6 @@ use crate::model::{Settings, SideFile};
 
 const IS_RERANKER: &str = "is_reranker";
 const HAS_OWN_CODE: &str = "has_own_code";
-const POOLING_KEY: &str = "pooling_type";
-const RANK_POOLING: u32 = 4;
 /// A reranker's score is the chance that it answers with the first of these.
 const ANSWERS: [&str; 2] = ["yes", "no"];
 /// The prompt of the publisher's model card, with llama.cpp's two placeholders.

@@ -5,6 +5,9 @@ use super::shared::*;
 
 pub(super) const SHARED: Dim = Product(&[ExpertFeedForward, Setting("n_shared_experts")]);
 
+pub(super) const DENSE_COUNT: &str = "first_k_dense_replace";
+pub(super) const MLP_TYPES: &str = "mlp_layer_types";
+
 pub(super) const GATING_KEY: &str = "expert_gating_func";
 pub(super) const SOFTMAX: u32 = 1;
 pub(super) const SIGMOID: u32 = 2;
@@ -13,7 +16,34 @@ pub(super) const GROUPS_KEY: &str = "expert_group_count";
 pub(super) const USED_GROUPS_KEY: &str = "expert_group_used_count";
 
 pub(super) fn is_routed(config: &Config, layer: u64) -> Result<bool> {
-    Ok(layer >= config.settings.count("first_k_dense_replace")?.map_or(0, u64::from))
+    Ok(layer >= config.settings.count(DENSE_COUNT)?.map_or(0, u64::from))
+}
+
+/// llama.cpp wants the dense layers first, and their count. Without it or their list, it is
+/// `usual`.
+pub(super) fn count_dense_layers(config: &mut Config, usual: u64) -> Result<()> {
+    let layers = config.layers()? as usize;
+    let count = match config.settings.list::<String>(MLP_TYPES)? {
+        None => config.settings.count(DENSE_COUNT)?.map_or(usual, u64::from).min(layers as u64),
+        Some(kinds) => {
+            let count = kinds.iter().take(layers).take_while(|kind| *kind == "dense").count();
+            if kinds.get(count..layers).is_none_or(|rest| rest.iter().any(|it| it != "sparse")) {
+                let problem = format!("this must name {layers} layers: first dense, then sparse");
+                return Err(bad_setting(MLP_TYPES, problem));
+            }
+            count as u64
+        }
+    };
+    config.settings.set(DENSE_COUNT, count);
+    Ok(())
+}
+
+/// The inverse of [`count_dense_layers`].
+pub(super) fn list_dense_layers(config: &mut Config) -> Result<()> {
+    let kind = |layer| Ok(if is_routed(config, layer)? { "sparse" } else { "dense" });
+    let kinds = (0..config.layers()?).map(kind).collect::<Result<Vec<_>>>()?;
+    config.settings.set(MLP_TYPES, kinds);
+    Ok(())
 }
 
 pub(super) const DENSE: &[Rule] =
@@ -36,7 +66,7 @@ pub(super) const ROUTER_BIAS: &[Rule] = &only(
 );
 
 pub(super) const ROUTING_KEYS: &[Key] = &[
-    Count("leading_dense_block_count", "first_k_dense_replace"),
+    Count("leading_dense_block_count", DENSE_COUNT),
     Count("expert_feed_forward_length", "moe_intermediate_size"),
     Count("expert_shared_count", "n_shared_experts"),
     Real("expert_weights_scale", "routed_scaling_factor"),

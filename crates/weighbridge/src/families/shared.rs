@@ -81,7 +81,22 @@ pub(super) const MTP: [Rule; 4] = only(
         rule("#.shared_head.norm", "#.nextn.shared_head_norm", &[Hidden]),
     ],
 );
+/// An MTP layer's own embeddings and head. Without them, it uses the model's.
+pub(super) const MTP_VOCABULARY: &[Rule] = &only(
+    |config, layer| Ok(if layer < config.layers()? { Need::Never } else { Need::Optional }),
+    [
+        rule("#.embed_tokens", "#.nextn.embed_tokens", &[Vocabulary, Hidden]),
+        rule("#.shared_head.head", "#.nextn.shared_head_head", &[Vocabulary, Hidden]),
+    ],
+);
+/// The tensors say how many MTP layers there are.
+pub(super) const MTP_COUNT: Field = Irrelevant(&["num_nextn_predict_layers"]);
 
+pub(super) const EPSILON_KEY: &str = "attention.layer_norm_epsilon";
+pub(super) const WINDOW_KEY: &str = "attention.sliding_window";
+pub(super) const PATTERN_KEY: &str = "attention.sliding_window_pattern";
+pub(super) const SHARED_SIZE_KEY: &str = "expert_shared_feed_forward_length";
+pub(super) const VOCABULARY_SIZE: Key = Derived("vocab_size", Vocabulary);
 pub(super) const SIZE_KEYS: &[Key] = &[
     Needed("block_count", "num_hidden_layers"),
     Needed("context_length", "max_position_embeddings"),
@@ -125,8 +140,12 @@ pub(super) const ATTENTION_FIELDS: Field = Mapped(&[
 ]);
 pub(super) const DECODER_FIELDS: &[Field] = &[ATTENTION_FIELDS, Fixed("per_layer_config", "[]")];
 pub(super) const SILU: Field = Fixed("hidden_act", r#"["silu", "swish"]"#);
-pub(super) const GEMMA_GELU: Field =
-    Fixed("hidden_activation", r#"["gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu"]"#);
+/// llama.cpp runs them all as the approximation by tanh.
+pub(super) const GELUS: &str = r#"["gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu"]"#;
+/// The same, for a class whose own is the exact one, which the way back then writes.
+pub(super) const EXACT_GELU_FIRST: &str =
+    r#"["gelu", "gelu_pytorch_tanh", "gelu_new", "gelu_fast"]"#;
+pub(super) const GEMMA_GELU: Field = Fixed("hidden_activation", GELUS);
 
 pub(super) const FAMILY: Family = Family {
     name: "",

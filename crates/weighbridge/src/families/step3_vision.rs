@@ -1,6 +1,5 @@
 //! The projector of Step 3.7: Meta's Perception Encoder, and two convolutions that halve its grid.
 
-use super::glm4v::AXIAL_ROPE;
 use super::native_resolution::*;
 use super::qwen_vision::MERGED;
 use super::shared::*;

@@ -66,7 +66,7 @@ const DECODER_NORM: Rule =
 const KEYS: &[Key] = &[
     Count("attention.key_length", "head_dim"),
     Count("attention.value_length", "head_dim"),
-    Real("attention.layer_norm_epsilon", "layer_norm_epsilon"),
+    Real(EPSILON_KEY, "layer_norm_epsilon"),
     Real("attention.layer_norm_rms_epsilon", "layer_norm_epsilon"),
     Needed("attention.relative_buckets_count", "relative_attention_num_buckets"),
 ];

@@ -90,8 +90,20 @@ pub(super) const POSITIONS: Rule = rule(
     &[Product(&[PATCHES, PATCHES]), Hidden],
 );
 pub(super) const POST_NORM: Rule = rule("post_layernorm", "v.post_ln", &[Hidden]);
-pub(super) const TANH_GELU: Field =
-    Fixed("hidden_act", r#"["gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu"]"#);
+pub(super) const TANH_GELU: Field = Fixed("hidden_act", GELUS);
+pub(super) const PROJECTOR_GELU: Field = Fixed("projector_hidden_act", EXACT_GELU_FIRST);
+/// For an encoder that calls [`check_rope`].
+pub(super) const FIXED_ROPE: Field = Mapped(&["rope_parameters", "rope_scaling", "rope_theta"]);
+/// llama.cpp has one RoPE for the rows and columns of a picture.
+pub(super) const AXIAL_ROPE: &[Field] = &[
+    Fixed("rope_theta", "[10000]"),
+    Fixed(
+        "rope_parameters",
+        r#"[{"rope_type": "axial"}, {"rope_type": "axial", "rope_theta": 10000},
+            {"rope_type": "default", "rope_theta": 10000}]"#,
+    ),
+    FixedAt("head_dim", Quotient(&[Hidden, Heads])),
+];
 
 pub(super) const SIGLIP: Component = Component {
     model_type: "siglip_vision_model",
@@ -111,3 +123,15 @@ pub(super) const SIGLIP: Component = Component {
     fields: &[COMMON_FIELDS, &[RGB, TANH_GELU, Irrelevant(&["vision_use_head"])]],
     ..VISION
 };
+
+/// llama.cpp has one `base` for the RoPE of each kind of encoder, and no key for it.
+pub(super) fn check_rope(config: &Config, base: f64, losses: &mut Losses) -> Result<()> {
+    let rope = config.rope();
+    if rope.real("rope_theta")? != Some(base) {
+        losses.lose("rope_theta", format!("llama.cpp runs this encoder with {base}"));
+    }
+    if !matches!(rope.text("rope_type"), None | Some("default" | "axial")) {
+        losses.lose("rope_scaling", "llama.cpp runs this encoder's RoPE unscaled");
+    }
+    Ok(())
+}

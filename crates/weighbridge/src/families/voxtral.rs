@@ -2,7 +2,6 @@
 //! stream with a causal encoder.
 
 use super::llama::{LLAMA, LLAMA_ATTENTION, MISTRAL3};
-use super::pixtral::{FIXED_ROPE, PROJECTOR_GELU, check_rope};
 use super::shared::*;
 use super::towers::*;
 use super::whisper::{

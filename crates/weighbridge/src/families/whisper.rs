@@ -1,6 +1,5 @@
 //! Whisper's encoder, and the models that put it before Qwen 2: Qwen2-Audio and Audio Flamingo 3.
 
-use super::pixtral::PROJECTOR_GELU;
 use super::qwen::QWEN2;
 use super::shared::*;
 use super::towers::*;
