@@ -1,33 +1,36 @@
-"""The families against transformers' config classes, and against the rows of the other tests."""
+"""The families against transformers' config classes, the catalog and the manual."""
 
+import copy
 import json
-from pathlib import Path
 
+import architecture_table
+import catalog
 import config_fields
-import pytest
 import transformers
-from conftest import Weigh
-from tiny_models import FAMILIES
-
-MODEL_TYPES = list(json.loads(config_fields.TABLE.read_text()))
 
 
-def test_the_table_of_fields_is_current() -> None:
+def test_the_table_of_fields_is_current():
     stale = "run tests/reference/config_fields.py, and classify any new field"
     assert config_fields.TABLE.read_text() == config_fields.table(), stale
 
 
-@pytest.mark.parametrize("model_type", MODEL_TYPES)
-def test_every_field_is_classified(weigh: Weigh, tmp_path: Path, model_type: str) -> None:
-    """A family with an unclassified field stops at the config, before it counts the tensors."""
-    (folder := tmp_path / "model").mkdir()
-    (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
-    (folder / "model.safetensors").write_bytes((8).to_bytes(8, "little") + b"{}      ")
-    refusal = weigh("convert", folder, tmp_path / "model.gguf", code=2).stderr.decode()
-    assert "0 tensors cannot make up" in refusal
+def test_the_manual_lists_what_the_command_does(weigh):
+    stale = "run tests/reference/architecture_table.py"
+    assert architecture_table.PAGE.read_text() == architecture_table.page(weigh), stale
+    rows = [line.split() for line in weigh("architectures").stdout.decode().splitlines()]
+    assert ["LlamaForCausalLM", "llama"] in rows
+    assert ["Gemma3ForConditionalGeneration", "gemma3", "yes"] in rows
 
 
-def test_every_family_has_a_tiny_model() -> None:
-    built = {getattr(transformers, row[0]).config_class.model_type for row in FAMILIES.values()}
-    # test_arch_published.py makes this one from Gemma 4.
-    assert built | {"gemma4_unified_text"} == set(MODEL_TYPES)
+def config_types(config):
+    """Those of a config and of the configs within it."""
+    inner = [it for it in vars(config).values() if isinstance(it, transformers.PreTrainedConfig)]
+    return {config.model_type}.union(*map(config_types, inner))
+
+
+def test_every_config_class_has_a_row_in_the_catalog():
+    rows = [row for module in catalog.modules() for row in catalog.rows_of(module).values()]
+    classes = [(getattr(transformers, row.model_class).config_class, row) for row in rows]
+    built = set().union(*(config_types(own(**copy.deepcopy(row.settings))) for own, row in classes))
+    mapped = {config_fields.class_of(name).model_type for name in json.loads(config_fields.table())}
+    assert not mapped - built

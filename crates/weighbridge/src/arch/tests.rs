@@ -493,3 +493,14 @@ fn every_order_of_four_axes_moves_each_element_to_its_place() {
         assert_eq!(permuted.to_f32().unwrap(), expected, "{axes:?}");
     }
 }
+
+#[test]
+fn every_field_of_every_config_class_is_classified() {
+    let texts = REGISTRY.families.iter().flat_map(|family| family.components);
+    let all = texts.chain(REGISTRY.projectors.iter().flat_map(|projector| projector.components));
+    let faults = all.filter_map(|component| {
+        let configured = configured::Configured::new(&REGISTRY, component, &Settings::default());
+        Some(format!("{}: {}", component.model_type, configured.err()?))
+    });
+    assert_eq!(Vec::from_iter(faults), [""; 0]);
+}
