@@ -5,6 +5,7 @@ import gguf_file
 import pytest
 import tiny_models as tiny
 from catalog.smolvlm import ROWS
+from name_a_colour import SMOLVLM
 
 FC, PATCHES = "mm.model.fc.weight", "v.patch_embd.weight"
 
@@ -141,3 +142,13 @@ def test_a_model_without_towers_has_none_to_name(weigh, out, tmp_path):
     done = weigh("convert", model, out / "m.gguf", "--mmproj", out / "eye.gguf", code=2)
     assert b"no vision or audio tower" in done.stderr
     weigh("convert", model, out / "m.gguf", "--no-mmproj")
+
+
+def test_a_published_projector_is_the_references(weigh, out):
+    folder = tiny.download(SMOLVLM)
+    weigh("convert", folder, out / "m.gguf", "--no-sync")
+    theirs = tiny.reference_convert(folder, out / "theirs.gguf", "f16", mmproj=True)
+    (our_keys, ours), (their_keys, theirs) = map(gguf_file.read, [out / "mmproj-m.gguf", theirs])
+    assert [name for name in ours | theirs if ours.get(name) != theirs.get(name)] == []
+    acting = [name for name in their_keys if name.startswith("clip.")]
+    assert [our_keys[name] for name in acting] == [their_keys[name] for name in acting]
