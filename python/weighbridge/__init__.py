@@ -5,6 +5,7 @@ Importing this module imports neither NumPy nor torch, so that the `weigh` comma
 """
 
 from . import _native
+from ._calibration import calibrate
 from ._errors import (
     Error,
     ExistsError,
@@ -43,6 +44,7 @@ __all__ = [
     "Tensor",
     "TensorSpec",
     "Verification",
+    "calibrate",
     "convert",
     "dequantize",
     "deserialize",

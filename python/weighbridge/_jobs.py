@@ -53,6 +53,9 @@ def convert(
     sync: bool = True,
     no_sync: bool = False,
     quant: Words = (),
+    size: Size | Sequence[Size] = (),
+    bpw: float | str | Sequence[float] = (),
+    calibration: Path | None = None,
     pure: bool = False,
     imatrix: Path | None = None,
     include_weights: Words = (),
@@ -107,6 +110,9 @@ def convert(
         force: Replaces an existing output, unless it is an input.
         sync: Waits until the output is on the disk. `no_sync` is its opposite.
         quant: A llama.cpp mix, such as `"q4_k_m"`; or several, if `destination` has `{quant}`.
+        size: Chooses each tensor's type so that the file has this size. Several make a set.
+        bpw: Likewise, for this many bits per weight.
+        calibration: Statistics from `calibrate`, for the choice of types and for the encoders.
         pure: Gives every matrix the mix's base type.
         imatrix: An importance matrix from `llama-imatrix`.
         include_weights: Uses that matrix only for tensors whose names hold one of these.
@@ -137,6 +143,8 @@ def convert(
             _check_names(source, format_for(destination, format))
     if dtype is not None:
         keywords["dtype"] = type_name(dtype)
+    if isinstance(bpw, int | float | list | tuple):
+        keywords["bpw"] = [*map(str, bpw if isinstance(bpw, list | tuple) else [bpw])]
     for name in "tensor_type", "override_kv":
         if isinstance(pairs := keywords[name], Mapping):
             keywords[name] = [f"{key}={value}" for key, value in pairs.items()]

@@ -34,6 +34,9 @@ class ConvertOptions(TypedDict, total=False):
     sync: bool
     no_sync: bool
     quant: Words
+    size: Size | Sequence[Size]
+    bpw: float | str | Sequence[float]
+    calibration: Path | None
     pure: bool
     imatrix: Path | None
     include_weights: Words

@@ -11,7 +11,7 @@ _WIDTH = 30
 
 
 @contextmanager
-def listening(progress: Progress) -> Iterator[Callable[[int, int], object] | None]:
+def listening(progress: Progress, unit: str = "MB") -> Iterator[Callable[[int, int], object] | None]:
     if callable(progress) or not progress:
         yield progress or None
         return
@@ -21,7 +21,8 @@ def listening(progress: Progress) -> Iterator[Callable[[int, int], object] | Non
         nonlocal is_drawn
         is_drawn, share = True, done / total if total else 1.0
         bar = ("#" * int(share * _WIDTH)).ljust(_WIDTH)
-        sizes = f"{done / 1e6:,.0f}/{total / 1e6:,.0f} MB"
+        scale = 1e6 if unit == "MB" else 1
+        sizes = f"{done / scale:,.0f}/{total / scale:,.0f} {unit}"
         line = f"{share:4.0%} [{bar}] {sizes}, {time.monotonic() - started:.1f} s"
         print(f"\r{line:<70}", end="", file=sys.stderr, flush=True)
 

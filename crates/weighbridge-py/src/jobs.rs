@@ -78,6 +78,9 @@ fn digests(given: &Keywords) -> Result<jobs::Digests> {
 fn quant(given: &Keywords) -> Result<jobs::Quant> {
     Ok(jobs::Quant {
         quant: given.words("quant")?,
+        size: given.list("size", size)?,
+        bpw: given.words("bpw")?,
+        calibration: given.optional("calibration", path)?,
         pure: given.switch("pure")?,
         imatrix: given.optional("imatrix", path)?,
         include_weights: given.list("include_weights", text)?,

@@ -155,6 +155,14 @@ impl Model {
         self.0.side_files().iter().map(read).collect()
     }
 
+    /// The checkpoint as transformers is to load it, and where GGUF's matrices come from.
+    fn to_calibrate(&self, py: Python<'_>) -> Result<(Self, Vec<weighbridge::MatrixOrigin>)> {
+        background::run(py, None, |_| {
+            let (checkpoint, matrices) = weighbridge::to_calibrate(&self.0)?;
+            Ok((checkpoint.into(), matrices))
+        })
+    }
+
     fn decoded(&self, py: Python<'_>) -> Result<Self> {
         background::run(py, None, |_| Ok(Self(self.0.decoded()?.into(), self.1.clone())))
     }

@@ -83,9 +83,11 @@ pub use open::{OpenOptions, open};
 pub use quant::mix::{Fallback, Mix, Quantization};
 pub use quant::{EmbedType, Ptqtp};
 pub use upgrade::upgrade;
-// Only the command needs these, so they are no part of the API.
+// Only the command and the Python package need these, so they are no part of the API.
 #[doc(hidden)]
 pub use {arch::Architecture, convert::save_parts, families::architectures, model::read_text};
+#[doc(hidden)]
+pub use {arch::MatrixOrigin, convert::to_calibrate};
 
 /// The Rust examples of the manual, and those of each release, as doctests.
 #[cfg(doctest)]

@@ -1,6 +1,7 @@
 //! The commands, a file each.
 
 mod architectures;
+mod calibrate;
 mod cat;
 mod convert;
 mod diff;
@@ -69,6 +70,7 @@ impl Cli {
 #[derive(Subcommand)]
 enum Command {
     Convert(Box<convert::Convert>),
+    Calibrate(calibrate::Calibrate),
     Info(info::Info),
     Ls(ls::Ls),
     Cat(cat::Cat),
@@ -88,6 +90,7 @@ impl Command {
     fn run(self, console: &Console) -> Outcome {
         match self {
             Self::Convert(command) => command.run(console),
+            Self::Calibrate(command) => command.run(),
             Self::Info(command) => command.run(console),
             Self::Ls(command) => command.run(console),
             Self::ExportGguf(command) => command.run(console),

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use weighbridge::escape;
 
-use crate::jobs::{ConvertReport, FallbackRow, FileRow};
+use crate::jobs::{ConvertReport, FallbackRow, FileRow, TensorRow};
 use crate::{table, units};
 
 /// One model: its sizes by type, after every tensor if it is a dry run.
@@ -69,6 +69,22 @@ pub(super) fn share(
         units::size(report.bytes),
         took.as_secs_f64()
     )
+}
+
+/// The types of the matrices, as a `--tensor-type-file` has them.
+pub(super) fn type_rules(report: &ConvertReport) -> String {
+    let tensors = report.contents.iter().flat_map(|contents| &contents.tensors);
+    let chosen = tensors.filter(|row| row.shape.len() > 1 && row.storage() != "f32");
+    let rule = |row: &TensorRow| {
+        let plain = |c: char| c.is_ascii_alphanumeric() || c == '_';
+        let spelt = row.name.chars().map(|c| match c {
+            '.' => r"\.".to_owned(),
+            _ if plain(c) => c.to_string(),
+            _ => format!(r"\x{{{:x}}}", u32::from(c)),
+        });
+        format!("^{}$={}\n", String::from_iter(spelt), row.storage())
+    };
+    chosen.map(rule).collect()
 }
 
 pub(super) fn projector(report: &ConvertReport) -> String {

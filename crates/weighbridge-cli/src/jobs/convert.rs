@@ -198,10 +198,10 @@ impl Convert {
         }
         if self.is_set() {
             let reports = self.run_set(&model, &options, host)?;
-            return Ok(ConvertReport::of_set(&reports, &self.quant.quant, self.dry_run));
+            return Ok(ConvertReport::of_set(&reports, &self.quant.mixes(), self.dry_run));
         }
         let report = self.run_one(&model, &options, host)?;
-        Ok(ConvertReport::of(&report, self.quant.quant.first(), self.dry_run))
+        Ok(ConvertReport::of(&report, self.quant.mixes().first(), self.dry_run))
     }
 
     pub(crate) fn is_piped(&self) -> bool {
@@ -211,7 +211,7 @@ impl Convert {
     /// Whether a set of mixes is asked for, be it of one.
     fn is_set(&self) -> bool {
         let name = self.destination.to_string_lossy();
-        self.quant.quant.len() > 1 || name.contains("{quant}") || name.contains("{QUANT}")
+        self.quant.mixes().len() > 1 || name.contains("{quant}") || name.contains("{QUANT}")
     }
 
     fn check(&self) -> Outcome<()> {
@@ -236,7 +236,7 @@ impl Convert {
                 "acts when a model is opened, and this one is open",
             ));
         }
-        let quantizers = [("quant", !self.quant.quant.is_empty()), ("lora", !self.lora.is_empty())];
+        let quantizers = [("quant", !self.quant.mixes().is_empty()), ("lora", !self.lora.is_empty())];
         need(&[("allow_requantize", self.quant.allow_requantize)], &quantizers)?;
         if self.pre_tokenizer.as_deref() == Some("") {
             return Err(Failure::option("pre_tokenizer", "needs a name"));
@@ -262,7 +262,7 @@ impl Convert {
             .wrap(self.wrap)
             .envelope(!self.no_envelope)
             .verify(self.verify)
-            .measure_error(measure_error && !self.quant.quant.is_empty())
+            .measure_error(measure_error && !self.quant.mixes().is_empty())
             .resume(self.sharing.resume)
             .workers(self.resources.workers(host));
         let adapters = self.lora.iter().map(|adapter| &adapter.source);
@@ -303,7 +303,7 @@ impl Convert {
         options: &ConvertOptions,
         host: &dyn Host,
     ) -> Outcome<Vec<Report>> {
-        let plan = SetPlan::new(model, &self.destination, &self.quant.quant, options)?;
+        let plan = SetPlan::new(model, &self.destination, &self.quant.mixes(), options)?;
         let told = distinct_notes(plan.reports());
         host.notes(&told);
         if self.dry_run {

@@ -6,6 +6,7 @@ use clap::Args;
 use weighbridge::{Mix, Quantization, Type, Value};
 
 use crate::failure::{Failure, Outcome, exclude, need};
+use crate::units;
 
 /// How to quantize.
 #[derive(Args)]
@@ -15,6 +16,18 @@ pub struct Quant {
     /// each to the file that DST names with {quant} in it
     #[arg(long, value_name = "MIX,...", value_delimiter = ',')]
     pub quant: Vec<Mix>,
+
+    /// Choose each tensor's type so that the file has this size and the least error; several make a set
+    #[arg(long, value_name = "SIZE,...", value_delimiter = ',', value_parser = units::parse_size)]
+    pub size: Vec<u64>,
+
+    /// Likewise, for this many bits per weight
+    #[arg(long, value_name = "BITS,...", value_delimiter = ',')]
+    pub bpw: Vec<f64>,
+
+    /// Use these statistics from `weigh calibrate` to choose types and to round better
+    #[arg(long, value_name = "FILE")]
+    pub calibration: Option<PathBuf>,
 
     /// Give every matrix the mix's base type
     #[arg(long)]
@@ -70,14 +83,32 @@ pub struct Quant {
 }
 
 impl Quant {
+    /// One for each output.
+    pub(crate) fn mixes(&self) -> Vec<Mix> {
+        let sizes = self.size.iter().copied().map(Mix::of_size);
+        let bits = self.bpw.iter().copied().map(Mix::of_bits_per_weight);
+        self.quant.iter().copied().chain(sizes).chain(bits).collect()
+    }
+
+    /// Whether the one output's types are fitted to a size.
+    pub(crate) fn is_one_size(&self) -> bool {
+        self.quant.is_empty() && self.mixes().len() == 1
+    }
+
     pub(super) fn check(&self) -> Outcome<()> {
         let include = ("include_weights", !self.include_weights.is_empty());
         let skip = ("exclude_weights", !self.exclude_weights.is_empty());
         let imatrix = ("imatrix", self.imatrix.is_some());
-        need(&[include, skip], &[imatrix])?;
+        let calibration = ("calibration", self.calibration.is_some());
+        need(&[include, skip], &[imatrix, calibration])?;
+        exclude(calibration, &[imatrix])?;
+        if !self.bpw.iter().all(|bits| (0.001..=64.0).contains(bits)) {
+            return Err(Failure::option("bpw", "needs a number of bits above 0 and at most 64"));
+        }
         exclude(include, &[skip])?;
         let of_a_mix = [
             imatrix,
+            calibration,
             ("pure", self.pure),
             ("leave_output_tensor", self.leave_output_tensor),
             ("output_tensor_type", self.output_tensor_type.is_some()),
@@ -88,11 +119,11 @@ impl Quant {
             ("keep_split", self.keep_split),
             ("override_kv", !self.override_kv.is_empty()),
         ];
-        need(&of_a_mix, &[("quant", !self.quant.is_empty())])
+        need(&of_a_mix, &[("quant", !self.mixes().is_empty())])
     }
 
     pub(super) fn quantization(&self) -> Outcome<Option<Quantization>> {
-        let Some(&mix) = self.quant.first() else { return Ok(None) };
+        let Some(&mix) = self.mixes().first() else { return Ok(None) };
         let mut options = Quantization::new(mix)
             .pure(self.pure)
             .allow_requantize(self.allow_requantize)
@@ -100,6 +131,7 @@ impl Quant {
             .prune_layers(self.prune_layers.iter().copied())
             .keep_split(self.keep_split);
         options = self.imatrix.iter().fold(options, Quantization::imatrix);
+        options = self.calibration.iter().fold(options, Quantization::calibration);
         options =
             self.output_tensor_type.into_iter().fold(options, Quantization::output_tensor_type);
         options =

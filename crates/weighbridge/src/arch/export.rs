@@ -194,7 +194,7 @@ fn apply(slot: &Slot, sources: Vec<Tensor>, context: &mut Context) -> Result<Vec
 }
 
 /// The slots that the checkpoint, which is part of a model of `tensors` tensors, has to fill.
-fn slots_in_use(
+pub(super) fn slots_in_use(
     checkpoint: &mut Checkpoint,
     tensors: usize,
     losses: &mut Losses,

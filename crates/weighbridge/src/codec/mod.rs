@@ -10,6 +10,7 @@ mod iq4;
 mod k_affine;
 mod k_symmetric;
 mod lattice;
+mod feedback;
 mod low_rank;
 mod minifloat;
 mod overflow;
@@ -25,6 +26,7 @@ mod ternary;
 mod tests;
 mod uniform;
 
+pub(crate) use self::feedback::{FEEDBACK_ROWS, Feedback, residual};
 pub(crate) use distance::Distance;
 pub(crate) use low_rank::Product;
 pub(crate) use overflow::check_range;

@@ -6,6 +6,7 @@
 //! 4. [`plan`] fits the model to its format and lays out the files.
 //! 5. [`run`] measures, writes and publishes.
 
+mod calibration;
 #[cfg(test)]
 mod crash_tests;
 mod edit;
@@ -24,6 +25,7 @@ mod stream_writer;
 use std::io::Write;
 use std::path::Path;
 
+pub use calibration::to_calibrate;
 pub use options::ConvertOptions;
 pub use report::Report;
 pub use set::SetPlan;

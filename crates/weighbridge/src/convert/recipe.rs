@@ -199,9 +199,14 @@ fn types(
                 ));
             }
             settings.allows_idle_patterns = options.allows(mix::IDLE_PATTERNS);
+            settings.alignment = options.align.unwrap_or(0);
             let mixes = mixes.map_or(vec![settings.mix], <[Mix]>::to_vec);
             settings.check(&mixes)?;
-            Policy::Mixes { mixes, settings: settings.into(), is_for_llama_cpp }
+            if let Some(budget) = mixes.iter().find_map(|mix| mix.budget()).filter(|_| !is_for_llama_cpp) {
+                return Err(conflict(budget.option(), "types are fitted to a size only in GGUF"));
+            }
+            let threads = options.workers.thread_count();
+            Policy::Mixes { mixes, settings: settings.into(), is_for_llama_cpp, threads }
         }
         _ => return Err(conflict("quant", "a mix, a transcode and PTQTP exclude one another")),
     };

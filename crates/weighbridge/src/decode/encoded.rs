@@ -1,9 +1,11 @@
 //! Values as a part of another type, rounded once.
 
+use std::sync::Arc;
+
 use super::{PIECE, Values};
-use crate::codec;
+use crate::codec::{self, FEEDBACK_ROWS, Feedback};
 use crate::error::{Error, Result};
-use crate::io::Scratch;
+use crate::io::{Cached, Scratch};
 use crate::model::{Block, Fill, Inputs, Name, Part, Stretch, Tensor, Type};
 
 /// A weighted row is encoded in one piece, which must stay small.
@@ -31,6 +33,8 @@ pub(crate) struct Encoder {
     matrix_len: u64,
     /// One for each column of each matrix in the stack.
     importances: Option<Values>,
+    /// With it, errors are fed back along each row.
+    correlation: Option<(Values, Arc<Cached<Feedback>>)>,
 }
 
 impl Encoder {
@@ -42,7 +46,7 @@ impl Encoder {
         Tensor::dense_byte_len(dtype, &tensor.shape).map_err(|e| e.in_tensor(&tensor.name))?;
         let (name, row_len) = (tensor.name.clone(), tensor.row_len());
         let matrix_len = tensor.shape.iter().rev().take(2).product();
-        Ok(Self { name, dtype, block, non_finite, row_len, matrix_len, importances: None })
+        Ok(Self { name, dtype, block, non_finite, row_len, matrix_len, importances: None, correlation: None })
     }
 
     /// Spends precision by `importances`. It then takes whole rows, since ggml's weights for a
@@ -53,6 +57,12 @@ impl Encoder {
             return Err(Error::over_limit("quantize.row", message).in_tensor(&self.name));
         }
         Ok(Self { importances: Some(importances), ..self })
+    }
+
+    /// Lets later blocks of a weighted row make up for earlier ones. `factor` has the same number of
+    /// values for each column: the low-rank part of the inputs' correlation.
+    pub(crate) fn with_feedback(self, factor: Values) -> Self {
+        Self { correlation: Some((factor, Arc::default())), ..self }
     }
 
     /// A part that encodes `values` as it is read.
@@ -87,7 +97,19 @@ impl Encoder {
             let (rows, later) = values.split_at(len);
             let (bytes, rest) = out.split_at_mut(len / self.block.elements * self.block.bytes);
             importances.read(start / self.matrix_len * self.row_len, columns.floats())?;
-            codec::encode_weighted(self.dtype, rows, columns.floats(), bytes)?;
+            match &self.correlation {
+                None => codec::encode_weighted(self.dtype, rows, columns.floats(), bytes)?,
+                Some((factor, gains)) => {
+                    let gains = gains.get(0, || {
+                        let rank = (factor.len() / self.row_len) as usize;
+                        let gains = Feedback::new(&factor.to_vec()?, rank, self.block.elements)?;
+                        let len = gains.byte_len();
+                        Ok((gains, len))
+                    })?;
+                    to_scales(columns.floats());
+                    gains.encode((self.dtype, self.block), rows, columns.floats(), bytes)?;
+                }
+            }
             (start, values, out) = (start + len as u64, later, rest);
         }
         Ok(())
@@ -104,6 +126,15 @@ impl Encoder {
         let found = find(values, |value| (value.abs() >= least) & (value.abs() <= greatest));
         found.map_or(Ok(()), |value| Err(too_large(value.into(), self.dtype)))
     }
+}
+
+/// Mean squares become their roots, relative to the median. A floor keeps a column that calibration
+/// found idle from taking on the errors of all others.
+fn to_scales(importances: &mut [f32]) {
+    let (mut sorted, middle) = (importances.to_vec(), importances.len() / 2);
+    let median = *sorted.select_nth_unstable_by(middle, f32::total_cmp).1;
+    let typical = median.max(1e-9 * importances.iter().copied().fold(f32::MIN_POSITIVE, f32::max));
+    importances.iter_mut().for_each(|value| *value = (*value / typical + 0.01).sqrt());
 }
 
 impl Values {
@@ -191,7 +222,8 @@ impl Fill for Encoded {
         let Block { elements, bytes } = self.unit();
         // Rows may not fill the encoder's vectors, so more of them make less waste.
         let piece = if self.encoder.importances.is_some() { 2 * PIECE } else { PIECE };
-        let units = piece.div_ceil(elements);
+        let least = if self.encoder.correlation.is_some() { FEEDBACK_ROWS / 2 } else { 1 };
+        let units = piece.div_ceil(elements).max(least);
         let starts = (offset / bytes as u64 * elements as u64..).step_by(units * elements);
         for (start, out) in starts.zip(out.chunks_mut(units * bytes)) {
             let mut values = Scratch::for_floats(out.len() / bytes * elements);

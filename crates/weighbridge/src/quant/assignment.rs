@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::mix::Fallback;
+use super::mix::{Fallback, Mixer};
 use super::ternary::{self, Rounding};
 use crate::codec::ptqtp::Method;
 use crate::decode::{self, Encoder, NonFinite, Values};
@@ -20,6 +20,8 @@ pub(crate) enum Form {
     Encoded(Type),
     /// Encoded with its entry of the importance matrix.
     Weighted(Type),
+    /// Likewise, and with error feedback.
+    Calibrated(Type),
     /// Cast, with a note if that changes any value.
     Rounded(Type),
     /// A ternary matrix in ggml's blocks, with every trit kept.
@@ -74,17 +76,19 @@ pub(super) struct Applier<'a> {
     non_finite: NonFinite,
     /// One for each tensor, or none at all.
     importances: &'a [Option<Values>],
+    /// Likewise, for error feedback.
+    factors: &'a [Option<Values>],
     /// If losses are to be measured: one for each tensor, and the forms that it has been given.
     originals: Option<Vec<(Original, HashMap<Form, Tensor>)>>,
 }
 
 impl<'a> Applier<'a> {
     pub(super) fn new(non_finite: NonFinite) -> Self {
-        Self { non_finite, importances: &[], originals: None }
+        Self { non_finite, importances: &[], factors: &[], originals: None }
     }
 
-    pub(super) fn weighted(self, importances: &'a [Option<Values>], is_measured: bool) -> Self {
-        Self { importances, originals: is_measured.then(Vec::new), ..self }
+    pub(super) fn weighted(self, mixer: &'a Mixer, is_measured: bool) -> Self {
+        Self { importances: &mixer.importances, factors: &mixer.factors, originals: is_measured.then(Vec::new), ..self }
     }
 
     pub(super) fn apply(&mut self, mut model: Model, assignment: &Assignment) -> Result<Model> {
@@ -96,7 +100,7 @@ impl<'a> Applier<'a> {
         {
             let notes = &mut model.notes;
             match form {
-                Form::Stored | Form::Encoded(_) | Form::Weighted(_) => {
+                Form::Stored | Form::Encoded(_) | Form::Weighted(_) | Form::Calibrated(_) => {
                     stored.push(self.encoded(place, tensor, form));
                 }
                 Form::Dense => stored.push(decode::densified(tensor)),
@@ -126,8 +130,10 @@ impl<'a> Applier<'a> {
         let non_finite = self.non_finite;
         let importances = self.importances.get(place).cloned().flatten();
         let encoder = match (form, importances.clone()) {
-            (Form::Weighted(dtype), Some(importances)) => {
-                Some(Encoder::new(tensor, dtype, non_finite)?.weighted(importances)?)
+            (Form::Weighted(dtype) | Form::Calibrated(dtype), Some(importances)) => {
+                let encoder = Encoder::new(tensor, dtype, non_finite)?.weighted(importances)?;
+                let factor = self.factors[place].clone().filter(|_| form == Form::Calibrated(dtype));
+                Some(factor.into_iter().fold(encoder, Encoder::with_feedback))
             }
             (Form::Weighted(dtype) | Form::Encoded(dtype), _) => {
                 Some(Encoder::new(tensor, dtype, non_finite)?)

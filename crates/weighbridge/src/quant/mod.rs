@@ -1,7 +1,8 @@
 //! Choosing each tensor's stored type.
 //!
 //! A policy looks at names and shapes and gives an [`Assignment`], which is plain data. Applying
-//! that is the only place where a conversion's tensors get their encoders. No weight is read here.
+//! that is the only place where a conversion's tensors get their encoders. Only a size,
+//! and a projector's range, take reading weights.
 
 mod assignment;
 mod floats;
@@ -40,6 +41,8 @@ pub(crate) enum Policy {
         mixes: Vec<Mix>,
         settings: Box<Quantization>,
         is_for_llama_cpp: bool,
+        /// For measuring the candidates of a size.
+        threads: usize,
     },
     Transcode(Transcode),
     Planes(Ptqtp),
@@ -82,10 +85,10 @@ impl Types {
             Policy::Transcode(transcode) => Some(transcode.assign(&model)?),
             Policy::Planes(ptqtp) => Some(ptqtp.assign(&model)?),
             Policy::Ternary(ternary) => Some(ternary.assign(&mut model)?),
-            Policy::Mixes { mixes, settings, is_for_llama_cpp } => {
-                let mixer = Mixer::new(model, settings, *is_for_llama_cpp)?;
+            Policy::Mixes { mixes, settings, is_for_llama_cpp, threads } => {
+                let mixer = Mixer::new(model, settings, *is_for_llama_cpp, *threads)?;
                 let mut applier =
-                    Applier::new(non_finite(true)).weighted(&mixer.importances, is_measured);
+                    Applier::new(non_finite(true)).weighted(&mixer, is_measured);
                 let typed = Vec::from_iter(mixes.iter().map(|&mix| {
                     let assignment = mixer.assign(mix)?;
                     let mut model = applier.apply(mixer.model.clone(), &assignment)?;

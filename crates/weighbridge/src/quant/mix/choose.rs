@@ -101,15 +101,7 @@ impl<'a> Chooser<'a> {
         let recipe = options.mix.recipe();
         let (_, base) = recipe.base.filter(|_| self.may_change(tensor))?;
         let role = Role::of(&tensor.name);
-        let asked = match role {
-            Role::Head => options.output_tensor_type,
-            Role::Embedding if tensor.name() == role::PER_LAYER_EMBEDDING => {
-                options.type_by_pattern(&tensor.name).or(options.token_embedding_type)
-            }
-            Role::Embedding => options.token_embedding_type,
-            _ => None,
-        };
-        if let Some(dtype) = asked.or_else(|| options.type_by_pattern(&tensor.name)) {
+        if let Some(dtype) = self.asked(tensor) {
             return Some(dtype);
         }
         Some(match self.architecture {
@@ -123,7 +115,26 @@ impl<'a> Chooser<'a> {
         })
     }
 
-    fn may_change(&self, tensor: &Tensor) -> bool {
+    /// The type that the caller has named for `tensor`.
+    pub(super) fn asked(&self, tensor: &Tensor) -> Option<Type> {
+        let options = self.options;
+        let asked = match Role::of(&tensor.name) {
+            Role::Head => options.output_tensor_type,
+            Role::Embedding if tensor.name() == role::PER_LAYER_EMBEDDING => {
+                options.type_by_pattern(&tensor.name).or(options.token_embedding_type)
+            }
+            Role::Embedding => options.token_embedding_type,
+            _ => None,
+        };
+        asked.or_else(|| options.type_by_pattern(&tensor.name))
+    }
+
+    /// Whether `tensor` gives the logits.
+    pub(super) fn is_head(&self, tensor: &Tensor) -> bool {
+        tensor.name() == if self.tied { "token_embd.weight" } else { role::HEAD }
+    }
+
+    pub(super) fn may_change(&self, tensor: &Tensor) -> bool {
         let name = tensor.name();
         let is_matrix = tensor.shape.iter().rev().skip(1).any(|&axis| axis > 1);
         let is_real =

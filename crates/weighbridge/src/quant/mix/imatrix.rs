@@ -4,9 +4,11 @@
 //! come to a gigabyte. An entry has one number for each column of each expert.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::path::Path;
 
 use super::Quantization;
+use super::calibration::Calibration;
 use crate::decode::Values;
 use crate::error::{Error, Result};
 use crate::format;
@@ -21,6 +23,7 @@ const LONGEST_TEXT: u64 = 64 << 10;
 pub(super) struct Imatrix {
     path: String,
     entries: BTreeMap<String, Values>,
+    pub(super) calibration: Option<Calibration>,
     dataset: Option<Vec<u8>>,
     chunks: u32,
 }
@@ -32,12 +35,18 @@ impl Imatrix {
         let empty = Self {
             path: path.display().to_string(),
             entries: BTreeMap::new(),
+            calibration: None,
             dataset: None,
             chunks: 0,
         };
         let read = || {
             let mut imatrix = match source.read_vec(0, source.len().min(4))?.as_slice() {
-                b"GGUF" => empty.read_gguf(&format::container(Format::GGUF).read(&source)?)?,
+                b"GGUF" => {
+                    let file = format::container(Format::GGUF).read(&source)?;
+                    let calibration = options.is_calibrated.then(|| Calibration::of(&file, options));
+                    Self { calibration: calibration.transpose()?, ..empty.read_gguf(&file)? }
+                }
+                _ if options.is_calibrated => return Err(Calibration::absent()),
                 _ => empty.read_older(&source)?,
             };
             if imatrix.entries.is_empty() {
@@ -130,6 +139,9 @@ impl Imatrix {
                 .with_hint("make the matrix with llama-imatrix from this very model")
                 .in_file(&self.path)
         };
+        if let Some(calibration) = &self.calibration {
+            calibration.check_fit(model).map_err(|error| error.in_file(&self.path))?;
+        }
         let (known, strangers): (Vec<_>, Vec<_>) =
             self.entries.keys().partition(|name| model.get(name).is_some());
         let faults = known.iter().filter_map(|&name| {
@@ -183,17 +195,21 @@ impl Imatrix {
     }
 }
 
-fn columns_of_all_experts(tensor: &Tensor) -> u64 {
+pub(super) fn columns_of_all_experts(tensor: &Tensor) -> u64 {
     tensor.row_len() * tensor.shape.iter().rev().skip(2).product::<u64>()
 }
 
 fn check_numbers(values: &Values) -> Result<()> {
+    check_within(values, 0.0..=f32::MAX)
+}
+
+pub(super) fn check_within(values: &Values, range: RangeInclusive<f32>) -> Result<()> {
     const AT_ONCE: u64 = 16 << 10;
     let mut buffer = vec![0.0; values.len().min(AT_ONCE) as usize];
     for start in (0..values.len()).step_by(AT_ONCE as usize) {
         let piece = &mut buffer[..(values.len() - start).min(AT_ONCE) as usize];
         values.read(start, piece)?;
-        if let Some(bad) = piece.iter().find(|value| !(0.0..=f32::MAX).contains(*value)) {
+        if let Some(bad) = piece.iter().find(|value| !range.contains(*value)) {
             let fault = format!("the importance matrix holds {bad}");
             return Err(Error::malformed("imatrix.number", fault)
                 .with_hint("measure it again")

@@ -2,8 +2,10 @@
 //!
 //! For a model with llama.cpp's names and keys, the result is `llama-quantize`'s: the same types,
 //! order and keys. Any other model gets the mix's base type for each matrix and keeps the rest.
-//! No weight is read here.
+//! Only a size reads weights, a sample of each matrix.
 
+mod budget;
+mod calibration;
 mod choose;
 mod imatrix;
 mod options;
@@ -11,11 +13,17 @@ mod patterns;
 mod prune;
 mod recipes;
 mod role;
+mod sample;
+mod sensitivity;
+mod sized;
 #[cfg(test)]
 mod tests;
 
+use std::sync::Mutex;
+
 use choose::{Architecture, Chooser};
 use imatrix::Imatrix;
+use indexmap::IndexMap;
 pub use options::Quantization;
 pub use recipes::Mix;
 use role::Role;
@@ -24,7 +32,7 @@ pub(super) use role::is_never_quantized;
 use super::{Assignment, Form};
 use crate::decode::Values;
 use crate::error::{Error, Result};
-use crate::model::{Layout, Metadata, Model, Tensor, Type, Value};
+use crate::model::{Layout, Metadata, Model, Name, Tensor, Type, Value};
 
 /// The loss to allow for rules that name tensors which the model lacks.
 pub(crate) const IDLE_PATTERNS: &str = "unmatched_patterns";
@@ -62,6 +70,11 @@ pub(super) struct Mixer<'a> {
     pub(super) model: Model,
     /// One for each tensor.
     pub(super) importances: Vec<Option<Values>>,
+    /// Likewise, from a calibration.
+    pub(super) factors: Vec<Option<Values>>,
+    sensitivities: Vec<Option<Values>>,
+    measured: Mutex<Vec<sized::Measured>>,
+    threads: usize,
     /// How many tensors each part of the output takes, if it is to be split like the source.
     pub(super) split: Option<Vec<usize>>,
     options: &'a Quantization,
@@ -72,6 +85,8 @@ pub(super) struct Mixer<'a> {
 /// A tensor that pruning has left.
 struct Survivor {
     tensor: Tensor,
+    /// Its name before pruning, which the statistics have.
+    origin: Name,
     importances: Option<Values>,
     /// Which of the source's files holds it.
     file: usize,
@@ -82,6 +97,7 @@ impl<'a> Mixer<'a> {
         mut model: Model,
         options: &'a Quantization,
         is_for_llama_cpp: bool,
+        threads: usize,
     ) -> Result<Self> {
         let imatrix =
             options.imatrix.as_ref().map(|path| Imatrix::open(path, options)).transpose()?;
@@ -101,12 +117,23 @@ impl<'a> Mixer<'a> {
             let importances = imatrix.as_ref().and_then(|imatrix| imatrix.importances(&tensor));
             Some(Survivor {
                 tensor: prune::renumbered(&tensor, &options.prune_layers)?,
+                origin: tensor.name.clone(),
                 importances,
                 file,
             })
         }));
-        let (importances, split) = (Vec::new(), None);
-        let mut mixer = Self { model, importances, split, options, imatrix, is_for_llama_cpp };
+        let mut mixer = Self {
+            model,
+            importances: Vec::new(),
+            factors: Vec::new(),
+            sensitivities: Vec::new(),
+            measured: Mutex::default(),
+            threads,
+            split: None,
+            options,
+            imatrix,
+            is_for_llama_cpp,
+        };
         if mixer.keys(options.mix)?.1.is_some() {
             arrange_as_llama_cpp(&mut survivors, options.keep_split);
         }
@@ -117,15 +144,21 @@ impl<'a> Mixer<'a> {
             mixer.split = Some(keys_only.into_iter().chain(counts).collect());
         }
         mixer.importances = survivors.iter_mut().map(|it| it.importances.take()).collect();
+        let calibration = mixer.imatrix.as_ref().and_then(|imatrix| imatrix.calibration.as_ref());
+        for Survivor { origin, .. } in &survivors {
+            mixer.factors.push(calibration.map_or(Ok(None), |it| it.factor(origin))?);
+            mixer.sensitivities.push(calibration.map_or(Ok(None), |it| it.sensitivity(origin))?);
+        }
         mixer.model.extend(survivors.into_iter().map(|it| Ok(it.tensor)))?;
         Ok(mixer)
     }
 
     pub(super) fn assign(&self, mix: Mix) -> Result<Assignment> {
         let options = &Quantization { mix, ..self.options.clone() };
-        let (keys, architecture) = self.keys(mix)?;
+        let (mut keys, architecture) = self.keys(mix)?;
         let mut notes = match architecture {
             Some(_) => Vec::new(),
+            None if mix.budget().is_some() => Vec::new(),
             None => Vec::from_iter(note_on_foreign_names(options)?),
         };
         let names = self.model.tensors().iter().map(Tensor::name);
@@ -133,10 +166,18 @@ impl<'a> Mixer<'a> {
             Chooser::new(options, architecture.as_ref(), self.imatrix.is_some(), names);
         let (mut fallbacks, mut unweighted) = (Vec::new(), Vec::new());
         let mut is_used = vec![false; options.tensor_types.len()];
-        let mut importances = self.importances.iter();
+        let layers = architecture.as_ref().map_or(1, |model| model.layers);
+        let fit = |budget| self.fitted(budget, &chooser, options, (&keys, layers), &mut notes);
+        let fitted = mix.budget().map(fit).transpose()?.unwrap_or_default();
+        if let Some(number) = main_type(self.model.tensors(), &fitted).and_then(Mix::file_type_of) {
+            keys.set("general.file_type", number);
+        }
+        let mut places = 0..;
         let assignment = Assignment::of(&self.model, |tensor| {
-            let is_weighted = importances.next().is_some_and(Option::is_some);
-            let Some(wanted) = chooser.wanted(tensor) else { return Ok(Form::Stored) };
+            let place = places.next().unwrap_or_default();
+            let is_weighted = self.importances[place].is_some();
+            let wanted = fitted.get(place).copied().flatten().or_else(|| chooser.wanted(tensor));
+            let Some(wanted) = wanted else { return Ok(Form::Stored) };
             options.tensor_types.matching(&tensor.name).for_each(|rule| is_used[rule] = true);
             let last_resort = if architecture.is_some() { Type::F16 } else { tensor.dtype };
             let candidates = [wanted, recipes::stand_in(wanted)];
@@ -148,7 +189,7 @@ impl<'a> Mixer<'a> {
             if expects_entry && !is_weighted && options.weighs(&tensor.name) {
                 unweighted.push(tensor.name.clone());
             }
-            self.form(tensor, given, is_weighted, options)
+            self.form(tensor, given, (is_weighted, self.factors[place].is_some()), options)
         })?;
         if mix.recipe().base.is_some() {
             options.tensor_types.check_all_used(&is_used, options.allows_idle_patterns)?;
@@ -179,7 +220,7 @@ impl<'a> Mixer<'a> {
         &self,
         tensor: &Tensor,
         dtype: Type,
-        is_weighted: bool,
+        (is_weighted, has_factor): (bool, bool),
         options: &Quantization,
     ) -> Result<Form> {
         if Form::of_type(tensor, dtype) == Form::Stored {
@@ -210,7 +251,9 @@ impl<'a> Mixer<'a> {
             ));
         }
         if is_weighted && dtype.is_quantized() {
-            return Ok(Form::Weighted(dtype));
+            // Eight bits leave too little error to be worth the time, and ternary weights none.
+            let gains = has_factor && !matches!(dtype, Type::Q8_0 | Type::TQ1_0 | Type::TQ2_0);
+            return Ok(if gains { Form::Calibrated(dtype) } else { Form::Weighted(dtype) });
         }
         let needs_importances = crate::codec::needs_importance(dtype)
             || (options.mix.wants_importance(dtype) && !is_vocabulary);
@@ -229,6 +272,16 @@ impl<'a> Mixer<'a> {
             ),
         })
     }
+}
+
+/// The one of `types` that most weights have.
+fn main_type(tensors: &[Tensor], types: &[Option<Type>]) -> Option<Type> {
+    let mut weights = IndexMap::<Type, u64>::new();
+    for (tensor, dtype) in tensors.iter().zip(types).filter_map(|it| Some((it.0, (*it.1)?))) {
+        let sum = weights.entry(dtype).or_default();
+        *sum = sum.saturating_add(tensor.elements());
+    }
+    weights.into_iter().max_by_key(|it| it.1).map(|it| it.0)
 }
 
 fn mark_as_quantized(metadata: &mut Metadata, mix: Mix) {

@@ -29,10 +29,14 @@ pub struct Quantization {
     pub(super) tensor_types: Patterns,
     pub(crate) allows_idle_patterns: bool,
     pub(crate) imatrix: Option<PathBuf>,
+    /// Whether that file is from a calibration, and all of it is to be used.
+    pub(super) is_calibrated: bool,
     pub(super) include_weights: Vec<String>,
     pub(super) exclude_weights: Vec<String>,
     pub(crate) prune_layers: Vec<u64>,
     pub(crate) keep_split: bool,
+    /// What the output pads each tensor to, if the caller has chosen that.
+    pub(crate) alignment: u64,
     pub(super) overrides: Vec<(String, Value)>,
 }
 
@@ -49,10 +53,12 @@ impl Quantization {
             tensor_types: Patterns::default(),
             allows_idle_patterns: false,
             imatrix: None,
+            is_calibrated: false,
             include_weights: Vec::new(),
             exclude_weights: Vec::new(),
             prune_layers: Vec::new(),
             keep_split: false,
+            alignment: 0,
             overrides: Vec::new(),
         }
     }
@@ -94,7 +100,13 @@ impl Quantization {
     /// Spends precision as this importance matrix from `llama-imatrix` says, in either of its
     /// formats.
     pub fn imatrix(self, path: impl AsRef<Path>) -> Self {
-        Self { imatrix: Some(path.as_ref().to_owned()), ..self }
+        Self { imatrix: Some(path.as_ref().to_owned()), is_calibrated: false, ..self }
+    }
+
+    /// Takes the statistics that `weigh calibrate` wrote, in place of an importance matrix. The
+    /// encoders then feed errors back, and a size is shared out by measured sensitivities.
+    pub fn calibration(self, path: impl AsRef<Path>) -> Self {
+        Self { is_calibrated: true, ..self.imatrix(path) }
     }
 
     /// Uses the importance matrix only for tensors whose names hold `text`, or another text given
@@ -147,6 +159,9 @@ impl Quantization {
                     "output_tensor_type",
                     "the output tensor cannot both get a type and be left as it is",
                 ),
+                _ if self.pure && mixes.iter().any(|mix| mix.budget().is_some()) => {
+                    ("pure", "a size has no base type")
+                }
                 _ if self.overrides.iter().any(|(key, _)| key.is_empty()) => {
                     ("override_kv", "a key needs a name")
                 }

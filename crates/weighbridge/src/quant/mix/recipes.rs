@@ -6,13 +6,14 @@
 use std::fmt;
 use std::str::FromStr;
 
+use super::budget::Budget;
 use super::role::Role::{
     self, AttentionOutput, Down, Embedding, Gate, Head, Key, Query, Up, Value,
 };
 use crate::error::{Error, Result};
 use crate::model::Type;
 
-/// One of llama.cpp's quantization mixes: a rule for which tensor gets which type.
+/// A rule for which tensor gets which type: one of llama.cpp's quantization mixes, or a size.
 ///
 /// It prints as its lower-case name and parses from it in any letter case.
 ///
@@ -24,7 +25,7 @@ use crate::model::Type;
 /// # Ok::<(), weighbridge::Error>(())
 /// ```
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Mix(Known);
+pub struct Mix(Known, Option<Budget>);
 
 /// A condition on the model, or on a tensor's place among those of its role.
 #[derive(Clone, Copy)]
@@ -87,10 +88,10 @@ macro_rules! mixes {
         impl Mix {
             $(
                 #[doc = concat!("`", $name, "`: mostly [`Type::", stringify!($base), "`].")]
-                pub const $constant: Mix = Mix(Known::$constant);
+                pub const $constant: Mix = Mix(Known::$constant, None);
             )*
             /// `copy`: every tensor keeps its type.
-            pub const COPY: Mix = Mix(Known::COPY);
+            pub const COPY: Mix = Mix(Known::COPY, None);
         }
 
         const RECIPES: &[Recipe] = &[
@@ -281,6 +282,25 @@ pub(super) fn stand_in(wanted: Type) -> Type {
 }
 
 impl Mix {
+    /// The types that keep the model closest to the original in a GGUF of at most `bytes`.
+    pub const fn of_size(bytes: u64) -> Self {
+        Self(Known::Q4_K_M, Some(Budget::Bytes(bytes)))
+    }
+
+    /// Likewise, with at most this many `bits` for each weight, to a thousandth.
+    pub fn of_bits_per_weight(bits: f64) -> Self {
+        Self(Known::Q4_K_M, Some(Budget::Millibits((bits * 1e3).round() as u32)))
+    }
+
+    pub(crate) fn budget(self) -> Option<Budget> {
+        self.1
+    }
+
+    /// The `general.file_type` of a file that is mostly `dtype`.
+    pub(super) fn file_type_of(dtype: Type) -> Option<u32> {
+        RECIPES.iter().filter_map(|recipe| recipe.base).find(|base| base.1 == dtype).map(|it| it.0)
+    }
+
     pub(super) fn recipe(self) -> &'static Recipe {
         &RECIPES[self.0 as usize]
     }
@@ -295,7 +315,7 @@ impl Mix {
 
 impl fmt::Display for Mix {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.recipe().name)
+        f.pad(&self.1.map_or(self.recipe().name.to_owned(), |budget| budget.to_string()))
     }
 }
 
