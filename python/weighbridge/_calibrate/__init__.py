@@ -20,7 +20,7 @@ from .watch import Watcher
 #: Gradients take twice as long again, and need fewer tokens: a quarter, and at least these.
 _LEAST_GRADIENT_TOKENS = 4096
 #: The weights are loaded once for each batch. With experts that takes longer for each token.
-_BATCH_TOKENS, _BATCH_TOKENS_WITH_EXPERTS = 1024, 4096
+_BATCH_TOKENS, _BATCH_TOKENS_WITH_EXPERTS = 512, 4096
 
 
 def measure(

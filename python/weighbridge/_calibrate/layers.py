@@ -1,6 +1,8 @@
 """A transformers model whose layers have their weights only while they run."""
 
+import ctypes
 import os
+import platform
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -24,6 +26,7 @@ from .watch import Watcher
 
 #: That of `llama-imatrix`.
 _CONTEXT = 512
+_IS_GLIBC = platform.libc_ver()[0] == "glibc"
 
 
 class _Lazy:
@@ -147,11 +150,18 @@ class LayeredModel:
             self.room -= size
         if path not in self._kept:
             self._unload(path)
+            _return_free_memory()
 
     def _unload(self, path: str) -> None:
         for name in self._names[path]:
             owner, _, own = name.rpartition(".")
             setattr(self.module.get_submodule(owner), own, self._empty[name])
+
+
+def _return_free_memory() -> None:
+    """glibc would keep gigabytes of freed tensors between the sums that stay."""
+    if _IS_GLIBC:
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _without_weights(config: Any) -> Any:

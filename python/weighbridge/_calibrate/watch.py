@@ -115,7 +115,7 @@ class Watcher(TorchFunctionMode):  # type: ignore[misc]
             return output
 
         def record(inputs: Any, gradient: Any) -> None:
-            weights = gradient.square().sum(-1).reshape(count, 1, -1)
+            weights = torch.linalg.vector_norm(gradient, dim=-1).square().reshape(count, 1, -1)
             statistics.add_gradients(pieces, inputs.reshape(count, -1, columns), weights)
 
         return _Gradient.apply(output, inputs.detach(), record)

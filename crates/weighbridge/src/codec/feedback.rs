@@ -9,14 +9,15 @@ use super::{Product, SimdPath, decode, encode_weighted};
 use crate::error::Result;
 use crate::model::{Block, Type};
 
-/// Added to the diagonal, since statistics of few tokens overstate what columns share.
-const DAMPING: f32 = 0.02;
+/// Added to the diagonal, since a calibration overstates what columns share on other text. GPTQ's
+/// 0.02 gained no more on text of the calibration's kind, and lost on another.
+const DAMPING: f32 = 1.0;
 const LEAST_RESIDUAL: f32 = 1e-3;
 /// Rows that go through the encoder together, to fill its vectors.
 pub(crate) const FEEDBACK_ROWS: usize = 64;
 
 /// The share of a column's variance that its `row` of `V` leaves to the diagonal.
-pub(crate) fn residual(row: &[f32]) -> f32 {
+fn residual(row: &[f32]) -> f32 {
     (1.0 - row.iter().fold(0.0, |sum, value| sum + value * value)).max(LEAST_RESIDUAL) + DAMPING
 }
 
@@ -209,7 +210,7 @@ mod tests {
                 };
                 decoded.chunks(columns).zip(values.chunks(columns)).map(of_row).sum::<f32>()
             };
-            prop_assert!(cost(&fed) < 0.7 * cost(&plain));
+            prop_assert!(cost(&fed) < 0.85 * cost(&plain));
         }
     }
 }

@@ -26,7 +26,7 @@ mod ternary;
 mod tests;
 mod uniform;
 
-pub(crate) use self::feedback::{FEEDBACK_ROWS, Feedback, residual};
+pub(crate) use self::feedback::{FEEDBACK_ROWS, Feedback};
 pub(crate) use distance::Distance;
 pub(crate) use low_rank::Product;
 pub(crate) use overflow::check_range;
