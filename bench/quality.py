@@ -69,7 +69,9 @@ class Study:
         for test in self.options.judge_on:
             flags = ["-f", test, "--chunks", self.options.chunks, *self.llama]
             logits = self.work / f"{test.stem}.logits"
-            self.make(logits, "llama-perplexity", "-m", self.base, "--kl-divergence-base", logits, *flags)
+            self.make(
+                logits, "llama-perplexity", "-m", self.base, "--kl-divergence-base", logits, *flags
+            )
 
     def divergence(self, model: Path, test: Path) -> float:
         flags = ["--kl-divergence-base", self.work / f"{test.stem}.logits", "--kl-divergence"]
@@ -80,7 +82,12 @@ class Study:
         name, path = f"{mix} {method}", self.work / "judged.gguf"
         if name not in self.results:
             size = self.judge(mix, PEER)["bytes"] if "{size}" in METHODS[method] else 0
-            words = {"mix": mix, "size": size, "imatrix": self.imatrix, "calibration": self.calibration}
+            words = {
+                "mix": mix,
+                "size": size,
+                "imatrix": self.imatrix,
+                "calibration": self.calibration,
+            }
             flags = [word.format(**words) for word in METHODS[method].split()]
             started = time.monotonic()
             run(*WEIGH, "convert", self.options.model, path, *flags, "--force", "--no-sync")
@@ -98,7 +105,11 @@ def plot(curves: dict[str, list[dict[str, Any]]], title: str, path: Path) -> Non
     axes = pyplot.figure(figsize=(6, 4), layout="constrained").gca()
     for method, points in curves.items():
         means = [sum(it["divergences"]) / len(it["divergences"]) for it in points]
-        label = "llama-quantize --imatrix" if method == PEER else "weigh --" + method.replace("+", " --")
+        label = (
+            "llama-quantize --imatrix"
+            if method == PEER
+            else "weigh --" + method.replace("+", " --")
+        )
         axes.plot([it["bytes"] / 1e6 for it in points], means, "o-", label=label)
     axes.set(yscale="log", xlabel="Size (MB)", ylabel="Mean KL divergence", title=title)
     axes.grid(alpha=0.3, which="both")
@@ -127,7 +138,9 @@ def main() -> None:
         for method, points in curves.items():
             own, peer = study.judge(mix, method), study.judge(mix, PEER)
             ratios = [a / b for a, b in zip(own["divergences"], peer["divergences"], strict=True)]
-            each = ", ".join(f"{a:.4f} ({b:.2f})" for a, b in zip(own["divergences"], ratios, strict=True))
+            each = ", ".join(
+                f"{a:.4f} ({b:.2f})" for a, b in zip(own["divergences"], ratios, strict=True)
+            )
             size, mean = own["bytes"] / peer["bytes"], sum(ratios) / len(ratios)
             print(f"{mix:8}{method:19} size {size:.4f}, divergence {mean:.2f}: {each}", flush=True)
             points.append(own)

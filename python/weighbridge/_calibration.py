@@ -77,7 +77,9 @@ def _check_destination(destination: Path, inputs: Sequence[Path], force: bool) -
     if any(os.path.exists(path) and os.path.samefile(path, destination) for path in inputs):
         raise fault("output.is_input", f"{name} is one of the inputs")
     if not force or os.path.isdir(destination):
-        raise fault("output.exists", f"{name} exists, and only force replaces it", family=ExistsError)
+        raise fault(
+            "output.exists", f"{name} exists, and only force replaces it", family=ExistsError
+        )
 
 
 def main(arguments: Sequence[str]) -> int:

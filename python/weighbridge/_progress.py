@@ -11,7 +11,9 @@ _WIDTH = 30
 
 
 @contextmanager
-def listening(progress: Progress, unit: str = "MB") -> Iterator[Callable[[int, int], object] | None]:
+def listening(
+    progress: Progress, unit: str = "MB"
+) -> Iterator[Callable[[int, int], object] | None]:
     if callable(progress) or not progress:
         yield progress or None
         return

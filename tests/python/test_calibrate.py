@@ -60,7 +60,9 @@ def types(path):
 
 def error_of(path, model):
     expected = tiny.transformers_output(model, catalog.IDS).ravel()
-    return tiny.relative_error(conversions.probe("llama-probe", path, "logits", *catalog.IDS), expected)
+    return tiny.relative_error(
+        conversions.probe("llama-probe", path, "logits", *catalog.IDS), expected
+    )
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen35moe"])
@@ -145,7 +147,11 @@ def test_each_step_brings_the_model_closer(model, statistics, tmp_path):
 def test_the_bytes_depend_on_nothing_else(weigh, model, statistics, tmp_path):
     flags = ["--calibration", statistics, "--force", "--no-sync"]
     weigh("convert", model, tmp_path / "m-{quant}.gguf", "--bpw", "2.5,4.25", *flags)
-    ways = [({}, ["--threads", 1]), ({}, ["--memory", "8MiB"]), ({"WEIGHBRIDGE_SIMD": "scalar"}, [])]
+    ways = [
+        ({}, ["--threads", 1]),
+        ({}, ["--memory", "8MiB"]),
+        ({"WEIGHBRIDGE_SIMD": "scalar"}, []),
+    ]
     for env, more in ways:
         weigh("convert", model, tmp_path / "m.gguf", "--bpw", 4.25, *flags, *more, env=env)
         assert (tmp_path / "m.gguf").read_bytes() == (tmp_path / "m-4.25bpw.gguf").read_bytes()
@@ -156,7 +162,9 @@ def test_a_dry_run_gives_a_file_of_types(weigh, model, statistics, tmp_path):
     flags = ["--size", "900KB", "--calibration", statistics, "--tensor-type", "attn_v=q8_0"]
     weigh("convert", model, sized := tmp_path / "sized.gguf", *flags)
     assert types(sized)["blk.1.attn_v.weight"] == "Q8_0"
-    (rules := tmp_path / "types.txt").write_bytes(weigh("convert", model, "x.gguf", *flags, "--dry-run").stdout)
+    (rules := tmp_path / "types.txt").write_bytes(
+        weigh("convert", model, "x.gguf", *flags, "--dry-run").stdout
+    )
     flags = ["--quant", "q4_k_m", "--calibration", statistics, "--tensor-type-file", rules]
     weigh("convert", model, named := tmp_path / "named.gguf", *flags)
     assert gguf_file.read(named)[1] == gguf_file.read(sized)[1]
@@ -168,12 +176,16 @@ def test_too_small_a_size_names_the_smallest(model, statistics, tmp_path, is_cal
     with pytest.raises(wb.Error, match="mix.size") as refusal:
         wb.convert(model, tmp_path / "m.gguf", size=1000, **options)
     least = int(re.findall(r"smallest is (\d+)", str(refusal.value))[0])
-    assert 0.99 * least < wb.convert(model, tmp_path / "m.gguf", size=least, **options).bytes <= least
+    assert (
+        0.99 * least < wb.convert(model, tmp_path / "m.gguf", size=least, **options).bytes <= least
+    )
     with pytest.raises(wb.Error, match="mix.size"):
         wb.convert(model, tmp_path / "n.gguf", size=least - 1, **options)
 
 
-@pytest.mark.parametrize("change", [{"num_hidden_layers": 1}, {"num_hidden_layers": 3}, {"intermediate_size": 256}])
+@pytest.mark.parametrize(
+    "change", [{"num_hidden_layers": 1}, {"num_hidden_layers": 3}, {"intermediate_size": 256}]
+)
 def test_another_models_statistics_are_refused(statistics, tmp_path, change):
     other = tiny.build("llama", tmp_path / "model", **WIDE | change)
     with pytest.raises(wb.Error, match=r"blk\.\d\.\w+\.weight"):

@@ -1,6 +1,6 @@
 """Writes the manual's table of architectures from that of `weigh`.
 
-    PYTHONPATH=tests WEIGH=target/debug/weigh python tests/reference/architecture_table.py
+PYTHONPATH=tests WEIGH=target/debug/weigh python tests/reference/architecture_table.py
 """
 
 import re

@@ -48,7 +48,9 @@ def measure(
         else:
             chunks = text.read(corpus, tokenizer, tokens, model.context)
         start, total = (tokens, 2 * tokens) if corpus is None else (0, chunks.numel())
-        watcher = _run(model, chunks, lambda share: report(start + int(share * (total - start)), total))
+        watcher = _run(
+            model, chunks, lambda share: report(start + int(share * (total - start)), total)
+        )
     dataset = corpus.name if corpus else "sampled from the model"
     return gguf.file(watcher, matrices, model.parameter_of, chunks, dataset)
 

@@ -51,7 +51,11 @@ def _entry(
     first = next((it for it in seen if it), None)
     if first is None and lookups is not None and len(lookups) == columns:
         sums = lookups[None]
-        return {"in_sum2": sums, "counts": torch.tensor([[float(tokens)]]), "sensitivity": sums / tokens}
+        return {
+            "in_sum2": sums,
+            "counts": torch.tensor([[float(tokens)]]),
+            "sensitivity": sums / tokens,
+        }
     if first is None or first.columns != columns:
         return {}
 

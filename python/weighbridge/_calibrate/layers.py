@@ -46,7 +46,9 @@ class LayeredModel:
         text = config.get_text_config()
         self.hidden_size: int = text.hidden_size
         self.vocabulary: int = text.vocab_size
-        self.context: int = min(_CONTEXT, getattr(text, "max_position_embeddings", None) or _CONTEXT)
+        self.context: int = min(
+            _CONTEXT, getattr(text, "max_position_embeddings", None) or _CONTEXT
+        )
         self.has_logits: bool = self.module.can_generate()
         self.has_experts = any("expert" in name for name in weights)
         #: Layers stay loaded while they fit in this many bytes.
@@ -62,7 +64,9 @@ class LayeredModel:
         self._stored: dict[str, list[str]] = defaultdict(list)
         for name in weights:
             self._stored[_within(self.parameter_of(name), layers)].append(name)
-        self._names = {path: [*layer.state_dict(prefix=f"{path}.")] for path, layer in layers.items()}
+        self._names = {
+            path: [*layer.state_dict(prefix=f"{path}.")] for path, layer in layers.items()
+        }
         self._load("")
         self.module.tie_weights()
         _make_buffers(self.module, device)

@@ -63,7 +63,12 @@ class Statistics:
     """Each sum has a row for each matrix of a stack, and a column for each input."""
 
     def __init__(
-        self, elements: int, matrices: int, columns: int, sketch: Sketch | None, device: torch.device
+        self,
+        elements: int,
+        matrices: int,
+        columns: int,
+        sketch: Sketch | None,
+        device: torch.device,
     ) -> None:
         self.elements, self.matrices, self.columns = elements, matrices, columns
         self.sketch = sketch

@@ -101,7 +101,9 @@ class Watcher(TorchFunctionMode):  # type: ignore[misc]
             return output
         if name not in self.products:
             sketch = self._sketch_for(name, inputs, is_stack=elements > size)
-            self.products[name] = Statistics(elements, elements // size, columns, sketch, inputs.device)
+            self.products[name] = Statistics(
+                elements, elements // size, columns, sketch, inputs.device
+            )
         statistics, pieces = self.products[name], slice(first, first + count)
         if (statistics.matrices, statistics.columns) != (elements // size, columns):
             return output

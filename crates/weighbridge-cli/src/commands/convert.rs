@@ -35,16 +35,20 @@ impl Convert {
         let mut text = match request.sharing.worker {
             Some(worker) => summary::share(&report, worker, took),
             None if report.mixes.is_empty() => summary::closing(&report, took),
-            None => summary::set(&report, request.quant.imatrix.is_some() || request.quant.calibration.is_some(), took),
+            None => summary::set(
+                &report,
+                request.quant.imatrix.is_some() || request.quant.calibration.is_some(),
+                took,
+            ),
         };
         if let (Some(projector), None) = (&report.mmproj, request.sharing.worker) {
             text.insert_str(0, &summary::projector(projector));
         }
         match request.dry_run {
             // Only the types go to standard output, so that they can be saved as they are.
-            true if request.quant.is_one_size() && report.mixes.is_empty() => {
-                console.print(&summary::type_rules(&report)).and_then(|()| console.summary(&text, true))
-            }
+            true if request.quant.is_one_size() && report.mixes.is_empty() => console
+                .print(&summary::type_rules(&report))
+                .and_then(|()| console.summary(&text, true)),
             true => console.print(&text),
             false => console.summary(&text, request.is_piped()),
         }?;

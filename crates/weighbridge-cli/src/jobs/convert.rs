@@ -236,7 +236,8 @@ impl Convert {
                 "acts when a model is opened, and this one is open",
             ));
         }
-        let quantizers = [("quant", !self.quant.mixes().is_empty()), ("lora", !self.lora.is_empty())];
+        let quantizers =
+            [("quant", !self.quant.mixes().is_empty()), ("lora", !self.lora.is_empty())];
         need(&[("allow_requantize", self.quant.allow_requantize)], &quantizers)?;
         if self.pre_tokenizer.as_deref() == Some("") {
             return Err(Failure::option("pre_tokenizer", "needs a name"));

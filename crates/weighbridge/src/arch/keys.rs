@@ -31,9 +31,7 @@ pub(crate) enum Key {
     Switch(&'static str, &'static str),
     /// A list of `i32` and its setting.
     Counts(&'static str, &'static str),
-    /// A list of `f32` and its setting.
-    Reals(&'static str, &'static str),
-    /// Likewise, but the setting must be there.
+    /// A list of `f32` and its setting, which must be there.
     NeededReals(&'static str, &'static str),
     /// A key that always has this value.
     Text(&'static str, &'static str),
@@ -49,7 +47,6 @@ impl Key {
             | Self::AlwaysOn(_, name)
             | Self::Switch(_, name)
             | Self::Counts(_, name)
-            | Self::Reals(_, name)
             | Self::NeededReals(_, name) => Some(name),
             _ => None,
         }
@@ -85,12 +82,10 @@ impl Key {
                 let list = config.settings.list::<i32>(setting)?;
                 list.into_iter().for_each(|list| keys.set(key, Array::from_iter(list)));
             }
-            Self::Reals(key, setting) | Self::NeededReals(key, setting) => {
+            Self::NeededReals(key, setting) => {
                 let list = config.settings.list::<f32>(setting)?;
-                if list.is_none() && matches!(self, Self::NeededReals(..)) {
-                    return Err(bad_setting(setting, "this must list numbers"));
-                }
-                list.into_iter().for_each(|list| keys.set(key, Array::from_iter(list)));
+                let list = list.ok_or_else(|| bad_setting(setting, "this must list numbers"))?;
+                keys.set(key, Array::from_iter(list));
             }
             Self::Text(key, text) => keys.set(key, text),
             Self::Flag(key, flag) => keys.set(key, flag),
@@ -107,7 +102,7 @@ impl Key {
             Self::Counts(key, _) => {
                 keys.get(key, |list| items(list, Value::as_u64))?.map(Json::from)
             }
-            Self::Reals(key, _) | Self::NeededReals(key, _) => {
+            Self::NeededReals(key, _) => {
                 keys.get(key, |list| items(list, |it| shortest(it.as_f64()?)))?.map(Json::from)
             }
             _ => None,

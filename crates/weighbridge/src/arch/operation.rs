@@ -60,11 +60,12 @@ pub(crate) enum Operation {
         shapes: Option<&'static [&'static [Dim]]>,
         forward: Forward,
         /// Without it, the way back is refused.
-        inverse: Option<fn(Vec<Tensor>) -> Result<Vec<Tensor>>>,
+        inverse: Option<Inverse>,
     },
 }
 
 type Forward = fn(Vec<Tensor>, &mut Context) -> Result<Vec<Tensor>>;
+type Inverse = fn(Vec<Tensor>) -> Result<Vec<Tensor>>;
 
 /// Custom code that gives tensors of these `shapes`, and cannot be undone.
 pub(crate) const fn code(shapes: &'static [&'static [Dim]], forward: Forward) -> Operation {

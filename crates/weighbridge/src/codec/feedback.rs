@@ -58,7 +58,8 @@ impl Feedback {
             let costs = leaks.zip(&residuals).map(|(leak, own)| leak + own).collect();
 
             let divided = rows.chunks(rank).zip(&residuals);
-            let divided = Vec::from_iter(divided.flat_map(|(row, own)| row.iter().map(move |v| v / own)));
+            let divided =
+                Vec::from_iter(divided.flat_map(|(row, own)| row.iter().map(move |v| v / own)));
             let factor = packed(rows, rank);
             product(&transposed(&divided, rank), &factor, block, &mut information);
             later = packed(&inverse(&information, rank), rank);
@@ -90,12 +91,21 @@ impl Feedback {
             let rows = values.len() / columns;
             let (mut state, mut work) = (vec![0.0; rows * rank], vec![0.0; rows * elements]);
             let (mut blocks, mut importances) = (vec![0; rows * bytes], vec![0.0; elements]);
-            for (index, (step, scales)) in self.steps.iter().zip(scales.chunks(elements)).enumerate() {
-                let originals = values.chunks(columns).map(|row| &row[index * elements..][..elements]);
+            for (index, (step, scales)) in
+                self.steps.iter().zip(scales.chunks(elements)).enumerate()
+            {
+                let originals =
+                    values.chunks(columns).map(|row| &row[index * elements..][..elements]);
                 work.fill(0.0);
                 if index > 0 {
-                    Product { left: &state, right: &step.gains, first_column: 0, rank, scale: -1.0 }
-                        .add_to(path, &mut work);
+                    Product {
+                        left: &state,
+                        right: &step.gains,
+                        first_column: 0,
+                        rank,
+                        scale: -1.0,
+                    }
+                    .add_to(path, &mut work);
                 }
                 for (moves, originals) in work.chunks_mut(elements).zip(originals.clone()) {
                     let each = moves.iter_mut().zip(originals).zip(scales);
@@ -113,10 +123,18 @@ impl Feedback {
                 decode(dtype, &blocks, &mut work)?;
                 for (decoded, originals) in work.chunks_mut(elements).zip(originals) {
                     let each = decoded.iter_mut().zip(originals).zip(scales);
-                    each.for_each(|((value, original), scale)| *value = (*value - original) * scale);
+                    each.for_each(|((value, original), scale)| {
+                        *value = (*value - original) * scale
+                    });
                 }
-                Product { left: &work, right: &step.factor, first_column: 0, rank: elements, scale: 1.0 }
-                    .add_to(path, &mut state);
+                Product {
+                    left: &work,
+                    right: &step.factor,
+                    first_column: 0,
+                    rank: elements,
+                    scale: 1.0,
+                }
+                .add_to(path, &mut state);
             }
         }
         Ok(())
@@ -162,7 +180,8 @@ mod tests {
     use super::*;
 
     fn noise(seed: u64, count: usize) -> Vec<f32> {
-        let next = |state: &u64| Some(state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1));
+        let next =
+            |state: &u64| Some(state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1));
         let states = std::iter::successors(Some(seed), next).skip(2).take(count);
         states.map(|state| (state >> 40) as f32 / (1 << 23) as f32 - 1.0).collect()
     }

@@ -5,12 +5,12 @@
 
 mod blocks;
 mod distance;
+mod feedback;
 mod fp4;
 mod iq4;
 mod k_affine;
 mod k_symmetric;
 mod lattice;
-mod feedback;
 mod low_rank;
 mod minifloat;
 mod overflow;

@@ -202,7 +202,9 @@ fn types(
             settings.alignment = options.align.unwrap_or(0);
             let mixes = mixes.map_or(vec![settings.mix], <[Mix]>::to_vec);
             settings.check(&mixes)?;
-            if let Some(budget) = mixes.iter().find_map(|mix| mix.budget()).filter(|_| !is_for_llama_cpp) {
+            if let Some(budget) =
+                mixes.iter().find_map(|mix| mix.budget()).filter(|_| !is_for_llama_cpp)
+            {
                 return Err(conflict(budget.option(), "types are fitted to a size only in GGUF"));
             }
             let threads = options.workers.thread_count();

@@ -46,7 +46,16 @@ impl Encoder {
         Tensor::dense_byte_len(dtype, &tensor.shape).map_err(|e| e.in_tensor(&tensor.name))?;
         let (name, row_len) = (tensor.name.clone(), tensor.row_len());
         let matrix_len = tensor.shape.iter().rev().take(2).product();
-        Ok(Self { name, dtype, block, non_finite, row_len, matrix_len, importances: None, correlation: None })
+        Ok(Self {
+            name,
+            dtype,
+            block,
+            non_finite,
+            row_len,
+            matrix_len,
+            importances: None,
+            correlation: None,
+        })
     }
 
     /// Spends precision by `importances`. It then takes whole rows, since ggml's weights for a

@@ -88,7 +88,12 @@ impl<'a> Applier<'a> {
     }
 
     pub(super) fn weighted(self, mixer: &'a Mixer, is_measured: bool) -> Self {
-        Self { importances: &mixer.importances, factors: &mixer.factors, originals: is_measured.then(Vec::new), ..self }
+        Self {
+            importances: &mixer.importances,
+            factors: &mixer.factors,
+            originals: is_measured.then(Vec::new),
+            ..self
+        }
     }
 
     pub(super) fn apply(&mut self, mut model: Model, assignment: &Assignment) -> Result<Model> {
@@ -132,7 +137,8 @@ impl<'a> Applier<'a> {
         let encoder = match (form, importances.clone()) {
             (Form::Weighted(dtype) | Form::Calibrated(dtype), Some(importances)) => {
                 let encoder = Encoder::new(tensor, dtype, non_finite)?.weighted(importances)?;
-                let factor = self.factors[place].clone().filter(|_| form == Form::Calibrated(dtype));
+                let factor =
+                    self.factors[place].clone().filter(|_| form == Form::Calibrated(dtype));
                 Some(factor.into_iter().fold(encoder, Encoder::with_feedback))
             }
             (Form::Weighted(dtype) | Form::Encoded(dtype), _) => {

@@ -87,8 +87,7 @@ impl Types {
             Policy::Ternary(ternary) => Some(ternary.assign(&mut model)?),
             Policy::Mixes { mixes, settings, is_for_llama_cpp, threads } => {
                 let mixer = Mixer::new(model, settings, *is_for_llama_cpp, *threads)?;
-                let mut applier =
-                    Applier::new(non_finite(true)).weighted(&mixer, is_measured);
+                let mut applier = Applier::new(non_finite(true)).weighted(&mixer, is_measured);
                 let typed = Vec::from_iter(mixes.iter().map(|&mix| {
                     let assignment = mixer.assign(mix)?;
                     let mut model = applier.apply(mixer.model.clone(), &assignment)?;

@@ -61,9 +61,7 @@ impl Calibration {
                 faults.push(misfit(name, "the calibration has it, and the model does not"));
                 continue;
             };
-            let is_factor = |it: &Tensor| {
-                matches!(it.shape[..], [columns, 1..=HIGHEST_RANK] if columns == tensor.row_len())
-            };
+            let is_factor = |it: &Tensor| matches!(it.shape[..], [columns, 1..=HIGHEST_RANK] if columns == tensor.row_len());
             let is_sensitivity = |it: &Tensor| it.elements() == columns_of_all_experts(tensor);
             if !(self.factors.get(name).is_none_or(is_factor)
                 && self.sensitivities.get(name).is_none_or(is_sensitivity))
@@ -76,10 +74,13 @@ impl Calibration {
             let architecture = model.metadata.string("general.architecture")?;
             model.metadata.unsigned(&format!("{architecture}.{key}"))
         };
-        let layers = key("block_count").unwrap_or(0).saturating_sub(key("nextn_predict_layers").unwrap_or(0));
+        let layers = key("block_count")
+            .unwrap_or(0)
+            .saturating_sub(key("nextn_predict_layers").unwrap_or(0));
         let deepest = self.names.iter().filter_map(|name| role::layer(name)).max();
         let is_deeper = |it: &&Tensor| {
-            it.shape.len() > 1 && role::layer(&it.name).is_some_and(|n| n < layers && Some(n) > deepest)
+            it.shape.len() > 1
+                && role::layer(&it.name).is_some_and(|n| n < layers && Some(n) > deepest)
         };
         let deeper = model.tensors().iter().find(is_deeper);
         faults.extend(deeper.map(|it| misfit(&it.name, "the calibration ends before its layer")));
@@ -88,7 +89,11 @@ impl Calibration {
     }
 
     pub(super) fn sensitivity(&self, name: &str) -> Result<Option<Values>> {
-        self.sensitivities.get(name).filter(|_| self.names.contains(name)).map(Values::of).transpose()
+        self.sensitivities
+            .get(name)
+            .filter(|_| self.names.contains(name))
+            .map(Values::of)
+            .transpose()
     }
 
     pub(super) fn factor(&self, name: &str) -> Result<Option<Values>> {

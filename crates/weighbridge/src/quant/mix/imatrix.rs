@@ -43,7 +43,8 @@ impl Imatrix {
             let mut imatrix = match source.read_vec(0, source.len().min(4))?.as_slice() {
                 b"GGUF" => {
                     let file = format::container(Format::GGUF).read(&source)?;
-                    let calibration = options.is_calibrated.then(|| Calibration::of(&file, options));
+                    let calibration =
+                        options.is_calibrated.then(|| Calibration::of(&file, options));
                     Self { calibration: calibration.transpose()?, ..empty.read_gguf(&file)? }
                 }
                 _ if options.is_calibrated => return Err(Calibration::absent()),

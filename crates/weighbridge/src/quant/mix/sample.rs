@@ -23,7 +23,11 @@ pub(super) struct Sample {
 impl Sample {
     /// With a `sensitivity`, costs are twice the expected divergence. Without one, they are squared
     /// errors relative to the weights.
-    pub(super) fn of(tensor: &Tensor, importances: Option<&Values>, sensitivity: Option<&Values>) -> Result<Self> {
+    pub(super) fn of(
+        tensor: &Tensor,
+        importances: Option<&Values>,
+        sensitivity: Option<&Values>,
+    ) -> Result<Self> {
         let (columns, all) = (tensor.row_len(), Values::of(tensor)?);
         let (rows, runs) = (all.len() / columns, RUNS.min(all.len() / columns));
         let run = (WEIGHTS / RUNS).div_ceil(columns).min(rows / runs);
@@ -42,12 +46,16 @@ impl Sample {
                 (runs * run) as f64
             }
             None => {
-                sample.prices = sample.importances.as_deref().map_or(vec![1.0; columns as usize], capped);
+                sample.prices =
+                    sample.importances.as_deref().map_or(vec![1.0; columns as usize], capped);
                 sample.priced(&vec![0.0; sample.values.len()])
             }
         };
         let divisor = divisor.max(f64::MIN_POSITIVE);
-        sample.prices.iter_mut().for_each(|price| *price = (f64::from(*price) / divisor).min(1e30) as f32);
+        sample
+            .prices
+            .iter_mut()
+            .for_each(|price| *price = (f64::from(*price) / divisor).min(1e30) as f32);
         Ok(sample)
     }
 
@@ -60,7 +68,9 @@ impl Sample {
         let len = Tensor::dense_byte_len(dtype, &[self.values.len() as u64])?;
         let (mut bytes, mut decoded) = (vec![0; len as usize], vec![0.0; self.values.len()]);
         match self.importances.as_ref().filter(|_| dtype.is_quantized()) {
-            Some(importances) => codec::encode_weighted(dtype, &self.values, importances, &mut bytes)?,
+            Some(importances) => {
+                codec::encode_weighted(dtype, &self.values, importances, &mut bytes)?
+            }
             None => codec::encode(dtype, &self.values, &mut bytes)?,
         }
         codec::decode(dtype, &bytes, &mut decoded)?;
@@ -69,7 +79,8 @@ impl Sample {
 
     fn priced(&self, decoded: &[f32]) -> f64 {
         let each = decoded.iter().zip(&self.values).zip(self.prices.iter().cycle());
-        each.map(|((after, before), &price)| f64::from(after - before).powi(2) * f64::from(price)).sum()
+        each.map(|((after, before), &price)| f64::from(after - before).powi(2) * f64::from(price))
+            .sum()
     }
 }
 

@@ -40,7 +40,10 @@ pub(super) fn usual(name: &str, is_head: bool, layers: u64) -> f64 {
     let depth = role::layer(name).map_or(1.0, |layer| match layer {
         0 => BY_DEPTH[0],
         _ if layer >= layers - 1 => BY_DEPTH[last as usize],
-        _ => BY_DEPTH[1 + (u128::from(layer - 1) * u128::from(last - 1) / u128::from(layers - 2)) as usize],
+        _ => {
+            BY_DEPTH[1
+                + (u128::from(layer - 1) * u128::from(last - 1) / u128::from(layers - 2)) as usize]
+        }
     });
     share * depth / layers as f64
 }

@@ -41,7 +41,8 @@ impl Mixer<'_> {
         notes: &mut Vec<String>,
     ) -> Result<Vec<Option<Type>>> {
         let tensors = self.model.tensors();
-        let alignment = keys.unsigned("general.alignment").unwrap_or(0).max(options.alignment).max(32);
+        let alignment =
+            keys.unsigned("general.alignment").unwrap_or(0).max(options.alignment).max(32);
         let alignment = if budget.option() == "size" { alignment } else { 1 };
         let bytes = |tensor: &Tensor, dtype: Option<Type>| {
             let len = dtype.and_then(|dtype| dtype.byte_len(tensor.elements()));
@@ -87,7 +88,8 @@ impl Mixer<'_> {
         let floor = LEAST_SHARE_OF_BITS * (total - fixed) as f64 / free_weights;
         let mut likely = free.clone();
         for (_, all) in &mut likely {
-            let is_small = |it: &&Type| it.byte_len(256).is_some_and(|len| (len as f64) < 256.0 * floor);
+            let is_small =
+                |it: &&Type| it.byte_len(256).is_some_and(|len| (len as f64) < 256.0 * floor);
             all.drain(..all.iter().take_while(is_small).count().min(all.len() - 1));
         }
         let free = if sum(&likely, <[_]>::first) <= total { likely } else { free };
@@ -117,7 +119,8 @@ impl Mixer<'_> {
 
     /// From the smallest to one that loses nothing.
     fn candidates(&self, place: usize, options: &Quantization) -> Vec<Type> {
-        let (tensor, is_weighted) = (&self.model.tensors()[place], self.importances[place].is_some());
+        let (tensor, is_weighted) =
+            (&self.model.tensors()[place], self.importances[place].is_some());
         let is_wide = !tensor.is_plain() || tensor.dtype.bits().is_some_and(|bits| bits != 16);
         let own = if is_wide { Type::F16 } else { tensor.dtype };
         let blocks = if divides(tensor, Type::Q4_K) { &LONG_BLOCKS[..] } else { &SHORT_BLOCKS };
@@ -153,7 +156,9 @@ impl Mixer<'_> {
         let next = AtomicUsize::new(0);
         let work = || {
             let mut ours = std::iter::from_fn(|| free.get(next.fetch_add(1, Ordering::Relaxed)));
-            ours.try_for_each(|it| measure_one(it).map_err(|e: Error| e.in_tensor(&tensors[it.0].name)))
+            ours.try_for_each(|it| {
+                measure_one(it).map_err(|e: Error| e.in_tensor(&tensors[it.0].name))
+            })
         };
         std::thread::scope(|scope| {
             let threads = Vec::from_iter((1..self.threads).map(|_| scope.spawn(work)));
@@ -166,7 +171,9 @@ impl Mixer<'_> {
     fn too_small(&self, budget: Budget, least: u64, weights: f64) -> Error {
         let least = match budget {
             Budget::Bytes(_) => format!("{least} bytes"),
-            Budget::Millibits(_) => format!("{} bits per weight", (least as f64 * 8e3 / weights).ceil() / 1e3),
+            Budget::Millibits(_) => {
+                format!("{} bits per weight", (least as f64 * 8e3 / weights).ceil() / 1e3)
+            }
         };
         let message = format!("{budget} cannot be reached: the smallest is {least}");
         let error = Error::refused("mix.size", message).about_option(budget.option());

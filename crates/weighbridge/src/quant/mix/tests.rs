@@ -33,7 +33,8 @@ fn mixed(model: Model, options: impl Into<Quantization>) -> Result<Mixed> {
     let settings = Box::new(options.into());
     settings.check(&[settings.mix])?;
     let floats = Floats { dtype: None, loader: Loader::Unknown, is_mapped_here: false };
-    let policy = Policy::Mixes { mixes: vec![settings.mix], settings, is_for_llama_cpp: true };
+    let policy =
+        Policy::Mixes { threads: 1, mixes: vec![settings.mix], settings, is_for_llama_cpp: true };
     let types = Types { floats, policy, allows_non_finite: false };
     let Typed { model, mut assignments, .. } = types.assign(model, false)?.0.remove(0)?;
     Ok(Mixed { model, fallbacks: assignments.remove(0).fallbacks })
@@ -159,7 +160,7 @@ fn mixes_that_give_a_tensor_one_type_share_its_encoding() {
     let model = llama(1, &[("blk.0.a.weight", &[2, 256]), ("blk.0.b.weight", &[2, 96])]);
     let (mixes, settings) = (vec![Mix::Q8_0, Mix::Q6_K], Box::new(Mix::Q8_0.into()));
     let floats = Floats { dtype: None, loader: Loader::Unknown, is_mapped_here: false };
-    let policy = Policy::Mixes { mixes, settings, is_for_llama_cpp: true };
+    let policy = Policy::Mixes { threads: 1, mixes, settings, is_for_llama_cpp: true };
     let types = Types { floats, policy, allows_non_finite: false };
     let (_, originals) = types.assign(model, true).unwrap();
     assert_eq!(Vec::from_iter(originals.iter().map(|it| it.variants.len())), [2, 1]);
