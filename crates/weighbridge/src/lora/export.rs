@@ -8,14 +8,12 @@ use std::path::Path;
 use indexmap::IndexMap;
 
 use super::adapter::{Adapter, Update, not_implemented};
-use super::base::{Base, cross, leave_out_towers, no_target, place_experts};
-use super::experts::Experts;
-use super::suffixed::ALPHA;
-use super::{peft, side_files};
+use super::base::{Base, no_target};
+use super::suffixed::{ALPHA, EMBEDDINGS};
+use super::{peft, side_files, unadapted};
 use crate::arch::{self, Places};
 use crate::decode::Values;
 use crate::error::{Error, Result};
-use crate::families;
 use crate::model::{Losses, Metadata, Model, Notes, SideFile, Tensor, Type};
 use crate::{normalize, ops, schemes};
 
@@ -33,20 +31,18 @@ pub(crate) fn to_gguf(
         Some(base) => base.clone(),
         None => named_base(&mut model)?,
     };
-    let mut adapter = Adapter::read(&model.clone(), 1.0, allow_loss, &mut model.notes)?;
+    let adapter = Adapter::read(&model.clone(), 1.0, allow_loss, &mut model.notes)?;
     let base = schemes::decoded(normalize::checkpoint(base)?)?;
     check_template(&mut model, &base, allow_loss)?;
-    // llama.cpp applies an adapter to the text model alone.
-    leave_out_towers(&mut adapter, std::iter::empty(), &mut model.notes)?;
-    let (places, base) = (families::places(&base)?, Base::new(&base)?);
-    check_nothing_is_saved(&adapter, &base)?;
-    let find =
-        |name: &str| places.of_gguf(name).map(|it| (it.gguf.clone(), it.shape.clone(), Type::F32));
-    let placed = place_experts(&mut adapter, &Experts { find: &find, is_gguf: true })?;
-    let mut updates = cross(Adapter { saved: Vec::new(), ..adapter }, &places)?.updates;
-    updates.extend(placed);
-    let faults = updates.iter().filter_map(|update| check(update, &places, &base).err());
+    let base = Base::new(&base)?;
+    let places = base.known_places()?;
+    let changed = without_unchanged(adapter, &base)?;
+    let adapter = base.to_gguf(changed, &mut model.notes)?;
+    check_nothing_is_saved(&adapter)?;
+    let faults = adapter.updates.iter().filter_map(|update| check(update, places, &base).err());
     Error::all(faults.collect(), "pairs have no form in a GGUF adapter")?;
+    let mut updates = one_for_each_matrix(adapter.updates)?;
+    base.follow_expert_factors(&mut updates, |scale, factor| scale * factor)?;
 
     // llama.cpp divides the one alpha by each pair's rank.
     let alpha_of = |update: &Update| update.scale * update.rank() as f32;
@@ -145,24 +141,50 @@ fn named_base(adapter: &mut Model) -> Result<Model> {
 }
 
 /// peft saves the embeddings of any adapter that targets them, changed or not.
-fn check_nothing_is_saved(adapter: &Adapter, base: &Base) -> Result<()> {
+fn without_unchanged(mut adapter: Adapter, base: &Base) -> Result<Adapter> {
+    let only_saved = Adapter { saved: adapter.saved.clone(), ..Adapter::default() };
+    // What keeps them from being adopted is reported, unless they are left out.
+    for saved in base.adopt(only_saved, &mut Notes::default()).unwrap_or_default().saved {
+        if arch::are_equal(&saved.tensor, &base.tensor(&saved.target)?)? {
+            adapter.saved.retain(|own| own.tensor.name != saved.tensor.name);
+        }
+    }
+    Ok(adapter)
+}
+
+fn check_nothing_is_saved(adapter: &Adapter) -> Result<()> {
     if let Some(rows) = adapter.rows.first() {
         let error = not_implemented("trainable_token_indices", "a GGUF adapter would replace rows");
         return Err(merge_instead(error).in_tensor(&rows.tensor.name));
     }
-    let only_saved = Adapter { saved: adapter.saved.clone(), ..Adapter::default() };
-    for saved in base.adopt(only_saved, &mut Notes::default())?.saved {
-        if !arch::are_equal(&saved.tensor, &base.tensor(&saved.target)?)? {
-            let message = "it replaces a tensor of the base, which a GGUF adapter cannot do";
-            let error = merge_instead(Error::refused("lora.saved", message));
-            return Err(error.in_tensor(&saved.tensor.name));
-        }
+    adapter.saved.first().map_or(Ok(()), |saved| {
+        let message = "it replaces a tensor of the base, which a GGUF adapter cannot do";
+        Err(merge_instead(Error::refused("lora.saved", message)).in_tensor(&saved.tensor.name))
+    })
+}
+
+/// Modules that are fused in GGUF have one pair there, whose rank is the sum of theirs.
+fn one_for_each_matrix(updates: Vec<Update>) -> Result<Vec<Update>> {
+    let mut groups = IndexMap::<_, Vec<_>>::new();
+    for update in updates {
+        groups.entry((update.target.clone(), update.expert)).or_default().push(update);
     }
-    Ok(())
+    let join = |mut group: Vec<Update>| {
+        if group.len() == 1 {
+            return Ok(group.remove(0));
+        }
+        let ([rows, columns], rank) = (group[0].shape(), group.iter().map(Update::rank).sum());
+        let lefts = group.iter().map(|update| times(&update.left, update.scale));
+        let rights = group.iter().map(|update| ops::cast(&update.right, Type::F32));
+        let left = arch::join(lefts.collect::<Result<_>>()?, 1, &[rows, rank])?;
+        let right = arch::join(rights.collect::<Result<_>>()?, 0, &[rank, columns])?;
+        Ok(Update { left, right, scale: 1.0, ..group.remove(0) })
+    };
+    groups.into_values().map(join).collect()
 }
 
 fn check(update: &Update, places: &Places, base: &Base) -> Result<()> {
-    let refused = |message| {
+    let refused = |message: &str| {
         Err(merge_instead(Error::refused("lora.target", message)).in_tensor(&update.left.name))
     };
     let place =
@@ -172,7 +194,13 @@ fn check(update: &Update, places: &Places, base: &Base) -> Result<()> {
         let error = not_implemented("use_dora", "a GGUF adapter would have to rescale its rows");
         return Err(merge_instead(error));
     }
-    if is_tied && !update.target.contains("blk.") {
+    let (name, is_stack) = (&update.target, place.shape.len() > 2);
+    if !unadapted::takes_pair(places.architecture(), name, is_stack)
+        || update.is_embedding != (name == EMBEDDINGS)
+    {
+        return refused(&format!("llama.cpp would run '{name}' without its pair"));
+    }
+    if is_tied && !name.contains("blk.") {
         return refused("it changes one of the embeddings and the head, which the base ties");
     }
     if place.shape[usize::from(update.expert.is_some())..] != update.shape() {

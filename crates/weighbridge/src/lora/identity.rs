@@ -61,10 +61,15 @@ pub(super) fn update(model: &mut Model, is_gguf: bool, adapters: &[Lora]) -> Res
     if let Some(base) = trained_on.or(origin).or(base) {
         fields.insert("base_model".into(), base.into());
     }
+    // Only its title may tell that a model is a reranker.
+    let old = model.side_file(card::FILE).and_then(|file| file.text().ok()).unwrap_or_default();
+    let body = old.strip_prefix("---").and_then(|rest| rest.split_once("\n---"));
+    let heading = body.map_or(&*old, |halves| halves.1).lines().find(|line| line.starts_with("# "));
+    let heading = heading.map_or(String::new(), |line| format!("{line}, fine-tuned\n\n"));
     // JSON is YAML too.
     let lines = fields.iter().map(|(name, value)| format!("{}: {value}\n", Json::from(&**name)));
     let text = format!(
-        "---\n{}---\n\nThis is its base model with these adapters merged in: {names}.\n",
+        "---\n{}---\n\n{heading}This is its base model with these adapters merged in: {names}.\n",
         String::from_iter(lines)
     );
     model.side_files.retain(|file| file.name != card::FILE);

@@ -10,6 +10,7 @@ mod experts;
 mod export;
 mod identity;
 mod kohya;
+mod loading;
 mod mlx;
 mod peft;
 mod rows;
@@ -17,6 +18,7 @@ mod side_files;
 mod suffixed;
 #[cfg(test)]
 mod tests;
+mod unadapted;
 mod vocabulary;
 
 use std::collections::BTreeMap;

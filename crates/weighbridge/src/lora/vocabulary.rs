@@ -9,9 +9,9 @@ use super::Edits;
 use super::adapter::{Adapter, OTHER_BASE, Saved};
 use super::base::{Base, unwrapped};
 use super::suffixed::EMBEDDINGS;
+use crate::arch::{self, Places};
 use crate::error::{Error, Result};
 use crate::model::{Model, Notes, Value};
-use crate::{arch, families};
 
 const CHECKPOINT_EMBEDDINGS: [&str; 5] = [
     "embed_tokens.weight",
@@ -40,15 +40,22 @@ pub(super) struct Change {
 }
 
 impl Vocabulary {
-    pub(super) fn of(model: &Model, is_gguf: bool) -> Result<Self> {
+    pub(super) fn of(model: &Model, is_gguf: bool, places: Option<&Places>) -> Result<Self> {
         let find =
             |names: &[&str]| model.tensors().iter().find(|t| names.contains(&unwrapped(&t.name)));
         let (embeddings, head) = match is_gguf {
             true => (&[EMBEDDINGS][..], GGUF_HEAD),
             false => (&CHECKPOINT_EMBEDDINGS[..], CHECKPOINT_HEAD),
         };
-        let (embeddings, config) = (find(embeddings), model.config()?.unwrap_or_default());
-        let is_tied = embeddings.is_some_and(|embeddings| match find(&[head]) {
+        // An encoder-decoder has its embeddings in several modules, and scales a tied head.
+        let placed = |name: &str| {
+            let places = places.filter(|places| !is_gguf && !places.has_encoder_stack())?;
+            model.get(&places.hugging_face(places.of_gguf(name)?, None))
+        };
+        let stored_head = find(&[head]).or_else(|| placed(GGUF_HEAD));
+        let embeddings = find(embeddings).or_else(|| placed(EMBEDDINGS));
+        let config = model.config()?.unwrap_or_default();
+        let is_tied = embeddings.is_some_and(|embeddings| match stored_head {
             // As in transformers, two stored matrices are tied only if they are equal.
             Some(head) if is_gguf || config["tie_word_embeddings"] == true => {
                 arch::are_equal(head, embeddings).unwrap_or(false)
@@ -56,13 +63,14 @@ impl Vocabulary {
             Some(head) => arch::are_aliases(head, embeddings),
             None => has_logits(model, &config, &embeddings.name),
         });
-        let is_nested = embeddings.is_some_and(|t| t.name.starts_with("language_model."));
-        let unstored = || format!("{}{head}", if is_nested { "language_model." } else { "" });
+        let is_in = |nest: &&str| embeddings.is_some_and(|tensor| tensor.name.starts_with(nest));
+        let nest = ["language_model.", "thinker."].into_iter().find(is_in).unwrap_or_default();
+        let unstored = || format!("{nest}{head}");
         Ok(Self {
             embeddings: embeddings.map(|tensor| tensor.name().to_owned()),
-            head: find(&[head]).map_or_else(unstored, |tensor| tensor.name().to_owned()),
+            head: stored_head.map_or_else(unstored, |tensor| tensor.name().to_owned()),
             is_tied,
-            has_head: is_tied || find(&[head]).is_some(),
+            has_head: is_tied || stored_head.is_some(),
         })
     }
 
@@ -116,8 +124,7 @@ impl Vocabulary {
             change.is_untied = self.settle_tie(embeddings, base, edits)?;
         }
         if change.is_untied {
-            if base.is_gguf && families::places(base.model).is_ok_and(|places| !places.can_untie())
-            {
+            if base.is_gguf && base.places.as_ref().is_some_and(|places| !places.can_untie()) {
                 let message = "the adapter unties the head from it, and llama.cpp cannot run that";
                 return Err(Error::refused("lora.untie", message).in_tensor(EMBEDDINGS));
             }

@@ -39,8 +39,8 @@ const REFUSED: [(&str, &str); 4] = [
 const HARMLESS_STARTS: [&str; 5] = ["gaussian", "eva", "mica", "nora", "orthogonal"];
 
 /// The parameters of a layer's experts, in the order in which transformers declares them.
-const EXPERT_PARAMETERS: [&str; 4] =
-    ["gate_up_proj", "gate_up_proj_bias", "down_proj", "down_proj_bias"];
+const EXPERT_PARAMETERS: [&str; 5] =
+    ["gate_up_proj", "gate_up_proj_bias", "up_proj", "down_proj", "down_proj_bias"];
 
 /// A number, and the first of some patterns that overrides it for a module.
 struct ByModule {

@@ -18,7 +18,8 @@ use crate::ops::Lines;
 
 pub(super) const CONFIG: &str = "adapter_config.json";
 const PREFIX: &str = "base_model.model.";
-const EXPERT_STACKS: [&str; 2] = [".experts.gate_up_proj", ".experts.down_proj"];
+const EXPERT_STACKS: [&str; 3] =
+    [".experts.gate_up_proj", ".experts.up_proj", ".experts.down_proj"];
 
 /// What one module's update is made of.
 #[derive(Default)]
@@ -170,6 +171,16 @@ fn saved(name: &str, tensor: &Tensor, config: &Config) -> Result<Saved> {
     Ok(Saved { target, tensor: floats(tensor)?, is_own_copy })
 }
 
+/// A convolution's A has its kernel, and its B has a kernel of one element.
+fn flattened(mut b: Tensor, mut a: Tensor) -> (Tensor, Tensor) {
+    if a.shape.len() > 2 && b.shape.len() == a.shape.len() && b.shape[2..].iter().all(|&it| it == 1)
+    {
+        b.shape.truncate(2);
+        a.shape = vec![a.shape[0], a.shape[1..].iter().copied().fold(1, u64::saturating_mul)];
+    }
+    (b, a)
+}
+
 fn updates(module: &str, pieces: &Pieces, config: &Config, scale: f32) -> Result<Vec<Update>> {
     let (a, b) = match (pieces.a, pieces.b, pieces.magnitudes) {
         (Some(a), Some(b), _) => (a, b),
@@ -189,7 +200,7 @@ fn updates(module: &str, pieces: &Pieces, config: &Config, scale: f32) -> Result
         return factors.map(update).collect();
     }
     let target = parameter.clone().unwrap_or_else(|| format!("{module}.weight"));
-    let mut update = Update::new(target, (floats(b)?, floats(a)?), scale)?;
+    let mut update = Update::new(target, flattened(floats(b)?, floats(a)?), scale)?;
     update.lengths = match (pieces.magnitudes, config.use_dora) {
         (None, false) => None,
         (None, true) => return Err(half_pair(a, "lora_magnitude_vector")),

@@ -7,7 +7,8 @@ use serde_json::{Map, Value as Json, json};
 use super::{CONFIG, PREFIX};
 use crate::error::{Error, Result};
 use crate::lora::adapter::Adapter;
-use crate::lora::base::{Base, unwrapped};
+use crate::lora::base::{Base, places_of, unwrapped};
+use crate::lora::loading::Loading;
 use crate::lora::suffixed;
 use crate::model::{Metadata, Model, SideFile};
 use crate::{arch, families, normalize, schemes};
@@ -24,19 +25,20 @@ pub(crate) fn to_peft(mut model: Model, base: Option<&Model>) -> Result<Model> {
         true => families::from_gguf(base, &arch::Options::default())?,
         false => base,
     };
-    let (places, base) = (families::places(&base)?, Base::new(&base)?);
+    let base = Base::new(&base)?;
+    let (places, loading) = (base.known_places()?, base.loading()?);
     let adapter: Adapter = base.adopt(suffixed::read_gguf(&model, 1.0)?, &mut model.notes)?;
     let stated_alpha = suffixed::stated_alpha(&model)?.filter(|&alpha| alpha != 0.0);
 
     let (mut tensors, mut ranks, mut fan_in_fan_out) = (Vec::new(), Vec::new(), false);
     for mut update in adapter.updates {
         let (module, shape) =
-            (module_of(&update.target, &base)?, base.tensor(&update.target)?.shape);
+            (module_of(&update.target, &base, &loading)?, base.tensor(&update.target)?.shape);
         if shape != update.shape() {
             return Err(update.misfit(&shape));
         }
-        let place = places.of_hugging_face(unwrapped(&update.target));
-        let is_transposed = place.is_some_and(|(place, _)| place.is_transposed());
+        let place = places_of(places, &update.target);
+        let is_transposed = place.is_some_and(|(own, _)| own[0].is_transposed());
         fan_in_fan_out |= is_transposed;
         if is_transposed || update.is_embedding {
             update = update.transposed()?;
@@ -50,7 +52,7 @@ pub(crate) fn to_peft(mut model: Model, base: Option<&Model>) -> Result<Model> {
     }
     let mut saved_modules = Vec::new();
     for saved in adapter.saved {
-        let module = module_of(&saved.target, &base)?;
+        let module = module_of(&saved.target, &base, &loading)?;
         tensors.push(saved.tensor.renamed(&format!("{PREFIX}{module}.weight")));
         saved_modules.push(module);
     }
@@ -79,23 +81,27 @@ pub(crate) fn to_peft(mut model: Model, base: Option<&Model>) -> Result<Model> {
 }
 
 /// The path of the module that has the weight `name`, once transformers has loaded `base`.
-fn module_of(name: &str, base: &Base) -> Result<String> {
+fn module_of(name: &str, base: &Base, loading: &Loading) -> Result<String> {
     // transformers keeps experts and their router as bare parameters.
     let is_bare = |module: &&str| {
         module.contains(".experts") || module.ends_with(".gate") || module.ends_with(".router")
     };
-    let module =
-        name.strip_suffix(".weight").filter(|module| !is_bare(module)).ok_or_else(|| {
+    let module = loading
+        .loaded_name(name)
+        .and_then(|name| name.strip_suffix(".weight"))
+        .filter(|module| !is_bare(module))
+        .ok_or_else(|| {
             Error::refused("lora.target", "a PEFT adapter changes only the weights of modules")
                 .with_option("to merge it into its base instead", "lora", "ADAPTER")
                 .in_tensor(name)
         })?;
     let (config, bare) = (base.model.config()?.unwrap_or_default(), unwrapped(module));
+    let has_no_body = !base.vocabulary.has_head() || base.known_places()?.has_encoder_stack();
     // Checkpoints may name the body otherwise than the loaded model does, or not at all.
     let body = match &config["model_type"] {
         _ if base.vocabulary.is_head(name) => "",
         _ if module.contains("language_model.") => "model.language_model.",
-        _ if module != bare || !base.vocabulary.has_head() => return Ok(module.to_owned()),
+        _ if module != bare || has_no_body => return Ok(module.to_owned()),
         model_type if model_type == "gpt2" => "transformer.",
         _ => "model.",
     };
