@@ -36,12 +36,33 @@ def build(name, tmp_path):
             {"ffn_config": EXPERTS | {"moe_normalize_expert_weights": None}},
             "moe_normalize",
         ),
+        ("granite:swa", {"layer_types": [tiny.FULL] * 3}, "layer_types"),
+        ("gemma3n:gemma3n", {"layer_types": [tiny.FULL] * 2}, "layer_types"),
+        ("gemma:embedding", {"layer_types": None, "sliding_window_pattern": 50}, "layer_types"),
+        ("t5:encoder", {"is_decoder": True}, "is_decoder"),
     ],
 )
 def test_a_setting_that_cannot_cross_is_named(weigh, tmp_path, name, changes, named):
     _, folder = build(name, tmp_path)
     tiny.edit_json(folder / "config.json", **changes)
     assert named in weigh("convert", folder, tmp_path / "model.gguf", code=2).stderr.decode()
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("bitnet:bitnet", {"rope_parameters": tiny.YARN | {"rope_theta": 1e4}}),
+        ("gemma4:gemma4", {"top_k_experts": 2}),
+        ("jamba:dense", {"num_experts_per_tok": 2}),
+        ("modernbert:modernbert", {"global_attn_every_n_layers": 1}),
+    ],
+)
+def test_an_unusual_setting_runs_as_in_transformers(weigh, tmp_path, name, changes):
+    row, folder = build(name, tmp_path)
+    tiny.edit_json(folder / "config.json", **changes)
+    weigh("convert", folder, path := tmp_path / "model.gguf", "--dtype", "f32")
+    expected = catalog.compute(row, catalog.load(row, folder)[0])
+    assert tiny.relative_error(conversions.run_text(row, path), expected) < 0.001
 
 
 def test_cohere2_with_a_real_bias_is_refused(weigh, tmp_path):

@@ -26,10 +26,12 @@ pub(super) const BITNET: Family = Family {
         ],
         head: Head::Never,
         renames: &[(".inner_attn_ln.", ".attn_sub_norm."), (".ffn_layernorm.", ".ffn_sub_norm.")],
-        // The reference converter writes a scaling that does nothing.
+        // For plain RoPE, the reference converter writes a scaling that does nothing.
         write: |_, keys, _| {
-            keys.set("rope.scaling.type", "linear");
-            keys.set("rope.scaling.factor", 1.0_f32);
+            if keys.get("rope.scaling.type").is_none() {
+                keys.set("rope.scaling.type", "linear");
+                keys.set("rope.scaling.factor", 1.0_f32);
+            }
             Ok(())
         },
         ..DECODER

@@ -133,6 +133,12 @@ pub(super) const EMBEDDING_GEMMA: Family = Family {
             ],
         ],
         window: Window::Periodic { usual: 6, optional: false },
+        write: |config, _, _| {
+            let period = config.settings.size_or("sliding_window_pattern", 6)?;
+            let full = config.each_layer(|layer| config.attends_fully(layer, SLIDING, period))?;
+            let problem = "llama.cpp needs a layer with full attention";
+            full.contains(&true).then_some(()).ok_or_else(|| bad_setting("layer_types", problem))
+        },
         ..GEMMA3.components[0]
     }],
     ..GEMMA2

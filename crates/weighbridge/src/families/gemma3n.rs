@@ -162,6 +162,7 @@ fn write(config: &Config, keys: &mut KeyWriter, losses: &mut Losses) -> Result<(
                       sliding one, and of the 20th";
         losses.lose(SHARING_LAYERS, effect);
     }
+    require_sliding(&sliding)?;
     keys.set(PATTERN_KEY, Array::from_iter(sliding));
 
     let shares = config.each_layer(|layer| Ok(if layer < SPARSE_LAYERS { 0.95 } else { 0.0 }))?;

@@ -249,6 +249,10 @@ fn complete(config: &mut Config) -> Result<()> {
         "hidden_size_per_layer_input",
         settings.count("hidden_size_per_layer_input")?.unwrap_or(0),
     );
+    // llama.cpp aborts if a token is to use more experts than there are.
+    if !settings.is_on("num_local_experts") {
+        settings.set("num_experts_per_tok", Json::Null);
+    }
     if !settings.is_on(KEYS_ARE_VALUES) {
         settings.set(GLOBAL_HEADS, Json::Null);
     }

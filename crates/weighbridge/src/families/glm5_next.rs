@@ -81,6 +81,8 @@ pub(super) const GLM5_NEXT: Family = Family {
                 Mapped(&[MLP_TYPES, "swiglu_limit"]),
                 Fixed("mhc", "[true]"),
                 Fixed("index_kpool_compress", "[true]"),
+                // Without it, the first tokens attend to nothing, and llama.cpp gives NaN.
+                Fixed("index_kpool_always_select_tail", "[true]"),
             ],
         ],
         rope: &[],

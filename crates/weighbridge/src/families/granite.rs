@@ -185,7 +185,7 @@ pub(super) fn read_multipliers(keys: KeyReader, config: &mut Config) -> Result<(
 /// Each layer has its own base for RoPE, where zero stands for no RoPE.
 fn write_layers(config: &Config, keys: &mut KeyWriter, losses: &mut Losses) -> Result<()> {
     let sliding = config.each_layer(|layer| Ok(!config.attends_fully(layer, SLIDING, 1)?))?;
-    // llama.cpp needs both keys even if no layer slides.
+    require_sliding(&sliding)?;
     keys.set_size(WINDOW_KEY, config.settings.size("sliding_window")?)?;
     keys.set(PATTERN_KEY, Array::from_iter(sliding));
 

@@ -92,6 +92,10 @@ pub(super) const JAMBA: Family = Family {
         complete: |config| {
             let inner = config.dim(Product(&[Setting("mamba_expand"), Hidden]))?;
             check_width(config, inner, "mamba_expand")?;
+            // A dense model ignores this setting, and llama.cpp aborts if it exceeds the experts.
+            if config.dim(Experts)? == 1 {
+                config.settings.set("num_experts_per_tok", 1);
+            }
             complete_step_rank(config)
         },
         read,

@@ -81,9 +81,7 @@ pub(super) fn sliding_layers(config: &Config) -> Result<Vec<bool>> {
 
 /// The window, for an architecture that llama.cpp cannot run without one.
 pub(super) fn required_window(config: &Config) -> Result<u64> {
-    if !sliding_layers(config)?.contains(&true) {
-        return Err(bad_setting("layer_types", "llama.cpp needs a layer with a sliding window"));
-    }
+    require_sliding(&sliding_layers(config)?)?;
     config.settings.size("sliding_window")
 }
 

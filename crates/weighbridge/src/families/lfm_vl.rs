@@ -188,12 +188,7 @@ pub(super) const LFM3_VL: Projector = Projector {
                     Ok(if layer < 2 || layer % 2 == 1 { CONVOLUTION } else { FULL })
                 })
             },
-            write: |config, _, losses| {
-                if config.rope().number("rope_theta")? != 1e6 {
-                    losses.lose("rope_theta", "llama.cpp gives this encoder a base of a million");
-                }
-                Ok(())
-            },
+            write: |config, _, losses| check_rope(config, 1e6, losses),
             ..VISION
         },
     ],

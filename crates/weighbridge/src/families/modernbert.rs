@@ -127,6 +127,10 @@ fn write(config: &Config, keys: &mut KeyWriter, losses: &mut Losses) -> Result<(
         Some(_) => Ok(!config.attends_fully(layer, SLIDING, 1)?),
         None => Ok(!layer.is_multiple_of(period)),
     })?;
+    // llama.cpp aborts on a window that no layer has.
+    if !sliding.contains(&true) {
+        keys.set(WINDOW_KEY, 0_u32);
+    }
     if (0_u64..).zip(&sliding).all(|(layer, &slides)| slides != layer.is_multiple_of(period)) {
         keys.set_size(PATTERN_KEY, period)?;
     } else {

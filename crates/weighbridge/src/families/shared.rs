@@ -186,3 +186,11 @@ pub(super) const DECODER: Component = Component {
     write: |_, _, _| Ok(()),
     read: |_, _, _| Ok(()),
 };
+
+/// For an architecture on which llama.cpp aborts unless some layer has a window.
+pub(super) fn require_sliding(sliding: &[bool]) -> Result<()> {
+    match sliding.contains(&true) {
+        true => Ok(()),
+        false => Err(bad_setting("layer_types", "llama.cpp needs a layer with a sliding window")),
+    }
+}

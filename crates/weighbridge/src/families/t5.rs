@@ -93,13 +93,18 @@ const ENCODER: Component = Component {
         &[
             Mapped(&["feed_forward_proj", GATED, ACTIVATION, SCALES, "num_decoder_layers"]),
             Fixed("relative_attention_max_distance", "[128]"),
-            // The model sets the last for each of its two stacks.
-            Irrelevant(&["dropout_rate", "initializer_factor", "is_decoder"]),
+            Mapped(&["is_decoder"]),
+            Irrelevant(&["dropout_rate", "initializer_factor"]),
         ],
     ],
     rope: &[],
     complete,
-    write: check_activation,
+    write: |config, keys, losses| {
+        if config.settings.is_on("is_decoder") {
+            losses.lose("is_decoder", "llama.cpp lets this encoder attend to later tokens too");
+        }
+        check_activation(config, keys, losses)
+    },
     read,
     ..DECODER
 };
@@ -124,6 +129,8 @@ const WHOLE: Component = Component {
             Count("decoder_start_token_id", "decoder_start_token_id"),
         ],
     ],
+    // The whole model sets `is_decoder` for each of its two stacks.
+    write: check_activation,
     ..ENCODER
 };
 
