@@ -182,7 +182,7 @@ def _without_weights(config: Any) -> Any:
 
 def _layers(module: Any, path: str) -> list[tuple[str, Any]]:
     """The members of the outermost lists of modules that have modules of their own."""
-    found = []
+    found: list[tuple[str, Any]] = []
     for name, child in module.named_children():
         is_layer = isinstance(module, torch.nn.ModuleList) and any(True for _ in child.children())
         is_layer &= not isinstance(child, torch.nn.ModuleList)

@@ -1,49 +1,54 @@
 //! How much each matrix's relative error matters, where no calibration has measured it.
 //!
-//! The figures are shares of a model's divergence when every matrix has the same relative error.
-//! `bench/sensitivities.py` fits them to calibrations.
+//! `bench/sensitivities.py` fitted the figures to SmolLM2's 135M, 360M and 1.7B. Sparing a matrix
+//! costs little and starving one much, so those that differed most between the three are raised:
+//! the values, and attention in the first layer.
 
 use super::role::{self, Role};
 
-/// Summed over the layers.
-fn share(role: Role) -> f64 {
+/// The first layer, six equal stretches of those between, and the last, each over the mean.
+type ByDepth = [f64; 8];
+
+const FLAT: ByDepth = [1.0; 8];
+const SCORES: ByDepth = [1.5, 1.1, 0.95, 1.35, 1.2, 1.1, 0.75, 0.8];
+const VALUES: ByDepth = [4.0, 1.1, 0.7, 1.05, 1.05, 1.1, 0.8, 3.0];
+const UP: ByDepth = [1.5, 0.7, 0.85, 0.8, 0.75, 1.15, 1.4, 9.5];
+const DOWN: ByDepth = [2.1, 1.4, 0.95, 0.75, 0.45, 0.85, 1.6, 9.3];
+
+/// The sum over all layers, and how it is spread.
+fn of_role(role: Role) -> (f64, ByDepth) {
     match role {
-        Role::Head => 0.15,
-        Role::Embedding => 0.02,
-        Role::Query => 0.04,
-        Role::Key => 0.05,
-        Role::Value => 0.15,
-        Role::AttentionOutput => 0.1,
-        Role::Up => 0.17,
-        Role::Gate => 0.12,
-        Role::Down => 0.22,
-        // Such as a recurrent layer's projections, which tend to be small and to matter.
-        Role::Other => 0.15,
+        // The three tie their embeddings, so only the sum of these two is measured.
+        Role::Head => (0.6, FLAT),
+        Role::Embedding => (0.03, FLAT),
+        Role::Query => (0.032, SCORES),
+        Role::Key => (0.047, SCORES),
+        Role::Value => (0.028, VALUES),
+        Role::AttentionOutput => (0.023, VALUES),
+        Role::Up | Role::Gate => (0.06, UP),
+        Role::Down => (0.1, DOWN),
+        // Not measured: a recurrent layer's projections and the like get the highest.
+        Role::Other => (0.1, FLAT),
     }
 }
 
-/// Over the mean of all layers, from the first to the last.
-const BY_DEPTH: [f64; 8] = [1.0; 8];
-
 /// `is_head` holds for embeddings that give the logits too.
 pub(super) fn usual(name: &str, is_head: bool, layers: u64) -> f64 {
-    let own = Role::of(name);
-    let share = match own {
-        Role::Embedding if is_head => return share(Role::Head) + share(own),
-        _ if own.is_vocabulary() => return share(own),
-        Role::Value if name.contains("qkv") => share(Role::Query) + share(Role::Key) + share(own),
-        _ if name.contains("gate_up") => share(Role::Gate) + share(Role::Up),
-        _ => share(own),
+    let roles: &[Role] = match Role::of(name) {
+        Role::Embedding if is_head => &[Role::Head, Role::Embedding],
+        Role::Value if name.contains("qkv") => &[Role::Query, Role::Key, Role::Value],
+        Role::Gate if name.contains("gate_up") => &[Role::Gate, Role::Up],
+        own => &[own],
     };
-    let (layers, last) = (layers.max(1), BY_DEPTH.len() as u64 - 1);
-    // The first layer and the last have entries of their own.
-    let depth = role::layer(name).map_or(1.0, |layer| match layer {
-        0 => BY_DEPTH[0],
-        _ if layer >= layers - 1 => BY_DEPTH[last as usize],
-        _ => {
-            BY_DEPTH[1
-                + (u128::from(layer - 1) * u128::from(last - 1) / u128::from(layers - 2)) as usize]
-        }
+    let layers = layers.max(1);
+    let depth = role::layer(name).map(|layer| match layer {
+        0 => 0,
+        _ if layer >= layers - 1 => 7,
+        _ => 1 + (u128::from(layer - 1) * 6 / u128::from(layers - 2)) as usize,
     });
-    share * depth / layers as f64
+    let share = |&role: &Role| match of_role(role) {
+        (sum, _) if role.is_vocabulary() => sum,
+        (sum, by_depth) => sum * depth.map_or(1.0, |depth| by_depth[depth]) / layers as f64,
+    };
+    roles.iter().map(share).sum()
 }
