@@ -48,7 +48,7 @@ def calibrate(
     if corpus and not corpus.exists():
         raise fault("calibrate.text", f"there is no {str(corpus)!r}", family=NotFoundError)
     model = source if isinstance(source, Mapping) else open(source)
-    _check_destination(destination, [it for it in (source, text) if isinstance(it, Path)], force)
+    _check_destination(pathlib.Path(destination), model, corpus, force)
     try:
         with importing:
             import transformers
@@ -69,17 +69,20 @@ def calibrate(
     return convert(statistics, destination, format="gguf", raw=True, force=force)
 
 
-def _check_destination(destination: Path, inputs: Sequence[Path], force: bool) -> None:
+def _check_destination(path: pathlib.Path, model: Model, corpus: Path | None, force: bool) -> None:
     """Now, and not after an hour of work."""
-    if not os.path.exists(destination):
+    if not path.exists():
         return
-    name = repr(os.fspath(destination))
-    if any(os.path.exists(path) and os.path.samefile(path, destination) for path in inputs):
-        raise fault("output.is_input", f"{name} is one of the inputs")
-    if not force or os.path.isdir(destination):
-        raise fault(
-            "output.exists", f"{name} exists, and only force replaces it", family=ExistsError
-        )
+    name = repr(str(path))
+    if not force or path.is_dir():
+        message = f"{name} exists, and only force replaces a file"
+        raise fault("output.exists", message, family=ExistsError)
+    try:
+        holds_weights = open(path).metadata.get("general.type") != "imatrix"
+    except Error:
+        holds_weights = False
+    if holds_weights or path.name in model.side_files or (corpus and path.samefile(corpus)):
+        raise fault("output.is_input", f"{name} is the text or belongs to a model")
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -101,7 +104,8 @@ def main(arguments: Sequence[str]) -> int:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             report = calibrate(**options, progress=not is_quiet)
-    except (Error, OSError) as error:
+    # torch and transformers raise the last two, for a device or a model that they cannot use.
+    except (Error, OSError, RuntimeError, ValueError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
     if not is_quiet:

@@ -128,8 +128,9 @@ def test_a_text_that_is_none_is_refused(model, tmp_path, content):
     (text := tmp_path / "text.txt").write_bytes(content)
     with pytest.raises(wb.Error, match="calibrate.text"):
         wb.calibrate(model, tmp_path / "a.gguf", text=text)
-    with pytest.raises(wb.Error, match="output.is_input"):
-        wb.calibrate(model, text, text=text, force=True)
+    for destination in text, model / "model.safetensors", model / "config.json":
+        with pytest.raises(wb.Error, match="output.is_input"):
+            wb.calibrate(model, destination, text=text, force=True)
 
 
 def test_each_step_brings_the_model_closer(model, statistics, tmp_path):

@@ -42,6 +42,7 @@ def types(path):
             ["m-q4_0.gguf", "m-q8_0.gguf", "mmproj-m.gguf"],
         ),
         ("m.{QUANT}.v2.gguf", ["--quant", "q8_0"], ["m.Q8_0.v2.gguf", "mmproj-m.v2.gguf"]),
+        ("a/{quant}-GGUF/m.gguf", ["--quant", "q8_0"], ["a/GGUF/mmproj-m.gguf", "a/q8_0-GGUF/m.gguf"]),
         ("{quant}/m.gguf", ["--quant", "q8_0"], ["mmproj-m.gguf", "q8_0/m.gguf"]),
     ],
 )
@@ -125,6 +126,7 @@ def test_a_tower_that_cannot_be_mapped_leaves_the_text_model(weigh, model, out, 
     [
         ("m.gguf", ["--mmproj", "eye.gguf", "--no-mmproj"]),
         ("m.gguf", ["--mmproj", "m.gguf"]),
+        ("m.gguf", ["--mmproj", "new/../m.gguf", "--force"]),
         ("m.gguf", ["--mmproj", "eye/"]),
         ("m.gguf", ["--mmproj-type", "q4_k"]),
         ("m.gguf", ["--mmproj", "eye.gguf", "--raw"]),

@@ -1,5 +1,7 @@
 //! Taking a recipe as far as scripts. Nothing here writes, and all that is refused is refused here.
 
+use std::path::{Component, Path, PathBuf};
+
 use super::ConvertOptions;
 use super::inputs::Inputs;
 use super::projector::Projector;
@@ -118,7 +120,7 @@ impl Target {
         let Projector::Written { destination, dtype, .. } = &recipe.edits.projector else {
             unreachable!("only a projector that is to be written is mapped");
         };
-        let place = |it: &Destination, name: &str| std::path::absolute(it.path_of(name)).ok();
+        let place = |it: &Destination, name: &str| resolved(&it.path_of(name));
         let own = place(destination, destination.weights_name());
         if others
             .iter()
@@ -182,6 +184,19 @@ impl Target {
             Report::forecast(container.format(), model, fallbacks, &destination, &outputs);
         Ok(Self { destination, outputs, typed, choices, forecast, is_projector: false })
     }
+}
+
+/// `path` without links or `..`, although it may not exist yet.
+fn resolved(path: &Path) -> PathBuf {
+    let absolute = std::path::absolute(path).unwrap_or_else(|_| path.into());
+    absolute.components().fold(PathBuf::new(), |mut all, step| {
+        if step == Component::ParentDir {
+            all.pop();
+        } else {
+            all.push(step);
+        }
+        all.canonicalize().unwrap_or(all)
+    })
 }
 
 fn check_outputs(destination: &Destination, outputs: &[Output], recipe: &Recipe) -> Result<()> {

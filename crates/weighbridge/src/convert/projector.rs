@@ -89,7 +89,7 @@ fn beside(output: &Destination) -> PathBuf {
 
 /// A set has one projector for all of its mixes.
 fn without_placeholders(path: PathBuf) -> PathBuf {
-    let placeholder = Regex::new(r"[-_./]\{(quant|QUANT)\}|\{(quant|QUANT)\}[-_./]?");
+    let placeholder = Regex::new(r"[-_.]\{(quant|QUANT)\}|\{(quant|QUANT)\}[-_./]?");
     let placeholder = placeholder.expect("the pattern is valid");
     path.to_str()
         .map(|text| placeholder.replace_all(text, "").into_owned())

@@ -177,8 +177,11 @@ impl<'a> Mixer<'a> {
             let place = places.next().unwrap_or_default();
             let is_weighted = self.importances[place].is_some();
             let wanted = fitted.get(place).copied().flatten().or_else(|| chooser.wanted(tensor));
+            // A saved list of types also names the tensors that stay as they are.
+            if wanted.is_some() || options.type_by_pattern(&tensor.name) == Some(tensor.dtype) {
+                options.tensor_types.matching(&tensor.name).for_each(|rule| is_used[rule] = true);
+            }
             let Some(wanted) = wanted else { return Ok(Form::Stored) };
-            options.tensor_types.matching(&tensor.name).for_each(|rule| is_used[rule] = true);
             let last_resort = if architecture.is_some() { Type::F16 } else { tensor.dtype };
             let candidates = [wanted, recipes::stand_in(wanted)];
             let given = candidates.into_iter().find(|&t| divides(tensor, t)).unwrap_or(last_resort);

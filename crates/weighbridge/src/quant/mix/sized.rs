@@ -6,10 +6,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use super::budget::{Budget, Choice, share_out};
 use super::choose::Chooser;
 use super::sample::Sample;
-use super::{Mixer, Quantization, divides, recipes, sensitivity};
+use super::{Mixer, Quantization, divides, recipes, role, sensitivity};
 use crate::error::{Error, Result};
 use crate::io::locked;
-use crate::model::{Metadata, Tensor, Type, Value};
+use crate::model::{Layout, Metadata, Model, Tensor, Type, Value};
 
 /// From the smallest up. Each of the others is no better than one of these of its size.
 #[rustfmt::skip]
@@ -68,7 +68,7 @@ impl Mixer<'_> {
         let weights = tensors.iter().map(|it| it.elements() as f64).sum::<f64>().max(1.0);
         let total = match budget {
             Budget::Bytes(bytes) => {
-                fixed = fixed.saturating_add(header_len(keys, tensors) + alignment);
+                fixed = fixed.saturating_add(header_len(keys, &self.model) + alignment);
                 bytes
             }
             Budget::Millibits(millibits) => (weights * f64::from(millibits) / 8e3) as u64,
@@ -82,7 +82,7 @@ impl Mixer<'_> {
             return Err(self.too_small(budget, least, weights));
         }
         if most < total - total / 100 {
-            notes.push(format!("the model takes less than {budget} with no loss"));
+            notes.push(format!("the model takes less than {budget} even in its widest types"));
         }
         let free_weights = free.iter().map(|it| tensors[it.0].elements() as f64).sum::<f64>();
         let floor = LEAST_SHARE_OF_BITS * (total - fixed) as f64 / free_weights;
@@ -123,7 +123,18 @@ impl Mixer<'_> {
             (&self.model.tensors()[place], self.importances[place].is_some());
         let is_wide = !tensor.is_plain() || tensor.dtype.bits().is_some_and(|bits| bits != 16);
         let own = if is_wide { Type::F16 } else { tensor.dtype };
-        let blocks = if divides(tensor, Type::Q4_K) { &LONG_BLOCKS[..] } else { &SHORT_BLOCKS };
+        let architecture = self.model.metadata.string("general.architecture").unwrap_or_default();
+        let is_ternary = tensor.layout == Layout::BitPlanes
+            || (architecture == "bitnet" && role::layer(&tensor.name).is_some());
+        let is_known_to_matter = self.sensitivities[place].is_none()
+            && role::needs_eight_bits(architecture, &tensor.name);
+        let blocks: &[Type] = match divides(tensor, Type::Q4_K) {
+            _ if is_known_to_matter => &[Type::Q8_0],
+            // It loses nothing but the last bits of a scale.
+            true if is_ternary => return vec![Type::TQ2_0],
+            true => &LONG_BLOCKS,
+            false => &SHORT_BLOCKS,
+        };
         let is_candidate = |&dtype: &Type| {
             divides(tensor, dtype)
                 && dtype.byte_len(256) < own.byte_len(256)
@@ -177,7 +188,12 @@ impl Mixer<'_> {
         };
         let message = format!("{budget} cannot be reached: the smallest is {least}");
         let error = Error::refused("mix.size", message).about_option(budget.option());
+        let is_quantized = self.model.provenance.code_bits.is_some()
+            || self.model.tensors().iter().any(|tensor| tensor.dtype.is_quantized());
         match self.imatrix {
+            _ if is_quantized && !self.options.allow_requantize => {
+                error.with_switch("to quantize weights a second time", "allow_requantize")
+            }
             None => error.with_option("for the types under 2.6 bits", "calibration", "FILE"),
             Some(_) => error,
         }
@@ -185,7 +201,7 @@ impl Mixer<'_> {
 }
 
 /// At least the bytes of a GGUF before its data, with room for the keys of a later step.
-fn header_len(keys: &Metadata, tensors: &[Tensor]) -> u64 {
+fn header_len(keys: &Metadata, model: &Model) -> u64 {
     fn value_len(value: &Value) -> u64 {
         match value {
             Value::Array(all) => all.iter().map(|it| value_len(&it)).sum::<u64>() + 12,
@@ -195,6 +211,8 @@ fn header_len(keys: &Metadata, tensors: &[Tensor]) -> u64 {
         }
     }
     let keys = keys.iter().map(|(key, value)| key.len() as u64 + 12 + value_len(value));
-    let table = tensors.iter().map(|it| (it.name.len() + 24 + 8 * it.shape.len()) as u64);
-    keys.chain(table).sum::<u64>() + 256
+    let table = model.tensors().iter().map(|it| (it.name.len() + 24 + 8 * it.shape.len()) as u64);
+    // The envelope holds them as text, which may be twice as long.
+    let files = model.side_files.iter().map(|file| file.data.len.saturating_mul(2).saturating_add(512));
+    keys.chain(table).chain(files).fold(256, u64::saturating_add)
 }
