@@ -42,7 +42,11 @@ def types(path):
             ["m-q4_0.gguf", "m-q8_0.gguf", "mmproj-m.gguf"],
         ),
         ("m.{QUANT}.v2.gguf", ["--quant", "q8_0"], ["m.Q8_0.v2.gguf", "mmproj-m.v2.gguf"]),
-        ("a/{quant}-GGUF/m.gguf", ["--quant", "q8_0"], ["a/GGUF/mmproj-m.gguf", "a/q8_0-GGUF/m.gguf"]),
+        (
+            "a/{quant}-GGUF/m.gguf",
+            ["--quant", "q8_0"],
+            ["a/GGUF/mmproj-m.gguf", "a/q8_0-GGUF/m.gguf"],
+        ),
         ("{quant}/m.gguf", ["--quant", "q8_0"], ["mmproj-m.gguf", "q8_0/m.gguf"]),
     ],
 )

@@ -9,9 +9,19 @@ WIDE = {"hidden_size": 256, "intermediate_size": 512}
 def test_a_saved_choice_may_name_what_no_mix_changes(weigh, tmp_path):
     folder, rules = tiny.build("gemma4", tmp_path / "model"), tmp_path / "types.txt"
     weigh("convert", folder, sized := tmp_path / "a.gguf", "--bpw", 7.5)
-    rules.write_bytes(weigh("convert", folder, tmp_path / "x.gguf", "--bpw", 7.5, "--dry-run").stdout)
+    rules.write_bytes(
+        weigh("convert", folder, tmp_path / "x.gguf", "--bpw", 7.5, "--dry-run").stdout
+    )
     assert b"per_layer_model_proj" in rules.read_bytes()
-    weigh("convert", folder, named := tmp_path / "b.gguf", "--quant", "q8_0", "--tensor-type-file", rules)
+    weigh(
+        "convert",
+        folder,
+        named := tmp_path / "b.gguf",
+        "--quant",
+        "q8_0",
+        "--tensor-type-file",
+        rules,
+    )
     assert gguf_file.read(named)[1] == gguf_file.read(sized)[1]
 
 

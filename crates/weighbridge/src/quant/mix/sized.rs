@@ -213,6 +213,7 @@ fn header_len(keys: &Metadata, model: &Model) -> u64 {
     let keys = keys.iter().map(|(key, value)| key.len() as u64 + 12 + value_len(value));
     let table = model.tensors().iter().map(|it| (it.name.len() + 24 + 8 * it.shape.len()) as u64);
     // The envelope holds them as text, which may be twice as long.
-    let files = model.side_files.iter().map(|file| file.data.len.saturating_mul(2).saturating_add(512));
+    let files =
+        model.side_files.iter().map(|file| file.data.len.saturating_mul(2).saturating_add(512));
     keys.chain(table).chain(files).fold(256, u64::saturating_add)
 }
