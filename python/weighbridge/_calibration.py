@@ -1,7 +1,6 @@
 """`calibrate`, as a function and as a command."""
 
 import argparse
-import os
 import pathlib
 import sys
 import warnings

@@ -341,7 +341,7 @@ fn an_adapter_does_not_cross_a_split() {
     for (model_type, name) in cases {
         let model = checkpoint(model_type, json!({}));
         let (places, rows) = (places(&model).unwrap(), model.tensor(&format!("model.{name}")));
-        let crossed = places.of_hugging_face(name).unwrap().0.reorder(rows.unwrap(), true);
+        let crossed = places.of_hugging_face(name).unwrap().0[0].reorder(rows.unwrap(), true);
         assert_eq!(crossed.unwrap_err().rule(), Some("lora.target"));
     }
 }
@@ -398,7 +398,7 @@ fn an_adapter_follows_the_order_of_its_weight() {
         let model = checkpoint(model_type, json!({}));
         let (places, weight) =
             (places(&model).unwrap(), model.tensor(&format!("model.{name}")).unwrap());
-        let (place, _) = places.of_hugging_face(name).unwrap();
+        let place = places.of_hugging_face(name).unwrap().0[0];
         let mapped = to_gguf(model.clone(), &Options::default()).unwrap();
         let values = |tensor: &Tensor| tensor.to_f32().unwrap();
         let cross = |tensor: &Tensor, to_gguf| {
