@@ -4,6 +4,7 @@
 
 A matrix's sensitivity is the divergence that a relative error of one would cause. Each model's are
 scaled so that those of its layers sum to one, and the table has geometric means over the models.
+The second table is for errors that are spread evenly, as without an importance matrix.
 """
 
 import sys
@@ -16,12 +17,13 @@ import weighbridge
 DEPTHS = 8
 
 
-def sensitivities(model_path: str, calibration_path: str) -> dict[str, float]:
+def sensitivities(model_path: str, calibration_path: str, is_even: bool) -> dict[str, float]:
     model, calibration = weighbridge.open(model_path), weighbridge.open(calibration_path)
     found = {}
     for name in model:
         if f"{name}.sensitivity" in calibration and len(model[name].shape) == 2:
             squares = np.square(model[name].numpy("f32")).mean(0)
+            squares = np.full_like(squares, squares.mean()) if is_even else squares
             found[name] = float(squares @ calibration[f"{name}.sensitivity"].numpy()[0])
     total = sum(value for name, value in found.items() if name.startswith("blk."))
     return {name: value / total for name, value in found.items()}
@@ -34,12 +36,12 @@ def depth_of(layer: int, layers: int) -> int:
     return 1 + (layer - 1) * (DEPTHS - 2) // (layers - 2)
 
 
-def main() -> None:
+def fit(is_even: bool) -> None:
     logs: dict[str, list[float]] = defaultdict(list)
     by_depth: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
     for paths in zip(sys.argv[1::2], sys.argv[2::2], strict=True):
         roles: dict[str, dict[int, float]] = defaultdict(dict)
-        for name, value in sensitivities(*paths).items():
+        for name, value in sensitivities(*paths, is_even).items():
             words = name.split(".")
             roles[words[-2]][int(words[1]) if words[0] == "blk" else 0] = value
         for role, layers in roles.items():
@@ -54,4 +56,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    fit(is_even=False)
+    print()
+    fit(is_even=True)

@@ -96,7 +96,7 @@ impl Mixer<'_> {
 
         let measured = self.measure(&free)?;
         let usual = |place: usize| {
-            sensitivity::usual(&tensors[place].name, chooser.is_head(&tensors[place]), layers)
+            sensitivity::usual(&tensors[place].name, chooser.is_head(&tensors[place]), layers, self.imatrix.is_some())
         };
         // The table stands in where a calibration has nothing, and so must be in its units.
         let known = free.iter().filter_map(|it| Some((measured[it.0].sensitivity?, usual(it.0))));
