@@ -166,8 +166,9 @@ impl<'a> Mixer<'a> {
             Chooser::new(options, architecture.as_ref(), self.imatrix.is_some(), names);
         let (mut fallbacks, mut unweighted) = (Vec::new(), Vec::new());
         let mut is_used = vec![false; options.tensor_types.len()];
-        let layers = architecture.as_ref().map_or(1, |model| model.layers);
-        let fit = |budget| self.fitted(budget, &chooser, options, (&keys, layers), &mut notes);
+        let fit = |budget| {
+            self.fitted(budget, &chooser, options, (&keys, architecture.as_ref()), &mut notes)
+        };
         let fitted = mix.budget().map(fit).transpose()?.unwrap_or_default();
         if let Some(number) = main_type(self.model.tensors(), &fitted).and_then(Mix::file_type_of) {
             keys.set("general.file_type", number);

@@ -4,9 +4,10 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::budget::{Budget, Choice, share_out};
-use super::choose::Chooser;
+use super::choose::{Architecture, Chooser};
+use super::role::Role;
 use super::sample::Sample;
-use super::{Mixer, Quantization, divides, recipes, role, sensitivity};
+use super::{Mix, Mixer, Quantization, divides, recipes, role, sensitivity};
 use crate::error::{Error, Result};
 use crate::io::locked;
 use crate::model::{Layout, Metadata, Model, Tensor, Type, Value};
@@ -21,6 +22,13 @@ const LONG_BLOCKS: [Type; 14] = [
 const SHORT_BLOCKS: [Type; 5] = [Type::IQ4_NL, Type::Q4_1, Type::Q5_0, Type::Q5_1, Type::Q8_0];
 /// The lattice encoders are slow, so a type with less than this share of the mean bits is not tried.
 const LEAST_SHARE_OF_BITS: f64 = 0.55;
+
+/// llama.cpp's mixes, from the largest down.
+#[rustfmt::skip]
+const LADDER: [Mix; 12] = [
+    Mix::Q6_K, Mix::Q5_K_M, Mix::Q5_K_S, Mix::Q4_K_M, Mix::Q4_K_S, Mix::IQ4_XS, Mix::Q3_K_L,
+    Mix::Q3_K_M, Mix::Q3_K_S, Mix::IQ3_XXS, Mix::IQ2_M, Mix::IQ2_XXS,
+];
 
 /// What has been measured of one tensor, for every size of a set.
 #[derive(Clone, Default)]
@@ -37,7 +45,7 @@ impl Mixer<'_> {
         budget: Budget,
         chooser: &Chooser,
         options: &Quantization,
-        (keys, layers): (&Metadata, u64),
+        (keys, architecture): (&Metadata, Option<&Architecture>),
         notes: &mut Vec<String>,
     ) -> Result<Vec<Option<Type>>> {
         let tensors = self.model.tensors();
@@ -86,8 +94,11 @@ impl Mixer<'_> {
         }
         let free_weights = free.iter().map(|it| tensors[it.0].elements() as f64).sum::<f64>();
         let floor = LEAST_SHARE_OF_BITS * (total - fixed) as f64 / free_weights;
+        let protected = self.protected(options, architecture, total + total / 100);
         let mut likely = free.clone();
-        for (_, all) in &mut likely {
+        for (place, all) in &mut likely {
+            let own = protected.get(place).and_then(|dtype| dtype.byte_len(256));
+            let floor = own.map_or(floor, |len| floor.max(len as f64 / 256.0));
             let is_small =
                 |it: &&Type| it.byte_len(256).is_some_and(|len| (len as f64) < 256.0 * floor);
             all.drain(..all.iter().take_while(is_small).count().min(all.len() - 1));
@@ -95,8 +106,14 @@ impl Mixer<'_> {
         let free = if sum(&likely, <[_]>::first) <= total { likely } else { free };
 
         let measured = self.measure(&free)?;
+        let layers = architecture.map_or(1, |model| model.layers);
         let usual = |place: usize| {
-            sensitivity::usual(&tensors[place].name, chooser.is_head(&tensors[place]), layers, self.imatrix.is_some())
+            sensitivity::usual(
+                &tensors[place].name,
+                chooser.is_head(&tensors[place]),
+                layers,
+                self.imatrix.is_some(),
+            )
         };
         // The table stands in where a calibration has nothing, and so must be in its units.
         let known = free.iter().filter_map(|it| Some((measured[it.0].sensitivity?, usual(it.0))));
@@ -115,6 +132,38 @@ impl Mixer<'_> {
             types[*place] = Some(all[chosen]);
         }
         Ok(types)
+    }
+
+    /// How much the head and the values matter differs a hundredfold between families. Where that
+    /// is not measured, they get at least their types in the largest mix that fits `bytes`.
+    fn protected(
+        &self,
+        options: &Quantization,
+        architecture: Option<&Architecture>,
+        bytes: u64,
+    ) -> HashMap<usize, Type> {
+        let tensors = self.model.tensors();
+        let of_mix = |mix: Mix| {
+            let (options, names) =
+                (Quantization { mix, ..options.clone() }, tensors.iter().map(Tensor::name));
+            let mut chooser = Chooser::new(&options, architecture, self.imatrix.is_some(), names);
+            let (mut protected, mut left) = (HashMap::new(), bytes);
+            for (place, tensor) in tensors.iter().enumerate() {
+                let wanted =
+                    chooser.wanted(tensor).into_iter().flat_map(|it| [it, recipes::stand_in(it)]);
+                let dtype = wanted.into_iter().find(|&it| divides(tensor, it));
+                let len = dtype.and_then(|dtype| dtype.byte_len(tensor.elements()));
+                left = left.checked_sub(len.unwrap_or(tensor.byte_len()))?;
+                let matters = chooser.is_head(tensor) || Role::of(&tensor.name) == Role::Value;
+                protected.extend(
+                    dtype
+                        .filter(|_| matters && self.sensitivities[place].is_none())
+                        .map(|it| (place, it)),
+                );
+            }
+            Some(protected)
+        };
+        LADDER.into_iter().find_map(of_mix).unwrap_or_default()
     }
 
     /// From the smallest to one that loses nothing.
