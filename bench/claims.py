@@ -142,7 +142,7 @@ def claims() -> Iterator[Claim]:
     yield Claim("Shards", "files", "open.shard_count", shard, "@ @/out.gguf")
 
     mapped = "@ @/out.gguf"
-    yield Claim("Config", "layers", "arch.missing", wire.llama(num_hidden_layers=MOST), mapped)
+    yield Claim("Config", "layers", "arch.layer_count", wire.llama(num_hidden_layers=MOST), mapped)
     yield Claim("Config", "a width", "arch.shape", wire.llama(intermediate_size=MOST), mapped)
     experts = wire.llama(model_type="mixtral", num_local_experts=MOST)
     yield Claim("Config", "experts", "tensor.expert_count", experts, mapped)
