@@ -21,10 +21,15 @@ ROWS = {
     row.model_class: row
     for module in catalog.modules()
     for row in reversed(catalog.rows_of(module).values())
+    # They need timm, audio, or a tokenizer that their rows lack.
+    if not row.model_class.startswith(("Gemma3n", "VoxtralRealtime", "UMT5"))
 }
 # One of each way to multiply by a weight. `CALIBRATE_ALL=1` takes every class.
 CLASSES = """GPT2LMHeadModel GptOssForCausalLM Llama4ForConditionalGeneration DeepseekV3ForCausalLM
-NemotronHForCausalLM T5ForConditionalGeneration BertModel Gemma4ForConditionalGeneration""".split()
+NemotronHForCausalLM HrmTextForCausalLM T5ForConditionalGeneration BertModel Gemma4ForConditionalGeneration""".split()
+
+# The model never multiplies by MLA's keys as llama.cpp does, and no gradient reaches the others.
+UNMEASURED = re.compile(r"attn_k_b|indexer|compressor|^cls|^dense_")
 
 
 @pytest.fixture(scope="module")
@@ -106,12 +111,15 @@ def test_sensitivities_predict_the_divergence(model, statistics, text):
 def test_a_familys_matrices_get_statistics(tmp_path, text, name):
     folder = catalog.build(ROWS[name], tmp_path / "model")
     wb.calibrate(folder, path := tmp_path / "statistics.gguf", text=text, tokens=96)
-    report = wb.convert(folder, tmp_path / "m.gguf", quant="q4_0", calibration=path, no_mmproj=True)
-    found = wb.open(path)
+    options = {"quant": "q4_0", "calibration": path, "no_mmproj": True, "allow_requantize": True}
+    report, found = wb.convert(folder, tmp_path / "m.gguf", **options), wb.open(path)
     quantized = [row["name"] for row in report.tensors if row["type"].startswith("q")]
-    # llama.cpp multiplies by the transpose of MLA's keys, which the model never does.
-    lacking = [it for it in quantized if f"{it}.sensitivity" not in found and "attn_k_b" not in it]
-    assert quantized and not lacking
+    drafts = tuple(
+        it["name"].partition("nextn")[0] for it in report.tensors if "nextn" in it["name"]
+    )
+    lacking = [it for it in quantized if f"{it}.sensitivity" not in found]
+    assert quantized
+    assert [it for it in lacking if not (UNMEASURED.search(it) or it.startswith(drafts))] == []
 
 
 def test_the_command_needs_no_text_and_repeats_itself(model, tmp_path):
@@ -126,10 +134,10 @@ def test_the_command_needs_no_text_and_repeats_itself(model, tmp_path):
 @pytest.mark.parametrize("content", [b"", b"\xff\xfe\x00"])
 def test_a_text_that_is_none_is_refused(model, tmp_path, content):
     (text := tmp_path / "text.txt").write_bytes(content)
-    with pytest.raises(wb.Error, match="calibrate.text"):
+    with pytest.raises(wb.Error, match="no text|not UTF-8"):
         wb.calibrate(model, tmp_path / "a.gguf", text=text)
     for destination in text, model / "model.safetensors", model / "config.json":
-        with pytest.raises(wb.Error, match="output.is_input"):
+        with pytest.raises(wb.Error, match="belongs to a model"):
             wb.calibrate(model, destination, text=text, force=True)
 
 

@@ -7,11 +7,12 @@ import math
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
 
-from .._errors import fault
+from .._errors import fault, unsupported
 from .._model import Model
 from . import gguf, text
 from .layers import LayeredModel
@@ -37,10 +38,13 @@ def measure(
         for name, content in checkpoint.side_files.items():
             if "/" not in name and not name.endswith(".py"):
                 (Path(folder) / name).write_bytes(content)
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        model_class = _class_of(transformers.PreTrainedConfig.get_config_dict(folder)[0])
+        config = model_class.config_class.from_pretrained(folder)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            folder, config=config, trust_remote_code=False
+        )
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-    model = LayeredModel(checkpoint, config, torch.device(device))
+    model = LayeredModel(checkpoint, model_class, config, torch.device(device))
     with torch.random.fork_rng():
         torch.manual_seed(0)
         if corpus is None:
@@ -53,6 +57,14 @@ def measure(
         )
     dataset = corpus.name if corpus else "sampled from the model"
     return gguf.file(watcher, matrices, model.parameter_of, chunks, dataset)
+
+
+def _class_of(config: dict[str, Any]) -> Any:
+    named = str((config.get("architectures") or [None])[0])
+    if not hasattr(transformers, named):
+        message = f"transformers {transformers.__version__} has no class {named!r}"
+        raise unsupported("calibrate.class", message)
+    return getattr(transformers, named)
 
 
 def _run(model: LayeredModel, chunks: torch.Tensor, report: Callable[[float], object]) -> Watcher:
@@ -72,7 +84,8 @@ def _run(model: LayeredModel, chunks: torch.Tensor, report: Callable[[float], ob
     for batch, passes in zip(batches, work, strict=True):
         with torch.set_grad_enabled(passes > 1):
             output = model.run(batch, watcher, advance)
-            if not math.isfinite(output.detach().sum().item()):
+            # Some models mask logits with negative infinity.
+            if not math.isfinite(output.detach().max().item()):
                 raise fault("calibrate.non_finite", "the model's output is not finite")
             if passes > 1:
                 watcher.gradient_tokens += batch.numel()

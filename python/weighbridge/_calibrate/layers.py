@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import transformers
 from torch.utils.checkpoint import checkpoint
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
@@ -19,7 +18,7 @@ from transformers.core_model_loading import (
 )
 from transformers.modeling_utils import LoadStateDictConfig
 
-from .._errors import fault, unsupported
+from .._errors import fault
 from .._model import Model
 from .._tensor import Tensor
 from .watch import Watcher
@@ -40,9 +39,9 @@ class _Lazy:
 
 
 class LayeredModel:
-    def __init__(self, weights: Model, config: Any, device: torch.device) -> None:
+    def __init__(self, weights: Model, model_class: Any, config: Any, device: torch.device) -> None:
         self.weights, self.device = weights, device
-        self.module = _without_weights(config)
+        self.module = _without_weights(model_class, config)
         text = config.get_text_config()
         self.hidden_size: int = text.hidden_size
         self.vocabulary: int = text.vocab_size
@@ -102,6 +101,8 @@ class LayeredModel:
         if self.has_logits and self.module.config.is_encoder_decoder:
             inputs["decoder_input_ids"] = inputs["input_ids"]
         body = self.module if self.has_logits else self.module.base_model
+        # Qwen3-Omni's text model is one of several.
+        body = getattr(body, "thinker", body)
         with watcher.watching(dict(self.module.named_parameters())):
             return body(**inputs)[0]
 
@@ -145,7 +146,11 @@ class LayeredModel:
         misfits = [*info.conversion_errors, *(row[0] for row in info.mismatched_keys)]
         for name in [*misfits, *(it for it in self._names.get(path, []) if self._get(it).is_meta)]:
             raise fault("calibrate.weights", "transformers cannot load it from this model", name)
-        (self.module.get_submodule(path) if path else self.module).requires_grad_(False)
+        for weight in (self.module.get_submodule(path) if path else self.module).parameters():
+            weight.requires_grad_(False)
+            # The watcher knows a weight by its memory, so pieces of a fused one need their own.
+            if not weight.is_meta and weight.untyped_storage().nbytes() > weight.nbytes:
+                weight.data = weight.data.clone()
 
     def _release(self, path: str) -> None:
         size = sum(4 * self._empty[name].numel() for name in self._names[path])
@@ -168,15 +173,11 @@ def _return_free_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def _without_weights(config: Any) -> Any:
-    named = (config.architectures or [None])[0]
-    if not hasattr(transformers, str(named)):
-        message = f"transformers {transformers.__version__} has no class {named!r}"
-        raise unsupported("calibrate.class", message)
+def _without_weights(model_class: Any, config: Any) -> Any:
     # Other implementations of experts do not multiply by one matrix at a time.
     config._experts_implementation = "eager"
     with torch.device("meta"):
-        model = getattr(transformers, named)._from_config(config, dtype=torch.float32)
+        model = model_class._from_config(config, dtype=torch.float32)
     return model.eval().requires_grad_(False)
 
 

@@ -10,9 +10,28 @@ use crate::failure::{Failure, Outcome};
 #[derive(Args)]
 #[allow(rustdoc::broken_intra_doc_links)]
 pub(crate) struct Calibrate {
-    /// MODEL OUT.gguf, then any of --text FILE, --tokens N, --device DEVICE and --force
-    #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
-    arguments: Vec<OsString>,
+    /// A folder, an hf:// address or a GGUF
+    model: Option<OsString>,
+
+    /// The file to write
+    #[arg(value_name = "OUT.gguf")]
+    output: Option<OsString>,
+
+    /// UTF-8 text [default: the model's own]
+    #[arg(long, value_name = "FILE")]
+    text: Option<OsString>,
+
+    /// Use at most this many [default: 16384]
+    #[arg(long, value_name = "N")]
+    tokens: Option<u64>,
+
+    /// Where torch computes [default: a GPU if there is one]
+    #[arg(long)]
+    device: Option<String>,
+
+    /// Replace an existing output
+    #[arg(long)]
+    force: bool,
 }
 
 impl Calibrate {
