@@ -26,8 +26,8 @@ ROWS = {
 }
 # One of each way to multiply by a weight. `CALIBRATE_ALL=1` takes every class.
 CLASSES = """GPT2LMHeadModel GptOssForCausalLM Llama4ForConditionalGeneration DeepseekV3ForCausalLM
-NemotronHForCausalLM HrmTextForCausalLM T5ForConditionalGeneration BertModel Gemma4ForConditionalGeneration""".split()
-
+NemotronHForCausalLM HrmTextForCausalLM T5ForConditionalGeneration BertModel
+Gemma4ForConditionalGeneration""".split()
 # The model never multiplies by MLA's keys as llama.cpp does, and no gradient reaches the others.
 UNMEASURED = re.compile(r"attn_k_b|indexer|compressor|^cls|^dense_")
 

@@ -1,5 +1,5 @@
 //! The supported architectures, as data for the engine in `arch`, and the entry points that give it
-//! that data. A new architecture is a [`Family`] here and a line in [`FAMILIES`].
+//! that data. A new architecture is a file here and a line in [`FAMILIES`] or [`PROJECTORS`].
 //!
 //! Names and keys are llama.cpp's. `transformers.json` has the fields and defaults of transformers'
 //! config classes, and `tests/reference/config_fields.py` writes it.

@@ -59,7 +59,7 @@ impl PartialOrd for Upgrade {
     }
 }
 
-/// The index of one choice for each tensor. Its first choice is its smallest, and those fit `bytes`.
+/// The index of one choice for each tensor. Its first is its smallest, and those fit `bytes`.
 ///
 /// Taking the best upgrade that fits, again and again, gives the Lagrangian optimum and then fills
 /// what is left.

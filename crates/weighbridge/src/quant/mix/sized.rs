@@ -20,7 +20,7 @@ const LONG_BLOCKS: [Type; 14] = [
 ];
 /// For rows that do not divide by 256.
 const SHORT_BLOCKS: [Type; 5] = [Type::IQ4_NL, Type::Q4_1, Type::Q5_0, Type::Q5_1, Type::Q8_0];
-/// The lattice encoders are slow, so a type with less than this share of the mean bits is not tried.
+/// The lattice encoders are slow, so no type under this share of the mean bits is tried.
 const LEAST_SHARE_OF_BITS: f64 = 0.55;
 
 /// llama.cpp's mixes, from the largest down.
