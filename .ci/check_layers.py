@@ -21,6 +21,8 @@ MAY_BRANCH = ("format/", "model/format.rs", "arch/")
 NOT_CODE = re.compile(r'//[^\n]*|\br(#*)".*?"\1|"(?:\\.|[^"\\])*"' r"|'(?:\\.|[^'\\])'", re.S)
 #: Naming the container to read or write with is no branch.
 BRANCH = re.compile(r"(?:\b(container|writable|format|read_from)\(\s*)?\bFormat::[A-Z_]{2,}\b")
+# A whole command, which a user of any front end types into a shell as it stands.
+COMMAND_LINE = re.compile(r"`(python|weigh) [^`]*`")
 FLAG = re.compile(r"(?<![\w}-])--[a-z{][\w-]*")
 
 Graph = dict[str, set[str]]
@@ -110,7 +112,7 @@ def text_faults(file: Path, text: str) -> Iterator[str]:
         if not found[1] and not file.as_posix().startswith(MAY_BRANCH):
             yield f"{file}: branches on {found[0]}; add a hook to the format's traits"
     strings = [found[0] for found in NOT_CODE.finditer(text) if not found[0].startswith("//")]
-    for flag in FLAG.findall("\n".join(strings)):
+    for flag in FLAG.findall(COMMAND_LINE.sub("", "\n".join(strings))):
         yield f"{file}: names the flag {flag}; use Error::with_switch or with_option"
 
 

@@ -58,6 +58,7 @@ def test_a_sound_tree_passes(tmp_path: Path) -> None:
         ({"library/families/a.rs": "match a { Format::NPY => 1 }"}, "branches on Format::NPY"),
         ({"library/arch/a.rs": 'hint("to do so, \\\n pass --force")'}, "the flag --force"),
         ({"library/arch/a.rs": 'hint(r#"pass "--raw""#)'}, "the flag --raw"),
+        ({"library/arch/a.rs": 'hint("run `weigh a --raw`, or pass `--wrap`")'}, "the flag --wrap"),
     ],
 )
 def test_one_fault_is_found(tmp_path: Path, changes: dict[str, str], expected: str) -> None:

@@ -228,8 +228,8 @@ fn note_missing_template(_: Vec<Tensor>, context: &mut Context) -> Result<Vec<Te
     let settings = Settings::read(context.model, "tokenizer_config.json")?;
     let has_file = context.model.side_files.iter().any(|it| it.name().contains("chat_template"));
     if !has_file && settings.get("chat_template").is_none() {
-        let note = "there is no chat template: for chats, give llama.cpp its \
-                    models/templates/deepseek-ai-DeepSeek-V4.jinja with --chat-template-file";
+        let note = "there is no chat template: for chats, give llama.cpp its own template file, \
+                    models/templates/deepseek-ai-DeepSeek-V4.jinja";
         context.losses.notes.push(note);
     }
     Ok(Vec::new())
