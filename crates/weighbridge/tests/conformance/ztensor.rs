@@ -192,6 +192,11 @@ fn rewriting_keeps_the_identity_and_gives_upstreams_canonical_bytes() {
     let mut canonical = 0;
     for (path, case) in accepted().filter(|(_, case)| case["outcome"] == "accept") {
         let (name, model) = (path.display(), weighbridge::open(&path).unwrap());
+        if path.ends_with("data-shard.zt") {
+            let error = rewritten(&model, &ConvertOptions::new()).unwrap_err();
+            assert_eq!(error.rule(), Some("zt.data_shard"));
+            continue;
+        }
         let later = case["later_stages"].as_object().into_iter().flatten();
         if later.into_iter().any(|(_, outcome)| outcome != "unsupported") {
             assert!(rewritten(&model, &ConvertOptions::new()).is_err(), "{name}");
