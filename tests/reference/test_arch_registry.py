@@ -11,7 +11,8 @@ import transformers
 
 def test_the_table_of_fields_is_current():
     stale = "run tests/reference/config_fields.py, and classify any new field"
-    assert config_fields.TABLE.read_text() == config_fields.table(), stale
+    # Some classes build their defaults from a set, so the order of keys varies.
+    assert json.loads(config_fields.TABLE.read_text()) == json.loads(config_fields.table()), stale
 
 
 def test_the_manual_lists_what_the_command_does(weigh):
