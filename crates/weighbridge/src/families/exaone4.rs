@@ -30,13 +30,7 @@ pub(super) const EXAONE4: Family = Family {
         ],
         rope: &[Rope::Linear, Rope::Yarn, Rope::Divisors],
         window: Window::Listed { usual: 4 },
-        mtp: Mtp::Separate(&[
-            ("mtp.fc.", "eh_proj."),
-            ("mtp.pre_fc_norm_embedding.", "enorm."),
-            ("mtp.pre_fc_norm_hidden.", "hnorm."),
-            ("mtp.norm.", "shared_head.norm."),
-            ("mtp.layers.0.", ""),
-        ]),
+        mtp: Mtp::Separate(QWEN_MTP_NAMES),
         assumed: r#"{"sliding_window": null}"#,
         complete: list_layers,
         write: |config, _, losses| {

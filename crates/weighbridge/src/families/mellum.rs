@@ -34,13 +34,7 @@ pub(super) const MELLUM: Family = Family {
         rope: &[Rope::Linear, Rope::Yarn, Rope::SlidingBase],
         // Without `layer_types`, no layer slides.
         window: Window::Listed { usual: 1 },
-        mtp: Mtp::Separate(&[
-            ("mtp.fc.", "eh_proj."),
-            ("mtp.pre_fc_norm_embedding.", "enorm."),
-            ("mtp.pre_fc_norm_hidden.", "hnorm."),
-            ("mtp.norm.", "shared_head.norm."),
-            ("mtp.layers.0.", ""),
-        ]),
+        mtp: Mtp::Separate(QWEN_MTP_NAMES),
         write: write_mtp_window,
         ..DECODER
     }],

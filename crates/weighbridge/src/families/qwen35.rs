@@ -90,14 +90,6 @@ const JOINED: &[Rule] = &[
         &["#.ssm_beta_alpha"],
     ),
 ];
-pub(super) const MTP_NAMES: &[(&str, &str)] = &[
-    ("mtp.fc.", "eh_proj."),
-    ("mtp.pre_fc_norm_embedding.", "enorm."),
-    ("mtp.pre_fc_norm_hidden.", "hnorm."),
-    ("mtp.norm.", "shared_head.norm."),
-    ("mtp.layers.0.", ""),
-];
-
 pub(super) const LINEAR_KEYS: &[Key] = &[
     Count("ssm.conv_kernel", "linear_conv_kernel_dim"),
     Count("ssm.state_size", "linear_key_head_dim"),
@@ -134,7 +126,7 @@ pub(super) const QWEN35: Family = Family {
             ],
         ],
         rope: &[Rope::Linear, Rope::Yarn, Rope::Partial, Rope::Sections],
-        mtp: Mtp::Separate(MTP_NAMES),
+        mtp: Mtp::Separate(QWEN_MTP_NAMES),
         assumed: r#"{"full_attention_interval": 4}"#,
         complete: |config| check_heads(config),
         write: write_layers,

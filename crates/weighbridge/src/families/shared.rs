@@ -97,6 +97,15 @@ pub(super) const WINDOW_KEY: &str = "attention.sliding_window";
 pub(super) const PATTERN_KEY: &str = "attention.sliding_window_pattern";
 pub(super) const SHARED_SIZE_KEY: &str = "expert_shared_feed_forward_length";
 pub(super) const VOCABULARY_SIZE: Key = Derived("vocab_size", Vocabulary);
+/// The names of an MTP layer that is stored outside the stack, as Qwen introduced them.
+pub(super) const QWEN_MTP_NAMES: &[(&str, &str)] = &[
+    ("mtp.fc.", "eh_proj."),
+    ("mtp.pre_fc_norm_embedding.", "enorm."),
+    ("mtp.pre_fc_norm_hidden.", "hnorm."),
+    ("mtp.norm.", "shared_head.norm."),
+    ("mtp.layers.0.", ""),
+];
+
 pub(super) const SIZE_KEYS: &[Key] = &[
     Needed("block_count", "num_hidden_layers"),
     Needed("context_length", "max_position_embeddings"),

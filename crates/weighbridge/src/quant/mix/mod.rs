@@ -184,8 +184,7 @@ impl<'a> Mixer<'a> {
             }
             let Some(wanted) = wanted else { return Ok(Form::Stored) };
             let last_resort = if architecture.is_some() { Type::F16 } else { tensor.dtype };
-            let candidates = [wanted, recipes::stand_in(wanted)];
-            let given = candidates.into_iter().find(|&t| divides(tensor, t)).unwrap_or(last_resort);
+            let given = storable(tensor, wanted).unwrap_or(last_resort);
             if given != wanted {
                 fallbacks.push(Fallback { tensor: tensor.name().to_owned(), wanted, given });
             }
@@ -327,6 +326,11 @@ fn note_on_foreign_names(options: &Quantization) -> Result<Option<String>> {
             options.mix
         )
     }))
+}
+
+/// `wanted` or else its stand-in, if the rows of `tensor` are whole blocks of either.
+fn storable(tensor: &Tensor, wanted: Type) -> Option<Type> {
+    [wanted, recipes::stand_in(wanted)].into_iter().find(|&dtype| divides(tensor, dtype))
 }
 
 fn divides(tensor: &Tensor, dtype: Type) -> bool {

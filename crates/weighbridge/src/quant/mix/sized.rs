@@ -7,7 +7,7 @@ use super::budget::{Budget, Choice, share_out};
 use super::choose::{Architecture, Chooser};
 use super::role::Role;
 use super::sample::Sample;
-use super::{Mix, Mixer, Quantization, divides, recipes, role, sensitivity};
+use super::{Mix, Mixer, Quantization, divides, role, sensitivity, storable};
 use crate::error::{Error, Result};
 use crate::io::locked;
 use crate::model::{Layout, Metadata, Model, Tensor, Type, Value};
@@ -61,10 +61,7 @@ impl Mixer<'_> {
             let head = options.output_tensor_type.filter(|_| chooser.is_head(tensor));
             let dtype = match chooser.asked(tensor).or(head) {
                 _ if !chooser.may_change(tensor) || tensor.elements() == 0 => None,
-                Some(asked) => {
-                    let all = [asked, recipes::stand_in(asked)];
-                    Some(all.into_iter().find(|&it| divides(tensor, it)).unwrap_or(Type::F16))
-                }
+                Some(asked) => Some(storable(tensor, asked).unwrap_or(Type::F16)),
                 None => {
                     free.push((place, self.candidates(place, options)));
                     continue;
@@ -149,9 +146,7 @@ impl Mixer<'_> {
             let mut chooser = Chooser::new(&options, architecture, self.imatrix.is_some(), names);
             let (mut protected, mut left) = (HashMap::new(), bytes);
             for (place, tensor) in tensors.iter().enumerate() {
-                let wanted =
-                    chooser.wanted(tensor).into_iter().flat_map(|it| [it, recipes::stand_in(it)]);
-                let dtype = wanted.into_iter().find(|&it| divides(tensor, it));
+                let dtype = chooser.wanted(tensor).and_then(|wanted| storable(tensor, wanted));
                 let len = dtype.and_then(|dtype| dtype.byte_len(tensor.elements()));
                 left = left.checked_sub(len.unwrap_or(tensor.byte_len()))?;
                 let matters = chooser.is_head(tensor) || Role::of(&tensor.name) == Role::Value;
