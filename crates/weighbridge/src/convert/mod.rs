@@ -21,6 +21,7 @@ mod report;
 mod run;
 mod set;
 mod stream_writer;
+mod types;
 
 use std::io::Write;
 use std::path::Path;

@@ -3,17 +3,16 @@
 
 use std::path::Path;
 
-use super::ConvertOptions;
 use super::edit::{Edits, Mapping};
 use super::inputs::Inputs;
-use crate::arch;
+use super::{ConvertOptions, types};
 use crate::error::{Error, Result};
 use crate::exec::Workers;
 use crate::fit::FitOptions;
 use crate::format::{Earlier, Numbered, Sharding, Writable, WriteOptions};
-use crate::model::{Model, SideFile};
-use crate::quant::mix::{self, Mix};
-use crate::quant::{self, Floats, Loader, Policy, Ternary, Transcode, Types};
+use crate::model::Model;
+use crate::quant::Types;
+use crate::quant::mix::Mix;
 use crate::store::{Destination, Medium, Publishing, Replace};
 
 /// What is to be done. Nothing changes it once it is resolved.
@@ -54,7 +53,7 @@ impl Recipe {
         destinations.iter().try_for_each(|destination| check_destination(destination, options))?;
         let is_folder = destinations[0].is_folder();
         let edits = Edits::resolve(model, container, output, options, mixes.is_some())?;
-        let types = types(model, &edits, (container, is_folder), mixes, options)?;
+        let types = types::resolve(model, &edits, (container, is_folder), mixes, options)?;
         let sharding = sharding(model, &mut destinations, options)?;
         let keeps_split = options.quant.as_ref().is_some_and(|quant| quant.keep_split);
         let fit = FitOptions {
@@ -112,7 +111,7 @@ pub(super) fn conflict(option: &'static str, reason: impl Into<String>) -> Error
     Error::invalid(reason).with_rule("convert.options").about_option(option)
 }
 
-fn not_for(container: &dyn Writable, option: &'static str) -> Error {
+pub(super) fn not_for(container: &dyn Writable, option: &'static str) -> Error {
     conflict(option, format!("{} has no use for it", container.format()))
 }
 
@@ -132,87 +131,6 @@ fn check_destination(destination: &Destination, options: &ConvertOptions) -> Res
         _ => return Ok(()),
     };
     Err(conflict(option, reason))
-}
-
-fn types(
-    model: &Model,
-    edits: &Edits,
-    (container, is_folder): (&dyn Writable, bool),
-    mixes: Option<&[Mix]>,
-    options: &ConvertOptions,
-) -> Result<Types> {
-    let is_for_llama_cpp = container.is_for_llama_cpp();
-    let is_same_format = model.format() == Some(container.format());
-    // Other runtimes load GGUF too, and share llama.cpp's need for some tensors as f32.
-    let has_ggml_names = match options.dtype {
-        Some(_) => model.metadata.get("general.architecture").is_some(),
-        None => {
-            arch::is_mapped(model) && !is_same_format && !options.raw && model.format().is_some()
-        }
-    };
-    let loader = match edits.mapping {
-        Mapping::ToGguf => Loader::LlamaCpp,
-        Mapping::FromGguf => Loader::Transformers,
-        Mapping::None if is_for_llama_cpp && has_ggml_names => Loader::LlamaCpp,
-        Mapping::None if is_folder && model.side_file_or_neighbour(SideFile::CONFIG).is_some() => {
-            Loader::Transformers
-        }
-        _ => Loader::Unknown,
-    };
-    let is_mapped_here = matches!(edits.mapping, Mapping::ToGguf | Mapping::FromGguf);
-    let floats = Floats { dtype: options.dtype, loader, is_mapped_here };
-    floats.check(options.raw)?;
-    // A checkpoint as its maker saved it is copied. An archive may hold a cast without scales.
-    if !(is_same_format || options.raw || options.wrap) {
-        floats.check_scales(model)?;
-    }
-
-    let quant = options.quant.clone().or_else(|| Some(mixes?[0].into()));
-    let transcode = Some(options.transcode).filter(|&it| it != Transcode::default());
-    let policy = match (quant, transcode, options.ptqtp.clone()) {
-        (None, None, None) if container.is_ternary() && options.dtype.is_none() => {
-            Policy::Ternary(Ternary {
-                embed: options.embed_dtype,
-                is_copy: is_same_format,
-                config: model
-                    .side_file_or_neighbour(SideFile::CONFIG)
-                    .filter(|_| !is_same_format)
-                    .map(SideFile::json)
-                    .transpose()?,
-                allows_loss: options.allows(quant::TERNARY),
-            })
-        }
-        _ if container.is_ternary() => {
-            let option = if options.dtype.is_some() { "dtype" } else { "quant" };
-            return Err(conflict(option, format!("{} chooses its own types", container.format()))
-                .with_option("to set the type of its dense matrices", "embed_dtype", "TYPE"));
-        }
-        _ if options.embed_dtype.is_some() => return Err(not_for(container, "embed_dtype")),
-        (None, None, None) => Policy::Keep,
-        (None, Some(transcode), None) => Policy::Transcode(transcode),
-        (None, None, Some(ptqtp)) => Policy::Planes(ptqtp),
-        (Some(mut settings), None, None) => {
-            if !settings.prune_layers.is_empty() && crate::schemes::is_rotated(model) {
-                return Err(conflict(
-                    "prune_layers",
-                    "the keys of a rotated model name its layers",
-                ));
-            }
-            settings.allows_idle_patterns = options.allows(mix::IDLE_PATTERNS);
-            settings.alignment = options.align.unwrap_or(0);
-            let mixes = mixes.map_or(vec![settings.mix], <[Mix]>::to_vec);
-            settings.check(&mixes)?;
-            if let Some(budget) =
-                mixes.iter().find_map(|mix| mix.budget()).filter(|_| !is_for_llama_cpp)
-            {
-                return Err(conflict(budget.option(), "types are fitted to a size only in GGUF"));
-            }
-            let threads = options.workers.thread_count();
-            Policy::Mixes { mixes, settings: settings.into(), is_for_llama_cpp, threads }
-        }
-        _ => return Err(conflict("quant", "a mix, a transcode and PTQTP exclude one another")),
-    };
-    Ok(Types { floats, policy, allows_non_finite: options.allows(quant::NON_FINITE) })
 }
 
 /// A destination that is named as one of several shards stands for all of them, divided as the
