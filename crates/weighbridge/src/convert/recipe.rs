@@ -3,7 +3,7 @@
 
 use std::path::Path;
 
-use super::edit::{Edits, Mapping};
+use super::edit::Edits;
 use super::inputs::Inputs;
 use super::{ConvertOptions, types};
 use crate::error::{Error, Result};
