@@ -13,6 +13,7 @@ use weighbridge::{OpenOptions, escape};
 
 use crate::failure::{Failure, Outcome};
 use crate::jobs::{Host, Listener};
+use crate::secrets::Secrets;
 use crate::signals::Interrupt;
 
 const BAR: &str = "{msg}{wide_bar} {bytes}/{total_bytes}  {bytes_per_sec}  {eta} left";
@@ -23,6 +24,7 @@ pub(crate) struct Console {
     quiet: bool,
     bar: ProgressBar,
     interrupt: Interrupt,
+    secrets: Secrets,
 }
 
 impl Host for Console {
@@ -92,12 +94,17 @@ impl Host for Console {
 }
 
 impl Console {
-    pub(crate) fn new(quiet: bool, opening: OpenOptions) -> Self {
+    pub(crate) fn new(quiet: bool, opening: OpenOptions, secrets: Secrets) -> Self {
         let target =
             if quiet { ProgressDrawTarget::hidden() } else { ProgressDrawTarget::stderr() };
         let style = ProgressStyle::with_template(BAR).expect("the template is valid");
         let bar = ProgressBar::with_draw_target(None, target).with_style(style);
-        Self { opening, quiet, bar, interrupt: Interrupt::default() }
+        Self { opening, quiet, bar, interrupt: Interrupt::default(), secrets }
+    }
+
+    /// `text` without the logins and queries of the addresses that were typed.
+    pub(crate) fn without_secrets(&self, text: &str) -> String {
+        self.secrets.removed_from(text)
     }
 
     pub(crate) fn stop_cleanly_on_interrupt(&self) -> io::Result<()> {
@@ -117,7 +124,7 @@ impl Console {
 
     /// `error` must be escaped already.
     pub(crate) fn error(&self, error: &dyn Display) {
-        self.labelled("error", AnsiColor::Red, error);
+        self.labelled("error", AnsiColor::Red, &self.without_secrets(&error.to_string()));
     }
 
     /// Prints a result, which must be escaped already.

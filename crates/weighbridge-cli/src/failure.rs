@@ -2,7 +2,7 @@
 
 use std::{fmt, io};
 
-use weighbridge::Spelling;
+use weighbridge::{ErrorKind, Spelling};
 
 pub(crate) const EXIT_NO: u8 = 1;
 pub(crate) const EXIT_FAILURE: u8 = 2;
@@ -11,11 +11,14 @@ pub(crate) const EXIT_FAILURE: u8 = 2;
 pub type Outcome<T = Answer> = Result<T, Failure>;
 
 /// A command that did its work. `No` is a difference found, or a file found wrong.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub enum Answer {
     /// Exit code 0.
     Yes,
     /// Exit code 1.
     No,
+    /// Exit code 2: one of several models failed, and its error has been printed.
+    Failed,
 }
 
 impl Answer {
@@ -67,6 +70,16 @@ impl Failure {
                 weighbridge::escape(text.trim_end()).into()
             }
         }
+    }
+
+    /// Its text, which starts with the name of its `source` unless it names a file there already.
+    pub(crate) fn naming(&self, source: &str) -> String {
+        let (text, source) = (self.to_string(), weighbridge::escape(source));
+        if text.starts_with(&*source) { text } else { format!("{source}: {text}") }
+    }
+
+    pub(crate) fn is_cancelled(&self) -> bool {
+        matches!(self, Self::Library(error) if error.kind() == ErrorKind::Cancelled)
     }
 
     /// A reader that has seen enough, such as `head`, is no failure.

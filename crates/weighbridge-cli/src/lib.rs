@@ -10,6 +10,7 @@ mod failure;
 #[doc(hidden)]
 pub mod jobs;
 mod secrets;
+mod several;
 mod signals;
 mod table;
 mod units;
@@ -39,16 +40,17 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
             return if usage.use_stderr() { failure::EXIT_FAILURE } else { 0 };
         }
     };
-    let console = Console::new(cli.quiet, cli.opening());
+    let console = Console::new(cli.quiet, cli.opening(), secrets);
     let outcome =
         signals::survive_size_limit().map_err(Into::into).and_then(|()| cli.run(&console));
     console.finish();
     match outcome {
         Ok(failure::Answer::Yes) => 0,
         Ok(failure::Answer::No) => failure::EXIT_NO,
+        Ok(failure::Answer::Failed) => failure::EXIT_FAILURE,
         Err(failure) if failure.is_closed_pipe() => 0,
         Err(failure) => {
-            console.error(&secrets.removed_from(&failure.to_string()));
+            console.error(&failure);
             failure::EXIT_FAILURE
         }
     }

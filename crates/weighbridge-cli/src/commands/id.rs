@@ -3,8 +3,9 @@
 use clap::Args;
 
 use crate::console::Console;
-use crate::failure::{Answer, Outcome};
-use crate::jobs;
+use crate::failure::Outcome;
+use crate::jobs::{self, Source};
+use crate::several::{self, MORE_HELP, Shown};
 
 /// Print a digest of the tensors that is the same in every format. It leaves keys and side files
 /// out, and trusts the digests that a file states, which verify checks
@@ -17,12 +18,18 @@ pub(crate) struct Id {
 
     #[command(flatten)]
     request: jobs::Id,
+
+    #[arg(value_name = "SRC", help = MORE_HELP)]
+    more: Vec<Source>,
 }
 
 impl Id {
-    pub(crate) fn run(self, console: &Console) -> Outcome {
-        let report = self.request.run(console)?;
-        if self.json { console.json(&report) } else { console.print(&(report.id + "\n")) }?;
-        Ok(Answer::Yes)
+    pub(crate) fn run(mut self, console: &Console) -> Outcome {
+        let sources = [self.request.source.clone()].into_iter().chain(self.more);
+        several::each(sources, self.json, console, |source| {
+            self.request.source = source;
+            let report = self.request.run(console)?;
+            Ok(Shown { text: format!("{}\n", report.id), report, is_yes: true })
+        })
     }
 }

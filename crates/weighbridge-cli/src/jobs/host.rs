@@ -82,7 +82,15 @@ impl Source {
         }
     }
 
-    fn is_standard_input(&self) -> bool {
+    /// As it was given. An address still has its login and its query.
+    pub(crate) fn name(&self) -> String {
+        match self {
+            Self::Path(path) => path.display().to_string(),
+            Self::Model(_) => "a model in memory".into(),
+        }
+    }
+
+    pub(crate) fn is_standard_input(&self) -> bool {
         matches!(self, Self::Path(path) if path == Path::new("-"))
     }
 }

@@ -6,22 +6,27 @@
 mod adapter;
 mod convert;
 mod convert_report;
+mod diff;
 mod host;
 mod inspect;
 mod quant;
 mod rows;
+mod verify;
 
 pub use self::adapter::Adapter;
 pub use self::convert::{Convert, Output, Sharing, parse_worker};
 pub use self::convert_report::ConvertReport;
+pub use self::diff::{Diff, DiffReport};
 pub use self::host::{Digests, Host, Listener, Resources, SideFiles, Source};
-pub use self::inspect::{Diff, DiffReport, Id, IdReport, Stats, StatsReport, Verify, VerifyReport};
+pub use self::inspect::{Id, IdReport, Stats, StatsReport};
 pub use self::quant::{Quant, parse_override};
+pub use self::verify::{Verify, VerifyReport};
 pub use crate::failure::{Failure, Outcome};
 pub use crate::units::parse_size;
 
 pub(crate) use self::convert::run_plan;
 pub(crate) use self::convert_report::{FallbackRow, FileRow};
+pub(crate) use self::diff::ChangedTensor;
 pub(crate) use self::host::{PATTERN_HELP, SOURCE_HELP, name_filter};
-pub(crate) use self::inspect::{ChangedTensor, TensorStats};
+pub(crate) use self::inspect::TensorStats;
 pub(crate) use self::rows::{Sizes, TensorRow, ValueRow};

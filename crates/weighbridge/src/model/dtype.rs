@@ -11,7 +11,8 @@ use crate::error::{Error, Result};
 /// How values are stored: a plain element type such as [`Type::BF16`], or a block type such as
 /// [`Type::Q4_K`].
 ///
-/// It prints as its lower-case name and parses from it in any letter case.
+/// It prints as its lower-case name and parses from it in any letter case. The names of other
+/// tools, such as `fp16`, `float16` and `torch.bfloat16`, parse too.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Type(Identity);
 
@@ -133,6 +134,20 @@ types! {
     NVFP4 "nvfp4" Quantized 64 36 "ggml: 4-bit floats with 8-bit float scales.";
 }
 
+/// What PyTorch, NumPy and most command lines call the types, where [`RESPELLINGS`] do not tell.
+const ALIASES: [(&str, Type); 6] = [
+    ("half", Type::F16),
+    ("float", Type::F32),
+    ("double", Type::F64),
+    ("f8_e4m3fn", Type::F8_E4M3),
+    ("f8_e8m0fnu", Type::F8_E8M0),
+    ("f4_e2m1fn", Type::F4_E2M1),
+];
+
+/// How their names start, and how ours do.
+const RESPELLINGS: [(&str, &str); 6] =
+    [("bfloat", "bf"), ("float", "f"), ("fp", "f"), ("uint", "u"), ("int", "i"), ("complex", "c")];
+
 impl Type {
     /// The bytes that `elements` values take. `None` if they are no whole number of blocks, the
     /// count overflows, or the type is unknown.
@@ -247,8 +262,17 @@ impl FromStr for Type {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        match TABLE.iter().find(|row| row.name.eq_ignore_ascii_case(name)) {
-            Some(row) => Ok(row.dtype),
+        let named = |name: &str| {
+            let mut all = TABLE.iter().map(|row| (row.name, row.dtype)).chain(ALIASES);
+            all.find(|row| row.0 == name).map(|row| row.1)
+        };
+        let lower = name.to_ascii_lowercase();
+        let bare = lower.strip_prefix("torch.").unwrap_or(&lower);
+        let respelt = |&(theirs, ours): &(&str, &str)| {
+            named(&format!("{ours}{}", bare.strip_prefix(theirs)?))
+        };
+        match named(bare).or_else(|| RESPELLINGS.iter().find_map(respelt)) {
+            Some(dtype) => Ok(dtype),
             None => {
                 let names: Vec<_> = TABLE.iter().map(|row| row.name).collect();
                 Err(Error::invalid(format!("there is no type '{name}'"))
