@@ -38,6 +38,7 @@ def convert(
     mmproj: Path | None = None,
     no_mmproj: bool = False,
     mmproj_type: str | None = None,
+    release: bool = False,
     wrap: bool = False,
     envelope: bool = True,
     no_envelope: bool = False,
@@ -97,6 +98,7 @@ def convert(
         mmproj: Where a multimodal model's projector goes, instead of `mmproj-NAME.gguf`.
         no_mmproj: Leaves the projector out.
         mmproj_type: The type of its matrices: `f32`, `f16`, `bf16` or `q8_0`.
+        release: Also writes `SHA256SUMS`, a `README.md` and an Ollama `Modelfile`.
         wrap: Carries tensors that the format cannot hold as bytes, to come back exactly.
         envelope: Keeps what the format cannot say in one extra key. `no_envelope` is its opposite.
         max_shard_size: Splits the output into files of at most this size, such as `"2GB"`.

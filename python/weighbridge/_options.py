@@ -19,6 +19,7 @@ class ConvertOptions(TypedDict, total=False):
     mmproj: Path | None
     no_mmproj: bool
     mmproj_type: str | None
+    release: bool
     wrap: bool
     envelope: bool
     no_envelope: bool

@@ -117,6 +117,8 @@ class Report:
     fallbacks: list[FallbackRow] = field(default_factory=list, repr=False)
     #: What a lone mix cost, unless this is a dry run.
     relative_error: float | None = None
+    #: With `release=True`, the files that accompany the model. They are not among `files`.
+    release: list[FileRow] = field(default_factory=list)
     #: With `{quant}` in the destination, each mix's own report. The tensors, fallbacks and errors
     #: are then found there.
     mixes: list[MixRow] = field(default_factory=list, repr=False)

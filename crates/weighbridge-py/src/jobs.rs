@@ -116,6 +116,7 @@ pub(crate) fn convert(keywords: Bound<'_, PyDict>, progress: Option<Py<PyAny>>) 
         no_envelope: given.switch("no_envelope")?,
         mmproj: given.optional("mmproj", path)?,
         no_mmproj: given.switch("no_mmproj")?,
+        release: given.switch("release")?,
         mmproj_type: given.optional("mmproj_type", parsed)?,
         max_shard_size: given.optional("max_shard_size", size)?,
         align: given.optional("align", size)?,

@@ -114,6 +114,10 @@ pub struct Convert {
     #[arg(long)]
     pub verify: bool,
 
+    /// Also write SHA256SUMS, a README.md with the table of files, and an Ollama Modelfile
+    #[arg(long)]
+    pub release: bool,
+
     /// Which other files belong to a model.
     #[command(flatten)]
     pub side_files: SideFiles,
@@ -263,6 +267,7 @@ impl Convert {
             .wrap(self.wrap)
             .envelope(!self.no_envelope)
             .verify(self.verify)
+            .release(self.release)
             .measure_error(measure_error && !self.quant.mixes().is_empty())
             .resume(self.sharing.resume)
             .workers(self.resources.workers(host));

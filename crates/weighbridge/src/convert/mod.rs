@@ -17,6 +17,7 @@ mod plan;
 mod projector;
 mod read_back;
 mod recipe;
+mod release;
 mod report;
 mod run;
 mod set;

@@ -37,6 +37,7 @@ pub struct ConvertOptions {
     pub(super) base: Option<Model>,
     pub(super) append: bool,
     pub(super) verify: bool,
+    pub(super) release: bool,
     pub(super) in_place: bool,
     pub(super) force: bool,
     pub(super) resume: bool,
@@ -219,6 +220,14 @@ impl ConvertOptions {
     /// hold the planned tensors, which are computed again for this.
     pub fn verify(mut self, verify: bool) -> Self {
         self.verify = verify;
+        self
+    }
+
+    /// Also writes `SHA256SUMS`, a `README.md` with the table of files and, if Ollama can load the
+    /// output, a `Modelfile`. They are published with the outputs, which are hashed as they are
+    /// written.
+    pub fn release(mut self, release: bool) -> Self {
+        self.release = release;
         self
     }
 

@@ -36,6 +36,8 @@ pub(super) struct Recipe {
 pub(super) struct Running {
     pub(super) publishing: Publishing,
     pub(super) verify: bool,
+    /// If a release is asked for, the destination as it was named, with the placeholders of a set.
+    pub(super) release: Option<Destination>,
     pub(super) measure_error: bool,
     pub(super) workers: Workers,
 }
@@ -52,6 +54,7 @@ impl Recipe {
         let container = destinations[0].container(options.format)?;
         destinations.iter().try_for_each(|destination| check_destination(destination, options))?;
         let is_folder = destinations[0].is_folder();
+        let release = options.release.then(|| output.clone());
         let edits = Edits::resolve(model, container, output, options, mixes.is_some())?;
         let types = types::resolve(model, &edits, (container, is_folder), mixes, options)?;
         let sharding = sharding(model, &mut destinations, options)?;
@@ -66,7 +69,7 @@ impl Recipe {
         if options.compress && !container.compresses() {
             return Err(not_for(container, "compress"));
         }
-        let mut running = Running::of(options);
+        let mut running = Running { release, ..Running::of(options) };
         running.measure_error |= mixes.is_some();
         let (earlier, previous) = earlier(container, &destinations[0], &edits, options)?;
         if let Some(replaced) = previous.as_ref().or(options.in_place.then_some(model)) {
@@ -101,6 +104,7 @@ impl Running {
         Self {
             publishing: Publishing { replace, sync: !options.skip_sync, resume: options.resume },
             verify: options.verify,
+            release: None,
             measure_error: options.measure_error,
             workers: options.workers.clone(),
         }

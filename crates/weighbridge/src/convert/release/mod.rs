@@ -1,0 +1,1 @@
+//! The files that accompany a release: checksums, a README and an Ollama Modelfile.
