@@ -14,7 +14,7 @@ mod rows;
 mod verify;
 
 pub use self::adapter::Adapter;
-pub use self::convert::{Convert, Output, Sharing, parse_worker};
+pub use self::convert::*;
 pub use self::convert_report::ConvertReport;
 pub use self::diff::{Diff, DiffReport};
 pub use self::host::{Digests, Host, Listener, Resources, SideFiles, Source};
@@ -24,7 +24,6 @@ pub use self::verify::{Verify, VerifyReport};
 pub use crate::failure::{Failure, Outcome};
 pub use crate::units::parse_size;
 
-pub(crate) use self::convert::run_plan;
 pub(crate) use self::convert_report::{FallbackRow, FileRow};
 pub(crate) use self::diff::ChangedTensor;
 pub(crate) use self::host::{PATTERN_HELP, SOURCE_HELP, name_filter};
