@@ -12,6 +12,8 @@ mod wrappers;
 use serde_json::Value as Json;
 
 pub(crate) use self::label::label;
+#[allow(unused_imports)]
+pub(crate) use self::mlx::{MlxLayout, MlxModule, is_quantized_mlx, to_mlx};
 pub(crate) use self::wrappers::{is_training_state, without_wrappers};
 use crate::error::Result;
 use crate::model::{Model, SideFile, Tensor};
@@ -31,16 +33,20 @@ pub(crate) fn checkpoint(mut model: Model) -> Result<Model> {
     let mut config = stored.clone();
     wrappers::remove(&mut model, &mut config)?;
     native::convert(&mut model, &mut config)?;
-    mlx::convert(&mut model, &config)?;
+    mlx::undo(&mut model, &mut config)?;
     wrappers::restore_embeddings(&mut model, &config)?;
     if config != stored {
-        let file = SideFile::of_json(SideFile::CONFIG, &config);
-        match model.side_files.iter_mut().find(|file| file.name == SideFile::CONFIG) {
-            Some(old) => *old = file,
-            None => model.side_files.push(file),
-        }
+        set_config(&mut model, &config);
     }
     Ok(model)
+}
+
+fn set_config(model: &mut Model, config: &Json) {
+    let file = SideFile::of_json(SideFile::CONFIG, config);
+    match model.side_files.iter_mut().find(|file| file.name == SideFile::CONFIG) {
+        Some(old) => *old = file,
+        None => model.side_files.push(file),
+    }
 }
 
 /// That of the text model, if the config wraps one.
@@ -49,13 +55,17 @@ fn model_type(config: &Json) -> &str {
     inner.or(config["model_type"].as_str()).unwrap_or_default()
 }
 
-/// Puts what `change` makes of each tensor in its place, and leaves out those that it makes nothing
-/// of. `change` is also given the model as it was.
-fn rewrite(
+/// Puts the tensors that `change` makes of each tensor in its place. `change` is also given the
+/// model as it was.
+fn rewrite<Made: IntoIterator<Item = Tensor>>(
     model: &mut Model,
-    mut change: impl FnMut(&Tensor, &Model) -> Result<Option<Tensor>>,
+    mut change: impl FnMut(&Tensor, &Model) -> Result<Made>,
 ) -> Result<()> {
     let stored = model.clone();
     model.clear_tensors();
-    model.extend(stored.tensors().iter().filter_map(|tensor| change(tensor, &stored).transpose()))
+    let (mut tensors, mut faults) = (Vec::new(), Vec::new());
+    for tensor in stored.tensors() {
+        change(tensor, &stored).map_or_else(|it| faults.push(Err(it)), |it| tensors.extend(it));
+    }
+    model.extend(faults.into_iter().chain(tensors.into_iter().map(Ok)))
 }

@@ -24,10 +24,11 @@ pub(crate) use ggml::{decoded_where, with_original_shapes};
 use indexmap::IndexMap;
 pub(crate) use rotation::is_rotated;
 use settings::Settings;
+pub(crate) use settings::remove_from as remove_settings_from;
 
 use crate::decode::made_from;
 use crate::error::{Error, Result};
-use crate::model::{Model, Name, Tensor};
+use crate::model::{Model, Name, Tensor, Type};
 
 /// Makes a weight of a stored tensor and its companions. `None` if it leads no weight of this scheme.
 type Joiner = fn(&Stored<'_>, &Tensor) -> Result<Option<Joined>>;
@@ -211,4 +212,10 @@ fn misfit(scheme: &str, tensors: &[&Tensor]) -> Error {
 fn missing(scheme: &str, name: &str) -> Error {
     Error::malformed("decoded.missing", format!("this {scheme} weight needs '{name}'"))
         .with_hint("if this file is one shard of a model, give the whole folder")
+}
+
+/// Whether `tensor` holds the codes of a weight that MLX has quantized.
+pub(crate) fn is_mlx_weight(model: &Model, tensor: &Tensor) -> bool {
+    let module = tensor.name.strip_suffix(".weight").filter(|_| tensor.dtype == Type::U32);
+    module.is_some_and(|module| model.get(&format!("{module}.scales")).is_some())
 }

@@ -13,6 +13,7 @@ use crate::model::{Model, SideFile, Tensor};
 
 const CONFIG: &str = "config.json";
 const SECTIONS: [&str; 2] = ["quantization_config", "compression_config"];
+const MLX_SECTION: &str = "quantization";
 /// Files from before the config had a section, and the method that each implies.
 const FILES: [(&str, &str); 3] = [
     ("quantize_config.json", "gptq"),
@@ -268,14 +269,23 @@ pub(super) fn remove(model: &mut Model) -> Result<()> {
         let Some(file) = files.iter_mut().find(|file| file.name == CONFIG) else { continue };
         let stored: Value = file.json()?;
         let mut config = stored.clone();
-        let strip = |fields: &mut Map<_, _>| fields.retain(|key, _| !SECTIONS.contains(&&**key));
-        if let Value::Object(fields) = &mut config {
-            strip(fields);
-            fields.values_mut().filter_map(Value::as_object_mut).for_each(strip);
-        }
+        remove_from(&mut config);
         if config != stored {
             *file = SideFile::of_json(CONFIG, &config);
         }
     }
     Ok(())
+}
+
+/// Takes them out of a config.
+pub(crate) fn remove_from(config: &mut Value) {
+    let strip = |fields: &mut Map<String, Value>| {
+        fields.retain(|key, value| {
+            !SECTIONS.contains(&&**key) && (key != MLX_SECTION || value.get("bits").is_none())
+        })
+    };
+    if let Value::Object(fields) = config {
+        strip(fields);
+        fields.values_mut().filter_map(Value::as_object_mut).for_each(strip);
+    }
 }
