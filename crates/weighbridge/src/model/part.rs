@@ -1,5 +1,6 @@
 //! One run of bytes of a tensor, and the one primitive: fill this buffer with this range of it.
 
+use std::any::Any;
 use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
@@ -30,6 +31,16 @@ pub(crate) trait Fill: Send + Sync {
 
     /// Tells which stored bytes filling `stretch` will read, so that they can be fetched ahead.
     fn inputs(&self, _stretch: Stretch, _inputs: Inputs) {}
+
+    /// For one of the tensors that a quantized matrix is written as: how many weights it holds.
+    fn packed_weights(&self) -> Option<u64> {
+        None
+    }
+
+    /// Itself, if it offers a higher layer more than this trait does.
+    fn as_any(&self) -> Option<&dyn Any> {
+        None
+    }
 }
 
 #[derive(Clone)]

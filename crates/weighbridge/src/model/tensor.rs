@@ -1,6 +1,6 @@
 //! A named, shaped set of parts.
 
-use super::{Layout, Metadata, Name, Part, Quantization, Type};
+use super::{Data, Layout, Metadata, Name, Part, Quantization, Type};
 use crate::error::{Error, Result};
 use crate::io::View;
 
@@ -134,6 +134,17 @@ impl Tensor {
     #[must_use]
     pub fn renamed(&self, name: &str) -> Self {
         Self { name: name.into(), ..self.clone() }
+    }
+
+    /// How many of the model's weights it holds: its [`elements`](Self::elements), unless a
+    /// conversion has packed a matrix into it. The matrix's scales then count as none.
+    pub fn weights(&self) -> u64 {
+        self.packed_weights().unwrap_or_else(|| self.elements())
+    }
+
+    pub(crate) fn packed_weights(&self) -> Option<u64> {
+        let Data::Computed(fill) = &self.parts.first()?.data else { return None };
+        fill.packed_weights()
     }
 
     /// Whether the one part holds the elements in row-major order and needs nothing else.

@@ -5,11 +5,18 @@ use serde_json::{Map, json};
 use super::{LARGEST_HEADER, METADATA_KEY, TYPES, type_position, upstream_order};
 use crate::error::{Error, Result};
 use crate::format::{Script, Step};
-use crate::model::{Model, limits};
+use crate::model::{Model, Tensor, limits};
 
 pub(super) fn script(model: &Model) -> Result<Script> {
     let mut tensors: Vec<_> = model.tensors().iter().collect();
-    tensors.sort_by(|a, b| upstream_order(a, b));
+    // Scales are found while their weights are encoded, so they must follow those closely.
+    // Whatever would leave the next tensor unaligned still goes last, in upstream's order.
+    let keeps_order = tensors.iter().any(|tensor| tensor.packed_weights().is_some());
+    let stays = |tensor: &Tensor| keeps_order && tensor.byte_len().is_multiple_of(8);
+    tensors.sort_by(|a, b| match (stays(a), stays(b)) {
+        (false, false) => upstream_order(a, b),
+        (a, b) => b.cmp(&a),
+    });
 
     // Entry by entry, since a tree of all of them would be ten times the size of its text.
     let mut entries = Vec::with_capacity(tensors.len() + 1);
