@@ -43,10 +43,10 @@ impl FromStr for EmbedType {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        match name.to_ascii_lowercase().as_str() {
-            "f32" => Ok(Self::F32),
-            "bf16" => Ok(Self::Bf16),
-            "keep" => Ok(Self::Keep),
+        match name.parse() {
+            Ok(Type::F32) => Ok(Self::F32),
+            Ok(Type::BF16) => Ok(Self::Bf16),
+            _ if name.eq_ignore_ascii_case("keep") => Ok(Self::Keep),
             _ => Err(Error::invalid(format!("'{name}' is none of f32, bf16 and keep"))),
         }
     }

@@ -301,6 +301,12 @@ impl Mix {
         RECIPES.iter().filter_map(|recipe| recipe.base).find(|base| base.1 == dtype).map(|it| it.0)
     }
 
+    /// The mix that a GGUF's `general.file_type` stands for.
+    pub(crate) fn of_file_type(number: u64) -> Option<Self> {
+        let is_it = |recipe: &&Recipe| recipe.base.is_some_and(|base| u64::from(base.0) == number);
+        RECIPES.iter().find(is_it).map(|recipe| recipe.mix)
+    }
+
     pub(super) fn recipe(self) -> &'static Recipe {
         &RECIPES[self.0 as usize]
     }
@@ -330,7 +336,9 @@ impl FromStr for Mix {
 
     fn from_str(name: &str) -> Result<Self> {
         let mixes = || RECIPES.iter().map(|recipe| (recipe.name, recipe.mix));
-        let found = mixes().chain(ALIASES).find(|row| row.0.eq_ignore_ascii_case(name));
+        // A type may have another tool's name, such as `fp16`.
+        let own = name.parse::<Type>().map_or_else(|_| name.to_owned(), |dtype| dtype.to_string());
+        let found = mixes().chain(ALIASES).find(|row| row.0.eq_ignore_ascii_case(&own));
         found.map(|row| row.1).ok_or_else(|| {
             let names: Vec<_> = mixes().map(|row| row.0).collect();
             Error::invalid(format!("there is no mix '{name}'"))
