@@ -116,7 +116,7 @@ def _sparse(tensor: _native.Tensor, values: torch.Tensor, where: torch.Tensor) -
     return coo if layout == "coo" else coo.to_sparse(layout=getattr(torch, f"sparse_{layout}"))
 
 
-def _check_memory(name: str, tensor: torch.Tensor) -> None:
+def check_memory(name: str, tensor: torch.Tensor) -> None:
     """Refuses a tensor whose elements are not where its address and strides say."""
     if tensor.is_meta:
         # safetensors' tests expect these words, in a `RuntimeError`.
@@ -128,18 +128,31 @@ def _check_memory(name: str, tensor: torch.Tensor) -> None:
         raise fault("python.address", "its storage has been freed or shortened", name)
 
 
-def borrowed(name: str, tensor: torch.Tensor, is_kept: bool) -> _native.Tensor:
-    """A tensor over `tensor`'s memory, or over a copy if that is not row-major on the host."""
-    _check_memory(name, tensor)
-    tensor = tensor.detach().cpu()
-    if tensor.layout != torch.strided:
-        return _borrowed_sparse(name, tensor, is_kept)
+def stored_form(name: str, tensor: torch.Tensor) -> tuple[str, list[int]]:
+    """The type and the shape that `tensor` has in a file."""
     array_name = str(tensor.dtype).removeprefix("torch.")
     dtype, shape = BY_ARRAY_NAME.get(array_name), list(tensor.shape)
     if dtype is None or (dtype in NARROW and not (array_name == FLOAT4_PAIR and shape)):
         raise fault("python.dtype", f"no format has the type {tensor.dtype}", name)
     if array_name == FLOAT4_PAIR:
         shape[-1] *= 2
+    return dtype, shape
+
+
+def as_array(name: str, tensor: torch.Tensor) -> _arrays.Array:
+    """NumPy's view of a contiguous tensor on the CPU, in types such as `bf16` too."""
+    raw = _arrays.at_address(tensor.data_ptr(), tensor.nbytes, tensor)
+    dtype, shape = stored_form(name, tensor)
+    return raw.view(_arrays.numpy_type(dtype)).reshape(shape)
+
+
+def borrowed(name: str, tensor: torch.Tensor, is_kept: bool) -> _native.Tensor:
+    """A tensor over `tensor`'s memory, or over a copy if that is not row-major on the host."""
+    check_memory(name, tensor)
+    tensor = tensor.detach().cpu()
+    if tensor.layout != torch.strided:
+        return _borrowed_sparse(name, tensor, is_kept)
+    dtype, shape = stored_form(name, tensor)
     tensor = tensor.resolve_conj().resolve_neg().contiguous()
     if is_kept and tensor.nbytes:
         span = tensor.storage_offset() * tensor.element_size(), tensor.nbytes

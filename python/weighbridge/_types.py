@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Final
+from typing import Any, Final, Literal, Protocol
 
 from . import _native
 from ._errors import fault, unsupported
@@ -11,6 +11,8 @@ from ._importing import importing
 Path = str | os.PathLike[str]
 #: A path, an address, a `Model` or a dict of arrays.
 Source = Path | Mapping[str, Any]
+#: Whose names and layout the loaded tensors have: the file's, or transformers'.
+Names = Literal["stored", "hf"]
 #: Bytes, or a string such as `"500MB"` or `"64KiB"`.
 Size = int | float | str
 Words = str | Sequence[str]
@@ -94,3 +96,21 @@ def loadable(tensor: _native.Tensor, dtype: str | None) -> _native.Tensor:
 def no_array_type(tensor: _native.Tensor) -> Exception:
     message = f'no array type here holds {tensor.storage!r}; pass dtype="f32" or "bf16" to decode'
     return unsupported("python.dtype", message, tensor.name)
+
+
+class TorchModule(Protocol):
+    """A model of transformers or peft."""
+
+    def state_dict(self) -> Any: ...
+
+
+class Tokenizer(Protocol):
+    """A tokenizer or a processor of transformers."""
+
+    def save_pretrained(self, folder: str, /) -> Any: ...
+
+
+def is_for_transformers(names: Names) -> bool:
+    if names not in ("stored", "hf"):
+        raise fault("python.option", f'names takes "stored" or "hf", not {names!r}')
+    return names == "hf"

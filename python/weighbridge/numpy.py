@@ -5,9 +5,11 @@ from typing import Any, Unpack
 
 from . import _jobs, _model
 from ._arrays import Array
+from ._errors import require
+from ._importing import importing
 from ._options import SaveOptions
 from ._safe_open import safe_open
-from ._types import DType, Path, Progress
+from ._types import DType, Names, Path, Progress, is_for_transformers
 
 __all__ = ["load", "load_file", "save", "save_file"]
 
@@ -17,6 +19,7 @@ def load_file(
     *,
     backend: str = "mmap",
     dtype: DType | None = None,
+    names: Names = "stored",
     digests: bool = True,
     threads: int | None = None,
     progress: Progress = None,
@@ -24,7 +27,17 @@ def load_file(
     """Loads a file, a split model, a folder or an address into writable arrays.
 
     `dtype` casts every float, decodes every quantized weight, and leaves integers alone.
+    `names="hf"` gives the names and the layout that the model has in transformers.
     """
+    if is_for_transformers(names):
+        require("torch", 'names="hf"')
+        with importing:
+            from . import _torch, torch
+
+        state = torch.load_file(
+            filename, dtype=dtype, names=names, digests=digests, threads=threads, progress=progress
+        )
+        return {name: _torch.as_array(name, tensor) for name, tensor in state.items()}
     file = safe_open(
         filename,
         "np",

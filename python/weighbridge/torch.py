@@ -3,19 +3,19 @@
 Messages that safetensors' tests compare are part of its interface, so they are kept to the letter.
 """
 
-import json
 from collections.abc import Mapping
 from typing import Any, Unpack
 
 import torch
 
-from . import _jobs, _model, _sharing
-from ._errors import MismatchError, fault, refused
+from . import _jobs, _live, _model, _sharing, _torch
+from ._errors import MismatchError, fault, require, warn
+from ._importing import importing
 from ._options import SaveOptions
 from ._safe_open import safe_open
 from ._sharing import StateDict, storage_ptr, storage_size
 from ._torch import Device
-from ._types import DType, Path, Progress
+from ._types import DType, Names, Path, Progress, float_name, is_for_transformers
 
 __all__ = [
     "load",
@@ -35,6 +35,7 @@ def load_file(
     *,
     backend: str = "mmap",
     dtype: DType | None = None,
+    names: Names = "stored",
     digests: bool = True,
     threads: int | None = None,
     progress: Progress = None,
@@ -42,7 +43,10 @@ def load_file(
     """Loads a file, a split model, a folder or an address into a state dict on `device`.
 
     `dtype` casts every float, decodes every quantized weight, and leaves integers alone.
+    `names="hf"` gives the names and the layout that the model has in transformers.
     """
+    if is_for_transformers(names):
+        return _for_transformers(filename, None, device, dtype, digests, threads, progress)
     with safe_open(
         filename,
         "pt",
@@ -54,6 +58,29 @@ def load_file(
         progress=progress,
     ) as file:
         return file.get_tensors()
+
+
+def _for_transformers(
+    filename: Path,
+    module: torch.nn.Module | None,
+    device: Device,
+    dtype: DType | None,
+    digests: bool,
+    threads: int | None,
+    progress: Progress,
+) -> dict[str, torch.Tensor]:
+    require("transformers", 'names="hf"')
+    with importing:
+        from . import _hf_names
+
+    place, name = _torch.resolve(device), float_name(dtype)
+    with _model.open(filename, digests=digests, progress=progress) as source:
+        warn(source.notes)
+        return _hf_names.state_dict(
+            source,
+            lambda it: it.torch(device=place, dtype=name, threads=threads, progress=progress),
+            module,
+        )
 
 
 def load(
@@ -95,13 +122,15 @@ def save_model(
 ) -> None:
     """Saves a module's state, with shared tensors once. A key notes each name that was left out.
 
-    A transformers model becomes a GGUF for llama.cpp by way of its config. That needs `tokenizer=`,
-    the folder of its tokenizer's files. `raw=True` keeps its own names instead.
+    A model of transformers or peft becomes a GGUF for llama.cpp, as in `convert`. That needs
+    `tokenizer=`. `raw=True` keeps its own names instead.
     """
     is_gguf = _jobs.format_for(filename, options.get("format")) == "gguf"
     has_config = hasattr(getattr(model, "config", None), "to_json_string")
-    if is_gguf and has_config and not (options.get("raw") or options.get("wrap")):
-        return _jobs.save_file(_with_config(model, metadata, options), filename, options)
+    is_mapped = has_config or options.get("tokenizer") is not None
+    if is_gguf and is_mapped and not (options.get("raw") or options.get("wrap")):
+        keywords: Any = {**options, **_live.as_keywords(model, options, "gguf", metadata)}
+        return _jobs.save_file(keywords.pop("source"), filename, keywords)
     state = model.state_dict()
     left_out = _sharing.duplicates_of(state)
     tensors = {
@@ -112,24 +141,6 @@ def save_model(
     save_file(tensors, filename, {**left_out, **(metadata or {})}, **options)
 
 
-def _with_config(model: Any, keys: Mapping[str, Any] | None, options: SaveOptions) -> _model.Model:
-    """The tensors and side files that `save_pretrained` would write."""
-    if options.get("tokenizer") is None:
-        raise refused(
-            "python.unmapped",
-            "a GGUF for llama.cpp needs the tokenizer: pass the folder of its files as tokenizer=. "
-            "To store the tensors under their own names for another reader, pass raw=True",
-        )
-    state = model.state_dict()
-    tied = _sharing.duplicates_of(state, [name for name in state if "lm_head" not in name])
-    whole = _model.for_one_call({name: state[name] for name in state if name not in tied}, keys)
-    config = json.loads(model.config.to_json_string()) | {"architectures": [type(model).__name__]}
-    whole.side_files["config.json"] = json.dumps(config).encode()
-    if generation := getattr(model, "generation_config", None):
-        whole.side_files["generation_config.json"] = generation.to_json_string().encode()
-    return whole
-
-
 def load_model(
     model: torch.nn.Module,
     filename: Path,
@@ -138,6 +149,7 @@ def load_model(
     *,
     backend: str = "mmap",
     dtype: DType | None = None,
+    names: Names = "stored",
     digests: bool = True,
     threads: int | None = None,
     progress: Progress = None,
@@ -145,17 +157,20 @@ def load_model(
     """Loads a file into a module, and gives the missing names and the unexpected ones.
 
     Tensors that the module shares need one name in the file. A second is unexpected, unless it has
-    the same values.
+    the same values. `names="hf"` loads a GGUF into a model of transformers.
     """
-    stored = load_file(
-        filename,
-        device,
-        backend=backend,
-        dtype=dtype,
-        digests=digests,
-        threads=threads,
-        progress=progress,
-    )
+    if is_for_transformers(names):
+        stored = _for_transformers(filename, model, device, dtype, digests, threads, progress)
+    else:
+        stored = load_file(
+            filename,
+            device,
+            backend=backend,
+            dtype=dtype,
+            digests=digests,
+            threads=threads,
+            progress=progress,
+        )
     covered = _sharing.duplicates_of(model.state_dict(), stored)
     outcome = model.load_state_dict(stored, strict=False)
     missing = sorted(set(outcome.missing_keys) - set(covered))
@@ -167,9 +182,9 @@ def load_model(
     unexpected = sorted([*outcome.unexpected_keys, *rivals])
     if strict and (missing or unexpected):
         lines = [f"{type(model).__name__} does not match the file:"]
-        for label, names in ("Missing", missing), ("Unexpected", unexpected):
-            quoted = ", ".join(f'"{repr(name)[1:-1]}"' for name in names)
-            lines += [f"  {label} key(s) in state_dict: {quoted}"] if names else []
+        for label, keys in ("Missing", missing), ("Unexpected", unexpected):
+            quoted = ", ".join(f'"{repr(name)[1:-1]}"' for name in keys)
+            lines += [f"  {label} key(s) in state_dict: {quoted}"] if keys else []
         raise fault("python.state_dict", "\n".join(lines), family=MismatchError)
     return missing, unexpected
 

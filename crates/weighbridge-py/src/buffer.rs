@@ -2,6 +2,7 @@
 
 use std::ffi::c_int;
 use std::io;
+use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use pyo3::buffer::PyBuffer;
@@ -132,6 +133,34 @@ impl ByteSource for Storage {
             let from = (address + (self.start + offset) as usize) as *const u8;
             // SAFETY: the range lies in the storage, and no Python code has run since it was asked.
             unsafe { from.copy_to_nonoverlapping(buffer.as_mut_ptr(), buffer.len()) };
+            Ok(())
+        })
+    }
+}
+
+/// Bytes that a Python function gives one block at a time, by the block's number.
+pub(crate) struct Blocks {
+    pub(crate) fetch: Py<PyAny>,
+    pub(crate) block_len: NonZeroU64,
+    pub(crate) len: u64,
+}
+
+impl ByteSource for Blocks {
+    fn size(&self) -> u64 {
+        self.len
+    }
+
+    fn read_exact_at(&self, mut buffer: &mut [u8], mut offset: u64) -> io::Result<()> {
+        Python::attach(move |py| {
+            while !buffer.is_empty() {
+                let block = self.fetch.bind(py).call1((offset / self.block_len,))?;
+                let block = Lent::of(&block).map_err(PyErr::from)?;
+                let rest = block.as_ref().get((offset % self.block_len) as usize..);
+                let rest = rest.filter(|it| !it.is_empty()).ok_or(io::ErrorKind::UnexpectedEof)?;
+                let (filled, after) = buffer.split_at_mut(rest.len().min(buffer.len()));
+                filled.copy_from_slice(&rest[..filled.len()]);
+                (buffer, offset) = (after, offset + filled.len() as u64);
+            }
             Ok(())
         })
     }

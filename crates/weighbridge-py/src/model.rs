@@ -155,6 +155,10 @@ impl Model {
         self.0.side_files().iter().map(read).collect()
     }
 
+    fn to_checkpoint(&self, py: Python<'_>) -> Result<Self> {
+        background::run(py, None, |_| Ok(self.0.to_checkpoint()?.into()))
+    }
+
     /// The checkpoint as transformers is to load it, and where GGUF's matrices come from.
     fn to_calibrate(&self, py: Python<'_>) -> Result<(Self, Vec<weighbridge::MatrixOrigin>)> {
         background::run(py, None, |_| {

@@ -1,12 +1,13 @@
 //! One tensor. Every operation here is lazy, or reads indices only.
 
+use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use pyo3::prelude::*;
 use weighbridge::Type;
 
-use crate::buffer::{Buffer, Lent, Storage};
-use crate::error::Result;
+use crate::buffer::{Blocks, Buffer, Lent, Storage};
+use crate::error::{Failure, Result};
 use crate::{background, value};
 
 #[pyclass(frozen, module = "weighbridge._native")]
@@ -45,6 +46,23 @@ impl Tensor {
     ) -> Result<Self> {
         let bytes = Storage { storage, start: span.0, len: span.1 };
         Ok(Self::from(weighbridge::Tensor::from_source(name, dtype.parse()?, &shape, bytes)?))
+    }
+
+    /// Over the blocks of `block_len` bytes that `fetch` gives when they are read.
+    #[staticmethod]
+    fn in_blocks(
+        name: &str,
+        dtype: &str,
+        shape: Vec<u64>,
+        fetch: Py<PyAny>,
+        block_len: NonZeroU64,
+    ) -> Result<Self> {
+        let dtype: Type = dtype.parse()?;
+        let elements = shape.iter().try_fold(1_u64, |count, &axis| count.checked_mul(axis));
+        let len = elements.and_then(|elements| dtype.byte_len(elements));
+        let len = len.ok_or_else(|| Failure::Invalid("the shape does not fit the type".into()))?;
+        let bytes = Blocks { fetch, block_len, len };
+        Ok(Self::from(weighbridge::Tensor::from_source(name, dtype, &shape, bytes)?))
     }
 
     #[staticmethod]

@@ -7,12 +7,12 @@ import math
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
 
-from .._errors import fault, unsupported
+from .._errors import fault
+from .._hf_names import class_of
 from .._model import Model
 from . import gguf, text
 from .layers import LayeredModel
@@ -38,7 +38,8 @@ def measure(
         for name, content in checkpoint.side_files.items():
             if "/" not in name and not name.endswith(".py"):
                 (Path(folder) / name).write_bytes(content)
-        model_class = _class_of(transformers.PreTrainedConfig.get_config_dict(folder)[0])
+        settings = transformers.PreTrainedConfig.get_config_dict(folder)[0]
+        model_class = class_of(settings, "calibrate.class")
         config = model_class.config_class.from_pretrained(folder)
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             folder, config=config, trust_remote_code=False
@@ -57,14 +58,6 @@ def measure(
         )
     dataset = corpus.name if corpus else "sampled from the model"
     return gguf.file(watcher, matrices, model.parameter_of, chunks, dataset)
-
-
-def _class_of(config: dict[str, Any]) -> Any:
-    named = str((config.get("architectures") or [None])[0])
-    if not hasattr(transformers, named):
-        message = f"transformers {transformers.__version__} has no class {named!r}"
-        raise unsupported("calibrate.class", message)
-    return getattr(transformers, named)
 
 
 def _run(model: LayeredModel, chunks: torch.Tensor, report: Callable[[float], object]) -> Watcher:

@@ -19,6 +19,7 @@ from transformers.core_model_loading import (
 from transformers.modeling_utils import LoadStateDictConfig
 
 from .._errors import fault
+from .._hf_names import without_weights
 from .._model import Model
 from .._tensor import Tensor
 from .watch import Watcher
@@ -41,7 +42,7 @@ class _Lazy:
 class LayeredModel:
     def __init__(self, weights: Model, model_class: Any, config: Any, device: torch.device) -> None:
         self.weights, self.device = weights, device
-        self.module = _without_weights(model_class, config)
+        self.module = without_weights(model_class, config)
         text = config.get_text_config()
         self.hidden_size: int = text.hidden_size
         self.vocabulary: int = text.vocab_size
@@ -171,14 +172,6 @@ def _return_free_memory() -> None:
     """glibc would keep gigabytes of freed tensors between the sums that stay."""
     if _IS_GLIBC:
         ctypes.CDLL(None).malloc_trim(0)
-
-
-def _without_weights(model_class: Any, config: Any) -> Any:
-    # Other implementations of experts do not multiply by one matrix at a time.
-    config._experts_implementation = "eager"
-    with torch.device("meta"):
-        model = model_class._from_config(config, dtype=torch.float32)
-    return model.eval().requires_grad_(False)
 
 
 def _layers(module: Any, path: str) -> list[tuple[str, Any]]:

@@ -1,4 +1,4 @@
-//! What the Python package needs to calibrate a model.
+//! What the Python package needs to hand a model to transformers.
 
 use crate::arch::{self, MatrixOrigin};
 use crate::error::Result;
@@ -7,10 +7,18 @@ use crate::{families, normalize, schemes};
 
 /// `model` as a clean checkpoint of floats, and where the matrices of its GGUF come from.
 pub fn to_calibrate(model: &Model) -> Result<(Model, Vec<MatrixOrigin>)> {
-    let checkpoint = match arch::is_mapped(model) {
-        true => families::from_gguf(schemes::decoded(model.clone())?, &arch::Options::default())?,
-        false => normalize::checkpoint(model.clone().with_neighbours())?.decoded()?,
-    };
+    let checkpoint = model.to_checkpoint()?;
     let origins = arch::origins(&families::REGISTRY, &checkpoint)?;
     Ok((checkpoint, origins))
+}
+
+impl Model {
+    /// The model as a clean checkpoint, under the names that transformers saves.
+    #[doc(hidden)]
+    pub fn to_checkpoint(&self) -> Result<Model> {
+        match arch::is_mapped(self) {
+            true => families::from_gguf(schemes::decoded(self.clone())?, &arch::Options::default()),
+            false => normalize::checkpoint(self.clone().with_neighbours())?.decoded(),
+        }
+    }
 }
