@@ -40,6 +40,7 @@ def build(name, tmp_path):
         ("gemma3n:gemma3n", {"layer_types": [tiny.FULL] * 2}, "layer_types"),
         ("gemma:embedding", {"layer_types": None, "sliding_window_pattern": 50}, "layer_types"),
         ("t5:encoder", {"is_decoder": True}, "is_decoder"),
+        ("hrm:hrm-text", {}, "prefix_lm"),
     ],
 )
 def test_a_setting_that_cannot_cross_is_named(weigh, tmp_path, name, changes, named):
@@ -63,6 +64,30 @@ def test_an_unusual_setting_runs_as_in_transformers(weigh, tmp_path, name, chang
     weigh("convert", folder, path := tmp_path / "model.gguf", "--dtype", "f32")
     expected = catalog.compute(row, catalog.load(row, folder)[0])
     assert tiny.relative_error(conversions.run_text(row, path), expected) < 0.001
+
+
+@pytest.mark.parametrize("name", ["voxtral:voxtral", "llama4:scout"])
+def test_a_projector_that_llama_cpp_runs_wrongly_is_not_written(weigh, tmp_path, name):
+    row, folder = build(name, tmp_path)
+    said = weigh("convert", folder, tmp_path / "model.gguf").stderr.decode()
+    assert (
+        f"cannot express {row.flags[1]}" in said and not (tmp_path / "mmproj-model.gguf").exists()
+    )
+
+
+def test_a_bias_that_is_switched_off_is_refused(weigh, tmp_path):
+    row = catalog.Row("LlamaForCausalLM", catalog.text(attention_bias=True))
+    folder = catalog.build(row, tmp_path / "model")
+    tiny.edit_json(folder / "config.json", attention_bias=False)
+    said = weigh("convert", folder, tmp_path / "model.gguf", code=2).stderr
+    assert b"attention_bias" in said and b"q_proj.bias" in said
+
+
+def test_an_unknown_pre_tokenizer_is_refused_with_the_familys_name(weigh, tmp_path):
+    _, folder = build("afmoe:trinity", tmp_path)
+    tiny.edit_json(folder / "tokenizer.json", pre_tokenizer={"type": "Whitespace"})
+    said = weigh("convert", folder, tmp_path / "model.gguf", code=2).stderr
+    assert b"--pre-tokenizer afmoe" in said
 
 
 def test_cohere2_with_a_real_bias_is_refused(weigh, tmp_path):

@@ -10,9 +10,10 @@ from conversions import ALWAYS_OURS, probe
 from gguf_file import read
 
 
-def differences(weigh, folder, tmp_path, pre=None):
+def differences(weigh, folder, tmp_path, pre=None, *flags):
     """Our file, and the names of the keys and tensors that differ from the reference's."""
-    weigh("convert", folder, ours := tmp_path / "ours.gguf", "--dtype", "f32", "--no-sync")
+    ours = tmp_path / "ours.gguf"
+    weigh("convert", folder, ours, "--dtype", "f32", "--no-sync", *flags)
     theirs = tiny.reference_convert(folder, tmp_path / "theirs.gguf", "f32", pre)
     own, other = ({**keys, **tensors} for keys, tensors in map(read, (ours, theirs)))
     names = {name for name in {*own, *other} if own.get(name) != other.get(name)}
@@ -42,7 +43,9 @@ def test_flan_t5(weigh, tmp_path):
 
 def test_a_reranker(weigh, tmp_path):
     folder = tiny.download("cross-encoder/ms-marco-MiniLM-L6-v2")
-    ours, differing = differences(weigh, folder, tmp_path, "jina-v2-en")
+    assert b"token_type_ids" in weigh("convert", folder, tmp_path / "no.gguf", code=2).stderr
+    loss = "--allow-loss=token_type_ids"
+    ours, differing = differences(weigh, folder, tmp_path, "jina-v2-en", loss)
     # The reference drops the pooler, and so gives other scores.
     assert differing == {"cls.weight", "cls.bias", "bert.pooling_type"}
     ids = same_ids(ours, folder, "How many people live in Berlin? [SEP] About 3.5 million.")

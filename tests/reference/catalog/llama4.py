@@ -19,6 +19,7 @@ ROWS = {
         prepare=add_tokens(*(f"<|{mark}|>" for mark in MARKS)),
         differs={"projector": "the reference puts each layer's second norm after its attention"},
         senses=("image",),
+        flags=("--allow-loss", "tile_order"),
     ),
     "maverick": Row("Llama4ForCausalLM", MAVERICK, "gpt-4o"),
 }

@@ -24,6 +24,7 @@ ROWS = {
         "tekken",
         differs={"projector": "the reference stacks four frames, whatever the config says"},
         senses=("audio",),
+        flags=("--allow-loss", "audio_frames"),
     ),
     "realtime": Row(
         "VoxtralRealtimeForConditionalGeneration",

@@ -93,9 +93,9 @@ fn tokenizes_alike(key: &str, ours: &Value, theirs: Option<&Value>, all: &Metada
                 || ours.as_str().is_some_and(|ours| tokenizer::splits_alike(ours, pre))
         }
         (_, Some(theirs)) => are_alike(ours, theirs),
-        ("add_bos_token", None) => default(
-            model != Some("gpt2") || ["llama-bpe", "llama3", "llama-v3", "tekken"].contains(&pre),
-        ),
+        ("add_bos_token", None) => {
+            default(model != Some("gpt2") || tokenizer::starts_by_default(pre))
+        }
         ("add_eos_token", None) => model == Some("bert") || default(false),
         ("add_space_prefix", None) => model != Some("llama") || default(true),
         ("model" | "tokens" | "token_type" | "scores" | "merges", None) => false,

@@ -12,7 +12,7 @@ use super::rule::Need;
 use super::slots::{Slot, report_misfits};
 use super::{description, pooling, projector};
 use crate::error::Result;
-use crate::model::{Losses, Metadata, Model, SideFile, Tensor, Type, abridged};
+use crate::model::{Losses, Metadata, Model, Settings, SideFile, Tensor, Type, abridged};
 use crate::tokenizer;
 
 pub(super) const QUANTIZATION_VERSION: u32 = 2;
@@ -213,6 +213,7 @@ pub(super) fn slots_in_use(
             }
         }
     });
+    refuse_switched_off(&slots, &part.config.settings, losses);
     slots.sort_by_key(|slot| slot.sources.is_empty());
     let alternatives = slots.iter().filter(|slot| slot.alternative.is_some());
     let replaced = alternatives.flat_map(|slot| &slot.targets).map(|target| target.0.clone());
@@ -225,6 +226,22 @@ pub(super) fn slots_in_use(
         slots.extend(head(&slots, checkpoint, losses)?);
     }
     Ok(slots)
+}
+
+/// transformers drops a tensor whose setting is off, and llama.cpp applies whatever it finds.
+fn refuse_switched_off(slots: &[Slot], settings: &Settings, losses: &mut Losses) {
+    let mut named = HashSet::new();
+    for slot in slots {
+        let off = slot.condition().filter(|setting| settings.flag(setting) == Some(false));
+        if let (Some(setting), Some((name, _))) = (off, slot.sources.first())
+            && named.insert(setting)
+        {
+            let effect = format!(
+                "it is off in config.json, so transformers ignores {name}, which llama.cpp applies"
+            );
+            losses.lose(setting, effect);
+        }
+    }
 }
 
 /// The slot of the output matrix, if the file is to have one.

@@ -59,7 +59,7 @@ impl<T> List<T> {
 pub(crate) enum Need {
     Never,
     Always,
-    /// Needed when this setting is on, and carried over whenever it is there.
+    /// Needed when this setting is on, and a loss when it is off.
     If(&'static str),
     /// Carried over whenever it is there.
     Optional,

@@ -70,7 +70,10 @@ impl Projector {
                 let lacks = || conflict(option, "this model has no vision or audio tower");
                 return Err(mapped.and_then(Result::err).unwrap_or_else(lacks));
             }
-            (_, Some(Err(error))) => error.to_string(),
+            (_, Some(Err(error))) if error.rule() == Some("arch.loss") => {
+                format!("{}. Allow that loss to have them", error.without_hints())
+            }
+            (_, Some(Err(error))) => error.without_hints().to_string(),
             (Self::LeftOut(Some(reason)), None) => (*reason).to_owned(),
             _ => return Ok(None),
         };

@@ -71,7 +71,7 @@ pub(super) const AFMOE: Family = Family {
         read: |_, keys, _| require_normalized(keys),
         ..DECODER
     }],
-    tokenizer: &[Capability::PreTokenizerOtherwise("afmoe")],
+    tokenizer: &[Capability::PreTokenizerName("afmoe")],
     ..FAMILY
 };
 

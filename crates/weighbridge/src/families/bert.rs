@@ -69,11 +69,13 @@ const CLASSIFIER: Component = Component {
     unused: &[".position_ids"],
     fields: &[LABEL_FIELDS, COMMON_FIELDS, FIELDS],
     write: |config, keys, losses| {
-        if config.dim(TOKEN_TYPES)? > 1 {
-            losses.notes.push(
-                "llama.cpp gives both texts of a pair the first token type, so it scores pairs \
-                 otherwise than transformers",
-            );
+        // A model with one label scores pairs. Others also take single texts, and are right then.
+        let effect = "llama.cpp gives both texts of a pair the first token type, so it scores \
+                      pairs otherwise than transformers";
+        match (config.dim(TOKEN_TYPES)?, config.dim(LABELS)?) {
+            (..=1, _) => {}
+            (_, 1) => losses.lose("token_type_ids", effect),
+            _ => losses.notes.push(effect),
         }
         write_token_types(config, keys, losses)?;
         write_labels(config, keys)

@@ -47,7 +47,7 @@ pub(super) const EXAONE4: Family = Family {
         },
         ..DECODER
     }],
-    tokenizer: &[Capability::PreTokenizerOtherwise("exaone4")],
+    tokenizer: &[Capability::PreTokenizerName("exaone4")],
     ..FAMILY
 };
 

@@ -119,6 +119,6 @@ pub(super) const FALCON_H1: Family = Family {
         },
         ..DECODER
     }],
-    tokenizer: &[Capability::PreTokenizerOtherwise("falcon-h1")],
+    tokenizer: &[Capability::PreTokenizerName("falcon-h1")],
     ..FAMILY
 };

@@ -78,7 +78,7 @@ pub(super) const FLINT: Family = Family {
         },
         ..DECODER
     }],
-    tokenizer: &[Capability::PreTokenizerOtherwise("flint")],
+    tokenizer: &[Capability::PreTokenizerName("flint")],
     ..FAMILY
 };
 

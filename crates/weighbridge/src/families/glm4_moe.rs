@@ -102,7 +102,7 @@ pub(super) const SOLAR_OPEN: Family = Family {
         ..GLM4_MOE.components[0]
     }],
     tokenizer: &[
-        Capability::PreTokenizerOtherwise("solar-open"),
+        Capability::PreTokenizerName("solar-open"),
         Capability::Role("bos", "<|startoftext|>"),
         Capability::Role("eos", "<|endoftext|>"),
         Capability::Role("eot", "<|endoftext|>"),

@@ -58,10 +58,7 @@ pub(super) const HRM_TEXT: Family = Family {
         complete,
         write: |config, _, losses| {
             if config.settings.is_on("prefix_lm") {
-                losses.notes.push(
-                    "llama.cpp reads a prompt causally, as transformers does without \
-                     token_type_ids, although this model can read it both ways",
-                );
+                losses.lose("prefix_lm", "llama.cpp reads the prompt causally, not both ways");
             }
             Ok(())
         },

@@ -204,7 +204,7 @@ pub(super) const INKLING2: Family = Family {
         write,
         ..DECODER
     }],
-    tokenizer: &[Capability::PreTokenizerOtherwise("inkling2")],
+    tokenizer: &[Capability::PreTokenizerName("inkling2")],
     is_reversible: false,
     ..FAMILY
 };

@@ -192,7 +192,8 @@ pub(super) const LLAMA4_PROJECTOR: Projector = Projector {
                 ],
             ],
             write: |config, _, losses| {
-                losses.notes.push("llama.cpp orders a tile's tokens by columns, not by rows");
+                losses
+                    .lose("tile_order", "llama.cpp gives a tile's tokens by columns, not by rows");
                 check_rope(config, 1e4, losses)
             },
             ..VISION

@@ -136,8 +136,9 @@ fn write_merger(config: &Config, keys: &mut KeyWriter, losses: &mut Losses) -> R
         keys.set_size("vision.preproc_image_size", size.size_or("longest_edge", usual)?)?;
     }
     let stated = config.settings.real("text_config.rms_norm_eps")?;
-    if stated.is_some_and(|stated| stated != EPSILON) {
-        losses.notes.push("llama.cpp normalizes a picture's patches with an epsilon of 1e-5");
+    // Next to the mean square of an encoder's output, a smaller epsilon is lost in rounding.
+    if stated.is_some_and(|stated| stated > EPSILON) {
+        losses.lose("rms_norm_eps", "llama.cpp normalizes patches with an epsilon of 1e-5");
     }
     Ok(())
 }

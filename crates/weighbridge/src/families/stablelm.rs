@@ -52,6 +52,10 @@ pub(super) const STABLELM: Family = Family {
         rope: PARTIAL_ROPE,
         // The first releases, as `StableLMEpochForCausalLM`, have these names.
         complete: |config| {
+            // Their code's default for the biases varied, so there the tensors decide.
+            if config.settings.get("norm_eps").is_some() && !config.settings.is_on("use_qkv_bias") {
+                config.settings.0.shift_remove("use_qkv_bias");
+            }
             adopt_setting(config, "layer_norm_eps", "norm_eps");
             adopt_setting(config, "partial_rotary_factor", "rope_pct");
             Ok(())

@@ -45,9 +45,9 @@ pub(super) const VOXTRAL_PROJECTOR: Projector = Projector {
             keys: &[&[Text("projector_type", "voxtral"), Derived(STACK_KEY, STACKED)]],
             fields: &[COMMON_FIELDS, &[SUBCONFIGS, PROJECTOR_GELU]],
             write: |_, _, losses| {
-                let note = "llama.cpp averages Voxtral's frames in pairs, which transformers does \
-                            not, and some versions abort on its projector";
-                losses.notes.push(note);
+                let effect = "llama.cpp averages Voxtral's frames in pairs, which the model does \
+                              not, and some versions abort on its projector";
+                losses.lose("audio_frames", effect);
                 Ok(())
             },
             ..WRAPPER

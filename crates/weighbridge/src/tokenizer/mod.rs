@@ -27,7 +27,7 @@ use self::definition::{Definition, Kind};
 use self::files::Files;
 pub(crate) use self::rebuild::read;
 pub(crate) use self::spaces::loadable_name;
-pub(crate) use self::splitter::splits_alike;
+pub(crate) use self::splitter::{splits_alike, starts_by_default};
 use self::vocabulary::Vocabulary;
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::{Losses, Metadata, Model, Settings, SideFile};
@@ -84,9 +84,6 @@ pub(crate) enum Capability {
     Role(&'static str, &'static str),
     /// The `tokenizer.ggml.pre` to write, of those that split text as the tokenizer does.
     PreTokenizerName(&'static str),
-    /// Likewise, and also, with a note, for a pre-tokenizer that llama.cpp lacks. It is for
-    /// families whose published models run with a name that only comes close.
-    PreTokenizerOtherwise(&'static str),
     /// The published models have an NFKC step and run without it, so that is only a note.
     WithoutNfkc,
 }

@@ -24,14 +24,9 @@ pub(super) fn choose(
     let alike = SPLITTERS.iter().filter(|splitter| cuts(&splitter.to_json()) == found);
     let Some(best) = alike.max_by_key(|it| it.ignore_merges == definition.model.ignore_merges)
     else {
-        return stand_in(capabilities, notes);
+        return Err(unknown(capabilities));
     };
-    let own = capabilities.iter().find_map(|capability| match *capability {
-        Capability::PreTokenizerName(name) | Capability::PreTokenizerOtherwise(name) => {
-            best.names().find(|&known| known == name)
-        }
-        _ => None,
-    });
+    let own = family_names(capabilities).find(|&name| best.names().any(|known| known == name));
     let name = own.unwrap_or(best.name());
     let merges = &definition.model.merges;
     let digest = || {
@@ -49,20 +44,22 @@ pub(super) fn choose(
     Ok(name)
 }
 
-/// The name for a pre-tokenizer that llama.cpp does not have.
-fn stand_in(capabilities: &[Capability], notes: &mut Notes) -> Result<&'static str> {
-    for capability in capabilities {
-        if let Capability::PreTokenizerOtherwise(name) = capability {
-            notes.push(format!(
-                "llama.cpp lacks this pre-tokenizer and uses '{name}' for such models, so it may \
-                 split some text otherwise"
-            ));
-            return Ok(name);
+fn unknown(capabilities: &[Capability]) -> Error {
+    let error = Error::unsupported("tokenizer.pre", "its pre-tokenizer is none that llama.cpp has");
+    let error = match family_names(capabilities).last() {
+        Some(name) => {
+            error.with_option("to split text as it does for this family", "pre_tokenizer", name)
         }
-    }
-    Err(Error::unsupported("tokenizer.pre", "its pre-tokenizer is none that llama.cpp has")
-        .with_option("to give llama.cpp's name for it", "pre_tokenizer", "NAME")
-        .in_file(DEFINITION))
+        None => error.with_option("to give llama.cpp's name for it", "pre_tokenizer", "NAME"),
+    };
+    error.in_file(DEFINITION)
+}
+
+fn family_names(capabilities: &[Capability]) -> impl Iterator<Item = &'static str> {
+    capabilities.iter().filter_map(|capability| match *capability {
+        Capability::PreTokenizerName(name) => Some(name),
+        _ => None,
+    })
 }
 
 /// What a pre-tokenizer does, in one spelling.
