@@ -2,7 +2,8 @@
 //!
 //! `bench/sensitivities.py` fitted the figures to SmolLM2's 135M, 360M and 1.7B. Sparing a matrix
 //! costs little and starving one much, so those that differed most between the three are raised:
-//! the values, and attention in the first layer.
+//! the values, and attention in the first layer. The sums with importances were then moved towards
+//! the ratio of a sample's calibrated cost to its relative error, which is what they multiply.
 //!
 //! Without importances the encoders spread their error evenly, also over the columns with large
 //! inputs and small weights. So that case has figures of its own.
@@ -39,15 +40,22 @@ fn weighted(role: Role) -> (f64, ByDepth) {
         // The three tie their embeddings, so only the sum of these two is measured.
         Role::Head => (0.6, FLAT),
         Role::Embedding => (0.03, FLAT),
-        Role::Query => (0.032, SCORES),
-        Role::Key => (0.047, SCORES),
-        Role::Value => (0.028, VALUES),
-        Role::AttentionOutput => (0.023, VALUES),
-        Role::Up | Role::Gate => (0.06, UP),
-        Role::Down => (0.1, DOWN),
+        Role::Query => (0.028, SCORES),
+        Role::Key => (0.036, SCORES),
+        Role::Value => (0.044, VALUES),
+        Role::AttentionOutput => (0.026, VALUES),
+        Role::Up => (0.075, UP),
+        Role::Gate => (0.068, UP),
+        Role::Down => (0.088, DOWN),
         // Not measured: a recurrent layer's projections and the like get the highest.
         Role::Other => (0.1, FLAT),
     }
+}
+
+/// What a squared relative `error` counts for. At two bits, starving one matrix to feed another was
+/// measured to cost more than in proportion, and the table is too rough for that gamble.
+pub(super) fn cautious(error: f64) -> f64 {
+    error * (1.0 + 20.0 * error)
 }
 
 /// `is_head` holds for embeddings that give the logits too.

@@ -118,10 +118,13 @@ impl Mixer<'_> {
         let unit = if known.0 > 0.0 { known.0 / known.1 } else { 1.0 };
         let choices = Vec::from_iter(free.iter().map(|(place, all)| {
             let Measured { costs, sensitivity } = &measured[*place];
-            let scale = sensitivity.map_or(unit * usual(*place), |_| 1.0);
+            let cost = |measured: f64| match sensitivity {
+                Some(_) => measured,
+                None => unit * usual(*place) * sensitivity::cautious(measured),
+            };
             Vec::from_iter(all.iter().map(|dtype| Choice {
                 bytes: bytes(&tensors[*place], Some(*dtype)),
-                cost: (scale * costs[dtype]).min(1e200),
+                cost: cost(costs[dtype]).min(1e200),
             }))
         }));
         let mut types = vec![None; tensors.len()];
