@@ -3,11 +3,14 @@
 //! An encoder rounds each value alone, and then snaps each run to the grid. The methods are Iwan
 //! Kawrakow's, from ggml, and keep its order of arithmetic.
 
+mod cuts;
 mod decode;
 mod grids;
 mod iq1;
 mod magnitudes;
+mod neighbours;
 mod snap;
+mod sweep;
 
 use super::blocks::greatest;
 use super::simd::{Floats, Ints, Simd};

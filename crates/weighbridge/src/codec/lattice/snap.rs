@@ -1,293 +1,308 @@
-//! Moves a run of codes that is no point of its grid to a neighbour that is.
+//! Moves each run of codes that is no point of its grid to the first of its neighbours with the
+//! least weighted error.
 //!
-//! A pattern's neighbours are the points in the few nearest shells around it, ordered by distance
-//! and then by index. The first with the least weighted error wins. Lists differ too much in length
-//! to share a vector, so here, unlike everywhere else, the lanes work on one run at a time.
+//! An encoder asks for this at every scale of a sweep, but a run's pattern changes only two or three
+//! times on the way, and the winning neighbour about as often. So one search is made for each
+//! *stretch* of trials with the same pattern. It finds the winner of the first trial, in ggml's
+//! arithmetic, and proves for how many more trials that stays the winner. What is left of the stretch
+//! is searched again.
+//!
+//! Here a lane holds a search and not a block. Searches are sorted by their number of neighbours, so
+//! that the lanes of a vector finish together.
 
-use std::sync::LazyLock;
+use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::grids::{self, code, code_bits};
+use super::grids::code_bits;
+use super::neighbours::{Lattice, MAX_NEIGHBOURS, Place};
 use crate::codec::simd::{Floats, Ints, MAX_LANES, Mask, Simd};
 
-// Each is built when first used, in some milliseconds.
-pub(super) static IQ1: LazyLock<Lattice<8>> = LazyLock::new(|| Lattice::new(&grids::IQ1, 3));
-pub(super) static IQ2_XXS: LazyLock<Lattice<8>> =
-    LazyLock::new(|| Lattice::new(&grids::IQ2_XXS, 2));
-pub(super) static IQ2_XS: LazyLock<Lattice<8>> = LazyLock::new(|| Lattice::new(&grids::IQ2_XS, 2));
-pub(super) static IQ2_S: LazyLock<Lattice<8>> = LazyLock::new(|| Lattice::new(&grids::IQ2_S, 1));
-pub(super) static IQ3_XXS: LazyLock<Lattice<4>> =
-    LazyLock::new(|| Lattice::new(&grids::IQ3_XXS, 2));
-pub(super) static IQ3_S: LazyLock<Lattice<4>> = LazyLock::new(|| Lattice::new(&grids::IQ3_S, 3));
+/// How many runs of each block are snapped together, at most.
+pub(super) const MAX_RUNS: usize = 16;
+pub(super) const MAX_TRIALS: usize = 31;
 
-/// A grid of points with `D` codes each, and the neighbours of every other pattern.
-pub(super) struct Lattice<const D: usize> {
-    places: Vec<Place>,
-    /// A pattern in the low half, and its rank in its list above. Each list is padded with its
-    /// first entry to whole vectors.
-    neighbours: Vec<[u32; MAX_LANES]>,
-}
+/// Marks a point that its pattern was moved to.
+pub(super) const SNAPPED: i32 = 1 << 16;
 
-#[derive(Clone, Copy, Default)]
-struct Place {
-    /// Where the list starts; for a point of the grid, its index.
-    start: u16,
-    /// Zero for a point of the grid.
-    len: u16,
-}
+/// Where a trial's point is that of the trial before.
+const REPEAT: i32 = -1;
 
-type Costs<S, const D: usize> = [[Floats<S>; 8]; D];
-
-/// A run in each lane, laid out for reading one lane at a time.
+/// A run in each lane. In trial `t`, its codes stand for `steps[t] * (code + base)`.
 #[derive(Clone, Copy)]
-pub(super) struct Run<const D: usize> {
-    x: [[f32; MAX_LANES]; D],
-    w: [[f32; MAX_LANES]; D],
+pub(super) struct Run<'a, S, const D: usize> {
+    pub(super) x: &'a [Floats<S>; D],
+    pub(super) w: &'a [Floats<S>; D],
+    pub(super) steps: &'a [Floats<S>],
+    pub(super) base: Floats<S>,
+    /// The other lanes keep their patterns.
+    pub(super) wanted: Mask<S>,
 }
 
-impl<const D: usize> Run<D> {
-    pub(super) const EMPTY: Self = Self { x: [[0.0; MAX_LANES]; D], w: [[0.0; MAX_LANES]; D] };
+/// One lane of one run, for the trials from `first` to before `end`.
+#[derive(Clone, Copy)]
+struct Stretch(u32);
+
+impl Stretch {
+    const FIRST: usize = 0;
+    const END: usize = 5;
+    const LANE: usize = 10;
+    /// The pattern, until that is looked up. Then the number of the run.
+    const REST: usize = 16;
 
     #[inline(always)]
-    pub(super) fn set<S: Simd>(&mut self, i: usize, x: Floats<S>, w: Floats<S>) {
-        x.store(&mut self.x[i]);
-        w.store(&mut self.w[i]);
+    fn first(self) -> usize {
+        (self.0 >> Self::FIRST) as usize & 31
+    }
+
+    #[inline(always)]
+    fn lane(self) -> usize {
+        (self.0 >> Self::LANE) as usize % MAX_LANES
+    }
+
+    #[inline(always)]
+    fn run(self) -> usize {
+        (self.0 >> Self::REST) as usize % MAX_RUNS
     }
 }
 
-impl<const D: usize> Lattice<D> {
-    pub(super) const TOP_CODE: i32 = if D == 8 { 2 } else { 7 };
+/// A stretch, the place of its neighbours, and the bits of its first step and of its base.
+type Search = [u32; 4];
 
-    fn new(grid: &[u16], shells: usize) -> Self {
-        let half_bits = code_bits::<D>() * D / 2;
-        let [low, high] = [0, D / 2].map(|from| Self::half_distances(grid, from));
-        let mut lattice =
-            Self { places: vec![Place::default(); 1 << (2 * half_bits)], neighbours: Vec::new() };
-        let mut distances = vec![0; grid.len()];
-        for (high_half, high) in &high {
-            for (low_half, low) in &low {
-                for ((distance, low), high) in distances.iter_mut().zip(low).zip(high) {
-                    *distance = low + high;
-                }
-                lattice.places[high_half << half_bits | low_half] =
-                    lattice.add_place(grid, &distances, shells);
-            }
-        }
-        lattice
+/// Snaps runs, and keeps the memory for that between calls.
+pub(super) struct Snapper<'a, S, const D: usize> {
+    lattice: &'a Lattice<D>,
+    /// Each lane of each run, with its values side by side and then its weights.
+    rows: [[[[f32; D]; 2]; MAX_LANES]; MAX_RUNS],
+    unsorted: Vec<Search>,
+    queue: Vec<Search>,
+    /// For each neighbour of the searches in hand, its error and its sum of `w * x * level`.
+    rivals: Vec<[Floats<S>; 2]>,
+}
+
+impl<'a, S: Simd, const D: usize> Snapper<'a, S, D> {
+    pub(super) fn new(lattice: &'a Lattice<D>) -> Self {
+        let rows = [[[[0.0; D]; 2]; MAX_LANES]; MAX_RUNS];
+        Self { lattice, rows, unsorted: Vec::new(), queue: Vec::new(), rivals: Vec::new() }
     }
 
-    /// Each half of a pattern, with its squared distance to that half of every point.
-    fn half_distances(grid: &[u16], from: usize) -> Vec<(usize, Vec<u8>)> {
-        let is_valid = |&half: &u16| (0..D).all(|i| code::<D>(half, i) <= Self::TOP_CODE as u8);
-        let distance = |half, point| {
-            (0..D / 2).map(|i| code::<D>(half, i).abs_diff(code::<D>(point, from + i)).pow(2)).sum()
-        };
-        (0..1 << (code_bits::<D>() * D / 2))
-            .filter(is_valid)
-            .map(|half| (half.into(), grid.iter().map(|&point| distance(half, point)).collect()))
-            .collect()
-    }
-
-    fn add_place(&mut self, grid: &[u16], distances: &[u8], shells: usize) -> Place {
-        // Distances below `floor` wrap to above all others.
-        let least_from = |floor: u8| {
-            floor + distances.iter().fold(u8::MAX, |least, d| least.min(d.wrapping_sub(floor)))
-        };
-        let mut reach = least_from(0);
-        if reach == 0 {
-            let index = distances.iter().take_while(|&&distance| distance != 0).count();
-            return Place { start: index as u16, len: 0 };
-        }
-        for _ in 1..shells {
-            reach = least_from(reach + 1);
-        }
-        let mut near: Vec<_> = distances.iter().zip(grid).filter(|&(&d, _)| d <= reach).collect();
-        near.sort_by_key(|&(distance, _)| distance);
-
-        let start = self.neighbours.len();
-        self.neighbours.resize(start + near.len().div_ceil(MAX_LANES), [(*near[0].1).into(); _]);
-        let list = self.neighbours[start..].as_flattened_mut();
-        for (rank, &(_, &pattern)) in near.iter().enumerate() {
-            list[rank] = (rank as u32) << 16 | u32::from(pattern);
-        }
-        Place { start: start.try_into().expect("the grids are fixed"), len: near.len() as u16 }
-    }
-
-    /// The indices of points of the grid.
-    #[inline(always)]
-    pub(super) fn indices<S: Simd>(&self, points: Ints<S>) -> Ints<S> {
-        let mut lanes = points.to_array();
-        for lane in &mut lanes[..S::LANES] {
-            *lane = self.places[*lane as usize].start.into();
-        }
-        Ints::load(&lanes)
-    }
-
-    /// Snaps the `wanted` lanes of `patterns`, whose codes stand for `step * (code + base)`. Each
-    /// list is searched a vector of neighbours at a time.
-    pub(super) fn snap<S: Simd>(
-        &self,
-        run: &Run<D>,
-        patterns: Ints<S>,
-        wanted: Mask<S>,
-        step: Floats<S>,
-        base: Floats<S>,
-    ) -> Ints<S> {
-        S::enable(
-            #[inline(always)]
-            || {
-                let mut patterns = patterns.to_array();
-                let (steps, bases) = (step.bits().to_array(), base.bits().to_array());
-                let mut off_grid = 0;
-                for (lane, &pattern) in patterns[..S::LANES].iter().enumerate() {
-                    off_grid |= u32::from(self.places[pattern as usize].len != 0) << lane;
-                }
-                off_grid &= wanted.bits();
-                // Two short loops overlap better in the CPU than one long one.
-                let mut found = [(Ints::zero(), Ints::zero()); MAX_LANES];
-                for lane in lanes(off_grid) {
-                    let (step, base) = (f32::from_bits(steps[lane]), f32::from_bits(bases[lane]));
-                    let place = self.places[patterns[lane] as usize];
-                    found[lane] = self.best_neighbours::<S>(place, run, lane, step, base);
-                }
-                for lane in lanes(off_grid) {
-                    let (entries, errors) = found[lane];
-                    let is_least = errors.eq(errors.least());
-                    let first = is_least.select_ints(entries, Ints::splat(i32::MAX)).least();
-                    patterns[lane] = first as u32 & 0xffff;
-                }
-                Ints::load(&patterns)
-            },
-        )
-    }
-
-    /// Snaps up to a vector's worth of trials at once, for codes that stand for `2 * code + 1`
-    /// times each trial's scale.
+    /// Turns the patterns of each run's trials into points.
     ///
-    /// A run's pattern changes only now and then along a sweep. So here the lanes hold one run's
-    /// trials, and each list is walked once for all the trials that share it.
-    pub(super) fn snap_sweep<S: Simd>(
-        &self,
-        run: &Run<D>,
-        patterns: &[Ints<S>],
-        wanted: Mask<S>,
-        scales: &[Floats<S>],
-    ) -> [Ints<S>; MAX_LANES] {
+    /// With several trials, a run's steps must be proportional to `1 / (origin + t)`, within three
+    /// roundings, and `origin` must be positive.
+    pub(super) fn snap(&mut self, runs: &[Run<S, D>], origin: f32, patterns: &mut [Ints<S>]) {
+        let trials = patterns.len() / runs.len();
+        assert!(runs.len() <= MAX_RUNS && trials <= MAX_TRIALS && S::LANES <= MAX_LANES);
+        S::enable(
+            #[inline(always)]
+            || self.find_stretches(runs, trials, patterns),
+        );
         S::enable(
             #[inline(always)]
             || {
-                let mut scale_bits = [Ints::zero(); MAX_LANES];
-                for (bits, scale) in scale_bits.iter_mut().zip(scales) {
-                    *bits = scale.bits();
-                }
-                let (mut sweeps, scales) = (transposed(patterns), transposed(&scale_bits));
-                let mut costs = [[Floats::zero(); 8]; D];
-                for lane in lanes(wanted.bits()) {
-                    let (sweep, each) = (sweeps[lane], sweeps[lane].to_array());
-                    let (mut pending, mut has_costs) = ((1u32 << patterns.len()) - 1, false);
-                    while pending != 0 {
-                        let pattern = each[pending.trailing_zeros() as usize % MAX_LANES];
-                        let sharing = sweep.eq(pattern as i32);
-                        pending &= !sharing.bits();
-                        let place = self.places[pattern as usize];
-                        if place.len == 0 {
-                            continue;
-                        }
-                        if !std::mem::replace(&mut has_costs, true) {
-                            Self::fill_costs(run, lane, scales[lane].as_floats(), &mut costs);
-                        }
-                        let best = self.cheapest(place, &costs);
-                        sweeps[lane] = sharing.select_ints(best, sweeps[lane]);
+                let mut done = 0;
+                while done < self.queue.len() {
+                    let count = S::LANES.min(self.queue.len() - done);
+                    let mut searches = [self.queue[done]; MAX_LANES];
+                    if count == S::LANES {
+                        searches[..S::LANES].copy_from_slice(&self.queue[done..][..S::LANES]);
+                    } else {
+                        searches[..count].copy_from_slice(&self.queue[done..]);
+                    }
+                    done += count;
+                    let (points, held) = self.search(&searches, origin);
+                    let (points, held) = ((points | SNAPPED).to_array(), held.to_array());
+                    let mut unfinished = 0u32;
+                    let cells = cast_slice_mut::<_, u32>(patterns);
+                    for (i, search) in searches[..count].iter().enumerate() {
+                        let stretch = Stretch(search[0]);
+                        let trial = stretch.run() * trials + stretch.first();
+                        cells[trial * S::LANES + stretch.lane()] = points[i];
+                        unfinished |= u32::from(held[i] != 0) << i;
+                    }
+                    while unfinished != 0 {
+                        let i = unfinished.trailing_zeros() as usize % MAX_LANES;
+                        unfinished &= unfinished - 1;
+                        let [stretch, place, _, base] = searches[i];
+                        let rest = Stretch(stretch + (held[i] << Stretch::FIRST));
+                        let steps = cast_slice::<_, u32>(runs[rest.run()].steps);
+                        let step = steps[rest.first() * S::LANES + rest.lane()];
+                        self.queue.push([rest.0, place, step, base]);
                     }
                 }
-                transposed(&sweeps)
+                for points in patterns.chunks_exact_mut(trials) {
+                    let mut last = points[0];
+                    for point in &mut points[1..] {
+                        last = point.eq(REPEAT).select_ints(last, *point);
+                        *point = last;
+                    }
+                }
             },
-        )
+        );
     }
 
-    /// The error of each code for each value of one lane's run.
+    /// Queues a search for each stretch that is off the grid, and leaves [`REPEAT`] within each.
     #[inline(always)]
-    fn fill_costs<S: Simd>(run: &Run<D>, lane: usize, scale: Floats<S>, costs: &mut Costs<S, D>) {
-        for code in 0..Self::TOP_CODE as usize + 1 {
-            let level = scale * (2 * code + 1) as f32;
-            for (i, costs) in costs.iter_mut().enumerate() {
-                let miss = level - run.x[i][lane];
-                costs[code] = miss * run.w[i][lane] * miss;
+    fn find_stretches(&mut self, runs: &[Run<S, D>], trials: usize, patterns: &mut [Ints<S>]) {
+        let lanes: [u32; MAX_LANES] = std::array::from_fn(|lane| (lane as u32) << Stretch::LANE);
+        let lanes = Ints::<S>::load(&lanes);
+        let mut stretches = [0; MAX_LANES * MAX_TRIALS];
+        let (mut found, mut counts) = (0, [0u16; MAX_NEIGHBOURS]);
+        let mut longest = 0;
+        for (k, (run, patterns)) in runs.iter().zip(patterns.chunks_exact_mut(trials)).enumerate() {
+            let rows = cast_slice_mut(self.rows[k].as_flattened_mut().as_flattened_mut());
+            for (i, values) in [run.x, run.w].into_iter().enumerate() {
+                for (j, &words) in cast_slice(values).as_chunks().0.iter().enumerate() {
+                    Ints::<S>::store_columns(words, &mut rows[4 * D * i + 16 * j..], 8 * D);
+                }
             }
+
+            let (mut last, mut first, mut len) = (patterns[0], lanes, 0);
+            for (t, pattern) in (1..).zip(&mut patterns[1..]) {
+                let ends = !pattern.eq(last) & run.wanted;
+                let stretch = last << Stretch::REST | first | t << Stretch::END;
+                len += ends.compress(stretch, &mut stretches[len..]);
+                first = ends.select_ints(lanes | t << Stretch::FIRST, first);
+                last = *pattern;
+                *pattern = ends.select_ints(last, Ints::splat(REPEAT));
+            }
+            let stretch = last << Stretch::REST | first | (trials as i32) << Stretch::END;
+            len += run.wanted.compress(stretch, &mut stretches[len..]);
+
+            if self.unsorted.len() < found + len {
+                self.unsorted.resize(2 * (found + len), [0; 4]);
+            }
+            let (steps, bases) = (cast_slice::<_, u32>(run.steps), run.base.bits().to_array());
+            let unsorted = &mut self.unsorted[..];
+            for &stretch in &stretches[..len] {
+                let place = self.lattice.place(stretch >> Stretch::REST);
+                let stretch = Stretch(stretch & 0xffff | (k as u32) << Stretch::REST);
+                let step = steps[stretch.first() * S::LANES + stretch.lane()];
+                unsorted[found] = [stretch.0, place.0, step, bases[stretch.lane()]];
+                found += usize::from(place.len() != 0);
+                longest |= place.len();
+            }
+        }
+
+        // A counting sort, with the longest lists first.
+        let unsorted = &self.unsorted[..found];
+        for search in unsorted {
+            counts[Place(search[1]).len()] += 1;
+        }
+        let mut before = 0;
+        for count in counts[..=longest].iter_mut().rev() {
+            before += std::mem::replace(count, before);
+        }
+        self.queue.resize(found, [0; 4]);
+        let queue = &mut self.queue[..];
+        for search in unsorted {
+            let at = &mut counts[Place(search[1]).len()];
+            queue[usize::from(*at)] = *search;
+            *at += 1;
+        }
+        if self.rivals.len() < longest + 8 {
+            self.rivals.resize(longest + 8, [Floats::zero(); 2]);
         }
     }
 
+    /// Gives each search's winner, and for how many trials that holds, or zero for all of them.
     #[inline(always)]
-    fn cheapest<S: Simd>(&self, place: Place, costs: &Costs<S, D>) -> Ints<S> {
-        let list = &self.neighbours[place.start.into()..].as_flattened()[..place.len.into()];
-        let (mut best, mut least_error) = (Ints::splat(list[0] as i32), Floats::splat(f32::MAX));
-        for &entry in list {
-            let mut error = costs[0][usize::from(code::<D>(entry as u16, 0))];
-            for (i, costs) in costs.iter().enumerate().skip(1) {
-                error += costs[usize::from(code::<D>(entry as u16, i))];
+    fn search(&mut self, searches: &[Search; MAX_LANES], origin: f32) -> (Ints<S>, Ints<S>) {
+        let [stretch, place, step, base] = Floats::<S>::load_columns(cast_slice(searches), 4);
+        let len = place.bits() & (MAX_NEIGHBOURS as i32 - 1);
+        let longest = -(Ints::zero() - len).least() as usize;
+        let len = len.to_floats();
+        let [mut x, mut w, mut wx] = [[Floats::<S>::zero(); D]; 3];
+        for (side, values) in [&mut x, &mut w].into_iter().enumerate() {
+            for (j, values) in values.as_chunks_mut().0.iter_mut().enumerate() {
+                *values = Floats::gather_columns(
+                    #[inline(always)]
+                    |i| {
+                        let stretch = Stretch(searches[i][0]);
+                        &self.rows[stretch.run()][stretch.lane()][side][4 * j..]
+                    },
+                );
             }
-            best = error.lt(least_error).select_ints(Ints::splat(entry as i32), best);
-            least_error = error.min(least_error);
         }
-        best & 0xffff
-    }
+        for i in 0..D {
+            wx[i] = w[i] * x[i];
+        }
+        let mut lists = [self.lattice.list(Place(0)); MAX_LANES];
+        for i in 0..S::LANES {
+            lists[i] = self.lattice.list(Place(searches[i][1]));
+        }
 
-    /// The best entry that each lane saw, and its error's bits, which order like the errors.
-    ///
-    /// If every error overflows, which stops ggml, the first neighbour wins.
-    #[inline(always)]
-    fn best_neighbours<S: Simd>(
-        &self,
-        place: Place,
-        run: &Run<D>,
-        lane: usize,
-        step: f32,
-        base: f32,
-    ) -> (Ints<S>, Ints<S>) {
-        let list = self.neighbours[place.start.into()..].as_flattened();
-        let (mut best, mut least_error) = (Ints::splat(list[0] as i32), Floats::splat(f32::MAX));
-        for entries in list.chunks_exact(S::LANES).take(usize::from(place.len).div_ceil(S::LANES)) {
-            let entries = Ints::<S>::load(entries);
-            let mut error = Floats::zero();
-            for i in 0..D {
-                let miss = (code_at::<S, D>(entries, i) + base) * step - run.x[i][lane];
-                error += miss * run.w[i][lane] * miss;
+        let rivals = &mut self.rivals[..longest];
+        let (mut best, mut best_lx) = (Ints::zero(), Floats::zero());
+        let mut least = Floats::splat(f32::MAX);
+        let mut rank = Floats::zero();
+        for (chunk, rivals) in rivals.chunks_mut(8).enumerate() {
+            let at = 8 * chunk % MAX_NEIGHBOURS;
+            let pairs = Floats::<S>::gather_columns(
+                #[inline(always)]
+                |i| &lists[i][at..],
+            );
+            let mut points = [Ints::zero(); 8];
+            for j in 0..4 {
+                let halves = [pairs[j].bits(), pairs[j].bits() >> 16];
+                let low = usize::from(cfg!(target_endian = "big"));
+                (points[2 * j], points[2 * j + 1]) = (halves[low], halves[1 - low]);
             }
-            best = error.lt(least_error).select_ints(entries, best);
-            least_error = error.min(least_error);
+            if chunk == 0 {
+                // If every error overflows, which stops ggml, the first neighbour wins.
+                best = points[0];
+            }
+            for (rival, &point) in rivals.iter_mut().zip(&points) {
+                let (mut error, mut lx) = (Floats::zero(), Floats::zero());
+                for i in 0..D {
+                    let level = level_at::<S, D>(point, i, 1.0, base);
+                    let miss = level * step - x[i];
+                    let cost = miss * w[i] * miss;
+                    error = if i == 0 { cost } else { error + cost };
+                    lx = wx[i].mul_add(level, lx);
+                }
+                let error = rank.lt(len).select(error, Floats::splat(f32::INFINITY));
+                rank += 1.0;
+                let is_better = error.lt(least);
+                best = is_better.select(point.as_floats(), best.as_floats()).bits();
+                best_lx = is_better.select(lx, best_lx);
+                least = error.min(least);
+                *rival = [error, lx];
+            }
         }
-        (best, least_error.bits())
+
+        let first = (stretch.bits() >> Stretch::FIRST & 31).to_floats();
+        let trials = (stretch.bits() >> Stretch::END & 31).to_floats() - first;
+        if trials.le(1.0).all() {
+            return (best & 0xffff, Ints::zero());
+        }
+        let growth = (first + origin).divides(1.0);
+        let top = step * (base + Lattice::<D>::TOP_CODE as f32);
+        let mut bound = Floats::zero();
+        for i in 0..D {
+            let reach = x[i].abs().mul_add(growth.mul_add(trials, 1.0), top);
+            bound = (w[i] * reach + 1e-30).mul_add(reach, bound);
+        }
+        let line = least + bound.mul_add(1.0 / 131_072.0, 1e-36);
+        let (mut close, mut fastest) = (Ints::zero(), Floats::zero());
+        for &[error, lx] in &*rivals {
+            let gap = error - line;
+            close -= gap.le(0.0).then(-1);
+            fastest = ((lx - best_lx) * gap.rough_inverse()).max(fastest);
+        }
+        let more = (fastest * step * growth).divides(0.499).min(trials).truncate();
+        let held = (close.eq(1) & bound.lt(1e30)).then(more) + 1;
+        (best & 0xffff, held.to_floats().lt(trials).then(held))
     }
 }
 
-/// Lane `j` of vector `i` becomes lane `i` of vector `j`, for as many vectors as there are lanes.
+/// `code * factor + base` for code `i` of each lane's pattern. That must need no rounding.
 #[inline(always)]
-fn transposed<S: Simd>(vectors: &[Ints<S>]) -> [Ints<S>; MAX_LANES] {
-    let mut rows = [[0; MAX_LANES]; MAX_LANES];
-    for (row, vector) in rows[..S::LANES].iter_mut().zip(vectors) {
-        *row = vector.to_array();
-    }
-    let rows = bytemuck::cast_slice(rows.as_flattened());
-    let mut columns = [Ints::zero(); MAX_LANES];
-    for i in 0..S::LANES.div_ceil(4) {
-        for (k, column) in Floats::load_columns(&rows[4 * i..], MAX_LANES).iter().enumerate() {
-            columns[4 * i + k] = column.bits();
-        }
-    }
-    columns
-}
-
-/// The numbers of the bits that are set.
-#[inline(always)]
-fn lanes(mut bits: u32) -> impl Iterator<Item = usize> {
-    std::iter::from_fn(move || {
-        let lane = (bits != 0).then_some(bits.trailing_zeros() as usize % MAX_LANES);
-        bits &= bits.wrapping_sub(1);
-        lane
-    })
-}
-
-/// Code `i` of each lane's pattern.
-#[inline(always)]
-pub(super) fn code_at<S: Simd, const D: usize>(patterns: Ints<S>, i: usize) -> Floats<S> {
-    (patterns >> (code_bits::<D>() * i) & ((1 << code_bits::<D>()) - 1)).to_floats()
+pub(super) fn level_at<S: Simd, const D: usize>(
+    patterns: Ints<S>,
+    i: usize,
+    factor: f32,
+    base: Floats<S>,
+) -> Floats<S> {
+    let unit = 1 << (code_bits::<D>() * i);
+    let code = patterns & unit * ((1 << code_bits::<D>()) - 1);
+    code.to_floats().mul_add(factor / unit as f32, base)
 }

@@ -1,11 +1,26 @@
-//! Eight lanes with AVX2 and F16C. The parent module says why the CPU is known to have them.
+//! Eight lanes with AVX2, F16C and FMA. The parent module says why the CPU is known to have them.
 
 use std::arch::x86_64::*;
 
 use super::Simd;
 
 #[derive(Clone, Copy)]
+#[repr(C)]
 pub(super) struct Avx2(__m256);
+
+plain_lanes!(Avx2);
+
+/// For each byte, the numbers of the bits that are set.
+static SET_BITS: [[u8; 8]; 256] = {
+    let mut table = [[0; 8]; 256];
+    let mut i = 0;
+    while i < 256 * 8 {
+        let (byte, bit) = (i / 8, i % 8);
+        table[byte][(byte & ((1 << bit) - 1)).count_ones() as usize] = bit as u8;
+        i += 1;
+    }
+    table
+};
 
 /// Transposes the 4 x 4 matrix in each 128-bit half.
 #[inline(always)]
@@ -29,11 +44,11 @@ impl Simd for Avx2 {
     #[inline(always)]
     fn enable<R>(body: impl FnOnce() -> R) -> R {
         #[inline(never)]
-        #[target_feature(enable = "avx2,f16c")]
+        #[target_feature(enable = "avx2,f16c,fma,popcnt")]
         fn enabled<R>(body: impl FnOnce() -> R) -> R {
             body()
         }
-        // SAFETY: the CPU has both features.
+        // SAFETY: the CPU has all these features.
         unsafe { enabled(body) }
     }
 
@@ -43,6 +58,8 @@ impl Simd for Avx2 {
         mul(a, b) = _mm256_mul_ps(a, b);
         div(a, b) = _mm256_div_ps(a, b);
         sqrt(a) = _mm256_sqrt_ps(a);
+        mul_add(a, b, c) = _mm256_fmadd_ps(a, b, c);
+        rough_inverse(a) = _mm256_rcp_ps(a);
         min(a, b) = _mm256_min_ps(a, b);
         max(a, b) = _mm256_max_ps(a, b);
         round(a) = _mm256_round_ps::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>(a);
@@ -95,14 +112,26 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn load_columns(from: &[f32], stride: usize) -> [Self; 4] {
-        let from = from[..7 * stride + 4].as_ptr();
+    fn gather_columns<'a>(row: impl Fn(usize) -> &'a [u8; 16]) -> [Self; 4] {
         let mut rows = [Self::splat(0); 4];
-        for (i, row) in rows.iter_mut().enumerate() {
-            // SAFETY: the CPU has AVX2, and the slice reaches the end of row 7.
-            row.0 = unsafe { _mm256_loadu2_m128(from.add((i + 4) * stride), from.add(i * stride)) };
+        for (i, rows) in rows.iter_mut().enumerate() {
+            // SAFETY: the CPU has AVX2, and each row has the 16 bytes.
+            rows.0 =
+                unsafe { _mm256_loadu2_m128(row(i + 4).as_ptr().cast(), row(i).as_ptr().cast()) };
         }
         transpose(rows)
+    }
+
+    #[inline(always)]
+    fn compress(mask: Self, a: Self, to: &mut [u32]) -> usize {
+        let bits = Self::bitmask(mask) as u8;
+        // SAFETY: the CPU has AVX2, and the entry has the 8 bytes.
+        let packed = unsafe {
+            let lanes = _mm_loadl_epi64(SET_BITS[usize::from(bits)].as_ptr().cast());
+            _mm256_permutevar8x32_ps(a.0, _mm256_cvtepu8_epi32(lanes))
+        };
+        Self::store(Self(packed), to);
+        bits.count_ones() as usize
     }
 
     #[inline(always)]

@@ -7,7 +7,10 @@ use std::arch::x86_64::*;
 use super::Simd;
 
 #[derive(Clone, Copy)]
+#[repr(C)]
 pub(super) struct Avx512(__m512);
+
+plain_lanes!(Avx512);
 
 /// Transposes the 4 x 4 matrix in each 128-bit quarter.
 #[inline(always)]
@@ -31,11 +34,11 @@ impl Simd for Avx512 {
     #[inline(always)]
     fn enable<R>(body: impl FnOnce() -> R) -> R {
         #[inline(never)]
-        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,popcnt")]
         fn enabled<R>(body: impl FnOnce() -> R) -> R {
             body()
         }
-        // SAFETY: the CPU has all four features.
+        // SAFETY: the CPU has all these features.
         unsafe { enabled(body) }
     }
 
@@ -45,6 +48,8 @@ impl Simd for Avx512 {
         mul(a, b) = _mm512_mul_ps(a, b);
         div(a, b) = _mm512_div_ps(a, b);
         sqrt(a) = _mm512_sqrt_ps(a);
+        mul_add(a, b, c) = _mm512_fmadd_ps(a, b, c);
+        rough_inverse(a) = _mm512_rcp14_ps(a);
         min(a, b) = _mm512_min_ps(a, b);
         max(a, b) = _mm512_max_ps(a, b);
         round(a) = _mm512_roundscale_ps::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>(a);
@@ -97,19 +102,26 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    fn load_columns(from: &[f32], stride: usize) -> [Self; 4] {
-        let from = from[..15 * stride + 4].as_ptr();
+    fn gather_columns<'a>(row: impl Fn(usize) -> &'a [u8; 16]) -> [Self; 4] {
         let mut rows = [Self::splat(0); 4];
-        for (i, row) in rows.iter_mut().enumerate() {
-            // SAFETY: the CPU has AVX-512, and the slice reaches the end of row 15.
-            row.0 = unsafe {
-                let low = _mm256_loadu2_m128(from.add((i + 4) * stride), from.add(i * stride));
+        for (i, rows) in rows.iter_mut().enumerate() {
+            // SAFETY: the CPU has AVX-512, and each row has the 16 bytes.
+            rows.0 = unsafe {
+                let low = _mm256_loadu2_m128(row(i + 4).as_ptr().cast(), row(i).as_ptr().cast());
                 let high =
-                    _mm256_loadu2_m128(from.add((i + 12) * stride), from.add((i + 8) * stride));
+                    _mm256_loadu2_m128(row(i + 12).as_ptr().cast(), row(i + 8).as_ptr().cast());
                 _mm512_insertf32x8::<1>(_mm512_castps256_ps512(low), high)
             };
         }
         transpose(rows)
+    }
+
+    #[inline(always)]
+    fn compress(mask: Self, a: Self, to: &mut [u32]) -> usize {
+        let bits = Self::bitmask(mask) as u16;
+        // SAFETY: the CPU has AVX-512.
+        Self::store(Self(unsafe { _mm512_mask_compress_ps(a.0, bits, a.0) }), to);
+        bits.count_ones() as usize
     }
 
     #[inline(always)]

@@ -9,11 +9,16 @@ const QUIET_NAN: u32 = 0x7fc0_0000;
 
 /// An `f32` in each lane.
 #[derive(Clone, Copy)]
+#[repr(C)]
 pub(in crate::codec) struct Floats<S>(S);
 
 /// An `i32` in each lane. Arithmetic wraps, and `>>` shifts zeros in.
 #[derive(Clone, Copy)]
+#[repr(C)]
 pub(in crate::codec) struct Ints<S>(S);
+
+plain_lanes!(Floats<S> where S);
+plain_lanes!(Ints<S> where S);
 
 /// A truth value in each lane.
 #[derive(Clone, Copy)]
@@ -125,7 +130,22 @@ impl<S: Simd> Floats<S> {
     /// Lane `i` of the four results is `from[i * stride..][..4]`.
     #[inline(always)]
     pub(in crate::codec) fn load_columns(from: &[f32], stride: usize) -> [Self; 4] {
-        let [a, b, c, d] = S::load_columns(from, stride);
+        let from = &from[..(S::LANES - 1) * stride + 4];
+        Self::gather_columns(
+            #[inline(always)]
+            |i| &from[i * stride..],
+        )
+    }
+
+    /// Lane `i` of the four results is the first 16 bytes of `row(i)`.
+    #[inline(always)]
+    pub(in crate::codec) fn gather_columns<'a, T: bytemuck::Pod>(
+        row: impl Fn(usize) -> &'a [T],
+    ) -> [Self; 4] {
+        let [a, b, c, d] = S::gather_columns(
+            #[inline(always)]
+            |i| &bytemuck::cast_slice::<T, u8>(&row(i)[..16 / size_of::<T>()]).as_chunks().0[0],
+        );
         [Self(a), Self(b), Self(c), Self(d)]
     }
 
@@ -174,6 +194,22 @@ impl<S: Simd> Floats<S> {
     #[inline(always)]
     pub(in crate::codec) fn sqrt(self) -> Self {
         Self(S::sqrt(self.0))
+    }
+
+    /// `self * factor + term`, with one rounding or two, as the CPU likes.
+    #[inline(always)]
+    pub(in crate::codec) fn mul_add(
+        self,
+        factor: impl Operand<Self>,
+        term: impl Operand<Self>,
+    ) -> Self {
+        Self(S::mul_add(self.0, factor.vector().0, term.vector().0))
+    }
+
+    /// See [`Simd::rough_inverse`].
+    #[inline(always)]
+    pub(in crate::codec) fn rough_inverse(self) -> Self {
+        Self(S::rough_inverse(self.0))
     }
 
     #[inline(always)]
@@ -380,6 +416,12 @@ impl<S: Simd> Mask<S> {
     #[inline(always)]
     pub(in crate::codec) fn then(self, value: impl Operand<Ints<S>>) -> Ints<S> {
         Ints(self.0) & value
+    }
+
+    /// Stores the true lanes of `values` in a row, and counts them. `to` needs room for all lanes.
+    #[inline(always)]
+    pub(in crate::codec) fn compress(self, values: Ints<S>, to: &mut [u32]) -> usize {
+        S::compress(self.0, values.0, to)
     }
 
     /// Bit `i` is lane `i`.

@@ -2,13 +2,24 @@
 //!
 //! A kernel is generic over [`Simd`] and is written with [`Floats`], [`Ints`] and [`Mask`]. Every
 //! operation gives each lane exactly what the one-lane backend gives, so output cannot depend on
-//! the CPU. Nothing is fused and no sum crosses lanes.
+//! the CPU. Nothing is fused and no sum crosses lanes. The exceptions, `mul_add` and
+//! `rough_inverse`, are for results that are exact and for bounds that allow for the difference.
 //!
 //! The backends are private to this module, and only [`dispatch`] and [`vectorized`] name them,
 //! after asking the CPU. That is why their operations are safe to call.
 //!
 //! Code gets an instruction set by being inlined into [`Simd::enable`]. So whatever touches vectors
 //! is `#[inline(always)]`, closures too, and loops with `for`: what stays out of line is slow.
+
+/// Lets a type be seen as its bytes. It must be `repr(C)` and hold nothing but lanes.
+macro_rules! plain_lanes {
+    ($type:ty $(where $parameter:ident)?) => {
+        // SAFETY: lanes have no padding, and any bits are valid in them.
+        unsafe impl$(<$parameter: Simd>)? bytemuck::Zeroable for $type {}
+        // SAFETY: as above.
+        unsafe impl$(<$parameter: Simd>)? bytemuck::Pod for $type {}
+    };
+}
 
 /// Implements operations of [`Simd`] whose operands and result are all vectors.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
@@ -49,7 +60,8 @@ pub(super) const MAX_WIDE_LANES: usize = 2 * MAX_LANES;
 /// A vector of 32-bit lanes, which each operation reads as floats, integers or masks.
 ///
 /// A mask's lane is all ones or all zeros. Memory operations panic on a slice that is too short.
-pub(super) trait Simd: Copy {
+/// A vector's own memory is its lanes, in order.
+pub(super) trait Simd: bytemuck::Pod {
     const LANES: usize;
 
     /// Runs `body`, which must be `#[inline(always)]`, in a function compiled for this backend.
@@ -62,8 +74,10 @@ pub(super) trait Simd: Copy {
     fn load_halves(from: &[u8]) -> Self;
     /// Rounds to little-endian binary16, ties to even.
     fn store_halves(a: Self, to: &mut [u8]);
-    /// Lane `i` of the four results is `from[i * stride..][..4]`.
-    fn load_columns(from: &[f32], stride: usize) -> [Self; 4];
+    /// Lane `i` of the four results is the words of `row(i)`, in the CPU's byte order.
+    fn gather_columns<'a>(row: impl Fn(usize) -> &'a [u8; 16]) -> [Self; 4];
+    /// Stores the lanes of `mask` one after another, and then anything up to a whole vector.
+    fn compress(mask: Self, a: Self, to: &mut [u32]) -> usize;
     /// Lane `i` of the four `words` becomes the 16 bytes at `to[i * stride]`.
     fn store_columns(words: [Self; 4], to: &mut [u8], stride: usize);
 
@@ -72,6 +86,10 @@ pub(super) trait Simd: Copy {
     fn mul(a: Self, b: Self) -> Self;
     fn div(a: Self, b: Self) -> Self;
     fn sqrt(a: Self) -> Self;
+    /// `a * b + c`, fused or not.
+    fn mul_add(a: Self, b: Self, c: Self) -> Self;
+    /// `1 / a` to ten bits, for magnitudes below 2¹²⁵. A subnormal may count as zero.
+    fn rough_inverse(a: Self) -> Self;
     /// `if a < b { a } else { b }`, also for NaN and zeros.
     fn min(a: Self, b: Self) -> Self;
     /// `if a > b { a } else { b }`, also for NaN and zeros.

@@ -6,7 +6,10 @@ use std::arch::asm;
 use super::Simd;
 
 #[derive(Clone, Copy)]
+#[repr(C)]
 pub(super) struct Neon(uint32x4_t);
+
+plain_lanes!(Neon);
 
 #[inline(always)]
 fn transpose([a, b, c, d]: [Neon; 4]) -> [Neon; 4] {
@@ -37,6 +40,8 @@ impl Simd for Neon {
         mul(a, b) = vmulq_f32(a, b);
         div(a, b) = vdivq_f32(a, b);
         sqrt(a) = vsqrtq_f32(a);
+        mul_add(a, b, c) = vfmaq_f32(c, a, b);
+        rough_inverse(a) = vdivq_f32(vdupq_n_f32(1.0), a);
         // NEON's own minimum and maximum treat NaN and zeros differently.
         min(a, b) = vbslq_f32(vcltq_f32(a, b), a, b);
         max(a, b) = vbslq_f32(vcgtq_f32(a, b), a, b);
@@ -101,9 +106,24 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
-    fn load_columns(from: &[f32], stride: usize) -> [Self; 4] {
-        let from: &[u32] = bytemuck::cast_slice(&from[..3 * stride + 4]);
-        transpose(std::array::from_fn(|i| Self::load(&from[i * stride..])))
+    fn gather_columns<'a>(row: impl Fn(usize) -> &'a [u8; 16]) -> [Self; 4] {
+        let mut rows = [Self::splat(0); 4];
+        for (i, rows) in rows.iter_mut().enumerate() {
+            // SAFETY: the CPU has NEON, and the row has the 16 bytes.
+            rows.0 = unsafe { vreinterpretq_u32_u8(vld1q_u8(row(i).as_ptr())) };
+        }
+        transpose(rows)
+    }
+
+    #[inline(always)]
+    fn compress(mask: Self, a: Self, to: &mut [u32]) -> usize {
+        let (to, mut len) = (&mut to[..4], 0);
+        let [mask, lanes]: [[u32; 4]; 2] = bytemuck::cast([mask, a]);
+        for i in 0..4 {
+            to[len] = lanes[i];
+            len += mask[i] as usize & 1;
+        }
+        len
     }
 
     #[inline(always)]

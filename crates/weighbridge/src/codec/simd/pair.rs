@@ -4,7 +4,10 @@
 use super::Simd;
 
 #[derive(Clone, Copy)]
+#[repr(C)]
 pub(super) struct Pair<S>(S, S);
+
+plain_lanes!(Pair<S> where S);
 
 macro_rules! on_both {
     ($($name:ident($($operand:ident),*))*) => {$(
@@ -27,7 +30,7 @@ impl<S: Simd> Simd for Pair<S> {
         add(a, b) sub(a, b) mul(a, b) div(a, b) sqrt(a) min(a, b) max(a, b) round(a) to_int(a)
         lt(a, b) le(a, b) eq(a, b) to_float(a) int_add(a, b) int_sub(a, b) int_min(a, b)
         int_max(a, b) unsigned_min(a, b) int_eq(a, b) and(a, b) or(a, b) xor(a, b)
-        select(mask, yes, no)
+        select(mask, yes, no) mul_add(a, b, c) rough_inverse(a)
     }
 
     #[inline(always)]
@@ -59,10 +62,22 @@ impl<S: Simd> Simd for Pair<S> {
     }
 
     #[inline(always)]
-    fn load_columns(from: &[f32], stride: usize) -> [Self; 4] {
-        let a = S::load_columns(from, stride);
-        let b = S::load_columns(&from[S::LANES * stride..], stride);
+    fn gather_columns<'a>(row: impl Fn(usize) -> &'a [u8; 16]) -> [Self; 4] {
+        let a = S::gather_columns(
+            #[inline(always)]
+            |i| row(i),
+        );
+        let b = S::gather_columns(
+            #[inline(always)]
+            |i| row(S::LANES + i),
+        );
         [Self(a[0], b[0]), Self(a[1], b[1]), Self(a[2], b[2]), Self(a[3], b[3])]
+    }
+
+    #[inline(always)]
+    fn compress(mask: Self, a: Self, to: &mut [u32]) -> usize {
+        let len = S::compress(mask.0, a.0, to);
+        len + S::compress(mask.1, a.1, &mut to[len..])
     }
 
     #[inline(always)]

@@ -11,7 +11,7 @@ const VARIABLE: &str = "WEIGHBRIDGE_SIMD";
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum SimdPath {
     Scalar,
-    /// AVX2 and F16C.
+    /// AVX2, F16C, FMA and POPCNT.
     Avx2,
     /// AVX-512 F, BW, DQ and VL.
     Avx512,
@@ -43,7 +43,12 @@ impl SimdPath {
         match self {
             Self::Scalar => true,
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2 => is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c"),
+            Self::Avx2 => {
+                is_x86_feature_detected!("avx2")
+                    && is_x86_feature_detected!("f16c")
+                    && is_x86_feature_detected!("fma")
+                    && is_x86_feature_detected!("popcnt")
+            }
             #[cfg(target_arch = "x86_64")]
             Self::Avx512 => {
                 Self::Avx2.is_available()

@@ -5,7 +5,10 @@ use half::f16;
 use super::Simd;
 
 #[derive(Clone, Copy)]
+#[repr(C)]
 pub(super) struct Scalar(u32);
+
+plain_lanes!(Scalar);
 
 /// Adding this leaves no bits for a fraction. Baseline x86-64 has no rounding instruction.
 const ROUNDER: f32 = 12_582_912.0;
@@ -39,6 +42,8 @@ impl Simd for Scalar {
         mul(a, b) = (a * b).to_bits();
         div(a, b) = (a / b).to_bits();
         sqrt(a) = a.sqrt().to_bits();
+        mul_add(a, b, c) = (a * b + c).to_bits();
+        rough_inverse(a) = (1.0 / a).to_bits();
         min(a, b) = if a < b { a } else { b }.to_bits();
         max(a, b) = if a > b { a } else { b }.to_bits();
         round(a) = (a + ROUNDER - ROUNDER).to_bits();
@@ -86,8 +91,15 @@ impl Simd for Scalar {
     }
 
     #[inline(always)]
-    fn load_columns(from: &[f32], _: usize) -> [Self; 4] {
-        std::array::from_fn(|i| Self(from[i].to_bits()))
+    fn gather_columns<'a>(row: impl Fn(usize) -> &'a [u8; 16]) -> [Self; 4] {
+        let words = row(0).as_chunks().0;
+        std::array::from_fn(|i| Self(u32::from_ne_bytes(words[i])))
+    }
+
+    #[inline(always)]
+    fn compress(mask: Self, a: Self, to: &mut [u32]) -> usize {
+        to[0] = a.0;
+        mask.0 as usize & 1
     }
 
     #[inline(always)]
