@@ -5,7 +5,8 @@
 
 use super::cuts::{Cuts, cut_halves, cut_whole};
 use super::neighbours::IQ1;
-use super::snap::{MAX_RUNS, Run, SNAPPED, Snapper, level_at};
+use super::search::level_at;
+use super::snap::{RUNS, Run, SNAPPED, Snapper};
 use super::{IQ1_SHIFT, Iq1M, Iq1S, odd_multiples};
 use crate::codec::blocks::{Encode, Weighing, greatest, magnitude, squares};
 use crate::codec::packing::Packer;
@@ -92,7 +93,8 @@ fn fit_block<S: Simd, const N: usize, const GROUPS: usize>(
         #[inline(always)]
         || {
             let (groups, weights) = (x.as_chunks::<N>().0, w.as_chunks::<N>().0);
-            let zero = Fit { scale: Floats::zero(), points: [Ints::zero(); 4], downs: Ints::zero() };
+            let zero =
+                Fit { scale: Floats::zero(), points: [Ints::zero(); 4], downs: Ints::zero() };
             let (mut fits, mut points) = ([zero; GROUPS], [Ints::zero(); 32]);
             let mut scales = [[Floats::zero()]; GROUPS];
             let mut wanted = [Mask::splat(false); GROUPS];
@@ -111,9 +113,15 @@ fn fit_block<S: Simd, const N: usize, const GROUPS: usize>(
                 let base = lowest_level(fits[g].downs, k % (N / 8));
                 *run = Run { x: &x[k], w: &w[k], steps: &scales[g], base, wanted: wanted[g] };
             }
-            let mut snapper = Snapper::new(&IQ1);
-            for (runs, points) in runs.chunks(MAX_RUNS).zip(points.chunks_mut(MAX_RUNS)) {
-                snapper.snap(runs, 1.0, points);
+            let (mut snapper, mut trials) = (Snapper::new(&IQ1), [[Ints::zero(); _]; RUNS]);
+            for (runs, points) in runs.as_chunks().0.iter().zip(points.chunks_mut(RUNS)) {
+                for k in 0..RUNS {
+                    trials[k][0] = points[k];
+                }
+                snapper.snap(runs, 100.0, &mut trials);
+                for k in 0..RUNS {
+                    points[k] = trials[k][0];
+                }
             }
 
             for (g, fit) in fits.iter_mut().enumerate() {

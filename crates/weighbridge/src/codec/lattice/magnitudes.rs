@@ -3,7 +3,7 @@
 //! The signs are split off here, and `sweep` fits the magnitudes.
 
 use super::neighbours::{self, Lattice};
-use super::snap::MAX_RUNS;
+use super::snap::RUNS;
 use super::sweep::{Polish, Recipe, Sweep};
 use super::{Iq2S, Iq2Xs, Iq2Xxs, Iq3S, Iq3Xxs, odd_multiples};
 use crate::codec::blocks::{Encode, Weighing, greatest, squares, sum_of_squares};
@@ -157,10 +157,12 @@ fn fit_block<S: Simd, const D: usize>(
             let n = recipe.group;
             let (mut indices, mut scales) = ([Ints::zero(); 64], [Floats::zero(); 16]);
             let mut sweep = Sweep::new(lattice, recipe);
-            let part = MAX_RUNS * D;
+            let part = RUNS * D;
             for (p, (x, w)) in magnitudes.chunks(part).zip(weights.chunks(part)).enumerate() {
                 let (fits, points) = sweep.fit(x, w);
-                for (g, (fit, points)) in (p * part / n..).zip(fits.iter().zip(points.chunks(n / D))) {
+                for (g, (fit, points)) in
+                    (p * part / n..).zip(fits.iter().zip(points.chunks(n / D)))
+                {
                     // The grids have no negative levels, so a negative scale turns the signs.
                     let turned = fit.scale.lt(0.0).then(0xff);
                     for signs in &mut signs[g * n / 8..][..n / 8] {
@@ -200,4 +202,3 @@ fn split_signs<S: Simd>(x: &mut [Floats<S>; 8], w: &[Floats<S>; 8], even: bool) 
     }
     signs
 }
-

@@ -9,6 +9,7 @@ mod grids;
 mod iq1;
 mod magnitudes;
 mod neighbours;
+mod search;
 mod snap;
 mod sweep;
 

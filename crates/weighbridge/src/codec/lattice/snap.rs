@@ -1,30 +1,37 @@
-//! Moves each run of codes that is no point of its grid to the first of its neighbours with the
-//! least weighted error.
+//! Moves each run of codes that is no point of its grid to the best of its neighbours.
 //!
 //! An encoder asks for this at every scale of a sweep, but a run's pattern changes only two or three
 //! times on the way, and the winning neighbour about as often. So one search is made for each
-//! *stretch* of trials with the same pattern. It finds the winner of the first trial, in ggml's
-//! arithmetic, and proves for how many more trials that stays the winner. What is left of the stretch
-//! is searched again.
+//! *stretch* of trials with the same pattern. If its winner does not last, the rest of the stretch is
+//! searched again.
 //!
 //! Here a lane holds a search and not a block. Searches are sorted by their number of neighbours, so
 //! that the lanes of a vector finish together.
 
+use std::slice;
+
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::grids::code_bits;
-use super::neighbours::{Lattice, MAX_NEIGHBOURS, Place};
+use super::neighbours::{Lattice, MAX_SHORTLIST};
+use super::search::{self, Row, Searches};
 use crate::codec::simd::{Floats, Ints, MAX_LANES, Mask, Simd};
 
-/// How many runs of each block are snapped together, at most.
-pub(super) const MAX_RUNS: usize = 16;
-pub(super) const MAX_TRIALS: usize = 31;
+/// How many runs of each block are snapped together.
+pub(super) const RUNS: usize = 16;
+pub(super) const MAX_TRIALS: usize = 32;
 
 /// Marks a point that its pattern was moved to.
 pub(super) const SNAPPED: i32 = 1 << 16;
 
-/// Where a trial's point is that of the trial before.
+/// Stands for the point of the trial before.
 const REPEAT: i32 = -1;
+
+// A stretch is a word. Its low half numbers a lane of [`Trials`], that of its first trial. Its high
+// half is the trial after its last.
+const END: usize = 16;
+
+/// By run and trial, a pattern or a point.
+pub(super) type Trials<S> = [[Ints<S>; MAX_TRIALS]; RUNS];
 
 /// A run in each lane. In trial `t`, its codes stand for `steps[t] * (code + base)`.
 #[derive(Clone, Copy)]
@@ -33,104 +40,90 @@ pub(super) struct Run<'a, S, const D: usize> {
     pub(super) w: &'a [Floats<S>; D],
     pub(super) steps: &'a [Floats<S>],
     pub(super) base: Floats<S>,
-    /// The other lanes keep their patterns.
+    /// The other lanes keep the pattern of their first trial.
     pub(super) wanted: Mask<S>,
 }
 
-/// One lane of one run, for the trials from `first` to before `end`.
-#[derive(Clone, Copy)]
-struct Stretch(u32);
-
-impl Stretch {
-    const FIRST: usize = 0;
-    const END: usize = 5;
-    const LANE: usize = 10;
-    /// The pattern, until that is looked up. Then the number of the run.
-    const REST: usize = 16;
-
-    #[inline(always)]
-    fn first(self) -> usize {
-        (self.0 >> Self::FIRST) as usize & 31
-    }
-
-    #[inline(always)]
-    fn lane(self) -> usize {
-        (self.0 >> Self::LANE) as usize % MAX_LANES
-    }
-
-    #[inline(always)]
-    fn run(self) -> usize {
-        (self.0 >> Self::REST) as usize % MAX_RUNS
-    }
+/// Stretches, each with the place of its pattern.
+#[derive(Default)]
+struct Queue {
+    stretches: Vec<u32>,
+    places: Vec<u32>,
+    len: usize,
 }
 
-/// A stretch, the place of its neighbours, and the bits of its first step and of its base.
-type Search = [u32; 4];
+impl Queue {
+    /// Makes room for `more`, and for a whole vector after that.
+    #[inline(always)]
+    fn reserve(&mut self, more: usize) {
+        let needed = self.len + more + MAX_LANES;
+        if self.stretches.len() < needed {
+            self.stretches.resize(needed + 512, 0);
+            self.places.resize(needed + 512, 0);
+        }
+    }
+
+    /// Adds those of `other` whose shortlists have a length in `low..high`.
+    #[inline(always)]
+    fn extend<S: Simd>(&mut self, other: &Self, low: usize, high: usize) {
+        let mut len = self.len;
+        let padded = other.len.next_multiple_of(S::LANES);
+        let (stretches, places) = (&mut self.stretches[..], &mut self.places[..]);
+        let vectors = other.stretches[..padded].chunks_exact(S::LANES);
+        for (stretch, place) in vectors.zip(other.places.chunks_exact(S::LANES)) {
+            let place = Ints::<S>::load(place);
+            let size = place & (MAX_SHORTLIST as i32 - 1);
+            let fits = size.clamp(low as i32, high as i32 - 1).eq(size);
+            fits.compress(Ints::load(stretch), &mut stretches[len..]);
+            len += fits.compress(place, &mut places[len..]);
+        }
+        self.len = len;
+        // With no neighbours, the lanes past the end fit no range.
+        places[len..][..S::LANES].fill(0);
+    }
+}
 
 /// Snaps runs, and keeps the memory for that between calls.
 pub(super) struct Snapper<'a, S, const D: usize> {
     lattice: &'a Lattice<D>,
-    /// Each lane of each run, with its values side by side and then its weights.
-    rows: [[[[f32; D]; 2]; MAX_LANES]; MAX_RUNS],
-    unsorted: Vec<Search>,
-    queue: Vec<Search>,
-    /// For each neighbour of the searches in hand, its error and its sum of `w * x * level`.
+    rows: [[Row<D>; MAX_LANES]; RUNS],
+    queue: Queue,
+    spare: Queue,
     rivals: Vec<[Floats<S>; 2]>,
 }
 
 impl<'a, S: Simd, const D: usize> Snapper<'a, S, D> {
+    const LANE_BITS: usize = S::LANES.ilog2() as usize;
+    const CELLS: usize = RUNS * MAX_TRIALS * S::LANES;
+
+    #[inline(always)]
     pub(super) fn new(lattice: &'a Lattice<D>) -> Self {
-        let rows = [[[[0.0; D]; 2]; MAX_LANES]; MAX_RUNS];
-        Self { lattice, rows, unsorted: Vec::new(), queue: Vec::new(), rivals: Vec::new() }
+        let (rows, (queue, spare)) = ([[[[0.0; D]; 2]; MAX_LANES]; RUNS], Default::default());
+        Self { lattice, rows, queue, spare, rivals: Vec::new() }
     }
 
-    /// Turns the patterns of each run's trials into points.
+    /// Turns the pattern of each run and step into a point.
     ///
-    /// With several trials, a run's steps must be proportional to `1 / (origin + t)`, within three
-    /// roundings, and `origin` must be positive.
-    pub(super) fn snap(&mut self, runs: &[Run<S, D>], origin: f32, patterns: &mut [Ints<S>]) {
-        let trials = patterns.len() / runs.len();
-        assert!(runs.len() <= MAX_RUNS && trials <= MAX_TRIALS && S::LANES <= MAX_LANES);
+    /// With several steps, they must be proportional to `1 / (origin + t)` within three roundings,
+    /// `origin` must be from 1 to 100, `base` a half, and each pattern the run's values rounded.
+    pub(super) fn snap(&mut self, runs: &[Run<S, D>; RUNS], origin: f32, trials: &mut Trials<S>) {
         S::enable(
             #[inline(always)]
-            || self.find_stretches(runs, trials, patterns),
+            || {
+                self.find_stretches(runs, origin, trials);
+                self.sort();
+            },
         );
         S::enable(
             #[inline(always)]
             || {
                 let mut done = 0;
-                while done < self.queue.len() {
-                    let count = S::LANES.min(self.queue.len() - done);
-                    let mut searches = [self.queue[done]; MAX_LANES];
-                    if count == S::LANES {
-                        searches[..S::LANES].copy_from_slice(&self.queue[done..][..S::LANES]);
-                    } else {
-                        searches[..count].copy_from_slice(&self.queue[done..]);
-                    }
-                    done += count;
-                    let (points, held) = self.search(&searches, origin);
-                    let (points, held) = ((points | SNAPPED).to_array(), held.to_array());
-                    let mut unfinished = 0u32;
-                    let cells = cast_slice_mut::<_, u32>(patterns);
-                    for (i, search) in searches[..count].iter().enumerate() {
-                        let stretch = Stretch(search[0]);
-                        let trial = stretch.run() * trials + stretch.first();
-                        cells[trial * S::LANES + stretch.lane()] = points[i];
-                        unfinished |= u32::from(held[i] != 0) << i;
-                    }
-                    while unfinished != 0 {
-                        let i = unfinished.trailing_zeros() as usize % MAX_LANES;
-                        unfinished &= unfinished - 1;
-                        let [stretch, place, _, base] = searches[i];
-                        let rest = Stretch(stretch + (held[i] << Stretch::FIRST));
-                        let steps = cast_slice::<_, u32>(runs[rest.run()].steps);
-                        let step = steps[rest.first() * S::LANES + rest.lane()];
-                        self.queue.push([rest.0, place, step, base]);
-                    }
+                while done < self.queue.len {
+                    done += self.search(done, runs, origin, trials);
                 }
-                for points in patterns.chunks_exact_mut(trials) {
+                for (run, points) in runs.iter().zip(trials) {
                     let mut last = points[0];
-                    for point in &mut points[1..] {
+                    for point in &mut points[1..run.steps.len()] {
                         last = point.eq(REPEAT).select_ints(last, *point);
                         *point = last;
                     }
@@ -139,170 +132,134 @@ impl<'a, S: Simd, const D: usize> Snapper<'a, S, D> {
         );
     }
 
-    /// Queues a search for each stretch that is off the grid, and leaves [`REPEAT`] within each.
+    /// Queues every stretch, and leaves [`REPEAT`] in all its trials but the first.
     #[inline(always)]
-    fn find_stretches(&mut self, runs: &[Run<S, D>], trials: usize, patterns: &mut [Ints<S>]) {
-        let lanes: [u32; MAX_LANES] = std::array::from_fn(|lane| (lane as u32) << Stretch::LANE);
-        let lanes = Ints::<S>::load(&lanes);
-        let mut stretches = [0; MAX_LANES * MAX_TRIALS];
-        let (mut found, mut counts) = (0, [0u16; MAX_NEIGHBOURS]);
-        let mut longest = 0;
-        for (k, (run, patterns)) in runs.iter().zip(patterns.chunks_exact_mut(trials)).enumerate() {
+    fn find_stretches(&mut self, runs: &[Run<S, D>; RUNS], origin: f32, trials: &mut Trials<S>) {
+        self.queue.len = 0;
+        for (k, (run, patterns)) in runs.iter().zip(&mut *trials).enumerate() {
+            let count = run.steps.len();
+            let growth = 1.0 + count as f32 / origin;
+            let columns = search::rows(run.x, run.w, run.steps[0], run.base, growth);
             let rows = cast_slice_mut(self.rows[k].as_flattened_mut().as_flattened_mut());
-            for (i, values) in [run.x, run.w].into_iter().enumerate() {
-                for (j, &words) in cast_slice(values).as_chunks().0.iter().enumerate() {
-                    Ints::<S>::store_columns(words, &mut rows[4 * D * i + 16 * j..], 8 * D);
-                }
+            for (j, &words) in cast_slice(columns.as_flattened()).as_chunks().0.iter().enumerate() {
+                Ints::<S>::store_columns(words, &mut rows[16 * j..], 8 * D);
             }
 
-            let (mut last, mut first, mut len) = (patterns[0], lanes, 0);
-            for (t, pattern) in (1..).zip(&mut patterns[1..]) {
+            self.queue.reserve(count * S::LANES);
+            let (stretches, mut len) = (&mut self.queue.stretches[..], self.queue.len);
+            let mut cell = Ints::lane_numbers() + (k * MAX_TRIALS * S::LANES) as i32;
+            let (mut last, mut first, mut end) = (patterns[0], cell, Ints::splat(1 << END));
+            for pattern in &mut patterns[1..count] {
                 let ends = !pattern.eq(last) & run.wanted;
-                let stretch = last << Stretch::REST | first | t << Stretch::END;
-                len += ends.compress(stretch, &mut stretches[len..]);
-                first = ends.select_ints(lanes | t << Stretch::FIRST, first);
+                len += ends.compress(first | end, &mut stretches[len..]);
+                (cell, end) = (cell + S::LANES as i32, end + (1 << END));
+                first = first.max(ends.then(cell));
                 last = *pattern;
-                *pattern = ends.select_ints(last, Ints::splat(REPEAT));
+                *pattern = last | (!ends).then(REPEAT);
             }
-            let stretch = last << Stretch::REST | first | (trials as i32) << Stretch::END;
-            len += run.wanted.compress(stretch, &mut stretches[len..]);
-
-            if self.unsorted.len() < found + len {
-                self.unsorted.resize(2 * (found + len), [0; 4]);
-            }
-            let (steps, bases) = (cast_slice::<_, u32>(run.steps), run.base.bits().to_array());
-            let unsorted = &mut self.unsorted[..];
-            for &stretch in &stretches[..len] {
-                let place = self.lattice.place(stretch >> Stretch::REST);
-                let stretch = Stretch(stretch & 0xffff | (k as u32) << Stretch::REST);
-                let step = steps[stretch.first() * S::LANES + stretch.lane()];
-                unsorted[found] = [stretch.0, place.0, step, bases[stretch.lane()]];
-                found += usize::from(place.len() != 0);
-                longest |= place.len();
-            }
+            self.queue.len = len + run.wanted.compress(first | end, &mut stretches[len..]);
         }
-
-        // A counting sort, with the longest lists first.
-        let unsorted = &self.unsorted[..found];
-        for search in unsorted {
-            counts[Place(search[1]).len()] += 1;
+        let cells = &cast_slice::<_, u32>(trials.as_flattened())[..Self::CELLS];
+        let Queue { stretches, places, len } = &mut self.queue;
+        for (place, &stretch) in places.iter_mut().zip(&stretches[..*len]) {
+            *place = self.lattice.place(cells[stretch as usize % Self::CELLS] as u16);
         }
-        let mut before = 0;
-        for count in counts[..=longest].iter_mut().rev() {
-            before += std::mem::replace(count, before);
-        }
-        self.queue.resize(found, [0; 4]);
-        let queue = &mut self.queue[..];
-        for search in unsorted {
-            let at = &mut counts[Place(search[1]).len()];
-            queue[usize::from(*at)] = *search;
-            *at += 1;
-        }
-        if self.rivals.len() < longest + 8 {
-            self.rivals.resize(longest + 8, [Floats::zero(); 2]);
-        }
+        places[*len..][..S::LANES].fill(0);
     }
 
-    /// Gives each search's winner, and for how many trials that holds, or zero for all of them.
+    /// Drops the stretches that are on the grid, and puts those with long shortlists first.
     #[inline(always)]
-    fn search(&mut self, searches: &[Search; MAX_LANES], origin: f32) -> (Ints<S>, Ints<S>) {
-        let [stretch, place, step, base] = Floats::<S>::load_columns(cast_slice(searches), 4);
-        let len = place.bits() & (MAX_NEIGHBOURS as i32 - 1);
-        let longest = -(Ints::zero() - len).least() as usize;
-        let len = len.to_floats();
-        let [mut x, mut w, mut wx] = [[Floats::<S>::zero(); D]; 3];
-        for (side, values) in [&mut x, &mut w].into_iter().enumerate() {
-            for (j, values) in values.as_chunks_mut().0.iter_mut().enumerate() {
-                *values = Floats::gather_columns(
-                    #[inline(always)]
-                    |i| {
-                        let stretch = Stretch(searches[i][0]);
-                        &self.rows[stretch.run()][stretch.lane()][side][4 * j..]
-                    },
-                );
-            }
+    fn sort(&mut self) {
+        let bounds: &[usize] = match D {
+            8 => &[MAX_SHORTLIST, 32, 22, 16, 12, 10, 8, 1],
+            _ => &[MAX_SHORTLIST, 11, 8, 6, 4, 1],
+        };
+        self.spare.len = 0;
+        self.spare.reserve(self.queue.len);
+        self.spare.extend::<S>(&self.queue, 1, MAX_SHORTLIST);
+        self.queue.len = 0;
+        for range in bounds.windows(2) {
+            self.queue.extend::<S>(&self.spare, range[1], range[0]);
         }
-        for i in 0..D {
-            wx[i] = w[i] * x[i];
-        }
-        let mut lists = [self.lattice.list(Place(0)); MAX_LANES];
-        for i in 0..S::LANES {
-            lists[i] = self.lattice.list(Place(searches[i][1]));
-        }
-
-        let rivals = &mut self.rivals[..longest];
-        let (mut best, mut best_lx) = (Ints::zero(), Floats::zero());
-        let mut least = Floats::splat(f32::MAX);
-        let mut rank = Floats::zero();
-        for (chunk, rivals) in rivals.chunks_mut(8).enumerate() {
-            let at = 8 * chunk % MAX_NEIGHBOURS;
-            let pairs = Floats::<S>::gather_columns(
-                #[inline(always)]
-                |i| &lists[i][at..],
-            );
-            let mut points = [Ints::zero(); 8];
-            for j in 0..4 {
-                let halves = [pairs[j].bits(), pairs[j].bits() >> 16];
-                let low = usize::from(cfg!(target_endian = "big"));
-                (points[2 * j], points[2 * j + 1]) = (halves[low], halves[1 - low]);
-            }
-            if chunk == 0 {
-                // If every error overflows, which stops ggml, the first neighbour wins.
-                best = points[0];
-            }
-            for (rival, &point) in rivals.iter_mut().zip(&points) {
-                let (mut error, mut lx) = (Floats::zero(), Floats::zero());
-                for i in 0..D {
-                    let level = level_at::<S, D>(point, i, 1.0, base);
-                    let miss = level * step - x[i];
-                    let cost = miss * w[i] * miss;
-                    error = if i == 0 { cost } else { error + cost };
-                    lx = wx[i].mul_add(level, lx);
-                }
-                let error = rank.lt(len).select(error, Floats::splat(f32::INFINITY));
-                rank += 1.0;
-                let is_better = error.lt(least);
-                best = is_better.select(point.as_floats(), best.as_floats()).bits();
-                best_lx = is_better.select(lx, best_lx);
-                least = error.min(least);
-                *rival = [error, lx];
-            }
-        }
-
-        let first = (stretch.bits() >> Stretch::FIRST & 31).to_floats();
-        let trials = (stretch.bits() >> Stretch::END & 31).to_floats() - first;
-        if trials.le(1.0).all() {
-            return (best & 0xffff, Ints::zero());
-        }
-        let growth = (first + origin).divides(1.0);
-        let top = step * (base + Lattice::<D>::TOP_CODE as f32);
-        let mut bound = Floats::zero();
-        for i in 0..D {
-            let reach = x[i].abs().mul_add(growth.mul_add(trials, 1.0), top);
-            bound = (w[i] * reach + 1e-30).mul_add(reach, bound);
-        }
-        let line = least + bound.mul_add(1.0 / 131_072.0, 1e-36);
-        let (mut close, mut fastest) = (Ints::zero(), Floats::zero());
-        for &[error, lx] in &*rivals {
-            let gap = error - line;
-            close -= gap.le(0.0).then(-1);
-            fastest = ((lx - best_lx) * gap.rough_inverse()).max(fastest);
-        }
-        let more = (fastest * step * growth).divides(0.499).min(trials).truncate();
-        let held = (close.eq(1) & bound.lt(1e30)).then(more) + 1;
-        (best & 0xffff, held.to_floats().lt(trials).then(held))
     }
-}
 
-/// `code * factor + base` for code `i` of each lane's pattern. That must need no rounding.
-#[inline(always)]
-pub(super) fn level_at<S: Simd, const D: usize>(
-    patterns: Ints<S>,
-    i: usize,
-    factor: f32,
-    base: Floats<S>,
-) -> Floats<S> {
-    let unit = 1 << (code_bits::<D>() * i);
-    let code = patterns & unit * ((1 << code_bits::<D>()) - 1);
-    code.to_floats().mul_add(factor / unit as f32, base)
+    /// Searches a vector's worth of the queue from `at`, queues what is left of those stretches, and
+    /// says how many they were.
+    #[inline(always)]
+    fn search(
+        &mut self,
+        at: usize,
+        runs: &[Run<S, D>; RUNS],
+        origin: f32,
+        trials: &mut Trials<S>,
+    ) -> usize {
+        let count = S::LANES.min(self.queue.len - at);
+        let is_used = Ints::lane_numbers().to_floats().lt(count as f32);
+        let stretch = Ints::<S>::load(&self.queue.stretches[at..]);
+        let place = is_used.then(Ints::load(&self.queue.places[at..]));
+        let (stretches, places) = (stretch.to_array(), place.to_array());
+
+        let lanes = stretch & (S::LANES as i32 - 1);
+        let run = stretch >> Self::LANE_BITS >> MAX_TRIALS.ilog2() as usize;
+        let numbers = (run << MAX_LANES.ilog2() as usize | lanes).to_array();
+        let mut row = [[Floats::zero(); D]; 2];
+        for (j, columns) in row.as_flattened_mut().as_chunks_mut().0.iter_mut().enumerate() {
+            *columns = Floats::gather_columns(
+                #[inline(always)]
+                |i| {
+                    let row = &self.rows.as_flattened()[numbers[i] as usize % (RUNS * MAX_LANES)];
+                    &row.as_flattened()[4 * j..]
+                },
+            );
+        }
+        let first = stretch >> Self::LANE_BITS & (MAX_TRIALS as i32 - 1);
+        let left = (stretch >> END) - first;
+        let searches =
+            Searches { row, places: &places, first: first.to_floats(), trials: left.to_floats() };
+        let [patterns, points, held] =
+            search::estimate(self.lattice, searches, origin, &mut self.rivals);
+
+        let mut points = (points | SNAPPED).to_array();
+        let mut unsure = (is_used & held.eq(0)).bits();
+        while unsure != 0 {
+            let i = unsure.trailing_zeros() as usize;
+            unsure &= unsure - 1;
+            let pattern = patterns.to_array()[i] as u16;
+            points[i] =
+                u32::from(self.search_exactly(runs, stretches[i], pattern)) | SNAPPED as u32;
+        }
+        let cells = &mut cast_slice_mut::<_, u32>(trials.as_flattened_mut())[..Self::CELLS];
+        for (&stretch, &point) in stretches[..count].iter().zip(&points) {
+            cells[stretch as usize % Self::CELLS] = point;
+        }
+
+        let held = held.max(1);
+        let goes_on = is_used & !held.eq(left);
+        self.queue.reserve(0);
+        let Queue { stretches, places, len } = &mut self.queue;
+        goes_on.compress(stretch + (held << Self::LANE_BITS), &mut stretches[*len..]);
+        *len += goes_on.compress(place, &mut places[*len..]);
+        count
+    }
+
+    /// The point for the first trial of `stretch`.
+    fn search_exactly(&self, runs: &[Run<S, D>; RUNS], stretch: u32, pattern: u16) -> u16 {
+        S::enable(
+            #[inline(always)]
+            || {
+                let cell = stretch as usize % Self::CELLS;
+                let (trial, lane) = (cell / S::LANES, cell % S::LANES);
+                let (run, t) = (&runs[trial / MAX_TRIALS], trial % MAX_TRIALS);
+                let own = |vector: &Floats<S>| cast_slice::<_, f32>(slice::from_ref(vector))[lane];
+                let row = [run.x, run.w].map(|values| values.each_ref().map(own));
+                search::exact::<S, D>(
+                    self.lattice,
+                    pattern,
+                    row,
+                    own(&run.steps[t]),
+                    own(&run.base),
+                )
+            },
+        )
+    }
 }

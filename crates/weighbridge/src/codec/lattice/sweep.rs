@@ -6,7 +6,8 @@
 use super::grids::code_bits;
 use super::nearest_odd;
 use super::neighbours::Lattice;
-use super::snap::{MAX_RUNS, MAX_TRIALS, Run, SNAPPED, Snapper, level_at};
+use super::search::level_at;
+use super::snap::{MAX_TRIALS, RUNS, Run, SNAPPED, Snapper, Trials};
 use crate::codec::blocks::{greatest, magnitude};
 use crate::codec::search::{Best, Sums, descend_unsigned};
 use crate::codec::simd::{Floats, Ints, Mask, Simd};
@@ -43,7 +44,7 @@ pub(super) enum Polish {
 }
 
 /// A group has at least two runs.
-const MAX_GROUPS: usize = MAX_RUNS / 2;
+const MAX_GROUPS: usize = RUNS / 2;
 
 #[derive(Clone, Copy)]
 pub(super) struct Fit<S> {
@@ -57,8 +58,7 @@ pub(super) struct Sweep<'a, S, const D: usize> {
     snapper: Snapper<'a, S, D>,
     /// By group and trial, the distance between two levels.
     steps: [[Floats<S>; MAX_TRIALS]; MAX_GROUPS],
-    /// By run and trial, its pattern and then its point.
-    trials: [Ints<S>; MAX_RUNS * MAX_TRIALS],
+    trials: Trials<S>,
 }
 
 impl<'a, S: Simd, const D: usize> Sweep<'a, S, D> {
@@ -66,22 +66,22 @@ impl<'a, S: Simd, const D: usize> Sweep<'a, S, D> {
 
     #[inline(always)]
     pub(super) fn new(lattice: &'a Lattice<D>, recipe: Recipe) -> Self {
-        let (steps, trials) = ([[Floats::zero(); _]; _], [Ints::zero(); _]);
+        let (steps, trials) = ([[Floats::zero(); _]; _], [[Ints::zero(); _]; _]);
         Self { recipe, snapper: Snapper::new(lattice), steps, trials }
     }
 
-    /// Fits the groups in [`MAX_RUNS`] runs. Gives a fit for each group, and a point for each run.
+    /// Fits the groups in [`RUNS`] runs. Gives a fit for each group, and a point for each run.
     #[inline(always)]
     pub(super) fn fit(
         &mut self,
         x: &[Floats<S>],
         w: &[Floats<S>],
-    ) -> ([Fit<S>; MAX_GROUPS], [Ints<S>; MAX_RUNS]) {
+    ) -> ([Fit<S>; MAX_GROUPS], [Ints<S>; RUNS]) {
         let recipe = self.recipe;
         let (n, runs_in_group, count) = (recipe.group, recipe.group / D, recipe.trials());
-        let groups = MAX_RUNS / runs_in_group;
+        let groups = RUNS / runs_in_group;
         let mut fits = [Fit { scale: Floats::zero(), skipped: Mask::splat(true) }; MAX_GROUPS];
-        let mut roots = [[Floats::zero(); D]; MAX_RUNS];
+        let mut roots = [[Floats::zero(); D]; RUNS];
         for (root, w) in roots.as_flattened_mut().iter_mut().zip(w) {
             *root = w.sqrt();
         }
@@ -90,26 +90,26 @@ impl<'a, S: Simd, const D: usize> Sweep<'a, S, D> {
         }
         let (x, w) = (x.as_chunks::<D>().0, w.as_chunks::<D>().0);
         let (base, wanted) = (Floats::splat(0.5), Mask::splat(false));
-        let mut runs = [Run { x: &x[0], w: &roots[0], steps: &[], base, wanted }; MAX_RUNS];
+        let mut runs = [Run { x: &x[0], w: &roots[0], steps: &[], base, wanted }; RUNS];
         for (k, run) in runs.iter_mut().enumerate() {
             let g = k / runs_in_group;
             (run.x, run.w) = (&x[k], &roots[k]);
-            (run.steps, run.wanted) = (&self.steps[g], !fits[g].skipped);
+            (run.steps, run.wanted) = (&self.steps[g][..count], !fits[g].skipped);
         }
         let origin = Self::TOP_LEVEL / recipe.step - f32::from(recipe.reach);
-        self.snapper.snap(&runs, origin, &mut self.trials[..MAX_RUNS * count]);
+        self.snapper.snap(&runs, origin, &mut self.trials);
 
         // Before any trial has won, only one type counts the runs as snapped.
         let untried = if recipe.polish == Polish::AllIfAnySnapped { SNAPPED } else { 0 };
-        let mut points = [Ints::splat(untried); MAX_RUNS];
-        let mut fresh = [Ints::zero(); MAX_RUNS];
+        let mut points = [Ints::splat(untried); RUNS];
         let mut steps = [[Floats::zero()]; MAX_GROUPS];
         let mut polished = [Mask::splat(false); MAX_GROUPS];
         for (g, fit) in fits[..groups].iter_mut().enumerate() {
             let group = g * runs_in_group..(g + 1) * runs_in_group;
-            let trials = &self.trials[group.start * count..group.end * count];
+            let trials = &self.trials[group.clone()];
             let points = &mut points[group.clone()];
-            fit.scale = best_trial(&x[group.clone()], &w[group.clone()], trials, fit.scale, points);
+            let (own_x, own_w) = (&x[group.clone()], &w[group.clone()]);
+            fit.scale = best_trial(own_x, own_w, trials, count, fit.scale, points);
 
             steps[g] = [fit.scale * 2.0];
             let density = fit.scale.divides(1.0);
@@ -125,18 +125,18 @@ impl<'a, S: Simd, const D: usize> Sweep<'a, S, D> {
                 };
                 runs[k].wanted &= (marks & SNAPPED).eq(SNAPPED) & fit.scale.gt(0.0);
                 polished[g] |= runs[k].wanted;
-                fresh[k] = pattern(&x[k], density);
+                self.trials[k][0] = pattern(&x[k], density);
             }
         }
 
         for (k, run) in runs.iter_mut().enumerate() {
             run.steps = &steps[k / runs_in_group];
         }
-        self.snapper.snap(&runs, origin, &mut fresh);
+        self.snapper.snap(&runs, origin, &mut self.trials);
         for (g, fit) in fits[..groups].iter_mut().enumerate() {
             let mut sums = Sums::zero();
             for k in g * runs_in_group..(g + 1) * runs_in_group {
-                points[k] = runs[k].wanted.select_ints(fresh[k], points[k]);
+                points[k] = runs[k].wanted.select_ints(self.trials[k][0], points[k]);
                 add_run(&mut sums, &x[k], &w[k], points[k]);
             }
             fit.scale = (polished[g] & sums.ll.gt(0.0)).select(sums.lx / sums.ll, fit.scale);
@@ -166,8 +166,7 @@ impl<'a, S: Simd, const D: usize> Sweep<'a, S, D> {
         let floor = peak / Self::TOP_LEVEL;
 
         let runs = x.as_chunks::<D>().0;
-        let trials = self.trials[g * runs.len() * count..].chunks_exact_mut(count);
-        for (x, trials) in runs.iter().zip(trials) {
+        for (x, trials) in runs.iter().zip(&mut self.trials[g * runs.len()..]) {
             if is_tame {
                 tame_patterns(x, floor, densities, trials);
             } else {
@@ -220,17 +219,17 @@ fn tame_patterns<S: Simd, const D: usize>(
 fn best_trial<S: Simd, const D: usize>(
     x: &[[Floats<S>; D]],
     w: &[[Floats<S>; D]],
-    trials: &[Ints<S>],
+    trials: &[[Ints<S>; MAX_TRIALS]],
+    count: usize,
     scale: Floats<S>,
     points: &mut [Ints<S>],
 ) -> Floats<S> {
     S::enable(
         #[inline(always)]
         || {
-            let count = trials.len() / points.len();
             let mut sums = [Sums::zero(); MAX_TRIALS];
             let sums = &mut sums[..count];
-            for ((x, w), trials) in x.iter().zip(w).zip(trials.chunks_exact(count)) {
+            for ((x, w), trials) in x.iter().zip(w).zip(trials) {
                 let (x, w) = (*x, *w);
                 for (sums, &point) in sums.iter_mut().zip(trials) {
                     add_run(sums, &x, &w, point);
@@ -239,8 +238,8 @@ fn best_trial<S: Simd, const D: usize>(
             let mut best = Best { scale, gain: Floats::zero() };
             for (t, &sums) in sums.iter().enumerate() {
                 let better = best.consider(sums);
-                for (k, point) in points.iter_mut().enumerate() {
-                    *point = better.select_ints(trials[k * count + t], *point);
+                for (point, trials) in points.iter_mut().zip(trials) {
+                    *point = better.select_ints(trials[t], *point);
                 }
             }
             best.scale

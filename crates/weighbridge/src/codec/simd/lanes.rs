@@ -322,6 +322,12 @@ impl<S: Simd> Ints<S> {
         Self(S::load(from))
     }
 
+    /// 0, 1, 2 and so on.
+    #[inline(always)]
+    pub(in crate::codec) fn lane_numbers() -> Self {
+        Self::load(&std::array::from_fn::<_, MAX_WIDE_LANES, _>(|lane| lane as u32))
+    }
+
     /// The lanes, and zeros after them.
     #[inline(always)]
     pub(in crate::codec) fn to_array(self) -> [u32; MAX_LANES] {
