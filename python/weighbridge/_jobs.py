@@ -1,17 +1,20 @@
 """The jobs that the `weigh` command also has. A keyword is the flag of the same name."""
 
 import dataclasses
+import inspect
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, Unpack
 
 from . import _native
 from ._errors import fault, refused, warn
+from ._importing import importing
 from ._model import Model, for_one_call
 from ._options import SaveOptions
 from ._progress import listening
 from ._reports import Diff, Report, TensorStats, Verification
-from ._types import DType, Path, Progress, Size, Source, Words, type_name
+from ._types import DType, Path, Progress, Size, Source, Tokenizer, TorchModule, Words, type_name
 
 _Result = TypeVar("_Result", Report, Verification, Diff)
 #: An embedding or a layer, as transformers names them.
@@ -23,18 +26,21 @@ _TRANSFORMERS_NAME = re.compile(
 
 
 def convert(
-    source: Source,
+    source: Source | TorchModule,
     destination: Path,
     *,
     format: str | None = None,
     dtype: DType | None = None,
     embed_dtype: str | None = None,
     lora: Source | Sequence[Source] = (),
+    exclude: Words = (),
+    rename: Mapping[str, str] | Words = (),
+    chat_template: Path | None = None,
     raw: bool = False,
     allow_loss: Words = (),
     pre_tokenizer: str | None = None,
     config: Path | None = None,
-    tokenizer: Path | None = None,
+    tokenizer: Path | Tokenizer | None = None,
     mmproj: Path | None = None,
     no_mmproj: bool = False,
     mmproj_type: str | None = None,
@@ -67,7 +73,7 @@ def convert(
     token_embedding_type: str | None = None,
     tensor_type: Mapping[str, str] | Words = (),
     tensor_type_file: Path | Sequence[Path] = (),
-    prune_layers: int | str | Sequence[int] = (),
+    prune_layers: int | str | Sequence[int | str] = (),
     keep_split: bool = False,
     override_kv: Mapping[str, str] | Words = (),
     worker: str | None = None,
@@ -84,17 +90,20 @@ def convert(
     """Writes a model in another format, casting, merging or quantizing it on the way.
 
     Args:
-        source: A path, an address, a `Model` or a dict of arrays.
+        source: A path, an address, a `Model`, a dict of arrays, or a transformers or peft model.
         destination: A file, whose extension names the format, or a folder ending in `/`.
         format: Writes this format, whatever the extension.
         dtype: Casts every float tensor, and decodes every quantized one, to this type.
         embed_dtype: How a `.trit` stores dense matrices: `f32`, `bf16` or `keep`.
         lora: Adapters to merge. A path may end in `:SCALE`.
+        exclude: Leaves out the tensors whose names contain one of these, or match its `*` and `?`.
+        rename: Replaces matches in tensor names, as `{"^module[.]": ""}`. `$1` is the first group.
+        chat_template: A Jinja or JSON file, whose template replaces the model's.
         raw: Keeps the tensors' own names instead of mapping the architecture.
         allow_loss: Converts although these are lost. A refusal gives the name.
         pre_tokenizer: llama.cpp's name for a pre-tokenizer that is not recognised.
         config: Takes the config and the tokenizer from this folder, for weights without them.
-        tokenizer: Takes the tokenizer's files from this folder.
+        tokenizer: Takes the tokenizer's files from this folder, or from this transformers object.
         mmproj: Where a multimodal model's projector goes, instead of `mmproj-NAME.gguf`.
         no_mmproj: Leaves the projector out.
         mmproj_type: The type of its matrices: `f32`, `f16`, `bf16` or `q8_0`.
@@ -125,7 +134,7 @@ def convert(
         token_embedding_type: The type of `token_embd.weight`.
         tensor_type: Types by regular expression, as `{"ffn_down": "q8_0"}`. The first match wins.
         tensor_type_file: Files of more such rules, each `PATTERN=TYPE`.
-        prune_layers: Leaves these layers out and renumbers the rest.
+        prune_layers: Leaves these layers out, such as `"20-23"`, and renumbers the rest.
         keep_split: Splits the output as the source is split.
         override_kv: Keys to set, as `{"general.name": "str:Mine"}`; or `int:`, `float:`, `bool:`.
         worker: `"I/N"` writes only that worker's share of the shards, and publishes nothing.
@@ -139,15 +148,54 @@ def convert(
         progress: `True` for a bar, or a function of the bytes done and the bytes in all.
     """
     keywords = dict(locals())
-    if isinstance(source, Mapping):
+    if (torch := sys.modules.get("torch")) and isinstance(source, torch.nn.Module):
+        with importing:
+            from . import _live
+
+        keywords |= _live.as_keywords(source, keywords, format_for(destination, format))
+    elif isinstance(source, Mapping):
         keywords["source"] = source = source if isinstance(source, Model) else for_one_call(source)
         if not (raw or wrap):
             _check_names(source, format_for(destination, format))
-    if dtype is not None:
-        keywords["dtype"] = type_name(dtype)
-    if isinstance(bpw, int | float | list | tuple):
+    return _convert(keywords)
+
+
+def merge(
+    sources: Sequence[Source],
+    destination: Path,
+    *,
+    method: str = "linear",
+    weights: Sequence[float] | str = (),
+    **options: Unpack[SaveOptions],
+) -> Report:
+    """Merges models of one architecture, converting or quantizing the result on the way.
+
+    Args:
+        sources: Paths, addresses, `Model`s or dicts of arrays. The first gives the result its
+            config and tokenizer.
+        destination: As in `convert`.
+        method: `linear`, `slerp` for two models, or `task_arithmetic` with `base=`.
+        weights: One for each source. Except in task arithmetic, they are divided by their sum.
+        options: The keywords of `convert`. `base` is the model that the sources were tuned from.
+    """
+    if not isinstance(sources, list | tuple) or not sources:
+        raise fault("python.option", "sources takes a list of models")
+    first, *others = sources
+    given = inspect.signature(convert).bind(first, destination, **options)
+    given.apply_defaults()
+    if isinstance(first, Mapping) and not (options.get("raw") or options.get("wrap")):
+        model = first if isinstance(first, Model) else for_one_call(first)
+        _check_names(model, format_for(destination, options.get("format")))
+    texts = weights if isinstance(weights, str) else [str(float(weight)) for weight in weights]
+    return _convert({**given.arguments, "others": others, "method": method, "weights": texts})
+
+
+def _convert(keywords: dict[str, Any]) -> Report:
+    if keywords["dtype"] is not None:
+        keywords["dtype"] = type_name(keywords["dtype"])
+    if isinstance(bpw := keywords["bpw"], int | float | list | tuple):
         keywords["bpw"] = [*map(str, bpw if isinstance(bpw, list | tuple) else [bpw])]
-    for name in "tensor_type", "override_kv":
+    for name in "tensor_type", "override_kv", "rename":
         if isinstance(pairs := keywords[name], Mapping):
             keywords[name] = [f"{key}={value}" for key, value in pairs.items()]
     report, notes = _run(_native.convert, keywords)
@@ -259,8 +307,8 @@ def _check_names(model: Model, format: str) -> None:
     if name := next(filter(_TRANSFORMERS_NAME.search, model), None):
         raise refused(
             "python.unmapped",
-            "llama.cpp cannot load a GGUF with transformers' names. For llama.cpp, convert the "
-            "folder that save_pretrained writes, or pass the model and tokenizer= to save_model. "
+            "llama.cpp cannot load a GGUF with transformers' names. For llama.cpp, pass convert "
+            "the model itself and tokenizer=, or the folder that save_pretrained writes. "
             "To store the tensors for another reader, pass raw=True",
             name,
         )

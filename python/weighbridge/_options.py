@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import TypedDict
 
-from ._types import DType, Path, Progress, Size, Source, Words
+from ._types import DType, Path, Progress, Size, Source, Tokenizer, Words
 
 
 class ConvertOptions(TypedDict, total=False):
@@ -11,11 +11,14 @@ class ConvertOptions(TypedDict, total=False):
     dtype: DType | None
     embed_dtype: str | None
     lora: Source | Sequence[Source]
+    exclude: Words
+    rename: Mapping[str, str] | Words
+    chat_template: Path | None
     raw: bool
     allow_loss: Words
     pre_tokenizer: str | None
     config: Path | None
-    tokenizer: Path | None
+    tokenizer: Path | Tokenizer | None
     mmproj: Path | None
     no_mmproj: bool
     mmproj_type: str | None
@@ -48,7 +51,7 @@ class ConvertOptions(TypedDict, total=False):
     token_embedding_type: str | None
     tensor_type: Mapping[str, str] | Words
     tensor_type_file: Path | Sequence[Path]
-    prune_layers: int | str | Sequence[int]
+    prune_layers: int | str | Sequence[int | str]
     keep_split: bool
     override_kv: Mapping[str, str] | Words
     worker: str | None

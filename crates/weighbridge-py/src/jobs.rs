@@ -97,10 +97,8 @@ fn quant(given: &Keywords) -> Result<jobs::Quant> {
     })
 }
 
-#[pyfunction]
-pub(crate) fn convert(keywords: Bound<'_, PyDict>, progress: Option<Py<PyAny>>) -> Answer<'_> {
-    let given = Keywords(keywords);
-    let request = jobs::Convert {
+fn conversion(given: &Keywords) -> Result<jobs::Convert> {
+    Ok(jobs::Convert {
         source: given.required("source", source)?,
         destination: given.required("destination", path)?,
         format: given.optional("format", parsed)?,
@@ -127,15 +125,36 @@ pub(crate) fn convert(keywords: Bound<'_, PyDict>, progress: Option<Py<PyAny>>) 
         dry_run: given.switch("dry_run")?,
         verify: given.switch("verify")?,
         output: jobs::Output { force: given.switch("force")?, no_sync: given.switch("no_sync")? },
-        side_files: side_files(&given)?,
-        digests: digests(&given)?,
-        quant: quant(&given)?,
+        side_files: side_files(given)?,
+        digests: digests(given)?,
+        editing: jobs::Editing {
+            exclude: given.list("exclude", text)?,
+            rename: given.list("rename", text)?,
+            chat_template: given.optional("chat_template", path)?,
+        },
+        quant: quant(given)?,
         sharing: jobs::Sharing {
             worker: given.optional("worker", |value| jobs::parse_worker(&text(value)?))?,
             finish: given.switch("finish")?,
             resume: given.switch("resume")?,
         },
-        resources: resources(&given)?,
+        resources: resources(given)?,
+    })
+}
+
+/// With the keyword `others`, a merge.
+#[pyfunction]
+pub(crate) fn convert(keywords: Bound<'_, PyDict>, progress: Option<Py<PyAny>>) -> Answer<'_> {
+    let given = Keywords(keywords);
+    let conversion = conversion(&given)?;
+    if !given.0.contains("others")? {
+        return run(given, progress, |host| conversion.run(true, host));
+    }
+    let request = jobs::Merge {
+        conversion,
+        others: given.list("others", source)?,
+        method: given.required("method", parsed)?,
+        weights: given.words("weights")?,
     };
     run(given, progress, |host| request.run(true, host))
 }

@@ -25,6 +25,7 @@
 //! | Read and set keys | [`Metadata`], [`Value`] |
 //! | Write or convert | [`convert`], [`Plan`], [`write`](fn@write), [`StreamWriter`], [`HurrayWriter`] |
 //! | Quantize as llama.cpp does | [`Mix`], [`Quantization`]; [`SetPlan`] for several mixes at once |
+//! | Merge models | [`Merge`] |
 //! | Check, compare, summarise | [`verify`](fn@verify), [`diff`](fn@diff), [`stats`](fn@stats) |
 //! | Save and load state dicts and training checkpoints | [`checkpoint`] |
 //! | Encode and decode rows | [`encode`], [`decode`] |
@@ -61,7 +62,9 @@ mod tokenizer;
 mod upgrade;
 
 pub use codec::{decode, encode, encode_weighted};
-pub use convert::{ConvertOptions, Plan, Report, SetPlan, StreamWriter, convert, write};
+pub use convert::{
+    ConvertOptions, Merge, MergeMethod, Plan, Report, SetPlan, StreamWriter, convert, write,
+};
 pub use error::{Error, ErrorKind, Result, Spelling, escape};
 pub use exec::{Progress, Workers};
 pub use format::hurray::{HurrayWriter, StreamReader};

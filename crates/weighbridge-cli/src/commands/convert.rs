@@ -1,4 +1,4 @@
-//! `weigh convert`.
+//! `weigh convert` and `weigh merge`.
 
 use std::time::Instant;
 
@@ -23,35 +23,64 @@ pub(crate) struct Convert {
 
 impl Convert {
     pub(crate) fn run(self, console: &Console) -> Outcome {
-        let (request, started) = (&self.request, Instant::now());
-        if self.json && request.is_piped() && !request.dry_run {
-            return Err(Failure::option("json", "needs standard output, where the model would go"));
-        }
-        let report = request.run(self.json, console)?;
-        if self.json {
-            return console.json(&report).map(|()| Answer::Yes);
-        }
-        let took = started.elapsed();
-        let mut text = match request.sharing.worker {
-            Some(worker) => summary::share(&report, worker, took),
-            None if report.mixes.is_empty() => summary::closing(&report, took),
-            None => summary::set(
-                &report,
-                request.quant.imatrix.is_some() || request.quant.calibration.is_some(),
-                took,
-            ),
-        };
-        if let (Some(projector), None) = (&report.mmproj, request.sharing.worker) {
-            text.insert_str(0, &summary::projector(projector));
-        }
-        match request.dry_run {
-            // Only the types go to standard output, so that they can be saved as they are.
-            true if request.quant.is_one_size() && report.mixes.is_empty() => console
-                .print(&summary::type_rules(&report))
-                .and_then(|()| console.summary(&text, true)),
-            true => console.print(&text),
-            false => console.summary(&text, request.is_piped()),
-        }?;
-        Ok(Answer::Yes)
+        summarized(&self.request, self.json, console, || self.request.run(self.json, console))
     }
+}
+
+/// Merge models of one architecture, converting or quantizing the result on the way
+#[derive(Args)]
+#[group(skip)]
+pub(crate) struct Merge {
+    /// Print the summary as JSON
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    request: jobs::Merge,
+}
+
+impl Merge {
+    pub(crate) fn run(self, console: &Console) -> Outcome {
+        let request = &self.request;
+        summarized(&request.conversion, self.json, console, || request.run(self.json, console))
+    }
+}
+
+/// Has `run` carry out `request`, and prints its report.
+fn summarized(
+    request: &jobs::Convert,
+    json: bool,
+    console: &Console,
+    run: impl FnOnce() -> Outcome<jobs::ConvertReport>,
+) -> Outcome {
+    let started = Instant::now();
+    if json && request.is_piped() && !request.dry_run {
+        return Err(Failure::option("json", "needs standard output, where the model would go"));
+    }
+    let report = run()?;
+    if json {
+        return console.json(&report).map(|()| Answer::Yes);
+    }
+    let took = started.elapsed();
+    let mut text = match request.sharing.worker {
+        Some(worker) => summary::share(&report, worker, took),
+        None if report.mixes.is_empty() => summary::closing(&report, took),
+        None => summary::set(
+            &report,
+            request.quant.imatrix.is_some() || request.quant.calibration.is_some(),
+            took,
+        ),
+    };
+    if let (Some(projector), None) = (&report.mmproj, request.sharing.worker) {
+        text.insert_str(0, &summary::projector(projector));
+    }
+    match request.dry_run {
+        // Only the types go to standard output, so that they can be saved as they are.
+        true if request.quant.is_one_size() && report.mixes.is_empty() => {
+            console.print(&summary::type_rules(&report)).and_then(|()| console.summary(&text, true))
+        }
+        true => console.print(&text),
+        false => console.summary(&text, request.is_piped()),
+    }?;
+    Ok(Answer::Yes)
 }

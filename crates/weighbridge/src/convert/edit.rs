@@ -3,18 +3,19 @@
 use std::path::PathBuf;
 
 use super::ConvertOptions;
+use super::amendments::Amendments;
 use super::projector::Projector;
 use super::recipe::conflict;
-use crate::arch::Mapped;
+use super::sources::Sources;
 use crate::error::{Error, Result};
 use crate::format::Writable;
 use crate::lora::{self, Afterwards, Lora};
-use crate::model::{Model, SideFile};
+use crate::model::{Model, Notes, SideFile};
 use crate::store::Destination;
 use crate::{arch, families, normalize, schemes, tokenizer};
 
 /// The loss to allow for a model without the adapter that lies in its folder.
-const OWN_ADAPTER: &str = "adapter";
+pub(super) const OWN_ADAPTER: &str = "adapter";
 
 pub(super) struct Edits {
     /// Whether the side files that lie beside a named weights file are to count as its own.
@@ -33,7 +34,8 @@ pub(super) struct Edits {
     base: Option<Model>,
     /// Whether the config is to stay the source's own, as `.trit` promises, whatever decoding does.
     keeps_config: bool,
-    note: Option<&'static str>,
+    pub(super) amendments: Amendments,
+    notes: Notes,
 }
 
 /// The change of names and keys that the output's loader needs.
@@ -54,13 +56,13 @@ impl Mapping {
 
 impl Edits {
     pub(super) fn resolve(
-        model: &Model,
+        sources: &Sources,
         container: &dyn Writable,
         output: &Destination,
         options: &ConvertOptions,
         is_set: bool,
     ) -> Result<Self> {
-        let is_folder = output.is_folder();
+        let (model, is_folder) = (&sources.model, output.is_folder());
         let is_for_llama_cpp = container.is_for_llama_cpp();
         let is_same_format = model.format() == Some(container.format());
         let has = |name| model.side_file_or_neighbour(name).is_some();
@@ -128,6 +130,12 @@ impl Edits {
             _ => schemes::decoded,
         };
         let projector = Projector::resolve(output, mapping == Mapping::ToGguf, options)?;
+        let keeps_side_files = is_folder || has_envelope;
+        let is_quantized = afterwards == Afterwards::Quantized;
+        let amendments =
+            Amendments::resolve(model, mapping, (is_quantized, keeps_side_files), options)?;
+        let mut notes = sources.notes.clone();
+        note.into_iter().for_each(|note| notes.push(note));
         let edits = Self {
             takes_neighbours: matches!(mapping, Mapping::ToGguf | Mapping::AdapterToGguf)
                 || is_folder
@@ -142,20 +150,24 @@ impl Edits {
             tokenizer: options.tokenizer.clone(),
             mapping,
             mapping_options: arch::Options {
-                allow_loss: options.allow_loss.clone(),
-                pre_tokenizer: options.pre_tokenizer.clone(),
                 with_projector: matches!(projector, Projector::Written { .. }),
+                ..options.for_mapping()
             },
             projector,
             base: options.base.clone(),
             keeps_config: container.holds_side_file(SideFile::CONFIG),
-            note,
+            amendments,
+            notes,
         };
-        edits.check(model, is_folder || has_envelope).map(|()| edits)
+        edits.check_options(model, keeps_side_files)?;
+        for model in [model].into_iter().chain(&sources.opened[1..]) {
+            edits.check_left_behind(model, keeps_side_files)?;
+        }
+        Ok(edits)
     }
 
-    /// Refuses options that would do nothing, and weights that would be left behind.
-    fn check(&self, model: &Model, keeps_side_files: bool) -> Result<()> {
+    /// Refuses options that would do nothing.
+    fn check_options(&self, model: &Model, keeps_side_files: bool) -> Result<()> {
         let maps_tokenizer = matches!(self.mapping, Mapping::ToGguf | Mapping::FromGguf);
         let (is_mapped, is_adapter) = (arch::is_mapped(model), self.mapping.is_of_adapter());
         if self.tokenizer.is_some()
@@ -173,6 +185,12 @@ impl Edits {
             return Err(conflict("pre_tokenizer", "no tokenizer is converted here")
                 .with_hint("in an existing GGUF, set the key tokenizer.ggml.pre"));
         }
+        Ok(())
+    }
+
+    /// Refuses weights that would be left behind.
+    fn check_left_behind(&self, model: &Model, keeps_side_files: bool) -> Result<()> {
+        let is_adapter = self.mapping.is_of_adapter();
         let modules = model.side_files.iter().map(SideFile::name);
         let mut modules =
             modules.filter(|name| SideFile::is_module_weights(name) && !keeps_side_files);
@@ -199,21 +217,21 @@ impl Edits {
 
     /// The model, and its projector if one is to be written.
     pub(super) fn apply(&self, source: &Model) -> Result<(Model, Option<Model>)> {
-        let model = self.short_of_gguf(source)?;
-        if self.mapping != Mapping::ToGguf {
-            return Ok((model, None));
+        let (mut model, mut projector) = (self.short_of_gguf(source)?, None);
+        if self.mapping == Mapping::ToGguf {
+            self.amendments.set_template_file(&mut model)?;
+            let mapped = families::to_gguf(model, &self.mapping_options)?;
+            model = mapped.model;
+            projector = self.projector.settle(mapped.projector, mapped.towers, &mut model.notes)?;
         }
-        let Mapped { mut model, projector, towers } =
-            families::to_gguf(model, &self.mapping_options)?;
-        let projector = self.projector.settle(projector, towers, &mut model.notes)?;
+        self.amendments.apply(&mut model, self.mapping)?;
         Ok((model, projector))
     }
 
     fn short_of_gguf(&self, source: &Model) -> Result<Model> {
         let mut model = source.clone();
         // The caller has had the notes from opening.
-        model.notes = Default::default();
-        self.note.into_iter().for_each(|note| model.notes.push(note));
+        model.notes = self.notes.clone();
         self.leave_out_unreadable(&mut model)?;
         if model.provenance.adapter.is_some() {
             let fate = if self.allows(OWN_ADAPTER) { "left out" } else { "merged, as on loading" };
@@ -230,7 +248,8 @@ impl Edits {
             _ => {}
         }
         let mut adapters = self.adapters.clone();
-        if self.mapping == Mapping::ToGguf || !adapters.is_empty() {
+        let decodes_mlx = self.decode.is_some() && normalize::is_quantized_mlx(&model);
+        if self.mapping == Mapping::ToGguf || !adapters.is_empty() || decodes_mlx {
             adapters.splice(..0, lora::take_inner(&mut model)?);
             model = normalize::checkpoint(model)?;
         }
@@ -245,6 +264,7 @@ impl Edits {
             model.side_files.extend(source.side_file(SideFile::CONFIG).cloned());
         }
         if self.mapping == Mapping::FromGguf {
+            self.amendments.set_keys(&mut model);
             model = families::from_gguf(model, options)?;
         }
         if let Some(folder) = &self.tokenizer {

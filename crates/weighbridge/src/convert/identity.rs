@@ -22,10 +22,15 @@ pub(super) fn of(job: &Job) -> Result<Vec<Identity>> {
     let mut sources = Fingerprint::new();
     job.inputs.models.iter().try_for_each(|model| sources.model(model))?;
     let sources = sources.finish();
+    let options = |target: &Target| {
+        let mut options = Fingerprint::new();
+        options.describe((&target.choices, &job.inputs.edits));
+        options.finish()
+    };
     let identity = |target: &Target| Identity {
         // Two builds of one version may differ in their bytes, if their code does.
         version: concat!(env!("CARGO_PKG_VERSION"), "+", env!("SOURCE_DIGEST")).to_owned(),
-        options: target.choices.clone(),
+        options: options(target),
         sources: sources.clone(),
         layout: layout(target),
     };

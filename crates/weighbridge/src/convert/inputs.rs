@@ -5,23 +5,39 @@ use std::path::{Path, PathBuf};
 
 use super::ConvertOptions;
 use super::edit::Edits;
+use super::merge::Angles;
+use super::sources::Sources;
 use crate::error::{Error, Result};
+use crate::exec::Workers;
 use crate::io::Source;
 use crate::model::{Data, Model, SideFile};
 use crate::store::{Destination, Medium};
 
 pub(super) struct Inputs {
-    /// The source, then its adapters and the base, and one that stands for any other files.
+    /// The sources, then their adapters and the base, and one that stands for any other files.
     pub(super) models: Vec<Model>,
     /// How many of those give the output its values.
     with_values: usize,
     /// Files that the caller has read itself.
     protected: Vec<PathBuf>,
+    /// The options that say which of their values go where, which no header need show.
+    pub(super) edits: String,
+    angles: Angles,
 }
 
 impl Inputs {
-    pub(super) fn of(source: &Model, edits: &Edits, options: &ConvertOptions) -> Result<Self> {
-        let mut inputs = Self::of_source(source, options);
+    pub(super) fn of(sources: Sources, edits: &Edits, options: &ConvertOptions) -> Result<Self> {
+        let Sources { opened, angles, .. } = sources;
+        let merge =
+            options.merge.as_ref().map(|merge| Ok::<_, Error>((merge.method, merge.factors()?)));
+        let pruned = (&options.pruned, options.quant.as_ref().map(|quant| &quant.prune_layers));
+        let choices = (merge.transpose()?, &options.excluded, &options.renames, pruned);
+        let mut inputs = Self::of_source(&opened[0], options);
+        if options.merge.is_some() {
+            let own = opened.iter().filter_map(|model| model.provenance.adapter.as_deref());
+            inputs.models.extend(opened[1..].iter().chain(own).cloned());
+        }
+        (inputs.edits, inputs.angles) = (format!("{choices:?}"), angles);
         inputs.models.extend(edits.adapters.iter().map(|adapter| Model::clone(&adapter.model)));
         inputs.with_values = inputs.models.len();
         let mut others = Model::new();
@@ -36,7 +52,18 @@ impl Inputs {
     }
 
     pub(super) fn of_source(source: &Model, options: &ConvertOptions) -> Self {
-        Self { models: vec![source.clone()], with_values: 1, protected: options.protected.clone() }
+        Self {
+            models: vec![source.clone()],
+            with_values: 1,
+            protected: options.protected.clone(),
+            edits: String::new(),
+            angles: Angles::default(),
+        }
+    }
+
+    /// Reads them for what a merge must know of whole tensors.
+    pub(super) fn measure(&self, workers: &Workers) -> Result<()> {
+        self.angles.measure(workers)
     }
 
     /// The models whose tensors reach the output.

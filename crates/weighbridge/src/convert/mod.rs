@@ -1,26 +1,34 @@
 //! Converting. Every conversion takes the same steps, for one output or for a set of them:
 //!
 //! 1. [`recipe`] resolves the options, and refuses those that conflict or would do nothing.
-//! 2. [`edit`] merges adapters, decodes and maps the model, lazily.
+//! 2. [`sources`] selects tensors and merges models, and [`edit`] merges adapters, decodes, maps and
+//!    prunes. All of that is lazy.
 //! 3. [`quant`](crate::quant) assigns each tensor's type.
 //! 4. [`plan`] fits the model to its format and lays out the files.
 //! 5. [`run`] measures, writes and publishes.
 
+mod amendments;
 mod calibration;
+mod chat_template;
 #[cfg(test)]
 mod crash_tests;
 mod edit;
 mod identity;
 mod inputs;
+mod losses;
+mod merge;
 mod options;
 mod plan;
 mod projector;
+mod prune;
 mod read_back;
 mod recipe;
 mod release;
 mod report;
 mod run;
+mod selection;
 mod set;
+mod sources;
 mod stream_writer;
 mod types;
 
@@ -28,6 +36,7 @@ use std::io::Write;
 use std::path::Path;
 
 pub use calibration::to_calibrate;
+pub use merge::{Merge, MergeMethod};
 pub use options::ConvertOptions;
 pub use report::Report;
 pub use set::SetPlan;

@@ -2,9 +2,11 @@
 
 use std::path::PathBuf;
 
+use super::Merge;
+use crate::arch;
 use crate::exec::Workers;
 use crate::lora::Lora;
-use crate::model::{Format, Model, Type};
+use crate::model::{Format, Model, Type, Value};
 use crate::quant::mix::Quantization;
 use crate::quant::{EmbedType, Ptqtp, Transcode};
 
@@ -18,6 +20,12 @@ pub struct ConvertOptions {
     pub(super) embed_dtype: Option<EmbedType>,
     pub(super) quant: Option<Quantization>,
     pub(super) loras: Vec<Lora>,
+    pub(super) merge: Option<Merge>,
+    pub(super) excluded: Vec<String>,
+    pub(super) renames: Vec<(String, String)>,
+    pub(super) pruned: Vec<u64>,
+    pub(super) chat_template: Option<String>,
+    pub(super) overrides: Vec<(String, Value)>,
     pub(super) ptqtp: Option<Ptqtp>,
     pub(super) transcode: Transcode,
     pub(super) raw: bool,
@@ -84,6 +92,48 @@ impl ConvertOptions {
         self
     }
 
+    /// Merges the model with others, before any adapter. Without [`dtype`](Self::dtype), a merged
+    /// tensor is rounded to the type that it has in the model; one that is quantized there becomes
+    /// `f16` in a GGUF and otherwise `bf16`.
+    pub fn merge(mut self, merge: Merge) -> Self {
+        self.merge = Some(merge);
+        self
+    }
+
+    /// Leaves out the source's tensors whose names contain `pattern`, or match it if it has `*` or
+    /// `?`. Call it once for each. A pattern that matches nothing is refused.
+    pub fn exclude(mut self, pattern: impl Into<String>) -> Self {
+        self.excluded.push(pattern.into());
+        self
+    }
+
+    /// Replaces each match of `regex` in the source's tensor names by `text`, in which `$1` is the
+    /// first group. Renames act in turn, after [`exclude`](Self::exclude). One that matches nothing
+    /// is refused.
+    pub fn rename(mut self, regex: impl Into<String>, text: impl Into<String>) -> Self {
+        self.renames.push((regex.into(), text.into()));
+        self
+    }
+
+    /// Leaves these layers out, renumbers the rest, and updates the config or the keys. It is
+    /// refused where a layer would then compute something else.
+    pub fn prune_layers(mut self, layers: impl IntoIterator<Item = u64>) -> Self {
+        self.pruned.extend(layers);
+        self
+    }
+
+    /// Replaces the model's chat templates. `text` is Jinja, or JSON with a `chat_template`.
+    pub fn chat_template(mut self, text: impl Into<String>) -> Self {
+        self.chat_template = Some(text.into());
+        self
+    }
+
+    /// Sets a key of the output, or of a GGUF before it becomes a checkpoint.
+    pub fn override_kv(mut self, key: impl Into<String>, value: impl Into<Value>) -> Self {
+        self.overrides.push((key.into(), value.into()));
+        self
+    }
+
     /// Replaces weight matrices by ternary planes. It excludes [`quant`](Self::quant) and
     /// [`transcode`](Self::transcode).
     pub fn ptqtp(mut self, ptqtp: Ptqtp) -> Self {
@@ -126,7 +176,7 @@ impl ConvertOptions {
     }
 
     /// Converts in spite of a loss that would be refused, by the name that the refusal gives it.
-    /// Call it once for each.
+    /// Call it once for each. A name that no loss has is refused.
     pub fn allow_loss(mut self, setting: impl Into<String>) -> Self {
         self.allow_loss.push(setting.into());
         self
@@ -255,6 +305,14 @@ impl ConvertOptions {
     pub fn protect(mut self, file: impl Into<PathBuf>) -> Self {
         self.protected.push(file.into());
         self
+    }
+
+    pub(super) fn for_mapping(&self) -> arch::Options {
+        arch::Options {
+            allow_loss: self.allow_loss.clone(),
+            pre_tokenizer: self.pre_tokenizer.clone(),
+            ..arch::Options::default()
+        }
     }
 
     pub(super) fn allows(&self, loss: &str) -> bool {

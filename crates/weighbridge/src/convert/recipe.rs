@@ -5,7 +5,8 @@ use std::path::Path;
 
 use super::edit::Edits;
 use super::inputs::Inputs;
-use super::{ConvertOptions, types};
+use super::sources::Sources;
+use super::{ConvertOptions, losses, types};
 use crate::error::{Error, Result};
 use crate::exec::Workers;
 use crate::fit::FitOptions;
@@ -55,9 +56,17 @@ impl Recipe {
         destinations.iter().try_for_each(|destination| check_destination(destination, options))?;
         let is_folder = destinations[0].is_folder();
         let release = options.release.then(|| output.clone());
-        let edits = Edits::resolve(model, container, output, options, mixes.is_some())?;
-        let types = types::resolve(model, &edits, (container, is_folder), mixes, options)?;
-        let sharding = sharding(model, &mut destinations, options)?;
+        let sources = Sources::of(model, options)?;
+        let edits = Edits::resolve(&sources, container, output, options, mixes.is_some())?;
+        let (source, first_mix) = (sources.model.clone(), mixes.and_then(<[Mix]>::first).copied());
+        if options.merge.is_some() && container.is_ternary() {
+            return Err(
+                conflict("format", "a merge is not ternary").with_hint("write floats first")
+            );
+        }
+        let for_types = edits.amendments.for_types(options, first_mix);
+        let types = types::resolve(&source, &edits, (container, is_folder), mixes, &for_types)?;
+        let sharding = sharding(&sources.selected, &mut destinations, options)?;
         let keeps_split = options.quant.as_ref().is_some_and(|quant| quant.keep_split);
         let fit = FitOptions {
             is_folder,
@@ -81,8 +90,8 @@ impl Recipe {
             earlier,
             sharding,
         };
-        let inputs = Inputs::of(model, &edits, options)?;
-        let source = model.clone();
+        let inputs = Inputs::of(sources, &edits, options)?;
+        losses::check_names(&options.allow_loss, &inputs.models)?;
         Ok(Self {
             source,
             inputs,

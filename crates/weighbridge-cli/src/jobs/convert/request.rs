@@ -4,14 +4,16 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use weighbridge::{
-    ConvertOptions, EmbedType, Format, Lora, Model, OpenOptions, Plan, Report, SetPlan, Type,
+    ConvertOptions, EmbedType, Format, Lora, Merge, Model, OpenOptions, Plan, Report, SetPlan, Type,
 };
 
-use super::adapter::Adapter;
-use super::convert_report::{ConvertReport, distinct_notes};
-use super::host::{Digests, Host, Resources, SOURCE_HELP, SideFiles, Source};
-use super::quant::Quant;
+use super::editing::Editing;
+use super::sharing::{Output, Sharing};
 use crate::failure::{Failure, Outcome, exclude, need};
+use crate::jobs::adapter::Adapter;
+use crate::jobs::convert_report::{ConvertReport, distinct_notes};
+use crate::jobs::host::{Digests, Host, Resources, SOURCE_HELP, SideFiles, Source};
+use crate::jobs::quant::Quant;
 use crate::units;
 
 /// Convert a model to another format, casting or quantizing it on the way
@@ -130,6 +132,10 @@ pub struct Convert {
     #[command(flatten)]
     pub output: Output,
 
+    /// How to edit the model.
+    #[command(flatten)]
+    pub editing: Editing,
+
     /// How to quantize.
     #[command(flatten)]
     pub quant: Quant,
@@ -143,59 +149,37 @@ pub struct Convert {
     pub resources: Resources,
 }
 
-/// How an output is published.
-#[derive(Args)]
-pub struct Output {
-    /// Replace an existing output
-    #[arg(long)]
-    pub force: bool,
-
-    /// Do not wait until the output is on the disk
-    #[arg(long)]
-    pub no_sync: bool,
-}
-
-impl Output {
-    pub(crate) fn options(&self) -> ConvertOptions {
-        ConvertOptions::new().force(self.force).sync(!self.no_sync)
-    }
-}
-
-/// Which part of a plan one run carries out.
-#[derive(Args)]
-#[command(next_help_heading = "Several workers, and resuming")]
-pub struct Sharing {
-    /// Write only the share of the shards that falls to worker I of N, and publish nothing
-    #[arg(long, value_name = "I/N", value_parser = parse_worker)]
-    pub worker: Option<(usize, usize)>,
-
-    /// Check the shards that the workers wrote, and publish them
-    #[arg(long)]
-    pub finish: bool,
-
-    /// Keep the finished shards of an earlier attempt at the same plan
-    #[arg(long)]
-    pub resume: bool,
-}
-
-/// Parses `I/N`.
-pub fn parse_worker(text: &str) -> Result<(usize, usize), String> {
-    let pair = text.split_once('/').and_then(|(i, n)| Some((i.parse().ok()?, n.parse().ok()?)));
-    pair.filter(|(worker, workers)| (1..=*workers).contains(worker))
-        .ok_or_else(|| "expected I/N with I from 1 to N, such as 1/4".to_owned())
-}
-
 impl Convert {
     /// Runs it. A lone mix's error costs time, so it is reported only with `measure_error`.
     pub fn run(&self, measure_error: bool, host: &dyn Host) -> Outcome<ConvertReport> {
-        self.check()?;
+        self.run_with(None, measure_error, host)
+    }
+
+    /// A `merge` has yet to be given its other models, and the base.
+    pub(super) fn run_with(
+        &self,
+        merge: Option<(Merge, &[Source])>,
+        measure_error: bool,
+        host: &dyn Host,
+    ) -> Outcome<ConvertReport> {
+        let adapters = self.lora.iter().map(|adapter| &adapter.source);
+        let others = merge.iter().flat_map(|merge| merge.1).chain(&self.base).chain(adapters);
+        let sources = Vec::from_iter(others.chain([&self.source]));
+        self.check(&sources)?;
         let options = self.options(measure_error, host)?;
+        let options = sources.iter().fold(options, |options, source| source.protected_in(options));
         let opening = self.digests.opening(host).stream(self.stream || self.dry_run);
         let open = |source: &Source| source.open(&opening, host);
         let own = self.config.iter().fold(opening.clone(), OpenOptions::config);
         let model = self.source.open(&self.side_files.added_to(own), host)?;
         let base = self.base.as_ref().map(open).transpose()?;
-        let mut options = base.iter().fold(options, ConvertOptions::base);
+        let mut options = match merge {
+            Some((merge, others)) => {
+                let others = others.iter().map(open).collect::<Outcome<Vec<_>>>()?;
+                options.merge(others.iter().fold(base.iter().fold(merge, Merge::base), Merge::with))
+            }
+            None => base.iter().fold(options, ConvertOptions::base),
+        };
         for Adapter { source, scale } in &self.lora {
             let adapter = Lora::new(&open(source)?).scale(*scale);
             options = options.lora(adapter.allow_requantize(self.quant.allow_requantize));
@@ -218,7 +202,12 @@ impl Convert {
         self.quant.mixes().len() > 1 || name.contains("{quant}") || name.contains("{QUANT}")
     }
 
-    fn check(&self) -> Outcome<()> {
+    fn check(&self, sources: &[&Source]) -> Outcome<()> {
+        let is_remote = |source: &&Source| matches!(source, Source::Path(path) if path.to_string_lossy().contains("://"));
+        if self.stream && !sources.iter().any(is_remote) {
+            let problem = "needs an hf:// source: a local file is always read in place";
+            return Err(Failure::option("stream", problem));
+        }
         let worker = ("worker", self.sharing.worker.is_some());
         let (finish, resume) = (("finish", self.sharing.finish), ("resume", self.sharing.resume));
         let shards = ("max_shard_size", self.max_shard_size.is_some());
@@ -271,9 +260,10 @@ impl Convert {
             .measure_error(measure_error && !self.quant.mixes().is_empty())
             .resume(self.sharing.resume)
             .workers(self.resources.workers(host));
-        let adapters = self.lora.iter().map(|adapter| &adapter.source);
-        let sources = [&self.source].into_iter().chain(&self.base).chain(adapters);
-        options = sources.fold(options, |options, source| source.protected_in(options));
+        options = self.editing.added_to(options)?;
+        for (key, value) in &self.quant.override_kv {
+            options = options.override_kv(key, value.clone());
+        }
         options = self.quant.tensor_type_file.iter().fold(options, ConvertOptions::protect);
         options = self.quant.quantization()?.into_iter().fold(options, ConvertOptions::quant);
         options = self.allow_loss.iter().fold(options, ConvertOptions::allow_loss);

@@ -1,0 +1,85 @@
+//! What llama.cpp derives from a layer's number or from their count, as its `src/models` has it.
+
+use super::Obstacles;
+use crate::error::Result;
+use crate::model::{Model, Value};
+use crate::ops::{MTP_COUNT, Pruned};
+
+const WINDOW_PATTERN: &str = "attention.sliding_window_pattern";
+/// How often a layer has no sliding window, where no key says so.
+const WINDOW_PERIODS: [(u64, &str); 6] = [
+    (2, "gemma2 gpt-oss"),
+    (3, "modern-bert"),
+    (4, "afmoe cohere2 cohere2moe exaone4 exaone-moe laguna limite mellum muse-glimmer olmo2"),
+    (5, "ricursive"),
+    (6, "gemma3 gemma-embedding gemma-embedding2"),
+    (8, "plamo3"),
+];
+/// These have no RoPE in one layer of four, whatever their keys say.
+const WITH_ROPE_PERIOD: [&str; 4] = ["afmoe", "llama4", "smallthinker", "smollm3"];
+const PERIOD_KEYS: [&str; 3] =
+    ["interleave_moe_layer_step", "moe_every_n_layers", "rescale_every_n_layers"];
+/// The starts of the keys by which layers name or reuse one another.
+const LINKING_KEYS: &str = "attention.shared_kv_layers attention.kv_source_ attn_res. \
+    attention.indexer.source_layers attention.indexer.candidate_source_layer decision. \
+    decoder_block_count deepstack_mapping embedding_length_per_layer_input hrm. loop. metis. mudd. \
+    num_loops ple.layers target_layers";
+/// These compute with the number of layers.
+const SCALED_BY_DEPTH: [&str; 4] = ["baichuan", "minicpm3", "minimax-01", "t5encoder"];
+/// The depths by which llama.cpp recognises a variant that computes differently.
+const VARIANTS: [(&str, &[u64]); 4] =
+    [("gemma2", &[46]), ("gemma3", &[62]), ("exaone4", &[64]), ("deepseek2", &[26, 27])];
+/// The first layer of these is like no other.
+const WITH_SPECIAL_FIRST: [&str; 5] = ["arwkv7", "modern-bert", "rwkv7", "zaya", "zaya1"];
+
+/// Refuses to prune where llama.cpp would then run the other layers differently.
+pub(in crate::convert) fn check(model: &mut Model, pruned: Pruned, is_allowed: bool) -> Result<()> {
+    let keys = &model.metadata;
+    let name = keys.string("general.architecture").unwrap_or_default();
+    let get = |key: &str| keys.get(&format!("{name}.{key}"));
+    let count = |key: &str| get(key).and_then(Value::as_u64);
+    // Updating the keys refuses a model that does not count its layers.
+    let Some(blocks) = count("block_count") else { return Ok(()) };
+    pruned.check_within(blocks)?;
+    let layers = blocks.saturating_sub(count(MTP_COUNT).unwrap_or(0));
+    // The layers for multi-token prediction may go, but are no model by themselves.
+    Pruned(&pruned.0[..pruned.0.partition_point(|&layer| layer < layers)]).check_within(layers)?;
+    if pruned.left_of(layers) == layers {
+        return Ok(());
+    }
+
+    let (mut obstacles, stack) = (Obstacles::default(), (pruned, layers));
+    let is_list = |key: &str| get(key).is_some_and(|value| value.as_array().is_some());
+    let slides = count("attention.sliding_window").map_or(name == "gemma2", |size| size > 0);
+    let usual = WINDOW_PERIODS.iter().find(|row| row.1.split(' ').any(|it| it == name));
+    let period = count(WINDOW_PATTERN).or(usual.map(|row| row.0));
+    if let Some(period) = period.filter(|_| slides && !is_list(WINDOW_PATTERN)) {
+        obstacles.check_period("the sliding window", period, stack);
+    }
+    if WITH_ROPE_PERIOD.contains(&name) {
+        obstacles.check_period("the use of RoPE", 4, stack);
+    }
+    let interval = (!is_list("attention.recurrent_layers")).then_some("full_attention_interval");
+    for key in PERIOD_KEYS.into_iter().chain(interval) {
+        obstacles.check_period(key, count(key).unwrap_or(0), stack);
+    }
+    for (key, value) in keys.iter() {
+        let own =
+            key.strip_prefix(name).and_then(|rest| rest.strip_prefix('.')).unwrap_or_default();
+        if LINKING_KEYS.split(' ').any(|it| own.starts_with(it)) && value.as_u64() != Some(0) {
+            obstacles.depends_on(key);
+        }
+    }
+    let is_variant = |depth| VARIANTS.iter().any(|row| row.0 == name && row.1.contains(&depth));
+    if SCALED_BY_DEPTH.contains(&name) || is_variant(layers) != is_variant(pruned.left_of(layers)) {
+        obstacles.0.push(format!("llama.cpp runs {name} differently with fewer layers"));
+    }
+    // Images enter the first layers, and an indexer's choice is reused by the next ones.
+    let special = WITH_SPECIAL_FIRST.contains(&name) || is_list("attention.indexer.types");
+    let fixed = count("n_deepstack_layers").unwrap_or(0).max(special.into());
+    obstacles.check_leading(fixed, pruned);
+    if crate::schemes::is_rotated(model) {
+        obstacles.depends_on("the rotation of its weights");
+    }
+    obstacles.settle(model, is_allowed)
+}
