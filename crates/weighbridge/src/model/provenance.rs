@@ -34,8 +34,8 @@ pub(crate) struct Provenance {
     pub(crate) digested: Arc<[Part]>,
     /// Whether the caller has turned the checking of digests off.
     pub(crate) skips_digests: bool,
-    /// The keys that llama.cpp would refuse, as they were read. A copy may keep them.
-    pub(crate) faulty_keys: Metadata,
+    /// A GGUF's keys as they were read. A copy may keep the faults that they had.
+    pub(crate) opened_keys: Metadata,
     /// The name of its folder or repository, if it came from one.
     pub(crate) label: Option<String>,
     /// Whether the order of tensors and keys was stored on purpose, and so must be kept.

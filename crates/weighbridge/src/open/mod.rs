@@ -244,7 +244,7 @@ impl OpenOptions {
         limits::check_tensors_of_files(&model)
             .map_err(|error| error.in_file(&model.provenance.sources[0]))?;
         if model.container().is_some_and(|container| container.in_folder().is_self_contained) {
-            model.provenance.faulty_keys = format::gguf::known_keys::faults(&model.metadata);
+            model.provenance.opened_keys = model.metadata.clone();
         }
         model.collect_digests(!self.skips_digests)?;
         Ok(model)

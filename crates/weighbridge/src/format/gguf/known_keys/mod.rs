@@ -46,7 +46,7 @@ pub(crate) fn faults(metadata: &Metadata) -> Metadata {
 pub(crate) fn conform(model: &mut Model, allow_loss: &[String]) -> Result<()> {
     let mut refused = Vec::new();
     for (key, value) in faults(&model.metadata).iter() {
-        if model.provenance.faulty_keys.get(key) == Some(value) {
+        if model.provenance.opened_keys.get(key) == Some(value) {
             continue;
         }
         let mended = if let Some((names, name)) =
