@@ -34,6 +34,7 @@ pub(super) fn read(listing: &dyn Listing) -> Result<Model> {
         Some(checkpoint) => checkpoint,
         None => choice::weights(listing, &names)
             .map_err(|error| error.in_file(listing))
+            .inspect(|start| listing.prepare(&read_first(start, &names)))
             .and_then(|start| read_weights(listing, &start))
             .map_err(|error| with_all_pointers(error, listing, &names))?,
     };
@@ -82,6 +83,13 @@ pub(super) fn read(listing: &dyn Listing) -> Result<Model> {
         model.notes.push(format!("other weights in {listing} were left out: {list}"));
     }
     Ok(model)
+}
+
+/// The weights' first file and the common side files, which a server can be asked for together.
+fn read_first(start: &str, names: &[String]) -> Vec<String> {
+    let usual = HashSet::<_>::from_iter(SideFile::usual_names().chain(["README.md"]));
+    let side_files = names.iter().filter(|name| usual.contains(name.as_str())).cloned();
+    [start.to_owned()].into_iter().chain(side_files).collect()
 }
 
 /// The model that one named file stands for. An adapter beside it is no part of that.

@@ -30,6 +30,8 @@ const USUAL_WEIGHTS: [&str; 6] = [
     "diffusion_pytorch_model.safetensors",
     "diffusion_pytorch_model.safetensors.index.json",
 ];
+/// Fetching so much costs less than waiting for one more reply later.
+const SMALL_FILE: u64 = 64 << 10;
 
 /// The model at an `http://` or `https://` address.
 pub(super) fn read_web(address: &str, options: &OpenOptions) -> Result<Model> {
@@ -264,13 +266,13 @@ impl fmt::Display for Folder {
     }
 }
 
-/// Opens `names` several at a time, and fetches the start of those that will be looked into.
+/// Opens `names` several at a time, and fetches the start of weights and all of small files.
 pub(super) fn prepare(names: &[String], open: impl Fn(&str) -> Result<Source> + Sync) {
     // A fault is met again when the file is read.
     Session::each(names, |name| {
         let Ok(file) = open(name) else { return };
         let is_weights = crate::format::by_extension(name).is_some();
-        let _ = file.read_vec(0, (is_weights || SideFile::may_be_lfs_pointer(&file)).into());
+        let _ = file.read_vec(0, (is_weights || file.len() <= SMALL_FILE).into());
     });
 }
 
