@@ -510,3 +510,15 @@ def test_lent_credentials_are_asked_for_only_on_request(weigh, keyless, tmp_path
         assert not mock.requests
         weigh("ls", keyless, env=environment | {"WEIGHBRIDGE_INSTANCE_CREDENTIALS": "1"})
         assert len(mock.requests) == {"instance": 3, "container": 1}[lender]
+
+
+@pytest.mark.parametrize("name", ["a.zt", ""])
+def test_a_release_from_workers_is_the_local_one(weigh, model, prefix, tmp_path, name):
+    flags = ["--max-shard-size", "9MB", "--release"]
+    weigh("convert", model, f"{tmp_path}/local/{name}", *flags)
+    command = ["convert", model, f"{prefix.address}/{name}", *flags]
+    for share in [["--worker", "1/2"], ["--worker", "2/2"], ["--finish"]]:
+        weigh(*command, *share)
+    assert prefix.contents() == contents(tmp_path / "local") and not prefix.open_uploads()
+    again = weigh("convert", model, f"{prefix.address}/other.zt", *flags, code=2)
+    assert b"--force" in again.stderr and prefix.contents() == contents(tmp_path / "local")

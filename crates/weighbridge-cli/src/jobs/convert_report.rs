@@ -1,7 +1,7 @@
 //! What a conversion wrote, or would write.
 
 use std::collections::HashSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::{Serialize, Serializer};
 use weighbridge::{Mix, Report};
@@ -25,6 +25,9 @@ pub struct ConvertReport {
     /// Its file is not among `files`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) mmproj: Option<Box<ConvertReport>>,
+    /// The checksums, the README and the Modelfile, which are not among `files`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(crate) release: Vec<FileRow>,
     notes: Vec<String>,
 }
 
@@ -53,7 +56,7 @@ pub(crate) struct FileRow {
 }
 
 /// Serde refuses a path that is not UTF-8.
-fn as_text<S: Serializer>(path: &std::path::Path, out: S) -> Result<S::Ok, S::Error> {
+fn as_text<S: Serializer>(path: &Path, out: S) -> Result<S::Ok, S::Error> {
     out.collect_str(&path.display())
 }
 
@@ -68,13 +71,11 @@ impl ConvertReport {
             wanted: fallback.wanted().to_string(),
             given: fallback.given().to_string(),
         });
+        let row = |(path, bytes): (&Path, u64)| FileRow { path: path.into(), bytes };
         Self {
             format: report.format().to_string(),
             dry_run,
-            files: report
-                .files()
-                .map(|(path, bytes)| FileRow { path: path.into(), bytes })
-                .collect(),
+            files: report.files().map(row).collect(),
             bytes: report.byte_len(),
             exact: report.is_exact(),
             contents: Some(Contents {
@@ -86,6 +87,7 @@ impl ConvertReport {
             }),
             mixes: Vec::new(),
             mmproj: report.projector().map(|own| Self::of(own, None, dry_run).into()),
+            release: report.release_files().map(row).collect(),
             notes: report.notes().to_vec(),
         }
     }
@@ -103,6 +105,7 @@ impl ConvertReport {
             exact: mixes.iter().all(|mix| mix.exact),
             contents: None,
             mmproj: mixes[0].mmproj.take(),
+            release: std::mem::take(&mut mixes[0].release),
             mixes,
             notes: distinct_notes(reports.iter()),
         }

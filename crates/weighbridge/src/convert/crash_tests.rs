@@ -87,6 +87,12 @@ fn a_folder_is_old_or_new_after_any_fault() {
 }
 
 #[test]
+fn a_release_is_old_or_new_with_its_outputs_after_any_fault() {
+    survives("in.gguf", "m.gguf", "", 1, &options().release(true));
+    survives("in/", "m/", "m", 0, &options().release(true));
+}
+
+#[test]
 fn a_set_of_mixes_is_old_or_new_after_any_fault() {
     let save = |count, home: &Path, pattern| {
         let plan =

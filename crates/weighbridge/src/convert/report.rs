@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use super::plan::Target;
-use crate::exec::Task;
+use crate::exec::{Task, WrittenFile};
 use crate::format::Output;
 use crate::model::{Format, Model, PartIdentity, Tensor};
 use crate::quant::mix::Fallback;
@@ -16,7 +16,8 @@ pub struct Report {
     format: Format,
     /// As fitted to the format.
     pub(super) model: Model,
-    files: Vec<(PathBuf, u64)>,
+    pub(super) files: Vec<(PathBuf, u64)>,
+    pub(super) release: Vec<(PathBuf, u64)>,
     fallbacks: Vec<Fallback>,
     /// The relative error of each tensor, if it was measured.
     errors: Option<Vec<f64>>,
@@ -39,6 +40,12 @@ impl Report {
     /// Each file with its size. A stream is the one file `-`.
     pub fn files(&self) -> impl Iterator<Item = (&Path, u64)> {
         self.files.iter().map(|(path, len)| (path.as_path(), *len))
+    }
+
+    /// The files that accompany a [release](super::ConvertOptions::release), which are not among
+    /// [`files`](Self::files). Of a set's reports, the first has them. A worker writes none.
+    pub fn release_files(&self) -> impl Iterator<Item = (&Path, u64)> {
+        self.release.iter().map(|(path, len)| (path.as_path(), *len))
     }
 
     /// The size of all files together.
@@ -99,21 +106,22 @@ impl Report {
         files.sort();
         let is_exact = outputs.iter().all(|output| output.script.is_exact());
         let notes = model.notes().to_vec();
-        Self { format, model, files, fallbacks, errors: None, is_exact, notes, projector: None }
+        let (release, errors, projector) = Default::default();
+        Self { format, model, files, release, fallbacks, errors, is_exact, notes, projector }
     }
 
-    /// What a run with these `tasks` has made of `target`, given each file's size.
+    /// What a run with these `tasks` has made of `target`, given what became of each file.
     pub(super) fn of_run(
         target: &Target,
         tasks: &[&Task],
-        sizes: &[u64],
+        written: &[WrittenFile],
         errors: Option<&HashMap<PartIdentity, f64>>,
     ) -> Self {
-        let mut report = Self { is_exact: true, ..target.forecast.clone() };
-        let files = target.outputs.iter().zip(sizes).zip(tasks);
+        let mut report = Self { is_exact: true, release: Vec::new(), ..target.forecast.clone() };
+        let files = target.outputs.iter().zip(written).zip(tasks);
         let ours = files.filter(|(_, task)| !matches!(task, Task::Elsewhere));
         report.files =
-            ours.map(|((file, &len), _)| (target.destination.path_of(&file.name), len)).collect();
+            ours.map(|((it, file), _)| (target.destination.path_of(&it.name), file.len)).collect();
         report.files.sort();
         report.errors = errors.map(|errors| {
             let error = |tensor: &Tensor| {

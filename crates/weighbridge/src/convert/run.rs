@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::io::Write;
 
 use super::plan::{Job, Target};
+use super::release::Release;
 use super::{Report, identity, read_back};
 use crate::error::{Error, Result};
 use crate::exec::{self, Lane, Task, Workers};
@@ -61,9 +62,19 @@ impl Job {
             self.targets.iter().enumerate().map(|(number, Target { destination, outputs, .. })| {
                 Order { destination, outputs, publishing, duty, plan: plans.get(number) }
             });
+        let release = Release::of(self)?;
+        let release = release.as_ref();
+        let orders = orders.chain(release.map(|Release { destination, outputs, .. }| Order {
+            destination,
+            outputs,
+            publishing,
+            duty,
+            plan: None,
+        }));
         match first.medium {
             Medium::Stream => {
-                self.run_in(vec![StreamStore::at(&first.path_of(first.weights_name()))], share)
+                let store = StreamStore::at(&first.path_of(first.weights_name()));
+                self.run_in(vec![store], None, share)
             }
             #[cfg(feature = "remote")]
             Medium::Bucket => {
@@ -71,17 +82,23 @@ impl Job {
                 let memory = workers.budget() / 8 * 3 / self.targets.len() as u64;
                 let stores = orders
                     .map(|order| store::BucketStore::open(order, memory, workers.meter(0).watch()));
-                self.run_in(stores.collect::<Result<_>>()?, share)
+                self.run_in(stores.collect::<Result<_>>()?, release, share)
             }
-            _ => self.run_in(orders.map(FolderStore::open).collect::<Result<_>>()?, share),
+            _ => self.run_in(orders.map(FolderStore::open).collect::<Result<_>>()?, release, share),
         }
     }
 
     pub(super) fn run_into(&self, out: impl Write + Send) -> Result<Vec<Report>> {
-        self.run_in(vec![StreamStore::new(out)], Share::All)
+        self.run_in(vec![StreamStore::new(out)], None, Share::All)
     }
 
-    fn run_in<S: Store>(&self, mut stores: Vec<S>, share: Share) -> Result<Vec<Report>> {
+    /// There is a store for each target, and then one for the `release`.
+    fn run_in<S: Store>(
+        &self,
+        mut stores: Vec<S>,
+        release: Option<&Release>,
+        share: Share,
+    ) -> Result<Vec<Report>> {
         let workers = &self.running.workers;
         let tasks = self.tasks(&mut stores, share)?;
         let files = Vec::from_iter(self.targets.iter().zip(tasks).map(|(target, tasks)| {
@@ -89,7 +106,7 @@ impl Job {
         }));
         let due = files.iter().flatten().filter(|(_, task)| matches!(task, Task::Write));
         let bytes = due.map(|(script, _)| script.least_len()).fold(0, u64::saturating_add);
-        stores.iter().try_for_each(|store| store.check_space(bytes))?;
+        stores[..files.len()].iter().try_for_each(|store| store.check_space(bytes))?;
 
         // Each shard answers for a share of the inputs' digests, so that all have been checked by
         // the time that every shard is finished.
@@ -112,7 +129,8 @@ impl Job {
                     exec::measure(target.typed.tensors(), workers)?;
                 }
             }
-            let lanes = stores.iter_mut().zip(&files).map(|(store, files)| Lane { store, files });
+            let (lanes, wants_sha256) = (stores.iter_mut().zip(&files), release.is_some());
+            let lanes = lanes.map(|(store, files)| Lane { store, files, wants_sha256 });
             exec::run(lanes.collect(), &self.originals, workers)
         };
         let outcome =
@@ -120,22 +138,26 @@ impl Job {
         self.inputs.check_unchanged()?;
 
         // Before any reading back, which would count each finding again.
-        let reports =
-            self.targets.iter().zip(&files).zip(&outcome.sizes).map(|((target, files), sizes)| {
+        let reports = self.targets.iter().zip(&files).zip(&outcome.files).map(
+            |((target, files), written)| {
                 let tasks = Vec::from_iter(files.iter().map(|(_, task)| task));
                 let errors = outcome
                     .errors
                     .as_ref()
                     .filter(|_| !self.originals.is_empty() && !target.is_projector);
-                let mut report = Report::of_run(target, &tasks, sizes, errors);
+                let mut report = Report::of_run(target, &tasks, written, errors);
                 report.notes.extend(self.note_on_shards(target, &tasks, share));
                 report
-            });
+            },
+        );
         let mut reports = Vec::from_iter(reports);
         if self.targets.last().is_some_and(|target| target.is_projector) {
             reports[0].projector = reports.pop().map(Box::new);
         }
         if !matches!(share, Share::Worker { .. }) {
+            if let Some((release, store)) = release.zip(stores.last_mut()) {
+                reports[0].release = release.write(store, &outcome.files, workers)?;
+            }
             self.publish(stores)?;
         }
         Ok(reports)

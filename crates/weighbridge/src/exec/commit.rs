@@ -3,7 +3,8 @@
 //! A part that states a digest is checked as it goes by, so damage is never passed on.
 
 use super::blobs::Blobs;
-use super::run::{Lane, Task};
+use super::page_cache::PageCache;
+use super::run::{Lane, Task, WrittenFile};
 use super::schedule::{Action, Ties};
 use super::sink::Sink;
 use crate::error::Result;
@@ -20,6 +21,7 @@ pub(super) struct Committer<'a> {
     files: &'a [(&'a Script, Task)],
     watch: Watch,
     committed: Committed,
+    written: Vec<WrittenFile>,
     blobs: Blobs,
     /// For each blob of the lane, an earlier one that it is tied to.
     ties: Vec<Option<usize>>,
@@ -28,17 +30,19 @@ pub(super) struct Committer<'a> {
 }
 
 impl<'a> Committer<'a> {
-    pub(super) fn new(Lane { store, files }: Lane<'a>, watch: Watch) -> Self {
+    pub(super) fn new<'lane: 'a>(lane: Lane<'lane>, pages: &'a PageCache, watch: Watch) -> Self {
+        let (sink, files) = (Sink::new(lane.store, pages, lane.wants_sha256), lane.files);
         let ties = Ties::of(files.iter().map(|file| file.0));
-        let (committed, blobs, hashers) = Default::default();
-        Self { sink: Sink::new(store), files, watch, committed, blobs, ties, hashers }
+        let (committed, written, blobs, hashers) = Default::default();
+        Self { sink, files, watch, committed, written, blobs, ties, hashers }
     }
 
-    /// The sizes of the files so far.
-    pub(super) fn sizes(&self) -> Vec<u64> {
-        self.committed.files.iter().map(|file| file.0).collect()
+    pub(super) fn into_files(self) -> Vec<WrittenFile> {
+        self.written
     }
 
+    // `bench/serial.py` looks for this frame.
+    #[inline(never)]
     pub(super) fn commit(&mut self, action: Action, chunk: Chunk) -> Result<()> {
         let output = self.committed.files.len();
         let address = |error, sink: &Sink| {
@@ -61,7 +65,9 @@ impl<'a> Committer<'a> {
                 let blobs = &self.committed.blobs;
                 let own = &blobs[blobs.len() - self.files[output].0.blob_count()..];
                 let own = own.iter().map(|(home, digest)| Placed(*home, digest.clone())).collect();
-                self.committed.files.push(self.sink.end(output, own)?);
+                let (file, digest) = self.sink.end(output, own)?;
+                self.committed.files.push((file.len, digest));
+                self.written.push(file);
             }
             Action::PassOver(output) => self.pass_over(output),
         }
@@ -80,7 +86,9 @@ impl<'a> Committer<'a> {
             let tied = self.ties[blobs.len()].map(|earlier| blobs[earlier].clone());
             blobs.push(tied.unwrap_or((*home, digest.clone())));
         }
-        files.push(receipt.map_or((0, None), |whole| (whole.len, Some(whole.digest.clone()))));
+        let len = receipt.map_or(0, |receipt| receipt.len);
+        files.push((len, receipt.map(|receipt| receipt.digest.clone())));
+        self.written.push(WrittenFile { len, sha256: receipt.and_then(|it| it.sha256.clone()) });
     }
 
     fn step(&mut self, step: &Step, chunk @ (start, bytes, _): Chunk) -> Result<()> {

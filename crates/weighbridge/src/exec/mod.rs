@@ -9,6 +9,7 @@ mod digests;
 mod forecast;
 mod joint;
 mod measure;
+mod page_cache;
 mod pipeline;
 mod run;
 mod schedule;
@@ -18,6 +19,6 @@ mod spans;
 mod workers;
 
 pub(crate) use measure::measure;
-pub(crate) use run::{Lane, Task, run, save, stream};
+pub(crate) use run::{Lane, Task, WrittenFile, run, save, stream};
 pub(crate) use workers::Meter;
 pub use workers::{Progress, Workers};

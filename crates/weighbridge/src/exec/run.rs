@@ -1,15 +1,17 @@
 //! Carrying out scripts: the one way in which bytes reach a file, a bucket or a stream.
 //!
-//! Workers read, compute and compress chunks. Hashing and writing happen as those are committed.
+//! Workers read, compute and compress chunks. Hashing and writing happen as those are committed,
+//! in order within each lane, and in several lanes at once.
 
 use std::collections::HashMap;
 use std::io::Write;
 use std::ops::Range;
 
-use super::Workers;
 use super::commit::Committer;
+use super::page_cache::PageCache;
 use super::schedule::{Action, Stage, produced_len, schedule};
 use super::workers::CHUNKS_PER_THREAD;
+use super::{Meter, Workers};
 use crate::codec::{self, Squares};
 use crate::error::Result;
 use crate::format::{Output, Script, Step};
@@ -29,6 +31,8 @@ pub(crate) struct Lane<'a> {
     pub(crate) store: &'a mut dyn Store,
     /// One for each of the store's outputs.
     pub(crate) files: &'a [(&'a Script, Task)],
+    /// No script may then have a hash field, which is written out of order.
+    pub(crate) wants_sha256: bool,
 }
 
 /// What a run does about a file.
@@ -40,18 +44,28 @@ pub(crate) enum Task {
     Elsewhere,
 }
 
+pub(crate) struct WrittenFile {
+    /// 0 if it is written elsewhere.
+    pub(crate) len: u64,
+    /// In hex, if its lane wants that.
+    pub(crate) sha256: Option<String>,
+}
+
 pub(crate) struct Outcome {
-    /// For each lane, the length of each file. One that is written elsewhere has 0.
-    pub(crate) sizes: Vec<Vec<u64>>,
+    /// Those of each lane.
+    pub(crate) files: Vec<Vec<WrittenFile>>,
     /// The relative error of each encoded variant of the originals, if every file was written here.
     pub(crate) errors: Option<HashMap<PartIdentity, f64>>,
 }
 
-/// What a worker made of a range of a stage.
-enum Product {
+/// What a worker made of a range of a stage, beside the bytes in its buffer.
+struct Product<'a> {
+    stage: &'a Stage<'a>,
+    range: Range<u64>,
     /// The chunk as a frame, if it is to be compressed.
-    Chunk(Option<Vec<u8>>),
-    Losses(Vec<Squares>),
+    frame: Option<Vec<u8>>,
+    /// One for each form of a joint stage.
+    losses: Vec<Squares>,
 }
 
 /// Writes `lanes` side by side. Forms of `originals` are produced jointly, and their loss measured.
@@ -61,54 +75,76 @@ pub(crate) fn run(lanes: Vec<Lane>, originals: &[Original], workers: &Workers) -
     let stages = schedule(&files, originals, is_whole);
     let total = stages.iter().map(|stage| stage.work().0).fold(0, u64::saturating_add);
     let mut meter = workers.meter(total).reading(stages.iter().map(Stage::work));
-    let mut lanes =
-        Vec::from_iter(lanes.into_iter().map(|lane| Committer::new(lane, meter.watch())));
 
     let memory = stages.iter().map(memory_per_thread).max().unwrap_or(0);
     let affordable = (workers.budget() / memory.max(1)).clamp(1, 1024) as usize;
     let workers = workers.clone().threads(workers.thread_count().min(affordable));
     let chunk_len = workers.chunk_len();
+    let caches = Vec::from_iter(lanes.iter().map(|_| PageCache::new(workers.thread_count())));
+    let lanes = lanes.into_iter().zip(&caches);
+    let lanes = lanes.map(|(lane, pages)| Committer::new(lane, pages, meter.watch()));
+    let mut lanes = Vec::from_iter(lanes.enumerate());
     let mut losses = HashMap::<PartIdentity, Squares>::new();
-    workers.in_order(
+    workers.in_lanes(
         stages.iter().flat_map(|stage| ranges(stage, chunk_len).map(move |range| (stage, range))),
-        |(stage, range), buffer| produce(stage, &range, buffer).map(|made| (stage, range, made)),
-        |(stage, range, made), mut buffer| match (stage, made) {
-            (Stage::Joint(joint), Product::Losses(found)) => {
-                for (((variant, takers), range), loss) in
-                    joint.forms.iter().zip(joint.ranges(&range)).zip(found)
-                {
-                    let chunk =
-                        buffer.split_off(..(range.end - range.start) as usize).unwrap_or_default();
-                    for &(lane, step) in takers {
-                        lanes[lane].commit(Action::Step(step), (range.start, chunk, None))?;
+        |(stage, range), buffer| {
+            stage.lanes().for_each(|lane| caches[lane].tend());
+            produce(stage, range, buffer)
+        },
+        &mut lanes,
+        |(lane, committer), product, buffer| product.commit(*lane, committer, buffer),
+        |product, _| product.count(&mut losses, &mut meter),
+    )?;
+    let errors = losses.into_iter().map(|(part, loss)| (part, loss.relative_error()));
+    let files = lanes.into_iter().map(|(_, lane)| lane.into_files()).collect();
+    Ok(Outcome { files, errors: is_whole.then(|| errors.collect()) })
+}
+
+impl Product<'_> {
+    /// Commits what there is for `lane`, if anything.
+    fn commit(&self, lane: usize, committer: &mut Committer, mut buffer: &[u8]) -> Result<()> {
+        let mut chunk = |range: &Range<u64>| {
+            buffer.split_off(..(range.end - range.start) as usize).unwrap_or_default()
+        };
+        match self.stage {
+            Stage::Joint(joint) => {
+                for ((_, takers), range) in joint.forms.iter().zip(joint.ranges(&self.range)) {
+                    let chunk = chunk(&range);
+                    if let Some(&(_, step)) = takers.iter().find(|taker| taker.0 == lane) {
+                        return committer.commit(Action::Step(step), (range.start, chunk, None));
                     }
-                    let sum = losses.entry(variant.part.identity()).or_default();
-                    // A tied tensor comes by again.
-                    if range.start == 0 {
-                        *sum = Squares::default();
-                    }
-                    sum.add(loss);
-                    meter.advance(chunk.len() as u64)?;
                 }
                 Ok(())
             }
-            (&Stage::Lane(lane, action), Product::Chunk(frame)) => {
-                let chunk = &buffer[..(range.end - range.start) as usize];
-                lanes[lane].commit(action, (range.start, chunk, frame.as_deref()))?;
-                match action {
-                    Action::Step(Step::Clone(_)) | Action::Tied(..) => {
-                        meter.advance(stage.work().0)
-                    }
-                    Action::Step(_) => meter.advance(chunk.len() as u64),
-                    _ => Ok(()),
-                }
+            &Stage::Lane(own, action) if own == lane => {
+                let chunk = (self.range.start, chunk(&self.range), self.frame.as_deref());
+                committer.commit(action, chunk)
             }
-            _ => unreachable!("each kind of stage has its own product"),
-        },
-    )?;
-    let errors = losses.into_iter().map(|(part, loss)| (part, loss.relative_error()));
-    let sizes = lanes.iter().map(Committer::sizes).collect();
-    Ok(Outcome { sizes, errors: is_whole.then(|| errors.collect()) })
+            Stage::Lane(..) => Ok(()),
+        }
+    }
+
+    /// Adds it to the sums of losses and to the progress, once every lane has committed it.
+    fn count(self, sums: &mut HashMap<PartIdentity, Squares>, meter: &mut Meter) -> Result<()> {
+        match self.stage {
+            Stage::Joint(joint) => {
+                for ((variant, _), loss) in joint.forms.iter().zip(self.losses) {
+                    let sum = sums.entry(variant.part.identity()).or_default();
+                    // A tied tensor comes by again.
+                    if self.range.start == 0 {
+                        *sum = Squares::default();
+                    }
+                    sum.add(loss);
+                }
+                meter.advance(joint.ranges(&self.range).map(|range| range.end - range.start).sum())
+            }
+            Stage::Lane(_, Action::Step(Step::Clone(_)) | Action::Tied(..)) => {
+                meter.advance(self.stage.work().0)
+            }
+            Stage::Lane(_, Action::Step(_)) => meter.advance(self.range.end - self.range.start),
+            Stage::Lane(..) => Ok(()),
+        }
+    }
 }
 
 /// Writes one script to a pipe or any other sink, and returns its length.
@@ -117,8 +153,8 @@ pub(crate) fn stream(
     out: &mut (dyn Write + Send),
     workers: &Workers,
 ) -> Result<u64> {
-    let lane = Lane { store: &mut StreamStore::new(out), files: &[(script, Task::Write)] };
-    Ok(run(vec![lane], &[], workers)?.sizes[0][0])
+    let (store, files) = (&mut StreamStore::new(out), &[(script, Task::Write)]);
+    Ok(run(vec![Lane { store, files, wants_sha256: false }], &[], workers)?.files[0][0].len)
 }
 
 /// Writes and syncs `outputs`, in place of what is at `destination`.
@@ -129,7 +165,7 @@ pub(crate) fn save(destination: &Destination, outputs: &[Output], workers: &Work
     store
         .check_space(outputs.iter().map(|it| it.script.least_len()).fold(0, u64::saturating_add))?;
     let files = Vec::from_iter(outputs.iter().map(|output| (&output.script, Task::Write)));
-    run(vec![Lane { store: &mut store, files: &files }], &[], workers)?;
+    run(vec![Lane { store: &mut store, files: &files, wants_sha256: false }], &[], workers)?;
     FolderStore::publish(vec![store])
 }
 
@@ -161,17 +197,20 @@ fn ranges(stage: &Stage, chunk_len: usize) -> Box<dyn Iterator<Item = Range<u64>
 }
 
 /// Fills the front of `buffer`.
-fn produce(stage: &Stage, range: &Range<u64>, buffer: &mut Vec<u8>) -> Result<Product> {
-    let step = match stage {
+fn produce<'a>(stage: &'a Stage, range: Range<u64>, buffer: &mut Vec<u8>) -> Result<Product<'a>> {
+    let (frame, losses) = match stage {
         Stage::Joint(joint) => {
-            let losses = joint.produce(range, buffer);
-            return losses
-                .map(Product::Losses)
-                .map_err(|e| e.in_tensor(&joint.original.tensor.name));
+            let losses = joint.produce(&range, buffer);
+            (None, losses.map_err(|error| error.in_tensor(&joint.original.tensor.name))?)
         }
-        Stage::Lane(_, Action::Step(step)) => step,
-        Stage::Lane(..) => return Ok(Product::Chunk(None)),
+        Stage::Lane(_, Action::Step(step)) => (produce_step(step, &range, buffer)?, Vec::new()),
+        Stage::Lane(..) => (None, Vec::new()),
     };
+    Ok(Product { stage, range, frame, losses })
+}
+
+/// Returns the chunk as a frame, if it is to be compressed.
+fn produce_step(step: &Step, range: &Range<u64>, buffer: &mut Vec<u8>) -> Result<Option<Vec<u8>>> {
     let len = (range.end - range.start) as usize;
     buffer.resize(len.max(buffer.len()), 0);
     let chunk = &mut buffer[..len];
@@ -182,5 +221,5 @@ fn produce(stage: &Stage, range: &Range<u64>, buffer: &mut Vec<u8>) -> Result<Pr
     }
     let frame =
         step.compression().filter(|_| len > 0).map(|compression| (compression.frame)(chunk));
-    frame.transpose().map(Product::Chunk)
+    frame.transpose()
 }

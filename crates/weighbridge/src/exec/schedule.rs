@@ -121,6 +121,15 @@ impl Ties {
 }
 
 impl Stage<'_> {
+    /// The lanes that take part in it.
+    pub(super) fn lanes(&self) -> impl Iterator<Item = usize> {
+        let (own, forms) = match self {
+            Self::Lane(lane, _) => (Some(*lane), &[][..]),
+            Self::Joint(joint) => (None, &joint.forms[..]),
+        };
+        own.into_iter().chain(forms.iter().flat_map(|form| &form.1).map(|taker| taker.0))
+    }
+
     /// The bytes of progress that it stands for, and the parts that it reads.
     pub(super) fn work(&self) -> (u64, &[Part]) {
         match self {

@@ -3,6 +3,8 @@
 use std::fs::File;
 use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
 
+use super::WrittenFile;
+use super::page_cache::PageCache;
 use crate::error::Result;
 use crate::format::{FileHash, Script, SerialHash};
 use crate::io::Source;
@@ -18,7 +20,11 @@ const GATHERED: usize = 32 << 10;
 pub(super) struct Sink<'a> {
     out: BufWriter<&'a mut dyn Store>,
     position: u64,
+    pages: &'a PageCache,
     whole: Option<Hasher>,
+    wants_sha256: bool,
+    /// If that is wanted, and `whole` is another hash.
+    sha256: Option<Hasher>,
     field: Option<Field>,
     begun: Begun,
     written: Option<Source>,
@@ -32,36 +38,48 @@ struct Field {
 }
 
 impl<'a> Sink<'a> {
-    pub(super) fn new(store: &'a mut dyn Store) -> Self {
-        let (out, begun) = (BufWriter::with_capacity(GATHERED, store), Begun::default());
-        Self { out, position: 0, whole: None, field: None, begun, written: None }
+    pub(super) fn new(store: &'a mut dyn Store, pages: &'a PageCache, wants_sha256: bool) -> Self {
+        let out = BufWriter::with_capacity(GATHERED, store);
+        let (position, whole, sha256, field, begun, written) = Default::default();
+        Self { out, position, pages, whole, wants_sha256, sha256, field, begun, written }
     }
 
     pub(super) fn begin(&mut self, output: usize, script: &Script, watch: &Watch) -> Result<()> {
         self.begun = self.out.get_mut().begin(output, script, watch)?;
+        if let Some(file) = &self.begun.file {
+            self.pages.begin(file, script.is_exact().then(|| script.len()), self.begun.will_sync);
+        }
         self.position = 0;
-        (self.whole, self.field) = match script.hash {
-            Some(FileHash::Whole(algorithm)) => (Some(algorithm.hasher()), None),
+        let whole;
+        (whole, self.field) = match script.hash {
+            Some(FileHash::Whole(algorithm)) => (Some(algorithm), None),
             Some(FileHash::Field { at, from, start }) => {
                 (None, Some(Field { at, from, hasher: start() }))
             }
-            None => (self.begun.wants_digest.then(|| DigestAlgorithm::XXH3.hasher()), None),
+            None => (self.begun.wants_digest.then_some(DigestAlgorithm::XXH3), None),
         };
+        self.whole = whole.map(DigestAlgorithm::hasher);
+        let is_second_hash = self.wants_sha256 && whole != Some(DigestAlgorithm::SHA256);
+        self.sha256 = is_second_hash.then(|| DigestAlgorithm::SHA256.hasher());
         Ok(())
     }
 
-    /// Returns the file's length, and its digest if one was asked for.
+    /// Also returns the digest that the script or the store asked for.
     pub(super) fn end(
         &mut self,
         output: usize,
         blobs: Vec<Placed>,
-    ) -> Result<(u64, Option<Digest>)> {
+    ) -> Result<(WrittenFile, Option<Digest>)> {
         self.out.flush()?;
+        self.pages.end();
         (self.begun, self.written) = (Begun::default(), None);
         let (len, digest) = (self.position, self.whole.take().map(Hasher::finish));
+        let sha256 = self.sha256.take().map(Hasher::finish).or(digest.clone());
+        let sha256 = sha256.filter(|_| self.wants_sha256).map(|digest| digest.hex().to_owned());
         let patch = self.field.take().map(|field| (field.at, field.hasher.finish()));
-        self.out.get_mut().end(output, Written { len, digest: digest.clone(), blobs, patch })?;
-        Ok((len, digest))
+        let written = Written { len, digest: digest.clone(), sha256: sha256.clone(), blobs, patch };
+        self.out.get_mut().end(output, written)?;
+        Ok((WrittenFile { len, sha256 }, digest))
     }
 
     pub(super) fn address(&self, output: usize) -> Option<String> {
@@ -75,10 +93,10 @@ impl<'a> Sink<'a> {
     /// Copies `part` within the kernel where it can, which lets the file system share its blocks.
     pub(super) fn clone_part(&mut self, part: &Part) -> Result<()> {
         self.out.flush()?;
+        let is_hashed = self.whole.is_some() || self.field.is_some() || self.wants_sha256;
         if let (Data::Extent { source, offset }, Some(mut to)) =
             (&part.data, self.begun.file.as_ref())
-            && let Some(from) =
-                source.file().filter(|_| self.whole.is_none() && self.field.is_none())
+            && let Some(from) = source.file().filter(|_| !is_hashed)
         {
             let mut from = &*from;
             from.seek(SeekFrom::Start(*offset))?;
@@ -99,13 +117,15 @@ impl<'a> Sink<'a> {
 
     pub(super) fn write(&mut self, bytes: &[u8]) -> Result<()> {
         fault::before(Operation::Write)?;
-        self.whole.iter_mut().for_each(|hasher| hasher.update(bytes));
+        self.whole.iter_mut().chain(&mut self.sha256).for_each(|hasher| hasher.update(bytes));
         if let Some(Field { from, hasher, .. }) = &mut self.field {
             let skipped = from.saturating_sub(self.position).min(bytes.len() as u64);
             hasher.update(&bytes[skipped as usize..]);
         }
         self.position += bytes.len() as u64;
-        Ok(self.out.write_all(bytes)?)
+        self.out.write_all(bytes)?;
+        self.pages.has_written(self.position - self.out.buffer().len() as u64);
+        Ok(())
     }
 
     pub(super) fn align(&mut self, alignment: u64) -> Result<()> {

@@ -12,7 +12,7 @@ const SPAN: u64 = 4 << 20;
 impl Workers {
     /// Runs `work` on spans of each tensor's element indices, in parallel, and `commit` on the
     /// results in order. Both are given the tensor's position. An empty tensor has no span.
-    pub(crate) fn over_spans<R: Send>(
+    pub(crate) fn over_spans<R: Send + Sync>(
         &self,
         tensors: &[&Tensor],
         work: impl Fn(usize, Range<u64>) -> Result<R> + Sync,

@@ -26,6 +26,8 @@ pub(crate) struct Destination {
     weights: String,
     /// Whether the folder itself is the model.
     is_folder: bool,
+    /// Whether the files join a model that is the folder, and so are built where that is.
+    joins_folder: bool,
     /// In a training checkpoint: a file that no new checkpoint may inherit.
     stale_in_checkpoint: Option<&'static str>,
 }
@@ -102,7 +104,13 @@ impl Destination {
 
     fn of(medium: Medium, folder: PathBuf, file: Option<&str>) -> Self {
         let (weights, is_folder) = (file.unwrap_or(USUAL_WEIGHTS).to_owned(), file.is_none());
-        Self { folder, medium, weights, is_folder, stale_in_checkpoint: None }
+        Self { folder, medium, weights, is_folder, joins_folder: false, stale_in_checkpoint: None }
+    }
+
+    /// For further files in `folder`, such as `name`, that are published with this destination's.
+    pub(crate) fn companion(&self, folder: &Path, name: &str) -> Self {
+        let joins_folder = self.is_folder && self.folder == folder;
+        Self { joins_folder, ..Self::of(self.medium, folder.to_owned(), Some(name)) }
     }
 
     /// The same, with the weights of a folder under the name that its loader looks for.
@@ -118,6 +126,11 @@ impl Destination {
 
     pub(crate) fn is_folder(&self) -> bool {
         self.is_folder
+    }
+
+    /// Whether the folder that the files land in is published as a whole.
+    pub(super) fn is_in_model_folder(&self) -> bool {
+        self.is_folder || self.joins_folder
     }
 
     pub(super) fn is_checkpoint(&self) -> bool {

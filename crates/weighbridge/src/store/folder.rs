@@ -52,7 +52,7 @@ impl<'a> FolderStore<'a> {
             journal::sweep(&destination.folder);
             let staging = Staging::create(&staging_home(destination), publishing.sync)?;
             // New files then get the group and the access list that they would get in the folder.
-            if destination.is_folder() {
+            if destination.is_in_model_folder() {
                 disk::inherit_access(&staging.fresh(), &destination.folder)?;
             }
             io::Result::Ok(staging)
@@ -153,7 +153,9 @@ impl Store for FolderStore<'_> {
         if order.destination.is_checkpoint() {
             disk::preallocate(&file, script.least_len())?;
         }
-        let begun = Begun { file: Some(file.try_clone()?), may_spool: true, wants_digest };
+        let will_sync = order.publishing.sync;
+        let begun =
+            Begun { file: Some(file.try_clone()?), may_spool: true, wants_digest, will_sync };
         self.open = Some((file, own));
         Ok(begun)
     }
@@ -301,7 +303,7 @@ fn check_still_there(earlier: &Source, path: &Path) -> Result<()> {
 fn staging_home(destination: &Destination) -> PathBuf {
     let folder = &destination.folder;
     match fs::canonicalize(folder) {
-        _ if !destination.is_folder() => folder.clone(),
+        _ if !destination.is_in_model_folder() => folder.clone(),
         Ok(real) if disk::can_exchange(&real) => disk::parent(&real).to_owned(),
         Ok(real) => real,
         Err(_) => disk::parent(folder).to_owned(),

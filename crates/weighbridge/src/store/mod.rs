@@ -113,12 +113,16 @@ pub(crate) struct Begun {
     /// Whether what cannot be read back may be copied to a temporary file.
     pub(crate) may_spool: bool,
     pub(crate) wants_digest: bool,
+    /// Whether the store waits for the disk when the file ends.
+    pub(crate) will_sync: bool,
 }
 
 /// What became of a file's script.
 pub(crate) struct Written {
     pub(crate) len: u64,
     pub(crate) digest: Option<Digest>,
+    /// In hex, if the run was asked for it.
+    pub(crate) sha256: Option<String>,
     pub(crate) blobs: Vec<Placed>,
     /// The offset and the bytes of a hash field, which the store has yet to put in place.
     pub(crate) patch: Option<(u64, Vec<u8>)>,

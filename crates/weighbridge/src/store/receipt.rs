@@ -32,6 +32,8 @@ pub(crate) struct Receipt {
     pub(crate) len: u64,
     #[serde(with = "text")]
     pub(crate) digest: Digest,
+    /// In hex, if the plan is that of a release.
+    pub(crate) sha256: Option<String>,
     /// One for each blob step.
     pub(crate) blobs: Vec<Placed>,
 }
@@ -41,10 +43,10 @@ pub(crate) struct Placed(pub(crate) Home, #[serde(with = "text")] pub(crate) Dig
 
 impl Receipt {
     pub(super) fn new(plan: &Identity, output: &Output, written: super::Written) -> Self {
-        let super::Written { len, digest, blobs, .. } = written;
+        let super::Written { len, digest, sha256, blobs, .. } = written;
         // A bucket checks its parts by its own means.
         let digest = digest.unwrap_or_else(|| DigestAlgorithm::XXH3.of(&[]));
-        Self { plan: plan.clone(), name: output.name.clone(), len, digest, blobs }
+        Self { plan: plan.clone(), name: output.name.clone(), len, digest, sha256, blobs }
     }
 
     pub(super) fn describes(&self, output: &Output) -> bool {
