@@ -13,6 +13,8 @@ use super::recipe::conflict;
 use crate::error::{Result, escape};
 use crate::exec::{self, Lane, Task, Workers, WrittenFile};
 use crate::format::{FileHash, Output, Script, Step};
+use crate::model::Metadata;
+use crate::quant::mix::Mix;
 use crate::store::{Destination, Medium, Replace, Store};
 
 const README: &str = "README.md";
@@ -152,6 +154,14 @@ impl<'a> Member<'a> {
             Err(conflict("release", problem).in_file(file.display()))
         };
         Ok(Self { target, paths: target.outputs.iter().map(path).collect::<Result<_>>()? })
+    }
+
+    fn keys(&self) -> &Metadata {
+        &self.target.forecast.model.metadata
+    }
+
+    fn mix(&self) -> Option<Mix> {
+        Mix::of_file_type(self.keys().unsigned("general.file_type")?)
     }
 }
 

@@ -5,7 +5,8 @@
 
 use super::Member;
 use crate::format;
-use crate::model::{Metadata, Value};
+use crate::model::Value;
+use crate::quant::mix::Mix;
 
 /// Each key under `general.sampling` that Ollama has a parameter for.
 const PARAMETERS: [(&str, &str); 6] = [
@@ -16,15 +17,12 @@ const PARAMETERS: [(&str, &str); 6] = [
     ("penalty_repeat", "repeat_penalty"),
     ("penalty_last_n", "repeat_last_n"),
 ];
-/// The `general.file_type` of `q4_k_m`, which Ollama's own library serves by default.
-const USUAL_FILE_TYPE: u64 = 15;
 
 /// `None` if there is an [`obstacle`].
 pub(super) fn text(members: &[Member]) -> Option<String> {
     let models = Vec::from_iter(models(members).filter(|model| model.obstacle().is_none()));
-    let file_type = |model: &Member| model.keys().unsigned("general.file_type");
-    let usual = models.iter().position(|model| file_type(model) == Some(USUAL_FILE_TYPE));
-    let chosen = usual.unwrap_or(0);
+    // Ollama's own library serves this mix by default.
+    let chosen = models.iter().position(|model| model.mix() == Some(Mix::Q4_K_M)).unwrap_or(0);
     let keys = models.get(chosen)?.keys();
 
     // Without `./`, a leading `~` would be a home folder.
@@ -66,9 +64,5 @@ impl Member<'_> {
             _ if self.paths.len() > 1 => Some("Ollama loads no GGUF that is split into shards"),
             _ => None,
         }
-    }
-
-    pub(super) fn keys(&self) -> &Metadata {
-        &self.target.forecast.model.metadata
     }
 }

@@ -22,16 +22,16 @@ pub(super) fn text(release: &Release, written: &[Vec<WrittenFile>]) -> String {
     let (before, after) = earlier.map_or((&*card, ""), |(before, (_, after))| (before, after));
 
     let mut text = format!("{}\n\n{START}\n## Files\n\n", before.trim_end());
-    text += "| File | Holds | Bits per weight | Size |\n|---|---|--:|--:|\n";
+    text += "| File | Type | Bits per weight | Size |\n|---|---|--:|--:|\n";
     for (member, files) in release.members.iter().zip(written) {
-        let (holds, bits) = contents(member);
+        let (kind, bits) = contents(member);
         for ((path, file), output) in member.paths.iter().zip(files).zip(&member.target.outputs) {
-            let (holds, bits) = if output.is_shard { (&*holds, &*bits) } else { ("", "") };
+            let (kind, bits) = if output.is_shard { (&*kind, &*bits) } else { ("", "") };
             let (name, link, size) = (as_text(path), as_link(path), size(file.len));
-            let _ = writeln!(text, "| [{name}]({link}) | {holds} | {bits} | {size} |");
+            let _ = writeln!(text, "| [{name}]({link}) | {kind} | {bits} | {size} |");
         }
     }
-    let _ = writeln!(text, "\nTo check a download: `sha256sum -c --ignore-missing {CHECKSUMS}`");
+    let _ = writeln!(text, "\nTo check the files: `sha256sum -c {CHECKSUMS}`");
     if release.modelfile.is_some() {
         let _ = writeln!(text, "\nTo import it into Ollama: `ollama create NAME -f {MODELFILE}`");
     }
@@ -47,7 +47,7 @@ fn new_card(keys: &Metadata) -> String {
     format!("{head}# {}", as_text(keys.string("general.name").unwrap_or("Model")))
 }
 
-/// What kind of weights the files of `member` hold, and their bits per weight.
+/// The mix of `member`, or else the type of most of its weights, and its bits per weight.
 fn contents(member: &Member) -> (String, String) {
     let tensors = member.target.forecast.tensors();
     let mut weights = BTreeMap::<_, f64>::new();
@@ -57,9 +57,10 @@ fn contents(member: &Member) -> (String, String) {
     let bits = 8.0 * tensors.iter().map(Tensor::byte_len).map(|len| len as f64).sum::<f64>();
     let bits = bits / weights.values().sum::<f64>().max(1.0);
     let most = weights.into_iter().max_by(|a, b| a.1.total_cmp(&b.1));
-    let kind = as_text(&most.unwrap_or_default().0);
-    let role = if member.target.is_projector { "projector" } else { "weights" };
-    (format!("{role}, mostly {kind}"), format!("{bits:.2}"))
+    let mix = member.mix().map(|mix| mix.to_string().to_uppercase());
+    let kind = as_text(&mix.unwrap_or(most.unwrap_or_default().0));
+    let role = if member.target.is_projector { ", projector" } else { "" };
+    (kind + role, format!("{bits:.2}"))
 }
 
 fn size(bytes: u64) -> String {
