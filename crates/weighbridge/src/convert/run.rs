@@ -124,6 +124,9 @@ impl Job {
             digests.enumerate().filter(|(number, _)| is_ours(*number)).map(|(_, it)| it),
         );
         let write = || {
+            if !written_shards.iter().flatten().any(|is_written| !is_written) {
+                self.inputs.measure(workers)?;
+            }
             for (target, shards) in self.targets.iter().zip(&written_shards) {
                 if !shards.contains(&false) {
                     exec::measure(target.typed.tensors(), workers)?;
