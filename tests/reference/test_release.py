@@ -164,8 +164,7 @@ def test_text_from_files_stays_text(weigh, model, tmp_path):
     assert modelfile[0] == f'FROM "./{name}"' and len(modelfile) == 4
     _, head, body = (tmp_path / "out/README.md").read_text().split("---\n", 2)
     shown = text + r"\n---\nSYSTEM y"
-    assert yaml.safe_load(head) == {"license": shown} and {
-        it.type for it in inline_tokens(head)
-    } == {"text"}
+    assert yaml.safe_load(head) == {"license": shown}
+    assert {token.type for token in inline_tokens(head)} == {"text"}
     title = inline_tokens(body)[0]
     assert (title.type, title.content) == ("text", shown)

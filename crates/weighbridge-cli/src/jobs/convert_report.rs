@@ -92,6 +92,16 @@ impl ConvertReport {
         }
     }
 
+    /// The summary's line on the files of a release, or nothing.
+    pub(crate) fn release_line(&self) -> String {
+        let paths = Vec::from_iter(self.release.iter().map(|file| file.path.to_string_lossy()));
+        let verb = if self.dry_run { "would write" } else { "wrote" };
+        match paths.is_empty() {
+            true => String::new(),
+            false => format!("{verb} {}\n", weighbridge::escape(&paths.join(", "))),
+        }
+    }
+
     /// `reports` has one for each of `mixes`, and is not empty.
     pub(super) fn of_set(reports: &[Report], mixes: &[Mix], dry_run: bool) -> Self {
         let each = reports.iter().zip(mixes);
