@@ -5,6 +5,7 @@
 
 For each row it runs llama.cpp's converter and `llama-quantize`, whose files must equal ours. It
 runs our file in llama.cpp against transformers, and our projector against the reference's.
+`weigh verify` must pass each of the reference's files, unless llama.cpp itself refuses it.
 """
 
 import argparse
@@ -16,6 +17,7 @@ import tempfile
 import traceback
 from pathlib import Path
 
+import broken_models
 import catalog
 import conversions
 import numpy as np
@@ -78,11 +80,19 @@ def compare_projectors(row, ours, theirs, faults):
                 faults.append(f"the {sense} embeddings are not those of the reference's file")
 
 
+def verify_files(weigh, theirs, faults):
+    for kind, path in theirs.items():
+        found = broken_models.faults(weigh.path, path)
+        if found and (kind == "projector" or not broken_models.llama_refusal(path)):
+            faults += [f"verify faults the reference's {kind}: {it['message']}" for it in found]
+
+
 def judge(weigh, row, out):
     """The record to store, and what is wrong."""
     faults, folder = [], catalog.build(row, out / "model")
     ours = conversions.ours(weigh, row, folder, out)
     theirs = compare_files(row, folder, ours, out, faults)
+    verify_files(weigh, theirs, faults)
     # Where there is no reference, the file that transformers has judged is pinned.
     record = {
         kind: conversions.digest_of_file(row, theirs.get(kind, ours[kind]), kind) for kind in ours

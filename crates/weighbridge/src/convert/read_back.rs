@@ -18,7 +18,9 @@ pub(super) fn check(path: &Path, target: &Target, job: &Job) -> Result<()> {
         .fold(OpenOptions::new(), OpenOptions::store)
         .open(path)?;
     let workers = &job.running.workers;
-    Error::all(verify::verify(&written, workers)?.faults, "faults were found in the output")?;
+    // Planning has settled whether a runtime must be able to load it.
+    let faults = verify::verify_data(&written, workers)?.faults;
+    Error::all(faults, "faults were found in the output")?;
 
     let mut planned = target.forecast.model.clone();
     envelope::restore(&mut planned)?;

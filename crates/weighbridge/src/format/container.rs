@@ -102,6 +102,9 @@ pub(crate) trait Container: Sync {
         Ok(Vec::new())
     }
 
+    /// Holds the keys and tensors to what the format's runtime asks of them.
+    fn check_loadable(&self, _model: &Model, _found: &mut Verification) {}
+
     /// A fault under the rule that the format's specification has for it.
     fn name_fault(&self, fault: Error) -> Error {
         fault

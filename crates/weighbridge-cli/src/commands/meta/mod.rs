@@ -3,7 +3,7 @@
 mod parse;
 mod show;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
@@ -19,7 +19,7 @@ use crate::table;
 
 /// Show metadata, or change it without touching any tensor's bytes
 #[derive(Args)]
-#[command(group(ArgGroup::new("edits").multiple(true).requires("target").conflicts_with_all(["key", "json"])))]
+#[command(group(ArgGroup::new("edits").multiple(true).requires("target").conflicts_with("json")))]
 #[command(group(ArgGroup::new("target").requires("edits")))]
 #[command(mut_arg("threads", |arg| arg.requires("edits")))]
 #[command(mut_arg("no_digests", |arg| arg.requires("edits")))]
@@ -28,8 +28,9 @@ pub(crate) struct Meta {
     #[arg(value_name = "SRC", help = SOURCE_HELP)]
     source: PathBuf,
 
-    /// Print this key's whole value
-    key: Option<String>,
+    /// Print this key's whole value. With --in-place: more models to change alike
+    #[arg(value_name = "KEY")]
+    rest: Vec<PathBuf>,
 
     /// Set a key. One that llama.cpp reads gets the type that it needs, and any other keeps its type
     /// or is a string, unless TYPE says u32, f32, bool and so on, or [u32] for a JSON array
@@ -48,7 +49,7 @@ pub(crate) struct Meta {
     #[arg(short, long, value_name = "DST", group = "target")]
     output: Option<PathBuf>,
 
-    /// Replace SRC, which must be a single file, once its changed copy is whole
+    /// Replace SRC, a single file or a split GGUF, once its changed copy is whole
     #[arg(long, group = "target")]
     in_place: bool,
 
@@ -73,23 +74,65 @@ pub(crate) struct Meta {
 
 impl Meta {
     pub(crate) fn run(self, console: &Console) -> Outcome {
-        let opening = self.digests.opening(console).stream(true);
-        let mut model = Source::Path(self.source.clone()).open(&opening, console)?;
-        match self.output.as_deref().or(self.in_place.then_some(&*self.source)) {
-            Some(destination) => {
-                self.edit(model.metadata_mut(), console)?;
-                self.save(&model, destination, console)?;
+        match (&self.output, &self.rest[..]) {
+            _ if self.in_place => return self.change_in_place(console),
+            (Some(output), []) => {
+                let plan = self.plan(&self.source, output, &self.texts(console)?, console)?;
+                console.stop_cleanly_on_interrupt()?;
+                console.notes(plan.run()?.notes());
             }
-            None => self.show(model.with_training_state()?.metadata(), console)?,
+            (None, [] | [_]) => {
+                let model = self.open(&self.source, console)?.with_training_state()?;
+                self.show(model.metadata(), console)?;
+            }
+            (Some(_), _) => return Err(Failure::usage("-o takes one model and no KEY")),
+            (None, _) => return Err(Failure::usage("one KEY of one model is shown at a time")),
         }
         Ok(Answer::Yes)
+    }
+
+    fn open(&self, source: &Path, console: &Console) -> Outcome<Model> {
+        Source::Path(source.into()).open(&self.digests.opening(console).stream(true), console)
+    }
+
+    /// Nothing is written unless the edit suits every model.
+    fn change_in_place(&self, console: &Console) -> Outcome {
+        let texts = self.texts(console)?;
+        let report = |source: &Path, failure: Failure| {
+            if self.rest.is_empty() || failure.is_cancelled() {
+                return Err(failure);
+            }
+            console.error(&failure.naming(&console.without_secrets(&source.to_string_lossy())));
+            Ok(Answer::Failed)
+        };
+        let (mut plans, mut seen, mut answer) = (Vec::new(), HashSet::new(), Answer::Yes);
+        for source in [&self.source].into_iter().chain(&self.rest) {
+            match self.plan(source, source, &texts, console) {
+                // A pattern such as *.gguf names a split model once for each part.
+                Ok(plan) if !seen.insert(place(&plan)) => {}
+                Ok(plan) => plans.push((source, plan)),
+                Err(failure) => answer = report(source, failure)?,
+            }
+        }
+        if answer != Answer::Yes {
+            console.notes(&["no model was changed".into()]);
+            return Ok(answer);
+        }
+        console.stop_cleanly_on_interrupt()?;
+        for (source, plan) in plans {
+            match plan.run() {
+                Ok(done) => console.notes(done.notes()),
+                Err(error) => answer = report(source, error.into())?,
+            }
+        }
+        Ok(answer)
     }
 
     fn show(&self, metadata: &Metadata, console: &Console) -> Outcome<()> {
         let key_json = |(key, value)| ValueRow::new(Some(key), value);
         let row =
             |(key, value): (&str, &Value)| [key.to_owned(), value.type_name(), abridged(value)];
-        let Some(key) = &self.key else {
+        let Some(key) = &self.rest.first().map(|key| key.to_string_lossy()) else {
             return match self.json {
                 true => console.json(&BTreeMap::from([(
                     "keys",
@@ -111,7 +154,12 @@ impl Meta {
         }
     }
 
-    fn edit(&self, metadata: &mut Metadata, console: &Console) -> Outcome<()> {
+    /// The keys of `--set-file` with their texts. Each is read once, since it may be a pipe.
+    fn texts(&self, console: &Console) -> Outcome<Vec<(&str, String)>> {
+        self.set_file.iter().map(|it| parse::file_assignment(it, console)).collect()
+    }
+
+    fn edit(&self, metadata: &mut Metadata, texts: &[(&str, String)]) -> Outcome<()> {
         for key in &self.unset {
             metadata.remove(key).ok_or_else(|| no_such_key(key))?;
         }
@@ -119,20 +167,27 @@ impl Meta {
             let (key, value) = parse::assignment(assignment, metadata)?;
             metadata.set(key, value);
         }
-        for assignment in &self.set_file {
-            let (key, text) = parse::file_assignment(assignment, console)?;
-            metadata.set(key, text);
+        for (key, text) in texts {
+            metadata.set(key, text.clone());
         }
         Ok(())
     }
 
-    fn save(&self, model: &Model, destination: &Path, console: &Console) -> Outcome<()> {
+    fn plan(
+        &self,
+        source: &Path,
+        destination: &Path,
+        texts: &[(&str, String)],
+        console: &Console,
+    ) -> Outcome<Plan> {
+        let mut model = self.open(source, console)?;
+        self.edit(model.metadata_mut(), texts)?;
         let workers = self.workers.workers(console);
         let mut options =
             ConvertOptions::new().raw(true).wrap(true).force(self.force).workers(workers);
         options = self.allow_loss.iter().fold(options, ConvertOptions::allow_loss);
         if !self.in_place {
-            options = Source::Path(self.source.clone()).protected_in(options);
+            options = Source::Path(source.into()).protected_in(options);
         }
         for assignment in &self.set_file {
             options = options.protect(parse::split(assignment, "KEY=PATH")?.1);
@@ -146,17 +201,22 @@ impl Meta {
                     .notes(&["the link is replaced by the changed file; its target stays".into()]);
             }
         }
-        let plan = Plan::new(model, destination, &options)?;
+        let plan = Plan::new(&model, destination, &options)?;
         let format = plan.report().format();
         if ![Format::SAFETENSORS, Format::GGUF, Format::ZT, Format::HURRAY].contains(&format) {
             return Err(Failure::usage(format!(
                 "{format} holds no keys; write another format with -o"
             )));
         }
-        console.stop_cleanly_on_interrupt()?;
-        console.notes(plan.run()?.notes());
-        Ok(())
+        Ok(plan)
     }
+}
+
+/// The file that `plan` replaces, by whatever path its folder was named.
+fn place(plan: &Plan) -> Option<PathBuf> {
+    let path = std::path::absolute(plan.report().files().next()?.0).ok()?;
+    let real = || Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?));
+    real().or(Some(path.clone()))
 }
 
 fn no_such_key(key: &str) -> Failure {

@@ -3,7 +3,7 @@
 use std::str::FromStr;
 
 use serde_json::Value as Json;
-use weighbridge::{Array, Metadata, Value};
+use weighbridge::{Array, Metadata, Type, Value};
 
 use crate::console::Console;
 use crate::failure::{Failure, Outcome};
@@ -42,8 +42,10 @@ pub(super) fn assignment<'a>(text: &'a str, metadata: &Metadata) -> Outcome<(&'a
     };
     for type_name in &type_names {
         let element = type_name.strip_prefix('[').and_then(|name| name.strip_suffix(']'));
-        let Some((_, parse)) = TYPES.iter().find(|row| row.0 == element.unwrap_or(type_name))
-        else {
+        let name = element.unwrap_or(type_name);
+        // Other tools say float32 or uint32.
+        let usual = name.parse::<Type>().map_or(name.into(), |dtype| dtype.to_string());
+        let Some((_, parse)) = TYPES.iter().find(|row| row.0 == name || row.0 == usual) else {
             let types = TYPES.map(|row| row.0).join(", ");
             return Err(Failure::usage(format!(
                 "key '{key}': '{type_name}' is none of {types}, or an array of one"

@@ -5,6 +5,7 @@
 mod extents;
 mod fields;
 pub(crate) mod known_keys;
+pub(crate) mod loader;
 mod read;
 mod split;
 mod wire;
@@ -58,6 +59,13 @@ impl Container for Gguf {
     fn verify(&self, model: &Model, found: &mut Verification) -> Result<Vec<Part>> {
         found.warnings.extend(self.warnings(model));
         Ok(Vec::new())
+    }
+
+    fn check_loadable(&self, model: &Model, found: &mut Verification) {
+        let findings = loader::check_with_types(model);
+        found.checks.extend(findings.checks);
+        found.warnings.extend(findings.warnings);
+        found.faults.extend(loader::by_rule(&findings.faults));
     }
 
     fn in_folder(&self) -> InFolder {

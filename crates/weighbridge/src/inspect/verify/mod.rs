@@ -12,9 +12,17 @@ use crate::exec::Workers;
 use crate::format::Container;
 use crate::model::{Model, Tensor, Verification};
 
-/// Checks the data of `model`. Faults in it are part of the result; an error means that it could
-/// not be read.
+/// Checks the data of `model`, and for a GGUF whether llama.cpp will load it. Faults are part of
+/// the result; an error means that the model could not be read.
 pub fn verify(model: &Model, workers: &Workers) -> Result<Verification> {
+    let mut found = verify_data(model, workers)?;
+    if let Some(container) = model.container() {
+        container.check_loadable(model, &mut found);
+    }
+    Ok(found)
+}
+
+pub(crate) fn verify_data(model: &Model, workers: &Workers) -> Result<Verification> {
     let mut found = Verification::default();
     let whole = checkpoint::with_training_state(model, &mut found)?;
     let (weights, model) = (model, whole.as_ref().unwrap_or(model));

@@ -27,7 +27,7 @@ impl Metadata {
 }
 
 /// The keys of `metadata` that llama.cpp would refuse.
-pub(crate) fn faults(metadata: &Metadata) -> Metadata {
+pub(super) fn faults(metadata: &Metadata) -> Metadata {
     let is_sound = |key: &str, value: &Value| match (known_names(metadata, key), value.as_str()) {
         (Some(names), Some(name)) => names.split(' ').any(|known| known == name),
         _ => {
@@ -41,6 +41,17 @@ pub(crate) fn faults(metadata: &Metadata) -> Metadata {
     faults
 }
 
+/// The rule that one of the [`faults`] breaks, and how.
+pub(super) fn complaint(metadata: &Metadata, key: &str, value: &Value) -> (&'static str, String) {
+    match known_names(metadata, key).and(value.as_str()) {
+        Some(name) => ("gguf.key_value", format!("llama.cpp knows no '{name}'")),
+        None => {
+            let (wanted, found) = (metadata.known_types(key).join(" or "), value.type_name());
+            ("gguf.key_type", format!("llama.cpp needs {wanted} here, and this {found} is none"))
+        }
+    }
+}
+
 /// Mends or refuses each faulty key that `model` did not have when it was opened. An unknown name
 /// passes if its key is in `allow_loss`, since a later llama.cpp may know it.
 pub(crate) fn conform(model: &mut Model, allow_loss: &[String]) -> Result<()> {
@@ -49,23 +60,20 @@ pub(crate) fn conform(model: &mut Model, allow_loss: &[String]) -> Result<()> {
         if model.provenance.opened_keys.get(key) == Some(value) {
             continue;
         }
-        let mended = if let Some((names, name)) =
-            known_names(&model.metadata, key).zip(value.as_str())
-        {
-            let known = names.split(' ').find(|known| known.eq_ignore_ascii_case(name));
-            let allowed = allow_loss.iter().any(|allowed| allowed == key).then_some(name);
-            known.or(allowed).map(Value::from).ok_or_else(|| {
-                Error::refused("gguf.key_value", format!("llama.cpp knows no '{name}'"))
-                    .with_option("if yours does", "allow_loss", key)
-            })
-        } else {
-            let types = model.metadata.known_types(key);
-            types.iter().find_map(|type_name| coerced(value, type_name)).ok_or_else(|| {
-                let (wanted, found) = (types.join(" or "), value.type_name());
-                let message = format!("llama.cpp needs {wanted} here, and this {found} is none");
-                Error::refused("gguf.key_type", message)
-            })
+        let refusal = || {
+            let (rule, message) = complaint(&model.metadata, key, value);
+            Error::refused(rule, message)
         };
+        let mended =
+            if let Some((names, name)) = known_names(&model.metadata, key).zip(value.as_str()) {
+                let known = names.split(' ').find(|known| known.eq_ignore_ascii_case(name));
+                let allowed = allow_loss.iter().any(|allowed| allowed == key).then_some(name);
+                let name = known.or(allowed).map(Value::from);
+                name.ok_or_else(|| refusal().with_option("if yours does", "allow_loss", key))
+            } else {
+                let types = model.metadata.known_types(key);
+                types.iter().find_map(|type_name| coerced(value, type_name)).ok_or_else(refusal)
+            };
         match mended {
             Ok(value) => model.metadata.set(key, value),
             Err(error) => refused.push(error.at_key(key)),

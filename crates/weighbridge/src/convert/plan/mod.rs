@@ -1,5 +1,8 @@
 //! Taking a recipe as far as scripts. Nothing here writes, and all that is refused is refused here.
 
+mod in_place;
+mod loadable;
+
 use std::path::{Component, Path, PathBuf};
 
 use super::ConvertOptions;
@@ -68,7 +71,7 @@ impl Job {
         }
         let Recipe { inputs, running, write, .. } = recipe;
         let earlier = write.earlier.map_or(Vec::new(), |earlier| earlier.files);
-        Ok(Self { targets, originals, inputs, running, earlier })
+        Self { targets, originals, inputs, running, earlier }.with_release()
     }
 
     pub(super) fn of_stream(
@@ -144,6 +147,7 @@ impl Target {
         let container = &recipe.container;
         if container.is_for_llama_cpp() {
             known_keys::conform(&mut typed, &recipe.edits.mapping_options.allow_loss)?;
+            loadable::check(&mut typed, recipe)?;
         }
         let mut model = match &recipe.previous {
             Some(previous) => next_generation(previous.clone(), typed.clone())?,
@@ -160,7 +164,7 @@ impl Target {
             }
         }
         let model = fit::fit(model, *container, recipe.fit)?;
-        let destination = destination.with_weights_name(weights_name(&model));
+        let mut destination = destination.with_weights_name(weights_name(&model));
         let sharding = split.map_or(write.sharding.clone(), Sharding::ByCount);
         let write = WriteOptions { sharding, ..write.clone() };
 
@@ -169,7 +173,13 @@ impl Target {
             Output::side_file(&file.name, Script::of(Step::Part(file.data.clone())))
         };
         let mut outputs = Vec::from_iter(beside.map(copy));
-        outputs.extend(container.files(&model, &write, destination.weights_name())?);
+        if in_place::is_of_split(recipe) {
+            let first;
+            (destination, first) = in_place::first_part(&model, &destination, recipe)?;
+            outputs.push(first);
+        } else {
+            outputs.extend(container.files(&model, &write, destination.weights_name())?);
+        }
         check_outputs(&destination, &outputs, recipe)?;
 
         let forms = Vec::from_iter(assignments.iter().map(|assignment| &assignment.forms));
