@@ -10,9 +10,10 @@ use crate::io::Scratch;
 use crate::model::{Class, Layout, Order, Part, Quantization, ScaleForm, Tensor, Type, ZeroPoint};
 
 /// The NormalFloat levels of QLoRA (Dettmers et al., 2023), as Hurray lists them.
-const NF4_LEVELS: [u32; 16] = [
-    0xbf800000, 0xbf3239b1, 0xbf066b30, 0xbeca32a0, 0xbe91a24d, 0xbe3d353f, 0xbdba7871, 0x00000000,
-    0x3da2faff, 0x3e24cae3, 0x3e7c04dd, 0x3ead033a, 0x3ee1a4b8, 0x3f1007ab, 0x3f3913b3, 0x3f800000,
+#[rustfmt::skip]
+pub(crate) const NF4_LEVELS: [f32; 16] = [
+    -1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0,
+    0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0,
 ];
 
 /// Which parameter each element takes. An element's index is `[outer, along, inner]` around the
@@ -47,7 +48,7 @@ pub(crate) fn dequantized(tensor: &Tensor, scheme: Quantization) -> Result<Value
         codes.read(start, cells.bytes())?;
         let mut numbers = codes.numbers(cells.bytes())?;
         if is_nf4 {
-            numbers.iter_mut().for_each(|n| *n = f32::from_bits(NF4_LEVELS[*n as usize]).into());
+            numbers.iter_mut().for_each(|n| *n = NF4_LEVELS[*n as usize].into());
         }
         let (groups, lens) = grouping.runs(start, out.len())?;
         let mut numbers = numbers.into_iter();

@@ -10,15 +10,7 @@ use crate::model::{Model, Name, Tensor, Type};
 
 /// The end of a tensor's name, and the scheme that gives it away.
 const MARKS: &[(&str, &str)] = &[
-    (".weight.absmax", "bitsandbytes"),
-    (".weight.quant_map", "bitsandbytes"),
-    (".SCB", "bitsandbytes"),
-    (".weight_scale_2", "NVFP4"),
-    (".weight_global_scale", "NVFP4"),
-    (".weight_packed", "packed compressed-tensors"),
     (".weight_compressed", "sparse compressed-tensors"),
-    (".weight_zero_point", "compressed-tensors with zero points"),
-    (".weight_g_idx", "compressed-tensors with reordered groups"),
     (".pre_quant_scale", "SmoothQuant"),
     (".q_weight", "EXL2"),
     (".wscales", "Nunchaku's SVDQuant"),
@@ -31,9 +23,20 @@ const MARKS: &[(&str, &str)] = &[
     (".gelu_impl.scales", "AWQ with scaled activations"),
 ];
 
+/// The same for the schemes that are decoded, whose tensors may yet be left over.
+const MARKS_OF_DECODED: [(&str, &str); 8] = [
+    (".weight.absmax", "bitsandbytes"),
+    (".weight.quant_map", "bitsandbytes"),
+    (".SCB", "bitsandbytes"),
+    ("weight_scale_2", "NVFP4"),
+    ("weight_global_scale", "NVFP4"),
+    (".weight_packed", "packed compressed-tensors"),
+    (".weight_zero_point", "compressed-tensors with zero points"),
+    (".weight_g_idx", "compressed-tensors with reordered groups"),
+];
+
 /// For a tensor of integers: the end of its name, that of a sibling's, and the scheme.
-const PAIRS: [(&str, &str, &str); 4] = [
-    (".weight", ".scales", "MLX"),
+const PAIRS: [(&str, &str, &str); 3] = [
     (".weight", ".weight.scale", "MLX"),
     (".codes", ".codebooks", "AQLM"),
     (".B", ".s", "Marlin"),
@@ -46,6 +49,10 @@ pub(super) fn refusal(scheme: &str) -> Error {
     Error::unsupported("decoded.scheme", format!("{scheme} weights cannot be decoded")).with_hint(
         "start from the unquantized checkpoint; a plain copy keeps these tensors as they are stored",
     )
+}
+
+pub(super) fn refusal_of_setting(key: &str, value: &str, method: &str) -> Error {
+    refusal(&format!("with the setting {key:.200} = {value:.80}, {method}"))
 }
 
 /// Refuses a model in which a tensor's name gives a scheme away.
@@ -105,6 +112,13 @@ pub(super) fn check_leftovers(
         };
         Some(fault.in_tensor(name))
     };
+    let marked = |tensor: &&Tensor| {
+        let (_, scheme) = MARKS_OF_DECODED.iter().find(|(end, _)| tensor.name.ends_with(end))?;
+        Some(refusal(&format!("in this form, {scheme}")).in_tensor(&tensor.name))
+    };
+    if let Some(fault) = left.iter().find_map(marked) {
+        return Err(fault);
+    }
     let strays = left.iter().filter(|_| !is_ggml(model)).find_map(stray);
     strays.or_else(|| left.iter().find_map(incomplete)).map_or(Ok(()), Err)
 }

@@ -4,6 +4,7 @@
 //! outputs last, and packed into 32-bit words from the lowest bit up. GPTQ packs its codes along
 //! the inputs and its zeros along the outputs. AWQ packs both along the outputs, even ones first.
 
+use super::blocks::no_group;
 use super::settings::Settings;
 use super::{Joined, NEEDS_CONFIG, Stored, misfit, missing};
 use crate::decode::{Values, from_rows};
@@ -13,7 +14,7 @@ use crate::model::{Fill, Part, Tensor, Type};
 use crate::ops::transpose;
 
 /// A row's scales and zeros are held at once.
-const MOST_GROUPS: u64 = 1 << 18;
+pub(super) const MOST_GROUPS: u64 = 1 << 18;
 /// Where in an AWQ word each of its eight outputs lies.
 const AWQ_NIBBLES: [u64; 8] = [0, 4, 1, 5, 2, 6, 3, 7];
 /// Models whose layers of these names are transformers' `Conv1D`, which has the outputs last.
@@ -136,7 +137,8 @@ fn undecided(question: &str) -> Error {
     Error::refused("decoded.settings", format!("nothing shows {question}"))
 }
 
-fn is_conv1d(settings: &Settings, stem: &str) -> Result<bool> {
+/// `stem` is a layer's name and a dot, with or without a last word.
+pub(super) fn is_conv1d(settings: &Settings, stem: &str) -> Result<bool> {
     let is_named_so = stem.rsplit('.').nth(1).is_some_and(|layer| CONV1D_LAYERS.contains(&layer));
     match &settings.model_type {
         Some(model) => Ok(is_named_so && CONV1D_MODELS.contains(&model.as_str())),
@@ -163,6 +165,11 @@ fn form_of_zeros(settings: &Settings, zeros: &Part, bits: u64) -> Result<Zeros> 
     let is_gptqmodel =
         settings.all("meta").any(|meta| meta["quantizer"].to_string().contains("gptqmodel"));
     match (says("gptq"), says("gptq_v2")) {
+        _ if settings.is("auto-round") => match settings.all("packing_format").next() {
+            Some(packing) if packing == "auto_round:auto_gptq" => Ok(Zeros::LessOne),
+            Some(_) => Ok(Zeros::Plain),
+            None => Err(undecided("how this version of AutoRound offsets its zeros")),
+        },
         (true, true) => Err(undecided("which of the two formats that the settings name is right")),
         (_, true) => Ok(Zeros::Plain),
         _ if is_gptqmodel && bits != 3 => Ok(Zeros::Borrowing),
@@ -246,8 +253,7 @@ impl Weight {
                 if let Some(&stray) =
                     groups.iter().max().filter(|&&group| group as usize >= group_count)
                 {
-                    let fault = format!("g_idx names group {}, of {group_count}", stray as i32);
-                    return Err(Error::malformed("decoded.group", fault));
+                    return Err(no_group(stray as i32, self.group_count));
                 }
                 for ((out, &code), &group) in out.iter_mut().zip(&*codes).zip(groups) {
                     *out = value(code, group as usize);

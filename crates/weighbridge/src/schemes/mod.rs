@@ -5,11 +5,16 @@
 //! refused, by its scheme's name.
 
 mod bitnet;
+mod bitsandbytes;
+mod blocks;
+mod codes;
+mod compressed;
 mod foreign;
+mod fp4;
 mod fp8;
 mod ggml;
 mod grouped;
-mod inkling;
+mod mlx;
 mod mxfp4;
 mod ptqtp;
 mod rotation;
@@ -22,23 +27,34 @@ use std::collections::HashSet;
 
 pub(crate) use ggml::{decoded_where, with_original_shapes};
 use indexmap::IndexMap;
+pub(crate) use mlx::is_weight as is_mlx_weight;
 pub(crate) use rotation::is_rotated;
 use settings::Settings;
 pub(crate) use settings::remove_from as remove_settings_from;
 
-use crate::decode::made_from;
+use crate::decode::{Values, made_from};
 use crate::error::{Error, Result};
-use crate::model::{Model, Name, Tensor, Type};
+use crate::model::{Model, Name, Tensor};
 
 /// Makes a weight of a stored tensor and its companions. `None` if it leads no weight of this scheme.
 type Joiner = fn(&Stored<'_>, &Tensor) -> Result<Option<Joined>>;
 
-const JOINERS: &[Joiner] =
-    &[bitnet::join, fp8::join, inkling::join, mxfp4::join, grouped::join, ptqtp::join];
+const JOINERS: &[Joiner] = &[
+    bitnet::join,
+    bitsandbytes::join,
+    compressed::join,
+    fp4::join,
+    fp8::join,
+    grouped::join,
+    mlx::join,
+    mxfp4::join,
+    ptqtp::join,
+];
 
 /// Scales for activations and the key-value cache. They say nothing about weights, and mean nothing
 /// once the weights are floats.
-const RUNTIME_SCALES: [&str; 11] = [
+const RUNTIME_SCALES: [&str; 12] = [
+    "input_global_scale",
     "input_scale",
     "input_scale_ub",
     "input_zero_point",
@@ -62,6 +78,18 @@ struct Stored<'a> {
     as_ggml_blocks: bool,
 }
 
+impl<'a> Stored<'a> {
+    /// The tensor whose name is `stem` and then `end`.
+    fn get(&self, stem: &str, end: &str) -> Option<&'a Tensor> {
+        self.model.get(&[stem, end].concat())
+    }
+
+    /// The same, where a weight of `scheme` cannot do without it.
+    fn find(&self, scheme: &str, stem: &str, end: &str) -> Result<&'a Tensor> {
+        self.get(stem, end).ok_or_else(|| missing(scheme, &[stem, end].concat()))
+    }
+}
+
 struct Joined {
     /// It takes the place of the leading tensor.
     weight: Tensor,
@@ -69,6 +97,26 @@ struct Joined {
     companions: Vec<Name>,
     /// The width of the codes that a weight of floats was decoded from.
     code_bits: Option<u32>,
+}
+
+impl Joined {
+    /// A weight of `values`, which were decoded from codes of `bits` bits.
+    fn of<'a>(
+        name: &str,
+        shape: Vec<u64>,
+        values: Values,
+        companions: impl IntoIterator<Item = &'a Tensor>,
+        bits: u64,
+    ) -> Result<Self> {
+        let (name, len) = (Name::from(name), values.len());
+        let label = name.clone();
+        let named = Values::from_fn(len, move |start, out| {
+            values.read(start, out).map_err(|error| error.in_tensor(&label))
+        });
+        let companions = companions.into_iter().map(|tensor| tensor.name.clone()).collect();
+        let weight = Tensor::dense(name, shape, named.into_part()?);
+        Ok(Self { weight, companions, code_bits: Some(bits as u32) })
+    }
 }
 
 /// `model` with each quantized weight as one lazy `f32` or ternary tensor, without the settings that
@@ -117,6 +165,7 @@ fn join_all(mut model: Model, as_ggml_blocks: bool) -> Result<Model> {
         settings.check_fields()?;
     }
     let stored = Stored { model: &model, settings: &settings, as_ggml_blocks };
+    compressed::check_order(&stored)?;
     let (mut weights, mut used, mut faults) = (IndexMap::new(), HashSet::new(), Vec::new());
     let mut widths = Vec::new();
     for tensor in model.tensors() {
@@ -212,10 +261,4 @@ fn misfit(scheme: &str, tensors: &[&Tensor]) -> Error {
 fn missing(scheme: &str, name: &str) -> Error {
     Error::malformed("decoded.missing", format!("this {scheme} weight needs '{name}'"))
         .with_hint("if this file is one shard of a model, give the whole folder")
-}
-
-/// Whether `tensor` holds the codes of a weight that MLX has quantized.
-pub(crate) fn is_mlx_weight(model: &Model, tensor: &Tensor) -> bool {
-    let module = tensor.name.strip_suffix(".weight").filter(|_| tensor.dtype == Type::U32);
-    module.is_some_and(|module| model.get(&format!("{module}.scales")).is_some())
 }

@@ -6,9 +6,12 @@
 //!
 //! DeepSeek V4 has the same bytes as a matrix `NAME.weight`, with the exponents in `NAME.scale`.
 
+use std::ops::Mul;
+
+use super::blocks::by_group;
+use super::codes::{E2M1, E2M1_LEVELS, bytes_as, nibbles};
 use super::{Joined, Stored, misfit, missing};
-use crate::codec;
-use crate::decode::{Values, from_rows};
+use crate::decode::from_rows;
 use crate::error::Result;
 use crate::io::Scratch;
 use crate::model::{Fill, Inputs, Part, Stretch, Tensor, Type};
@@ -82,10 +85,6 @@ fn joined(
     Ok(Joined { weight, companions: vec![scales.name.clone()], code_bits })
 }
 
-fn powers_of_two(scales: &Tensor) -> Result<Values> {
-    Values::of_part(&scales.data()?.clone().with_dtype(Type::F8_E8M0), scales.elements())
-}
-
 fn with_inputs_last(
     name: &str,
     shape: Vec<u64>,
@@ -93,17 +92,8 @@ fn with_inputs_last(
     scales: &Tensor,
 ) -> Result<Tensor> {
     let len = Tensor::dense_byte_len(Type::F32, &shape)? / 4;
-    let numbers = Values::of_part(&blocks.data()?.clone().with_dtype(Type::F4_E2M1), len)?;
-    let scales = powers_of_two(scales)?;
-    let values = Values::from_fn(len, move |start, out| {
-        numbers.read(start, out)?;
-        let skip = (start % BLOCK) as usize;
-        let mut factors = Scratch::for_floats((skip + out.len()).div_ceil(BLOCK as usize));
-        let factors = factors.floats();
-        scales.read(start / BLOCK, factors)?;
-        out.iter_mut().zip(skip..).for_each(|(value, at)| *value *= factors[at / BLOCK as usize]);
-        Ok(())
-    });
+    let numbers = nibbles(blocks.data()?, len, &E2M1);
+    let values = by_group(numbers, BLOCK, bytes_as(scales, Type::F8_E8M0)?, f32::mul);
     Ok(Tensor::dense(name, shape, values.into_part()?))
 }
 
@@ -113,10 +103,7 @@ fn with_outputs_last(name: &str, blocks: &Tensor, scales: &Tensor) -> Result<Ten
     let flat =
         Tensor { shape: vec![experts, outputs, count * PACKED_BYTES as u64], ..blocks.clone() };
     let pairs = transpose(&flat)?.data()?.clone();
-    let scales = powers_of_two(&transpose(scales)?)?;
-    let mut numbers = [0.0; 16];
-    let codes = [0x10, 0x32, 0x54, 0x76, 0x98, 0xba, 0xdc, 0xfe];
-    codec::decode(Type::F4_E2M1, &codes, &mut numbers)?;
+    let scales = bytes_as(&transpose(scales)?, Type::F8_E8M0)?;
 
     from_rows(
         &name.into(),
@@ -126,7 +113,7 @@ fn with_outputs_last(name: &str, blocks: &Tensor, scales: &Tensor) -> Result<Ten
             pairs.read_at(input / 2 * outputs + output, bytes.bytes())?;
             scales.read(input / BLOCK * outputs + output, out)?;
             for (value, byte) in out.iter_mut().zip(bytes.bytes()) {
-                *value *= numbers[usize::from(*byte >> (input % 2 * 4) & 15)];
+                *value *= E2M1_LEVELS[usize::from(*byte >> (input % 2 * 4) & 15)];
             }
             Ok(())
         },

@@ -7,6 +7,7 @@ use std::collections::HashSet;
 
 use serde_json::{Map, Value};
 
+use super::bitsandbytes::STATE;
 use super::{is_ggml, is_narrow};
 use crate::error::{Error, Result};
 use crate::model::{Model, SideFile, Tensor};
@@ -26,32 +27,35 @@ const COMFY_MARKER: &str = "comfy_quant";
 const LONGEST_MARKER: u64 = 64 << 10;
 
 /// Methods under which a checkpoint may hold weights that are decoded.
-const METHODS: &str =
-    "fp8 fbgemm_fp8 mxfp8 compressed-tensors modelopt mxfp4 gptq awq bitnet comfy inkling2";
+const METHODS: &str = "fp8 fbgemm_fp8 mxfp8 compressed-tensors modelopt mxfp4 gptq awq bitnet comfy \
+                       inkling2 bitsandbytes mlx auto-round";
 
 /// Methods whose settings stay in the config when a trainer or a merge saves plain weights. They
 /// never store a weight as plain floats, as BitNet and rotating methods do.
 const LEFT_BEHIND: &str = "bitsandbytes bitsandbytes_4bit bitsandbytes_8bit gptq awq auto-round \
-                           fp8 fbgemm_fp8 mxfp4 hqq eetq quanto torchao";
+                           fp8 fbgemm_fp8 mxfp4 hqq eetq quanto torchao mlx";
 
 /// Settings that are objects of further settings.
 const NESTED: &str = "quantization quantization_config sparsity_config weights params model mtp";
 /// Settings that hold such an object for each group of layers.
-const GROUPS: &str = "config_groups dynamic quantized_layers layers";
+const GROUPS: &str = "config_groups dynamic quantized_layers layers extra_config";
 
 /// Settings that change the stored form, with the values that are decoded.
 #[rustfmt::skip]
-const RESTRICTED: [(&str, &str); 12] = [
+const RESTRICTED: [(&str, &str); 13] = [
     ("format checkpoint_format version fmt store_dtype",
      "gptq gptq_v2 gemm dense float-quantized naive-quantized mxfp8-quantized mixed-precision \
+      int-quantized pack-quantized nvfp4-pack-quantized mxfp4-pack-quantized \
       fp8 mxfp8 e4m3 e5m2 float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz"),
     ("quant_algo quant_type",
-     "fp8 fp8_fp8 fp8_per_channel_per_token fp8_pb_wo mxfp8 mixed_precision nvfp4"),
+     "fp8 fp8_fp8 fp8_per_channel_per_token fp8_pb_wo mxfp8 mixed_precision nvfp4 w4a16_nvfp4"),
     ("weight_transform", "cast mxfp8_nearest nvfp4_nearest"),
     ("weight_scale_format", "amax_denominator"),
     ("is_marlin_format use_rms_norm has_zero_point pre_quant_scale convrot", "false"),
     ("pack_dtype", "int32"),
-    ("data_type", "int"),
+    // AutoRound gives a float type for the layers that it leaves alone.
+    ("data_type", "int float fp"),
+    ("packing_format", "auto_round auto_round:auto_gptq auto_round:gptqmodel auto_round:auto_awq"),
     ("scale_fmt", "float ue8m0"),
     ("weight_scale_semantics", "inverse"),
     ("weight_scale_method", "tensor row block"),
@@ -70,11 +74,15 @@ const FREE: [&str; 5] = [
      modules_to_not_convert modules_to_convert modules_in_block_to_quantize block_name_to_quantize \
      to_quant_block_names quant_block_list quantization_status is_checkpoint_fp8_serialized \
      sparsity_structure global_sparsity global_compression_ratio tensors output_dtype \
-     weight_block_shape",
+     weight_block_shape load_in_4bit _load_in_4bit load_in_8bit _load_in_8bit bnb_4bit_quant_type \
+     bnb_4bit_use_double_quant bnb_4bit_quant_storage llm_int8_skip_modules \
+     llm_int8_has_fp16_weight",
     // Activations and the key-value cache.
     "activation_scheme activation_scale_ub act_per_tensor input_activations output_activations \
      kv_cache_scheme kv_cache_quant_algo dynamic rms_norm_eps compute_dtype \
-     required_activation_quantization",
+     required_activation_quantization bnb_4bit_compute_dtype llm_int8_threshold \
+     kv_cache_quantized_layers kv_cache_schema_version kv_cache_deployment_supported \
+     act_bits act_data_type act_dynamic act_sym act_group_size",
     // How the weights were calibrated, and by what.
     "damp_percent damp_auto_increment static_groups true_sequential act_group_aware mse dataset \
      tokenizer batch_size pad_token_id model_seqlen module_name_preceding_first_block observer \
@@ -85,7 +93,7 @@ const FREE: [&str; 5] = [
     // Which kernels run them.
     "backend use_cuda_fp16 use_exllama disable_exllama exllama_config max_input_length do_fuse \
      fuse_max_seq_len modules_to_fuse dequantize run_compressed use_optimized_inference \
-     full_precision_matrix_mult registry_requires_subclass",
+     full_precision_matrix_mult registry_requires_subclass llm_int8_enable_fp32_cpu_offload",
 ];
 
 /// Empty where the checkpoint says nothing.
@@ -94,6 +102,8 @@ pub(super) struct Settings {
     pub(super) method: Option<String>,
     /// The config's `model_type`.
     pub(super) model_type: Option<String>,
+    /// MLX's section, which has an entry for each module that differs from the rest.
+    pub(super) mlx: Value,
     /// From every place and level of nesting, without those that are null or empty.
     fields: Vec<(String, Value)>,
 }
@@ -101,8 +111,9 @@ pub(super) struct Settings {
 impl Settings {
     pub(super) fn of(model: &Model) -> Result<Self> {
         // A named file of plain floats may lie beside the checkpoint that it was made from.
-        let has_codes = !is_ggml(model)
-            && model.tensors().iter().any(|t| is_narrow(t) || t.name.ends_with("weight_scale"));
+        let is_sign = |name: &str| name.ends_with("weight_scale") || name.contains(STATE);
+        let has_codes =
+            !is_ggml(model) && model.tensors().iter().any(|t| is_narrow(t) || is_sign(&t.name));
         let neighbours = model.provenance.neighbours.iter().filter(|_| has_codes);
         let files = model.side_files.iter().chain(neighbours);
         let file = |name: &str| files.clone().find(|file| file.name == name);
@@ -110,8 +121,10 @@ impl Settings {
         let config: Value = file(CONFIG).map_or(Ok(Value::Null), SideFile::json)?;
         let model_type = config["model_type"].as_str().map(str::to_owned);
         let mut settings = Self { model_type, ..Self::default() };
-        if config["quantization"].get("bits").is_some() {
-            settings.method = Some("MLX".to_owned());
+        if config[MLX_SECTION].get("bits").is_some() {
+            // mlx-lm reads no other section then, and they may be left from its source.
+            let (method, mlx) = (Some("MLX".to_owned()), config[MLX_SECTION].clone());
+            return Ok(Self { method, mlx, ..settings });
         }
         let children = config.as_object().into_iter().flat_map(Map::values);
         for level in [&config].into_iter().chain(children) {
@@ -121,7 +134,7 @@ impl Settings {
             settings.add(&file(name).map_or(Ok(Value::Null), SideFile::json)?, method);
         }
         for marker in model.tensors().iter().filter(|tensor| is_marker(tensor)) {
-            settings.add(&read_marker(marker).map_err(|e| e.in_tensor(&marker.name))?, "comfy");
+            settings.add(&read_json(marker).map_err(|e| e.in_tensor(&marker.name))?, "comfy");
         }
         for (key, value) in model.metadata.iter().filter(|(key, _)| has_codes && is_setting(key)) {
             let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
@@ -211,11 +224,10 @@ impl Settings {
         for (key, value) in &self.fields {
             let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
             if !is_known(key, &text) {
-                let scheme = format!("with the setting {key} = {text:.80}, {method}");
-                return Err(super::foreign::refusal(&scheme));
+                return Err(super::foreign::refusal_of_setting(key, &text, method));
             }
         }
-        Ok(())
+        super::mlx::check_settings(&self.mlx)
     }
 
     pub(super) fn is(&self, method: &str) -> bool {
@@ -247,9 +259,10 @@ pub(super) fn is_marker(tensor: &Tensor) -> bool {
     tensor.name.rsplit('.').next() == Some(COMFY_MARKER)
 }
 
-fn read_marker(marker: &Tensor) -> Result<Value> {
+/// The settings in a tensor of JSON text.
+pub(super) fn read_json(marker: &Tensor) -> Result<Value> {
     if marker.byte_len() > LONGEST_MARKER {
-        let message = format!("a marker may have at most {LONGEST_MARKER} bytes");
+        let message = format!("a tensor of settings may have at most {LONGEST_MARKER} bytes");
         return Err(Error::over_limit("decoded.settings", message));
     }
     parse(String::from_utf8_lossy(&marker.data()?.to_vec()?).trim_end_matches('\0'))
