@@ -77,9 +77,7 @@ def auto_round(form, bits, sym, source, folder):
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float16)
     tokenizer = AutoTokenizer.from_pretrained(source)
     settings = {"bits": bits, "sym": sym, "group_size": 32, "iters": 0, "disable_opt_rtn": True}
-    AutoRound(model, tokenizer, device_map="cpu", **settings).quantize_and_save(
-        folder, format=form
-    )
+    AutoRound(model, tokenizer, device_map="cpu", **settings).quantize_and_save(folder, format=form)
     saved = next(folder.rglob("config.json")).parent
     for path in list(saved.iterdir()):
         path.rename(folder / path.name)
@@ -102,7 +100,8 @@ def auto_round(form, bits, sym, source, folder):
 
 def activation_order(source, folder):
     from compressed_tensors import PackedQuantizationCompressor
-    from compressed_tensors.quantization import QuantizationConfig, QuantizationScheme
+    from compressed_tensors.compressors import unpack_from_int32
+    from compressed_tensors.quantization import QuantizationConfig, QuantizationScheme, dequantize
     from compressed_tensors.quantization.utils import calculate_qparams
 
     settings = {"num_bits": 4, "group_size": 16, "symmetric": False, "actorder": "group"}
@@ -117,7 +116,10 @@ def activation_order(source, folder):
     config = QuantizationConfig(config_groups={"group_0": scheme}, format="pack-quantized")
     tensors = {f"{LAYER}.{leaf}": tensor for leaf, tensor in stored.items()}
     write(folder, tensors, quantization_config=config.model_dump(mode="json"))
-    return {f"{LAYER}.weight": compressor.decompress_weight(stored, scheme.weights)}
+    # The steps of `decompress_weight`, which itself refuses packed zero points.
+    zero = unpack_from_int32(stored["weight_zero_point"], 4, scale.shape, packed_dim=0)
+    codes = unpack_from_int32(stored["weight_packed"], 4, weight.shape)
+    return {f"{LAYER}.weight": dequantize(codes, scale, zero, g_idx=given["g_idx"])}
 
 
 CASES = {

@@ -97,9 +97,8 @@ fn four_bits(stored: &Stored<'_>, codes: &Tensor) -> Result<Joined> {
         ("bfloat16", None | Some("float32")) => Type::BF16,
         _ => return Err(foreign::refusal("with this dtype in their quant_state, bitsandbytes")),
     };
-    let are_blocks_of = |scales: &Tensor, len: u64, block: u64| {
-        block > 0 && scales.shape == [len.div_ceil(block)]
-    };
+    let are_blocks_of =
+        |scales: &Tensor, len: u64, block: u64| block > 0 && scales.shape == [len.div_ceil(block)];
     let len = element_count(&state.shape).filter(|&len| {
         state.quant_type == kind
             && matches!(codes.shape[..], [_] | [_, 1])

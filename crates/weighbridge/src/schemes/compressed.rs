@@ -41,7 +41,8 @@ pub(super) fn join(stored: &Stored<'_>, codes: &Tensor) -> Result<Option<Joined>
     let (zeros, listed) = (stored.get(name, "_zero_point"), stored.get(name, "_g_idx"));
     let stated_shape = (codes.dtype == Type::I32).then(|| stored.find(SCHEME, name, "_shape"));
     let stated_shape = stated_shape.transpose()?;
-    let companions = Vec::from_iter([Some(scale), zeros, listed, stated_shape].into_iter().flatten());
+    let companions =
+        Vec::from_iter([Some(scale), zeros, listed, stated_shape].into_iter().flatten());
     let misfit = || misfit(SCHEME, &[&[codes], &companions[..]].concat());
 
     let (shape, bits, mut values) = match stated_shape {

@@ -36,11 +36,8 @@ const MARKS_OF_DECODED: [(&str, &str); 8] = [
 ];
 
 /// For a tensor of integers: the end of its name, that of a sibling's, and the scheme.
-const PAIRS: [(&str, &str, &str); 3] = [
-    (".weight", ".weight.scale", "MLX"),
-    (".codes", ".codebooks", "AQLM"),
-    (".B", ".s", "Marlin"),
-];
+const PAIRS: [(&str, &str, &str); 3] =
+    [(".weight", ".weight.scale", "MLX"), (".codes", ".codebooks", "AQLM"), (".B", ".s", "Marlin")];
 
 /// A name with one of these in it tells how to read the codes beside it.
 const PARAMETERS: [&str; 6] = ["scale", "zero", "absmax", "quant", "offset", "codebook"];

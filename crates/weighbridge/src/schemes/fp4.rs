@@ -30,7 +30,8 @@ pub(super) fn join(stored: &Stored<'_>, codes: &Tensor) -> Result<Option<Joined>
     } else if let Some(denominator) = stored.get(&codes.name, "_outer_scale_denominator") {
         inkling(stored, codes, denominator).map(Some)
     } else {
-        let factor = stored.get(&codes.name, "_scale_2").filter(|_| codes.name.ends_with(".weight"));
+        let factor =
+            stored.get(&codes.name, "_scale_2").filter(|_| codes.name.ends_with(".weight"));
         factor.map(|factor| modelopt(stored, codes, factor)).transpose()
     }
 }

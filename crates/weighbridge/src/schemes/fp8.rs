@@ -107,4 +107,3 @@ fn untiled(weight: &Tensor, tiled: Values) -> Option<(Vec<Axis>, Values)> {
     let down = Axis { len: rows, block: 1, scales: rows };
     Some((vec![down, Axis { len: columns, block: 32, scales: across }], exponents))
 }
-

@@ -2,9 +2,11 @@
 
 use serde_json::Value as Json;
 
+use super::config::add_older_names;
 use super::experts::misshapen;
 use super::{
-    Head, MlxLayout, Root, ends_with_any, is_convolution, shifted, text_config, unknown_layout,
+    Head, MlxLayout, Root, ends_with_any, is_convolution, shifted, text_config, text_config_mut,
+    unknown_layout,
 };
 use crate::error::{Error, Result};
 use crate::model::{Model, SideFile, Tensor, abridged};
@@ -74,7 +76,12 @@ pub(crate) fn to_mlx(model: Model) -> Result<(Model, MlxLayout)> {
             _ => vec![tensor.clone()],
         })
     })?;
+    let stored = config.clone();
     settle_head(&mut model, layout, &mut config)?;
+    add_older_names(&mut config);
+    if config != stored {
+        set_config(&mut model, &config);
+    }
     Ok((model, layout))
 }
 
@@ -150,16 +157,10 @@ fn settle_head(model: &mut Model, layout: MlxLayout, config: &mut Json) -> Resul
             let message = "mlx-lm ties this model type's head to its embeddings, and it is untied";
             return Err(Error::refused("mlx.layout", message).in_tensor(&name));
         }
-        Head::Stated if stated[1] != Some(is_tied) => {
-            // A missing head that the config asks for is an error on loading, in either library.
-            if stated[0].or(stated[1]) != Some(false) || has_head {
-                let is_nested = config["text_config"].is_object();
-                let level = if is_nested { &mut config["text_config"] } else { &mut *config };
-                level[TIE] = is_tied.into();
-                set_config(model, config);
-            }
-        }
-        Head::Stated | Head::Never => {}
+        // A missing head that the config asks for is an error on loading, in either library.
+        Head::Stated if !has_head && stated[0].or(stated[1]) == Some(false) => {}
+        Head::Stated => text_config_mut(config)[TIE] = is_tied.into(),
+        Head::Never => {}
     }
     let is_dropped = is_tied || layout.head == Head::Never;
     rewrite(model, |tensor, _| Ok((!is_dropped || tensor.name() != name).then(|| tensor.clone())))

@@ -2,6 +2,7 @@
 //! family's `sanitize`, and so saves too. One table serves both directions.
 
 mod apply;
+mod config;
 mod experts;
 mod table;
 mod undo;
@@ -110,6 +111,10 @@ fn unknown_layout(config: &Json) -> Error {
 
 fn text_config(config: &Json) -> &Json {
     Some(&config["text_config"]).filter(|inner| inner.is_object()).unwrap_or(config)
+}
+
+fn text_config_mut(config: &mut Json) -> &mut Json {
+    if config["text_config"].is_object() { &mut config["text_config"] } else { config }
 }
 
 fn ends_with_any(name: &str, ends: &[&str]) -> bool {
