@@ -12,8 +12,8 @@ use crate::units;
 #[derive(Args)]
 #[command(next_help_heading = "Quantizing")]
 pub struct Quant {
-    /// Quantize with this llama.cpp mix, such as q4_k_m, q5_k_m, q8_0 or iq4_xs; or with several,
-    /// each to the file that DST names with {quant} in it
+    /// Quantize for llama.cpp (such as q4_k_m, q8_0 or iq4_xs), MLX (mlx_4bit) or vLLM
+    /// (fp8_dynamic, w4a16); or with several mixes, each to DST with its name in place of {quant}
     #[arg(long, value_name = "MIX,...", value_delimiter = ',')]
     pub quant: Vec<Mix>,
 

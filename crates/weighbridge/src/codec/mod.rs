@@ -17,6 +17,7 @@ mod overflow;
 mod packing;
 mod plain;
 pub(crate) mod ptqtp;
+pub(crate) mod runtime;
 mod search;
 mod simd;
 mod squares;

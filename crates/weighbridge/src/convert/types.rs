@@ -4,10 +4,11 @@ use super::ConvertOptions;
 use super::edit::{Edits, Mapping};
 use super::recipe::{conflict, not_for};
 use crate::arch;
-use crate::error::Result;
-use crate::format::Writable;
-use crate::model::{Model, SideFile};
+use crate::error::{Error, Result};
+use crate::format::{self, Writable};
+use crate::model::{Model, SideFile, Type};
 use crate::quant::mix::{self, Mix};
+use crate::quant::runtime::{self, Runtimes};
 use crate::quant::{self, Floats, Loader, Policy, Ternary, Transcode, Types};
 
 pub(super) fn resolve(
@@ -43,6 +44,7 @@ pub(super) fn resolve(
         floats.check_scales(model)?;
     }
 
+    let allows_non_finite = options.allows(quant::NON_FINITE);
     let quant = options.quant.clone().or_else(|| Some(mixes?[0].into()));
     let transcode = Some(options.transcode).filter(|&it| it != Transcode::default());
     let policy = match (quant, transcode, options.ptqtp.clone()) {
@@ -77,6 +79,15 @@ pub(super) fn resolve(
             settings.allows_idle_patterns = options.allows(mix::IDLE_PATTERNS);
             settings.alignment = options.align.unwrap_or(0);
             let mixes = mixes.map_or(vec![settings.mix], <[Mix]>::to_vec);
+            let schemes = settings.schemes(&mixes)?;
+            if !schemes.is_empty() {
+                check_runtime_output(mixes[0], (container, is_folder), options)?;
+                let allows_untested_family = options.allows(runtime::UNTESTED_FAMILY);
+                let settings = settings.into();
+                let policy =
+                    Policy::Runtimes(Runtimes { schemes, settings, allows_untested_family });
+                return Ok(Types { floats, policy, allows_non_finite });
+            }
             settings.check(&mixes)?;
             if let Some(budget) =
                 mixes.iter().find_map(|mix| mix.budget()).filter(|_| !is_for_llama_cpp)
@@ -88,5 +99,24 @@ pub(super) fn resolve(
         }
         _ => return Err(conflict("quant", "a mix, a transcode and PTQTP exclude one another")),
     };
-    Ok(Types { floats, policy, allows_non_finite: options.allows(quant::NON_FINITE) })
+    Ok(Types { floats, policy, allows_non_finite })
+}
+
+fn check_runtime_output(
+    mix: Mix,
+    (container, is_folder): (&dyn Writable, bool),
+    options: &ConvertOptions,
+) -> Result<()> {
+    if !is_folder || container.format() != format::OF_FOLDERS {
+        let message = format!("{mix} is a folder of safetensors with its config.json");
+        let error = Error::invalid(message).with_rule("runtime.folder").about_option("quant");
+        return Err(error.with_hint("end the output's name with /"));
+    }
+    if options.raw {
+        return Err(conflict("raw", format!("{mix} gives the tensors its runtime's names")));
+    }
+    if let Some(dtype) = options.dtype.filter(|&dtype| dtype == Type::F64) {
+        return Err(conflict("dtype", format!("{mix} is not made from {dtype}")));
+    }
+    Ok(())
 }

@@ -6,17 +6,25 @@ use super::Workers;
 use crate::error::Result;
 use crate::io::locked;
 use crate::model::{Data, Layout, Part, Tensor};
+use crate::quant::runtime::Packed;
 
-/// Finds the ternary scales that are still to be computed, a tensor to a thread. Writing would find
-/// them too, but on one thread and only after it had begun.
+/// Finds the ternary scales and NVFP4's global scales that are still to be computed, a tensor to a
+/// thread. Writing would find them too, but on one thread and only after it had begun.
 pub(crate) fn measure(tensors: &[Tensor], workers: &Workers) -> Result<()> {
-    let ternary = tensors.iter().filter(|tensor| tensor.layout == Layout::BitPlanes);
-    let due = Vec::from_iter(ternary.filter_map(|tensor| {
-        let Data::Computed(scale) = &tensor.part(Part::SCALES).ok()?.data else { return None };
-        Some((tensor.elements(), scale))
+    let due = Vec::from_iter(tensors.iter().filter_map(|tensor| {
+        let (part, read) = match tensor.layout {
+            Layout::BitPlanes => (tensor.part(Part::SCALES).ok()?, &[][..]),
+            _ => {
+                let codes = tensor.parts().first()?;
+                (codes, Packed::of(codes)?.to_measure()?.parts())
+            }
+        };
+        let Data::Computed(fill) = &part.data else { return None };
+        // Progress is in bytes of planes, which have four weights each.
+        Some((tensor.weights() / 4, read, fill))
     }));
-    // Progress is in bytes of planes, which have four weights each.
-    let meter = Mutex::new(workers.meter(due.iter().map(|(weights, _)| weights / 4).sum()));
+    let meter = workers.meter(due.iter().map(|it| it.0).fold(0, u64::saturating_add));
+    let meter = Mutex::new(meter.reading(due.iter().map(|&(len, read, _)| (len, read))));
     let advance = |weights: u64| locked(&meter).advance(weights / 4);
-    workers.in_order(due.into_iter(), |(_, scale), _| scale.measure(&advance), |(), _| Ok(()))
+    workers.in_order(due.into_iter(), |(.., fill), _| fill.measure(&advance), |(), _| Ok(()))
 }

@@ -2,12 +2,16 @@
 
 use std::collections::HashMap;
 
+use indexmap::IndexMap;
+
 use super::mix::{Fallback, Mixer};
+use super::runtime::Packer;
 use super::ternary::{self, Rounding};
 use crate::codec::ptqtp::Method;
+use crate::codec::runtime::Scheme;
 use crate::decode::{self, Encoder, NonFinite, Values};
 use crate::error::{Error, Result};
-use crate::model::{Metadata, Model, Tensor, Type};
+use crate::model::{Metadata, Model, Name, Part, PartIdentity, Tensor, Type};
 use crate::ops::{self, Original, PlaneSolver, Variant};
 
 /// How one tensor is stored.
@@ -33,6 +37,12 @@ pub(crate) enum Form {
         planes: usize,
         is_tied: bool,
     },
+    /// As tensors of codes and of scales, for MLX or vLLM.
+    Packed {
+        scheme: Scheme,
+        /// The same for the matrices that share a global scale, if the scheme has one.
+        fused_with: Option<usize>,
+    },
 }
 
 impl Form {
@@ -54,6 +64,10 @@ pub(crate) struct Assignment {
 }
 
 impl Assignment {
+    pub(super) fn new(model: &Model, forms: Vec<Form>) -> Self {
+        Self { forms, keys: model.metadata.clone(), fallbacks: Vec::new(), notes: Vec::new() }
+    }
+
     /// Asks `choose` about each tensor in turn, and reports all its refusals together.
     pub(super) fn of(
         model: &Model,
@@ -67,7 +81,7 @@ impl Assignment {
             }
         }
         Error::all(faults, "tensors cannot be converted")?;
-        Ok(Self { forms, keys: model.metadata.clone(), fallbacks: Vec::new(), notes: Vec::new() })
+        Ok(Self::new(model, forms))
     }
 }
 
@@ -79,27 +93,30 @@ pub(super) struct Applier<'a> {
     /// Likewise, for error feedback.
     factors: &'a [Option<Values>],
     /// If losses are to be measured: one for each tensor, and the forms that it has been given.
-    originals: Option<Vec<(Original, HashMap<Form, Tensor>)>>,
+    originals: Option<IndexMap<Origin, (Original, HashMap<Form, Tensor>)>>,
 }
+
+/// Tells a tensor from the others, in models that are laid out differently too.
+type Origin = (Name, Option<PartIdentity>);
 
 impl<'a> Applier<'a> {
     pub(super) fn new(non_finite: NonFinite) -> Self {
         Self { non_finite, importances: &[], factors: &[], originals: None }
     }
 
-    pub(super) fn weighted(self, mixer: &'a Mixer, is_measured: bool) -> Self {
-        Self {
-            importances: &mixer.importances,
-            factors: &mixer.factors,
-            originals: is_measured.then(Vec::new),
-            ..self
-        }
+    pub(super) fn weighted(self, mixer: &'a Mixer) -> Self {
+        Self { importances: &mixer.importances, factors: &mixer.factors, ..self }
+    }
+
+    pub(super) fn measured(self, is_measured: bool) -> Self {
+        Self { originals: is_measured.then(IndexMap::new), ..self }
     }
 
     pub(super) fn apply(&mut self, mut model: Model, assignment: &Assignment) -> Result<Model> {
         model.metadata = assignment.keys.clone();
         assignment.notes.iter().for_each(|note| model.notes.push(note));
         let (mut solver, mut rounding, mut stored) = (None, Rounding::default(), Vec::new());
+        let mut packer = Packer::default();
         for (place, (tensor, &form)) in
             model.take_tensors().iter().zip(&assignment.forms).enumerate()
         {
@@ -119,15 +136,21 @@ impl<'a> Applier<'a> {
                     let solver = solver.get_or_insert_with(|| PlaneSolver::new(method, notes));
                     stored.extend(solver.planes(tensor)?.into_iter().map(Ok));
                 }
+                Form::Packed { scheme, fused_with } => {
+                    let codes = packer.codes(tensor, scheme, fused_with);
+                    stored.push(codes.and_then(|codes| self.packed(tensor, codes)));
+                    stored.extend(packer.due(false).map(Ok));
+                }
             }
         }
+        stored.extend(packer.due(true).map(Ok));
         rounding.report_in(&mut model.notes);
         model.extend(stored)?;
         Ok(model)
     }
 
     pub(super) fn into_originals(self) -> Vec<Original> {
-        self.originals.into_iter().flatten().map(|(original, _)| original).collect()
+        self.originals.into_iter().flatten().map(|(_, (original, _))| original).collect()
     }
 
     /// The tensor at `place` in `form`, which is the one that an earlier assignment made if any has.
@@ -152,19 +175,9 @@ impl<'a> Applier<'a> {
             None if non_finite == NonFinite::Refuse => ops::finite(tensor),
             None => tensor.clone(),
         };
-        let Some(originals) = &mut self.originals else { return Ok(made) };
-        while originals.len() <= place {
-            let original = Original {
-                tensor: tensor.clone(),
-                importances: None,
-                values: None,
-                variants: Vec::new(),
-            };
-            originals.push((original, HashMap::new()));
-        }
-        let (original, forms) = &mut originals[place];
+        let Some((original, forms)) = self.original(tensor) else { return Ok(made) };
         let shared = forms.entry(form).or_insert_with(|| {
-            (original.tensor, original.importances) = (tensor.clone(), importances);
+            original.importances = importances;
             original.values = original.values.take().or(values);
             original
                 .variants
@@ -172,5 +185,22 @@ impl<'a> Applier<'a> {
             made
         });
         Ok(shared.clone())
+    }
+
+    /// Lets `codes` be encoded from the same reading of `tensor` as its other forms.
+    fn packed(&mut self, tensor: &Tensor, codes: Tensor) -> Result<Tensor> {
+        if let Some((original, _)) = self.original(tensor) {
+            original.values = Some(Values::of(tensor)?);
+            original.variants.push(Variant { part: codes.data()?.clone(), encoder: None });
+        }
+        Ok(codes)
+    }
+
+    fn original(&mut self, tensor: &Tensor) -> Option<&mut (Original, HashMap<Form, Tensor>)> {
+        let origin = (tensor.name.clone(), tensor.parts.first().map(Part::identity));
+        Some(self.originals.as_mut()?.entry(origin).or_insert_with(|| {
+            let (tensor, variants) = (tensor.clone(), Vec::new());
+            (Original { tensor, importances: None, values: None, variants }, HashMap::new())
+        }))
     }
 }

@@ -192,7 +192,12 @@ pub(super) fn not_computed(program: &str, dtype: Type) -> Error {
     )
 }
 
-fn is_plain(dtype: Type) -> bool {
+/// The type that a config's `dtype` names, if loaders compute with it.
+pub(super) fn type_named(name: &serde_json::Value) -> Option<Type> {
+    PLAIN.iter().find(|row| name == row.1).map(|row| row.0)
+}
+
+pub(super) fn is_plain(dtype: Type) -> bool {
     PLAIN.iter().any(|row| row.0 == dtype)
 }
 

@@ -9,6 +9,7 @@ mod floats;
 mod fucina;
 pub(crate) mod mix;
 pub(crate) mod projector;
+pub(crate) mod runtime;
 mod ternary;
 
 pub(crate) use self::assignment::Assignment;
@@ -44,6 +45,7 @@ pub(crate) enum Policy {
         /// For measuring the candidates of a size.
         threads: usize,
     },
+    Runtimes(runtime::Runtimes),
     Transcode(Transcode),
     Planes(Ptqtp),
     Ternary(Ternary),
@@ -71,6 +73,11 @@ impl Types {
             (false, true) => NonFinite::Refuse,
             (false, false) => NonFinite::Carry,
         };
+        if let Policy::Runtimes(runtimes) = &self.policy {
+            let mut applier = Applier::new(non_finite(true)).measured(is_measured);
+            let typed = runtimes.assign(model, &self.floats, &mut applier)?;
+            return Ok((typed, applier.into_originals()));
+        }
         let (mut model, mut earlier) = (model, Vec::new());
         if let Some(casts) = self.floats.assign(&model)? {
             // A policy that follows looks at every value anyway.
@@ -81,13 +88,14 @@ impl Types {
             earlier.push(casts);
         }
         let assignment = match &self.policy {
-            Policy::Keep => None,
+            Policy::Keep | Policy::Runtimes(_) => None,
             Policy::Transcode(transcode) => Some(transcode.assign(&model)?),
             Policy::Planes(ptqtp) => Some(ptqtp.assign(&model)?),
             Policy::Ternary(ternary) => Some(ternary.assign(&mut model)?),
             Policy::Mixes { mixes, settings, is_for_llama_cpp, threads } => {
                 let mixer = Mixer::new(model, settings, *is_for_llama_cpp, *threads)?;
-                let mut applier = Applier::new(non_finite(true)).weighted(&mixer, is_measured);
+                let mut applier =
+                    Applier::new(non_finite(true)).weighted(&mixer).measured(is_measured);
                 let typed = Vec::from_iter(mixes.iter().map(|&mix| {
                     let assignment = mixer.assign(mix)?;
                     let mut model = applier.apply(mixer.model.clone(), &assignment)?;

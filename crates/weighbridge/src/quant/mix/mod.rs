@@ -14,6 +14,7 @@ mod prune;
 mod recipes;
 mod role;
 mod sample;
+mod schemes;
 mod sensitivity;
 mod sized;
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! What a caller can ask of a mix. The options are `llama-quantize`'s, under the same names.
+//! What a caller can ask of a mix. Most options are `llama-quantize`'s, under the same names.
 
 use std::path::{Path, PathBuf};
 
@@ -38,6 +38,7 @@ pub struct Quantization {
     /// What the output pads each tensor to, if the caller has chosen that.
     pub(crate) alignment: u64,
     pub(super) overrides: Vec<(String, Value)>,
+    pub(super) group_size: Option<u32>,
 }
 
 impl Quantization {
@@ -60,6 +61,7 @@ impl Quantization {
             keep_split: false,
             alignment: 0,
             overrides: Vec::new(),
+            group_size: None,
         }
     }
 
@@ -139,6 +141,12 @@ impl Quantization {
     pub fn override_kv(mut self, key: &str, value: impl Into<Value>) -> Self {
         self.overrides.push((key.to_owned(), value.into()));
         self
+    }
+
+    /// How many weights share a scale: 32, 64 or 128. It is 64 by default for [`Mix::MLX_2BIT`] to
+    /// [`Mix::MLX_8BIT`], and 128 for [`Mix::W4A16`]. No other mix has a choice.
+    pub fn group_size(self, weights: u32) -> Self {
+        Self { group_size: Some(weights), ..self }
     }
 
     pub(crate) fn check(&self, mixes: &[Mix]) -> Result<()> {

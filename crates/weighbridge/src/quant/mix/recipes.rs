@@ -10,10 +10,13 @@ use super::budget::Budget;
 use super::role::Role::{
     self, AttentionOutput, Down, Embedding, Gate, Head, Key, Query, Up, Value,
 };
+use super::schemes::SCHEMES;
+use crate::codec::runtime::Scheme;
 use crate::error::{Error, Result};
 use crate::model::Type;
 
-/// A rule for which tensor gets which type: one of llama.cpp's quantization mixes, or a size.
+/// A rule for which tensor gets which type: one of llama.cpp's quantization mixes, a size, or a
+/// scheme of MLX or of compressed-tensors.
 ///
 /// It prints as its lower-case name and parses from it in any letter case.
 ///
@@ -25,7 +28,7 @@ use crate::model::Type;
 /// # Ok::<(), weighbridge::Error>(())
 /// ```
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Mix(Known, Option<Budget>);
+pub struct Mix(Known, Option<Budget>, pub(super) Option<Scheme>);
 
 /// A condition on the model, or on a tensor's place among those of its role.
 #[derive(Clone, Copy)]
@@ -88,10 +91,10 @@ macro_rules! mixes {
         impl Mix {
             $(
                 #[doc = concat!("`", $name, "`: mostly [`Type::", stringify!($base), "`].")]
-                pub const $constant: Mix = Mix(Known::$constant, None);
+                pub const $constant: Mix = Mix(Known::$constant, None, None);
             )*
             /// `copy`: every tensor keeps its type.
-            pub const COPY: Mix = Mix(Known::COPY, None);
+            pub const COPY: Mix = Mix(Known::COPY, None, None);
         }
 
         const RECIPES: &[Recipe] = &[
@@ -284,12 +287,16 @@ pub(super) fn stand_in(wanted: Type) -> Type {
 impl Mix {
     /// The types that keep the model closest to the original in a GGUF of at most `bytes`.
     pub const fn of_size(bytes: u64) -> Self {
-        Self(Known::Q4_K_M, Some(Budget::Bytes(bytes)))
+        Self(Known::Q4_K_M, Some(Budget::Bytes(bytes)), None)
     }
 
     /// Likewise, with at most this many `bits` for each weight, to a thousandth.
     pub fn of_bits_per_weight(bits: f64) -> Self {
-        Self(Known::Q4_K_M, Some(Budget::Millibits((bits * 1e3).round() as u32)))
+        Self(Known::Q4_K_M, Some(Budget::Millibits((bits * 1e3).round() as u32)), None)
+    }
+
+    pub(super) const fn of_scheme(scheme: Scheme) -> Self {
+        Self(Known::COPY, None, Some(scheme))
     }
 
     pub(crate) fn budget(self) -> Option<Budget> {
@@ -321,7 +328,9 @@ impl Mix {
 
 impl fmt::Display for Mix {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&self.1.map_or(self.recipe().name.to_owned(), |budget| budget.to_string()))
+        let name =
+            SCHEMES.iter().find(|row| row.1 == *self).map_or(self.recipe().name, |row| row.0);
+        f.pad(&self.1.map_or(name.to_owned(), |budget| budget.to_string()))
     }
 }
 
@@ -335,7 +344,7 @@ impl FromStr for Mix {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        let mixes = || RECIPES.iter().map(|recipe| (recipe.name, recipe.mix));
+        let mixes = || RECIPES.iter().map(|recipe| (recipe.name, recipe.mix)).chain(SCHEMES);
         // A type may have another tool's name, such as `fp16`.
         let own = name.parse::<Type>().map_or_else(|_| name.to_owned(), |dtype| dtype.to_string());
         let found = mixes().chain(ALIASES).find(|row| row.0.eq_ignore_ascii_case(&own));

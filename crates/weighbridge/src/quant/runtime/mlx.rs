@@ -1,0 +1,80 @@
+//! The tensors and the config that `mlx_lm.convert` writes.
+
+use serde_json::json;
+
+use super::{config_of, divides, report_ragged, with_config};
+use crate::codec::runtime::Scheme;
+use crate::decode::NonFinite;
+use crate::error::Result;
+use crate::model::{Model, Tensor};
+use crate::normalize::{self, MlxLayout, MlxModule};
+use crate::quant::floats::type_named;
+use crate::quant::mix::Quantization;
+use crate::quant::{Applier, Assignment, Form};
+
+/// A model as mlx-lm holds it before it quantizes.
+pub(super) struct Checkpoint {
+    model: Model,
+    layout: MlxLayout,
+}
+
+impl Checkpoint {
+    pub(super) fn new(model: Model) -> Result<Self> {
+        let (mut model, layout) = normalize::to_mlx(model)?;
+        let config = config_of(&model)?;
+        // mlx-lm does not look at the outer `dtype`.
+        let stated =
+            type_named(&config["torch_dtype"]).or(type_named(&config["text_config"]["dtype"]));
+        model.metadata.set("format", "mlx");
+        let casts = Assignment::of(&model, |tensor| {
+            let is_cast = tensor.holds_floats() && !layout.keeps_type(&tensor.name);
+            Ok(stated.filter(|_| is_cast).map_or(Form::Stored, |it| Form::of_type(tensor, it)))
+        })?;
+        Ok(Self { model: Applier::new(NonFinite::Carry).apply(model, &casts)?, layout })
+    }
+
+    pub(super) fn assign(
+        &self,
+        scheme: Scheme,
+        settings: &Quantization,
+    ) -> Result<(Model, Assignment)> {
+        let mode = if scheme == Scheme::MlxMxfp4 { "mxfp4" } else { "affine" };
+        let mut stated = json!({"group_size": scheme.group(), "bits": scheme.bits(), "mode": mode});
+        let is_module =
+            |it: &Tensor| it.holds_floats() && self.layout.module(it) != MlxModule::Plain;
+        let float_types = settings.float_types(self.model.tensors(), is_module)?;
+        let (mut ragged, mut forms) = (Vec::new(), Vec::new());
+        for (tensor, float_type) in self.model.tensors().iter().zip(float_types) {
+            let fixed = match self.layout.module(tensor) {
+                MlxModule::Fixed { group_size, bits } => {
+                    Some(Scheme::MlxAffine { bits: bits as u8, group: group_size as u8 })
+                }
+                MlxModule::Plain | MlxModule::Quantized => None,
+            };
+            let own = fixed.unwrap_or(scheme);
+            forms.push(match float_type {
+                Some(dtype) => Form::of_type(tensor, dtype),
+                None if !is_module(tensor) || tensor.elements() == 0 => Form::Stored,
+                None if !(divides(tensor, scheme) && divides(tensor, own)) => {
+                    ragged.push(tensor.name());
+                    Form::Stored
+                }
+                None => {
+                    if let Some(path) = fixed.and(tensor.name.strip_suffix(".weight")) {
+                        stated[path] = json!({"group_size": own.group(), "bits": own.bits()});
+                    }
+                    Form::Packed { scheme: own, fused_with: None }
+                }
+            });
+        }
+        let mut assignment = Assignment::new(&self.model, forms);
+        report_ragged(&mut assignment, &ragged, scheme)?;
+
+        let mut config = config_of(&self.model)?;
+        // The towers are left out.
+        config.as_object_mut().map(|fields| fields.shift_remove("vision_config"));
+        config["quantization"] = stated.clone();
+        config["quantization_config"] = stated;
+        Ok((with_config(&self.model, &config), assignment))
+    }
+}
