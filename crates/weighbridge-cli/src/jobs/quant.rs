@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use clap::Args;
 use weighbridge::{Mix, Quantization, Type, Value};
 
+use super::convert::editing::Layers;
 use crate::failure::{Failure, Outcome, exclude, need};
 use crate::units;
 
@@ -69,9 +70,9 @@ pub struct Quant {
     #[arg(long, value_name = "FILE")]
     pub tensor_type_file: Vec<PathBuf>,
 
-    /// Leave these layers out and renumber the rest
-    #[arg(long, value_name = "L0,L1,...", value_delimiter = ',')]
-    pub prune_layers: Vec<u64>,
+    /// Leave these layers out, such as 7 or 20-23, and renumber the rest
+    #[arg(long, value_name = "LAYERS,...", value_delimiter = ',')]
+    pub prune_layers: Vec<Layers>,
 
     /// Split the output as SRC is split
     #[arg(long)]
@@ -115,9 +116,7 @@ impl Quant {
             ("token_embedding_type", self.token_embedding_type.is_some()),
             ("tensor_type", !self.tensor_type.is_empty()),
             ("tensor_type_file", !self.tensor_type_file.is_empty()),
-            ("prune_layers", !self.prune_layers.is_empty()),
             ("keep_split", self.keep_split),
-            ("override_kv", !self.override_kv.is_empty()),
         ];
         need(&of_a_mix, &[("quant", !self.mixes().is_empty())])
     }
@@ -128,7 +127,6 @@ impl Quant {
             .pure(self.pure)
             .allow_requantize(self.allow_requantize)
             .leave_output_tensor(self.leave_output_tensor)
-            .prune_layers(self.prune_layers.iter().copied())
             .keep_split(self.keep_split);
         options = self.imatrix.iter().fold(options, Quantization::imatrix);
         options = self.calibration.iter().fold(options, Quantization::calibration);
@@ -144,9 +142,6 @@ impl Quant {
             .exclude_weights
             .iter()
             .fold(options, |options, text| options.exclude_weights(text));
-        for (key, value) in &self.override_kv {
-            options = options.override_kv(key, value.clone());
-        }
         options = self.tensor_type.iter().try_fold(options, |all, rule| with_rule(all, rule))?;
         for path in &self.tensor_type_file {
             let in_file = |fault: Failure| Failure::usage(format!("{}: {fault}", path.display()));

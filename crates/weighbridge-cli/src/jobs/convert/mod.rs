@@ -1,6 +1,6 @@
 //! The requests that write a model: a conversion, and a merge.
 
-mod editing;
+pub(super) mod editing;
 mod merge;
 mod request;
 mod sharing;

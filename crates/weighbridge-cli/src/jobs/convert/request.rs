@@ -7,7 +7,7 @@ use weighbridge::{
     ConvertOptions, EmbedType, Format, Lora, Merge, Model, OpenOptions, Plan, Report, SetPlan, Type,
 };
 
-use super::editing::Editing;
+use super::editing::{Editing, Layers};
 use super::sharing::{Output, Sharing};
 use crate::failure::{Failure, Outcome, exclude, need};
 use crate::jobs::adapter::Adapter;
@@ -261,6 +261,7 @@ impl Convert {
             .resume(self.sharing.resume)
             .workers(self.resources.workers(host));
         options = self.editing.added_to(options)?;
+        options = options.prune_layers(self.quant.prune_layers.iter().flat_map(Layers::numbers));
         for (key, value) in &self.quant.override_kv {
             options = options.override_kv(key, value.clone());
         }
