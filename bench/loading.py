@@ -2,7 +2,8 @@
 
 Each load runs in a fresh process, and is timed until every page of every array has been touched.
 A virtual machine may hand memory back to its host soon after it is freed, and is then slow to get
-it again. So each loader's runs follow one another, and the warm load is also timed after pauses.
+it again. So memory is used and freed just before each load, and the warm load is also timed after
+pauses instead.
 """
 
 import mmap
@@ -52,6 +53,13 @@ def load_here(name: str, path: str) -> None:
     seconds = time.perf_counter() - started
     status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
     print(seconds, int(status["VmHWM"].split()[0]) / 1024, checksum)
+
+
+def use_memory(path: Path) -> None:
+    with mmap.mmap(-1, path.stat().st_size, mmap.MAP_PRIVATE) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        for offset in range(0, len(memory), PAGE):
+            memory[offset] = 1
 
 
 def evict(path: Path) -> None:
@@ -149,15 +157,20 @@ def report(
 
 def run() -> None:
     path, copies = llama_1b() / "model.safetensors", ["safetensors.numpy", "weighbridge.numpy"]
-    report("copies, warm", copies, path)
+    report("copies, warm", copies, path, RUNS, lambda: use_memory(path))
     report("the same, after pauses", copies, path, SLOW_RUNS, lambda: time.sleep(PAUSE_SECONDS))
     # safetensors' torch tensors are views of a map, so they belong here.
     report("views, warm", ["safetensors.torch", "weighbridge.views"], path)
     with scratch(DISK) as folder:
         on_disk = Path(shutil.copy(path, folder))
-        ours = report("copies, cold", copies, on_disk, SLOW_RUNS, lambda: evict(on_disk))[1]
+
+        def make_cold() -> None:
+            evict(on_disk)
+            use_memory(on_disk)
+
+        ours = report("copies, cold", copies, on_disk, RUNS, make_cold)[1]
         evict(on_disk)
-        direct = min(direct_read_seconds(on_disk) for _ in range(SLOW_RUNS))
+        direct = min(direct_read_seconds(on_disk) for _ in range(RUNS))
     rate, share = path.stat().st_size / direct / 1e9, direct / ours.seconds
     print(f"The disk reads {rate:.1f} GB/s directly; the cold load has {share:.0%} of that.\n")
     report_interrupts(path)

@@ -85,6 +85,11 @@ impl Buffer {
         self.map.as_mut_ptr().wrapping_add(self.start)
     }
 
+    #[cfg(target_os = "linux")]
+    pub(super) fn mapping(&self) -> &Arc<MmapRaw> {
+        &self.map
+    }
+
     /// A zeroed buffer for each length. One with a phase starts that far past a multiple of
     /// [`BLOCK`].
     pub(super) fn allocate(

@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 use std::sync::Mutex;
 
-use super::Buffer;
 use super::direct::{self, DirectFile};
 use crate::error::Result;
 use crate::exec::{Meter, Workers};
@@ -77,16 +76,11 @@ impl Reader {
         }
     }
 
-    /// Fills `out`, which is as long as `chunk`. `bounce` is the calling thread's, to reuse.
-    pub(super) fn read(
-        &self,
-        chunk: &Chunk,
-        out: &mut [u8],
-        bounce: &mut Option<Buffer>,
-    ) -> Result<()> {
+    /// Fills `out`, which is as long as `chunk`.
+    pub(super) fn read(&self, chunk: &Chunk, out: &mut [u8]) -> Result<()> {
         if let (true, Data::Extent { source, offset }) = (chunk.is_cold, &chunk.part.data)
             && let Some(Some(file)) = self.direct.get(&source.identity())
-            && file.read(offset + chunk.offset, out, bounce)
+            && file.read(offset + chunk.offset, out)
         {
             return chunk.part.check_content(chunk.offset, out);
         }

@@ -3,11 +3,10 @@
 //! All of this is an optimisation: whatever fails here is done again by a plain read.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, IoSliceMut};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::buffer::ALIGNMENT;
-use super::{Buffer, chunks};
 use crate::io::Source;
 use crate::model::{Data, Part};
 
@@ -16,8 +15,8 @@ pub(super) const BLOCK: usize = 4096;
 /// A smaller part is better served by the system's read-ahead.
 pub(super) const LEAST_PART: u64 = 256 << 10;
 
-/// How far past a multiple of [`BLOCK`] a buffer must start for `part` to be read directly into
-/// it. `None` where that would misalign the buffer: results computed from weights can depend on
+/// How far past a multiple of [`BLOCK`] a buffer must start for direct reads of `part` to land in
+/// place. `None` where that would misalign the buffer: results computed from weights can depend on
 /// their alignment, so it must not depend on a header's length or on what is cached.
 pub(super) fn phase(part: &Part) -> Option<usize> {
     let Data::Extent { source, offset } = &part.data else { return None };
@@ -75,61 +74,55 @@ impl DirectFile {
         Self { file, has_failed: AtomicBool::new(false) }
     }
 
-    /// Fills `out`, of at most [`chunks::LEN`] bytes, from `position` on, and says whether it
-    /// could. After one failure it tries no more.
-    pub(super) fn read(&self, position: u64, out: &mut [u8], bounce: &mut Option<Buffer>) -> bool {
-        let is_done = !self.has_failed.load(Ordering::Relaxed)
-            && self.read_in_pieces(position, out, bounce).is_ok();
+    /// Fills `out` from `position` on, and says whether it could. After one failure it tries no
+    /// more.
+    pub(super) fn read(&self, position: u64, out: &mut [u8]) -> bool {
+        let is_done =
+            !self.has_failed.load(Ordering::Relaxed) && self.read_and_shift(position, out).is_ok();
         self.has_failed.fetch_or(!is_done, Ordering::Relaxed);
         is_done
     }
 
-    fn read_in_pieces(
-        &self,
-        position: u64,
-        out: &mut [u8],
-        bounce: &mut Option<Buffer>,
-    ) -> io::Result<()> {
-        if out.as_ptr().addr() % BLOCK != (position % BLOCK as u64) as usize {
-            return self.read_by_way_of(bounce, position, out);
-        }
-        let head_len = (out.as_ptr().addr().wrapping_neg() % BLOCK).min(out.len());
-        let (head, rest) = out.split_at_mut(head_len);
-        let (blocks, tail) = rest.split_at_mut(rest.len() - rest.len() % BLOCK);
-        self.read_by_way_of(bounce, position, head)?;
-        self.read_blocks(position + head_len as u64, blocks.len(), blocks)?;
-        self.read_by_way_of(bounce, position + (head_len + blocks.len()) as u64, tail)
-    }
-
-    fn read_by_way_of(
-        &self,
-        bounce: &mut Option<Buffer>,
-        position: u64,
-        out: &mut [u8],
-    ) -> io::Result<()> {
-        if out.is_empty() {
-            return Ok(());
-        }
-        if bounce.is_none() {
-            let wanted = [((chunks::LEN + BLOCK) as u64, Some(0))];
-            *bounce = Buffer::allocate(wanted.into_iter()).map_err(io::Error::other)?.pop();
-        }
-        let bounce = bounce.as_mut().expect("it was just allocated");
+    /// One request reads the first block into scratch memory, the next ones into the whole blocks
+    /// of `out`, and the last ones into scratch memory again. The middle then moves to its place,
+    /// unless it is there. That is cheaper than a copy from another buffer, and needs none.
+    fn read_and_shift(&self, position: u64, out: &mut [u8]) -> io::Result<()> {
         let skip = (position % BLOCK as u64) as usize;
-        let needed = skip + out.len();
-        let blocks = &mut bounce[..needed.next_multiple_of(BLOCK)];
-        self.read_blocks(position - skip as u64, needed, blocks)?;
-        out.copy_from_slice(&blocks[skip..needed]);
+        let head_len = (skip.wrapping_neg() % BLOCK).min(out.len());
+        let aligned = (out.as_ptr().addr().wrapping_neg() % BLOCK).min(out.len());
+        let middle_len = (out.len() - aligned.max(head_len)) / BLOCK * BLOCK;
+        let tail_len = out.len() - head_len - middle_len;
+
+        let mut scratch = Scratch([0; 3 * BLOCK]);
+        let (head, tail) = scratch.0.split_at_mut(BLOCK);
+        let middle = aligned..aligned + middle_len;
+        let pieces = [
+            &mut head[..skip.next_multiple_of(BLOCK)],
+            &mut out[middle.clone()],
+            &mut tail[..tail_len.next_multiple_of(BLOCK)],
+        ];
+        let needed = skip + head_len + middle_len + tail_len;
+        self.read_blocks(position - skip as u64, needed, pieces)?;
+        if aligned != head_len {
+            out.copy_within(middle, head_len);
+        }
+        out[..head_len].copy_from_slice(&head[skip..skip + head_len]);
+        out[head_len + middle_len..].copy_from_slice(&tail[..tail_len]);
         Ok(())
     }
 
-    /// Reads at least the `needed` first bytes of `blocks`: the file may end within the last.
-    fn read_blocks(&self, position: u64, needed: usize, blocks: &mut [u8]) -> io::Result<()> {
-        let mut done = 0;
+    /// Reads at least the `needed` first bytes of `pieces`: the file may end within the last block.
+    fn read_blocks(&self, position: u64, needed: usize, pieces: [&mut [u8]; 3]) -> io::Result<()> {
+        let pieces = pieces.into_iter().filter(|piece| !piece.is_empty());
+        let mut pieces = Vec::from_iter(pieces.map(IoSliceMut::new));
+        let (mut rest, mut done) = (&mut pieces[..], 0);
         while done < needed {
-            match read_at(&self.file, &mut blocks[done..], position + done as u64) {
+            match read_at(&self.file, rest, position + done as u64) {
                 Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
-                Ok(read) => done += read,
+                Ok(read) => {
+                    IoSliceMut::advance_slices(&mut rest, read);
+                    done += read;
+                }
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 Err(error) => return Err(error),
             }
@@ -138,12 +131,16 @@ impl DirectFile {
     }
 }
 
-#[cfg(unix)]
-fn read_at(file: &File, buffer: &mut [u8], position: u64) -> io::Result<usize> {
-    std::os::unix::fs::FileExt::read_at(file, buffer, position)
+/// A block for the head of a read, and two for its tail.
+#[repr(align(4096))]
+struct Scratch([u8; 3 * BLOCK]);
+
+#[cfg(target_os = "linux")]
+fn read_at(file: &File, pieces: &mut [IoSliceMut], position: u64) -> io::Result<usize> {
+    Ok(rustix::io::preadv(file, pieces, position)?)
 }
 
-#[cfg(windows)]
-fn read_at(file: &File, buffer: &mut [u8], position: u64) -> io::Result<usize> {
-    std::os::windows::fs::FileExt::seek_read(file, buffer, position)
+#[cfg(not(target_os = "linux"))]
+fn read_at(_: &File, _: &mut [IoSliceMut], _: u64) -> io::Result<usize> {
+    Err(io::ErrorKind::Unsupported.into())
 }

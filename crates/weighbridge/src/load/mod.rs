@@ -8,6 +8,8 @@ mod chunks;
 #[cfg(any(test, feature = "cuda"))]
 mod cuda;
 mod direct;
+#[cfg(target_os = "linux")]
+mod pages;
 
 pub use buffer::Buffer;
 #[cfg(feature = "cuda")]
@@ -32,6 +34,8 @@ use crate::model::{Model, Part};
 /// ```
 pub fn load(parts: &[&Part], workers: &Workers) -> Result<Vec<Buffer>> {
     let mut buffers = Buffer::allocate(parts.iter().map(|part| (part.len, direct::phase(part))))?;
+    #[cfg(target_os = "linux")]
+    let pager = pages::Pager::of(&buffers);
     let (mut reader, mut jobs) = (Reader::default(), Vec::new());
     for (part, buffer) in parts.iter().zip(&mut buffers) {
         let mut rest = &mut buffer[..];
@@ -43,8 +47,11 @@ pub fn load(parts: &[&Part], workers: &Workers) -> Result<Vec<Buffer>> {
     }
     let threads = reader.thread_count(workers, chunks::LEN);
     chunks::spread(jobs, threads, workers, |queue| {
-        let mut bounce = None;
-        queue.serve(|chunk: &Chunk, out| reader.read(chunk, out, &mut bounce))
+        queue.serve(|chunk: &Chunk, out: &mut [u8]| {
+            #[cfg(target_os = "linux")]
+            pager.iter().for_each(|pager| pager.populate(out));
+            reader.read(chunk, out)
+        })
     })?;
     let stated = parts.iter().zip(&buffers);
     let stated = stated.filter_map(|(part, buffer)| Some((part, part.stated_algorithm()?, buffer)));

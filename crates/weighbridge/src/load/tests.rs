@@ -3,7 +3,6 @@ use std::ops::ControlFlow;
 use std::path::Path;
 
 use super::chunks::LEN;
-use super::direct::{BLOCK, DirectFile};
 use super::*;
 use crate::error::ErrorKind;
 use crate::io::Source;
@@ -46,23 +45,29 @@ fn every_extent_is_loaded_and_aligned_whether_cold_or_warm() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
 fn direct_reads_serve_any_position_address_and_length() {
+    use super::direct::{BLOCK, DirectFile};
+
     let bytes = noise(3 * BLOCK + 100);
-    let file = DirectFile::new(stored(&bytes).file().unwrap().try_clone().unwrap());
+    let source = stored(&bytes);
+    // Some file systems have no direct reads.
+    let plain = || DirectFile::new(source.file().unwrap().try_clone().unwrap());
+    let file = DirectFile::open(&source).unwrap_or_else(plain);
     let mut memory = Buffer::allocate([(5 * BLOCK as u64, Some(0))].into_iter()).unwrap();
-    let (edges, mut bounce) = ([0, 1, BLOCK - 1, BLOCK, BLOCK + 1, 3 * BLOCK, bytes.len()], None);
+    let edges = [0, 1, BLOCK - 1, BLOCK, BLOCK + 1, 3 * BLOCK, bytes.len()];
     for (index, &start) in edges.iter().enumerate() {
         for &end in &edges[index..] {
-            for phase in [start % BLOCK, 7] {
+            for phase in [start % BLOCK, 0, 7, BLOCK - 1] {
                 memory[0].fill(0);
                 let out = &mut memory[0][phase..][..end - start];
-                assert!(file.read(start as u64, out, &mut bounce));
+                assert!(file.read(start as u64, out));
                 assert_eq!(*out, bytes[start..end]);
             }
         }
     }
-    assert!(!file.read(bytes.len() as u64 - 1, &mut [0; 2], &mut bounce));
-    assert!(!file.read(0, &mut [0; 2], &mut bounce), "a failed file is left to plain reads");
+    assert!(!file.read(bytes.len() as u64 - 1, &mut [0; 2]));
+    assert!(!file.read(0, &mut [0; 2]), "a failed file is left to plain reads");
 }
 
 #[test]

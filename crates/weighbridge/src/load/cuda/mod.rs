@@ -103,7 +103,7 @@ impl Cuda {
     }
 
     fn send(&self, lane: &Lane, queue: &Queue<u64>, reader: &Reader) -> Result<()> {
-        let (driver, mut slot, mut bounce) = (&self.driver, 0, None);
+        let (driver, mut slot) = (&self.driver, 0);
         queue.serve(|chunk: &Chunk, address| {
             slot = (slot + 1) % SLOTS;
             let phase = ((file_position(chunk.part) + chunk.offset) % BLOCK as u64) as usize;
@@ -115,7 +115,6 @@ impl Cuda {
                 reader.read(
                     chunk,
                     std::slice::from_raw_parts_mut(start, chunk.len),
-                    &mut bounce,
                 )?;
                 let status = (driver.start_copy)(address, start.cast(), chunk.len, lane.stream);
                 driver.check(status, "copy to the device")?;
