@@ -1,5 +1,6 @@
 """A model of any format, as a mapping from names to tensors."""
 
+import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
@@ -8,7 +9,7 @@ from . import _native
 from ._errors import MissingTensorError, fault
 from ._importing import importing
 from ._progress import listening
-from ._tensor import Tensor, as_bytes, borrowed
+from ._tensor import Decoding, Tensor, as_bytes, borrowed
 from ._types import DType, Path, Progress, Words, float_name
 
 if TYPE_CHECKING:
@@ -29,17 +30,20 @@ class Model(Mapping[str, Tensor]):
     #: What `metadata` and `side_files` have handed out, which the caller may have changed.
     _keys: dict[str, Any] | None = None
     _files: dict[str, bytes] | None = None
+    _decoding: Decoding = None
 
     def __init__(
         self, tensors: Mapping[str, Any], metadata: Mapping[str, Any] | None = None
     ) -> None:
         """Borrows arrays of NumPy, SciPy or torch, and tensors of other models, to `convert`."""
         self._held = _built(tensors, metadata, is_kept=True)
+        self._decoding = functools.cache(self._held.decoded)
 
     @classmethod
-    def _of(cls, native: _native.Model) -> Self:
+    def _of(cls, native: _native.Model, is_decoded: bool = False) -> Self:
         model = cls.__new__(cls)
         model._held = native
+        model._decoding = None if is_decoded else functools.cache(native.decoded)
         return model
 
     @property
@@ -101,7 +105,7 @@ class Model(Mapping[str, Tensor]):
 
     def decoded(self) -> Self:
         """The model with each weight that is stored as several tensors, as GPTQ's are, as one."""
-        return self._of(self._edited().decoded())
+        return self._of(self._edited().decoded(), is_decoded=True)
 
     def numpy(
         self,
@@ -149,7 +153,7 @@ class Model(Mapping[str, Tensor]):
 
     def close(self) -> None:
         """Lets go of the files. Tensors and views that were taken keep theirs."""
-        self._held = None
+        self._held = self._decoding = None
 
     def __enter__(self) -> Self:
         return self
@@ -160,7 +164,7 @@ class Model(Mapping[str, Tensor]):
     def __getitem__(self, name: str) -> Tensor:
         if not isinstance(name, str):
             raise fault("tensor.missing", f"no tensor is called {name!r}", None, MissingTensorError)
-        return Tensor._of(self._native.tensor(name))
+        return Tensor._of(self._native.tensor(name), self._decoding)
 
     def __iter__(self) -> Iterator[str]:
         return (tensor.name for tensor in self._native.tensors())

@@ -1,7 +1,7 @@
 """One tensor, which describes its data and reads it when asked."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from . import _native
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from ._torch import Device
 
 _DLPACK_CPU = (1, 0)
+#: Gives the decoded view of the model that a tensor is in, if there is anything to decode.
+Decoding = Callable[[], _native.Model] | None
 
 
 class _ReadOnly(dict[str, Any]):
@@ -34,17 +36,32 @@ class Tensor:
     """A tensor of a model, or an array's memory. It stays usable after its model is closed."""
 
     __module__ = "weighbridge"
-    __slots__ = ("_native",)
+    __slots__ = ("_decoded", "_native")
 
     def __init__(self, array: Any) -> None:
         """Borrows a dense or sparse array of NumPy, SciPy or torch."""
         self._native = borrowed("", array, is_kept=True)
+        self._decoded: Decoding = None
 
     @classmethod
-    def _of(cls, native: _native.Tensor) -> Self:
+    def _of(cls, native: _native.Tensor, decoded: Decoding = None) -> Self:
         tensor = cls.__new__(cls)
-        tensor._native = native
+        tensor._native, tensor._decoded = native, decoded
         return tensor
+
+    def _values(self, dtype: DType | None) -> _native.Tensor:
+        """What to read as `dtype`: a weight's scales may be other tensors of its model."""
+        if dtype is None or self._decoded is None:
+            return self._native
+        try:
+            return self._decoded().tensor(self.name)
+        except Error as error:
+            # Decoding takes scales away, and a scheme that it does not know leaves floats readable.
+            if error.rule == "tensor.missing" and self._native.is_float:
+                return self._native
+            if self.dtype in ("f16", "bf16", "f32", "f64"):
+                return self._native
+            raise
 
     @classmethod
     def from_bytes(cls, data: Any, dtype: DType, shape: Sequence[int]) -> Self:
@@ -89,7 +106,7 @@ class Tensor:
 
     def cast(self, dtype: DType) -> Self:
         """The same values as a dense tensor of any type, computed when they are read."""
-        return self._of(self._native.cast(type_name(dtype), None))
+        return self._of(self._values(dtype).cast(type_name(dtype), None))
 
     def dense(self) -> Self:
         """The same values in row-major order, computed when they are read."""
@@ -100,14 +117,14 @@ class Tensor:
         with importing:
             from . import _arrays
 
-        return _arrays.load([self._native], float_name(dtype))[0]
+        return _arrays.load([self._values(dtype)], float_name(dtype))[0]
 
     def torch(self, dtype: DType | None = None, device: "Device" = "cpu") -> "pytorch.Tensor":
         """A copy on `device`. A sparse tensor stays sparse."""
         with importing:
             from . import _torch
 
-        return _torch.load([self._native], device, float_name(dtype))[0]
+        return _torch.load([self._values(dtype)], device, float_name(dtype))[0]
 
     def scipy(self, dtype: DType | None = None) -> Any:
         """A copy as SciPy's `csr_array` or `csc_array` if it is stored so, or else `coo_array`."""

@@ -96,3 +96,15 @@ def test_other_files_of_a_folder_come_when_asked_for(tmp_path):
     assert wb.open(tmp_path / "in", side_file="*.txt").side_files == {"notes.txt": b"mine"}
     wb.convert(tmp_path / "in", tmp_path / "m.zt", side_file=["notes.*"])
     assert wb.open(tmp_path / "m.zt").side_files == {"notes.txt": b"mine"}
+
+
+def test_one_tensor_is_decoded_with_the_scales_beside_it(tmp_path):
+    codes, scales = torch.arange(6.0).reshape(2, 3), torch.tensor([[0.5], [4.0]])
+    stored = {"l.weight": codes.to(torch.float8_e4m3fn), "l.weight_scale": scales}
+    wb.convert(stored, tmp_path / "m.safetensors")
+    for model in wb.open(tmp_path / "m.safetensors"), wb.Model(stored):
+        weight = model["l.weight"]
+        for values in weight.torch("f32"), weight.cast("f32").torch(), weight.numpy("f32"):
+            assert values.tolist() == (codes * scales).tolist()
+        assert weight.torch().dtype == torch.float8_e4m3fn
+        assert model["l.weight_scale"].numpy("f32").tolist() == scales.tolist()

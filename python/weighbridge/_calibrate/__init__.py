@@ -33,7 +33,7 @@ def measure(
 ) -> Model:
     """The statistics, as the tensors and keys of their file."""
     native, matrices = source._edited().to_calibrate()
-    checkpoint = Model._of(native)
+    checkpoint = Model._of(native, is_decoded=True)
     with tempfile.TemporaryDirectory() as folder:
         for name, content in checkpoint.side_files.items():
             if "/" not in name and not name.endswith(".py"):
