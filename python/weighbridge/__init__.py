@@ -17,7 +17,7 @@ from ._errors import (
     NotFoundError,
     SafetensorError,
 )
-from ._jobs import convert, diff, id, stats, verify
+from ._jobs import convert, diff, id, merge, stats, verify
 from ._model import Model, open
 from ._quantize import dequantize, quantize
 from ._reports import Diff, Report, Verification
@@ -50,6 +50,7 @@ __all__ = [
     "deserialize",
     "diff",
     "id",
+    "merge",
     "open",
     "quantize",
     "safe_open",
