@@ -41,20 +41,22 @@ def without_weights(model_class: Any, config: Any, **options: Any) -> Any:
     return model.eval().requires_grad_(False)
 
 
-def state_dict(source: Model, load: Callable[[Model], _State], module: Any = None) -> _State:
-    """The tensors of `source` for `module`, or else for the class that its own config names."""
-    checkpoint = Model._of(source._edited().to_checkpoint())
-    if not isinstance(module, transformers.PreTrainedModel):
-        module = _module_of(checkpoint)
-    state = _converted(load(checkpoint), module)
+def state_dict(source: Model, load: Callable[[Model], _State]) -> _State:
+    """The tensors of `source`, for the class that its config names."""
+    checkpoint = Model._of(source._edited().to_checkpoint(), is_decoded=True)
+    module = _module_of(checkpoint)
+    state, wanted = _converted(load(checkpoint), module), module.state_dict()
     for follower, leader in module.all_tied_weights_keys.items():
         if follower not in state and leader in state:
             state[follower] = state[leader]
-    wanted = module.state_dict()
-    if missing := [name for name in wanted if name not in state]:
-        listed = ", ".join(missing[:3]) + (", ..." if len(missing) > 3 else "")
-        warn([f"the file lacks {len(missing)} of {type(module).__name__}'s tensors: {listed}"])
-    return {name: state.pop(name) for name in wanted if name in state} | state
+    named = type(module).__name__
+    for words, names in [
+        (f"the file lacks these tensors of {named}", [it for it in wanted if it not in state]),
+        (f"left out, since {named} has no place for them", [it for it in state if it not in wanted]),
+    ]:
+        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+        warn([f"{words}: {', '.join(names[:3])}{more}"] if names else [])
+    return {name: state[name] for name in wanted if name in state}
 
 
 def _module_of(checkpoint: Model) -> Any:

@@ -15,7 +15,7 @@ from ._options import SaveOptions
 from ._safe_open import safe_open
 from ._sharing import StateDict, storage_ptr, storage_size
 from ._torch import Device
-from ._types import DType, Names, Path, Progress, float_name, is_for_transformers
+from ._types import DType, Names, Path, Progress, is_for_transformers
 
 __all__ = [
     "load",
@@ -46,7 +46,17 @@ def load_file(
     `names="hf"` gives the names and the layout that the model has in transformers.
     """
     if is_for_transformers(names):
-        return _for_transformers(filename, None, device, dtype, digests, threads, progress)
+        require("transformers", 'names="hf"')
+        with importing:
+            from . import _hf_names
+
+        place = _torch.resolve(device)
+        with _model.open(filename, digests=digests, progress=progress) as source:
+            warn(source.notes)
+            return _hf_names.state_dict(
+                source,
+                lambda it: it.torch(device=place, dtype=dtype, threads=threads, progress=progress),
+            )
     with safe_open(
         filename,
         "pt",
@@ -58,29 +68,6 @@ def load_file(
         progress=progress,
     ) as file:
         return file.get_tensors()
-
-
-def _for_transformers(
-    filename: Path,
-    module: torch.nn.Module | None,
-    device: Device,
-    dtype: DType | None,
-    digests: bool,
-    threads: int | None,
-    progress: Progress,
-) -> dict[str, torch.Tensor]:
-    require("transformers", 'names="hf"')
-    with importing:
-        from . import _hf_names
-
-    place, name = _torch.resolve(device), float_name(dtype)
-    with _model.open(filename, digests=digests, progress=progress) as source:
-        warn(source.notes)
-        return _hf_names.state_dict(
-            source,
-            lambda it: it.torch(device=place, dtype=name, threads=threads, progress=progress),
-            module,
-        )
 
 
 def load(
@@ -159,18 +146,16 @@ def load_model(
     Tensors that the module shares need one name in the file. A second is unexpected, unless it has
     the same values. `names="hf"` loads a GGUF into a model of transformers.
     """
-    if is_for_transformers(names):
-        stored = _for_transformers(filename, model, device, dtype, digests, threads, progress)
-    else:
-        stored = load_file(
-            filename,
-            device,
-            backend=backend,
-            dtype=dtype,
-            digests=digests,
-            threads=threads,
-            progress=progress,
-        )
+    stored = load_file(
+        filename,
+        device,
+        backend=backend,
+        dtype=dtype,
+        names=names,
+        digests=digests,
+        threads=threads,
+        progress=progress,
+    )
     covered = _sharing.duplicates_of(model.state_dict(), stored)
     outcome = model.load_state_dict(stored, strict=False)
     missing = sorted(set(outcome.missing_keys) - set(covered))
