@@ -52,7 +52,10 @@ def state_dict(source: Model, load: Callable[[Model], _State]) -> _State:
     named = type(module).__name__
     for words, names in [
         (f"the file lacks these tensors of {named}", [it for it in wanted if it not in state]),
-        (f"left out, since {named} has no place for them", [it for it in state if it not in wanted]),
+        (
+            f"left out, since {named} has no place for them",
+            [it for it in state if it not in wanted],
+        ),
     ]:
         more = f" and {len(names) - 3} more" if len(names) > 3 else ""
         warn([f"{words}: {', '.join(names[:3])}{more}"] if names else [])

@@ -214,7 +214,11 @@ def test_what_cannot_be_right_is_refused(tokenizer, tmp_path):
         (ia3, tokenizer, "merge_adapter"),
         (prompted, tokenizer, "PROMPT_TUNING"),
         (undecided, tokenizer, "merged and disabled"),
-        (adapted(lora("q_proj", alora_invocation_tokens=[5], task_type="CAUSAL_LM")), tokenizer, "certain tokens"),
+        (
+            adapted(lora("q_proj", alora_invocation_tokens=[5], task_type="CAUSAL_LM")),
+            tokenizer,
+            "certain tokens",
+        ),
     ]:
         with pytest.raises(wb.Error, match=words):
             wb.convert(model, tmp_path / "m.gguf", tokenizer=given)

@@ -96,7 +96,8 @@ mod tests {
 
     #[test]
     fn most_windows_take_the_cheaper_size() {
-        for (huge, small, expected) in [(0.1, 0.3, 100..=100), (1.0, 0.3, 1..=8), (1.0, 2.0, 90..=99)]
+        for (huge, small, expected) in
+            [(0.1, 0.3, 100..=100), (1.0, 0.3, 1..=8), (1.0, 2.0, 90..=99)]
         {
             let mut costs = Costs::new();
             let huge_windows = (0..100).filter(|_| {

@@ -112,10 +112,7 @@ impl Cuda {
             // event has passed. The caller of `load` vouches for `address`.
             unsafe {
                 driver.check((driver.await_event)(lane.copied[slot]), "finish copying")?;
-                reader.read(
-                    chunk,
-                    std::slice::from_raw_parts_mut(start, chunk.len),
-                )?;
+                reader.read(chunk, std::slice::from_raw_parts_mut(start, chunk.len))?;
                 let status = (driver.start_copy)(address, start.cast(), chunk.len, lane.stream);
                 driver.check(status, "copy to the device")?;
                 driver.check((driver.record_event)(lane.copied[slot], lane.stream), "mark a copy")
