@@ -52,6 +52,7 @@ def inputs(weigh, fixtures, tmp_path_factory):
     home = tmp_path_factory.mktemp("inputs")
     sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
     tiny_models.build("llama", home / "model", **sizes)
+    tiny_models.build("llama", home / "deep", num_hidden_layers=6)
     for seed, name in enumerate(["adapter", "style"]):
         settings = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
         adapted = peft.get_peft_model(tiny_models.new_model("llama", seed, **sizes), settings)

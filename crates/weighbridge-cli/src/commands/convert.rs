@@ -74,6 +74,7 @@ fn summarized(
     if let (Some(projector), None) = (&report.mmproj, request.sharing.worker) {
         text.insert_str(0, &summary::projector(projector));
     }
+    text += &report.release_line();
     match request.dry_run {
         // Only the types go to standard output, so that they can be saved as they are.
         true if request.quant.is_one_size() && report.mixes.is_empty() => {

@@ -37,6 +37,9 @@ impl Amendments {
             _ => matches!(mapping, Mapping::ToGguf | Mapping::AdapterToGguf),
         };
         let template = options.chat_template.as_deref().map(chat_template::parse).transpose()?;
+        if !options.allows("loadable") {
+            chat_template::check_syntax(template.as_deref(), &options.overrides)?;
+        }
         let amendments = Self {
             layers,
             allows_new_numbers: options.allows(prune::LAYER_NUMBERS),

@@ -5,7 +5,8 @@ use serde_json::Value as Json;
 
 use super::recipe::conflict;
 use crate::error::Result;
-use crate::model::{Array, Model, SideFile};
+use crate::format::gguf::loader::chat_template::syntax_error;
+use crate::model::{Array, Model, SideFile, Value};
 
 const KEY: &str = "tokenizer.chat_template";
 const NAMES_KEY: &str = "tokenizer.chat_templates";
@@ -30,6 +31,19 @@ pub(super) fn parse(text: &str) -> Result<String> {
         return Err(conflict(SETTING, "this is no Jinja template: it has no {{ and no {%"));
     }
     Ok(text)
+}
+
+/// Refuses a template that the caller gives, by either option, if it does not parse.
+pub(super) fn check_syntax(template: Option<&str>, overrides: &[(String, Value)]) -> Result<()> {
+    let set = overrides.iter().filter(|(key, _)| key.starts_with(KEY));
+    let set = set.filter_map(|(_, value)| Some(("override_kv", value.as_str()?)));
+    let mut given = template.map(|text| (SETTING, text)).into_iter().chain(set);
+    given.try_for_each(|(option, text)| match syntax_error(text) {
+        Some(why) => Err(conflict(option, format!("the template does not parse: {why}"))
+            .with_rule("gguf.chat_template")
+            .with_option("to write it all the same", "allow_loss", "loadable")),
+        None => Ok(()),
+    })
 }
 
 pub(super) fn set_in_keys(model: &mut Model, template: &str) {

@@ -9,11 +9,12 @@ use crate::families::REGISTRY;
 use crate::model::{Metadata, Model};
 
 /// The losses that are named after no field of a config class and after no key.
-const NAMES: &str = "adapter add_prefix_space attention_factor beta_fast beta_slow byte_fallback \
-    chat_template do_lower_case extra_weights generation_config layer_numbers loadable lstrip merges \
-    modules moe_normalize_expert_weights mrope_section ffn_act_fn non_finite normalizer pooling_mode \
-    post_processor pre_tokenizer resample rope_scaling rope_theta rstrip single_word special_tokens \
-    stop_strings ternary truncate unmatched_patterns unreadable_tensors vocabulary";
+const NAMES: &str = "adapter add_prefix_space attention_factor audio_frames beta_fast beta_slow \
+    byte_fallback chat_template do_lower_case eos_token_id extra_weights ffn_act_fn \
+    generation_config layer_numbers loadable lstrip merges modules moe_normalize_expert_weights \
+    mrope_section non_finite normalizer pooling_mode post_processor pre_tokenizer resample \
+    rope_scaling rope_theta rstrip single_word special_tokens stop_strings ternary tile_order \
+    token_type_ids truncate unmatched_patterns unreadable_tensors vocabulary";
 
 /// Refuses each of `allowed` that no conversion of `models` could lose. One that is merely not
 /// needed passes, so that a script can serve many models.

@@ -260,7 +260,8 @@ impl ConvertOptions {
     }
 
     /// Lets the destination be the one file that the model was read from. It is replaced only once
-    /// the new file is whole, and not if another program has replaced it meanwhile.
+    /// the new file is whole, and not if another program has replaced it meanwhile. Of a split GGUF,
+    /// only the keys can change, and only the first part is replaced.
     pub fn in_place(mut self, in_place: bool) -> Self {
         self.in_place = in_place;
         self

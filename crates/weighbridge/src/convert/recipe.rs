@@ -82,7 +82,7 @@ impl Recipe {
         running.measure_error |= mixes.is_some();
         let (earlier, previous) = earlier(container, &destinations[0], &edits, options)?;
         if let Some(replaced) = previous.as_ref().or(options.in_place.then_some(model)) {
-            running.publishing.replace = Replace::Only(only_file(replaced, options)?);
+            running.publishing.replace = Replace::Only(only_file(replaced, container, options)?);
         }
         let write = WriteOptions {
             alignment: options.align,
@@ -221,13 +221,22 @@ fn base_name(base: &str, destination: &Destination) -> String {
 }
 
 /// The file of `model` that the output replaces, unless the output would hold less than it does.
-fn only_file(model: &Model, options: &ConvertOptions) -> Result<crate::io::Source> {
+fn only_file(
+    model: &Model,
+    container: &dyn Writable,
+    options: &ConvertOptions,
+) -> Result<crate::io::Source> {
     let provenance = &model.provenance;
+    let is_gguf = container.is_for_llama_cpp() && model.format() == Some(container.format());
     let error = match &provenance.sources[..] {
         _ if provenance.has_ignored_envelope => {
             Error::refused("envelope.ignored", "the file would lose the envelope that was ignored")
         }
         [root, ..] if options.append => return Ok(root.clone()),
+        // Only its first part has keys: see `plan::in_place`.
+        [first, ..] if is_gguf && provenance.index.is_none() => {
+            return Ok(first.clone());
+        }
         [only] if provenance.index.is_none() => return Ok(only.clone()),
         _ => Error::invalid("only a single file can be replaced in place"),
     };

@@ -33,6 +33,8 @@ const INDEX_LISTS: [&str; 5] = [
     "moe_layers",
     "no_rope_layer_indices",
 ];
+/// A list by layer may go on for these.
+const MOST_MTP_LAYERS: u64 = 4;
 const KINDS: &str = "layer_types";
 /// The period of a pattern, and the list that counts instead if the config has it.
 const PERIODS: [(&str, &str); 13] = [
@@ -59,7 +61,7 @@ const USUAL_KINDS: [(&str, u64, &str); 4] = [
     ("qwen3_next qwen3_5_text qwen3_5_moe_text", 4, "linear_attention"),
 ];
 /// The first layer of these is like no other.
-const WITH_SPECIAL_FIRST: [&str; 2] = ["modernbert", "zaya"];
+const WITH_SPECIAL_FIRST: [&str; 4] = ["modernbert", "mt5", "t5", "zaya"];
 
 static OF_LAYERS: LazyLock<Regex> =
     LazyLock::new(|| pattern("layer|pattern|interval|period|depth|_freq$|_idxs?$|_types$"));
@@ -70,7 +72,7 @@ static HARMLESS: LazyLock<Regex> = LazyLock::new(|| {
 /// The settings of other parts than the text model, and lists that are not by layer.
 static ELSEWHERE: LazyLock<Regex> = LazyLock::new(|| {
     let parts = "(text|language|llm|thinker|talker|vision|audio|quantization|compression)_config$";
-    let lists = "^(architectures|quantization|time_step_limit|(id2|auto_).*|.*_factor|mrope_.*)$";
+    let lists = "^(architectures|quantization|time_step_limit|(id2|auto_).*|.*_(factor|multipliers)|mrope_.*)$";
     pattern(&format!("{parts}|{lists}|token|mtp"))
 });
 
@@ -88,7 +90,7 @@ pub(super) fn update(model: &mut Model, pruned: Pruned, depth: u64) -> Result<Ob
             continue;
         };
         let mut config: Json = file.json()?;
-        let outer_type = config["model_type"].as_str().unwrap_or("this model").to_owned();
+        let outer_type = model_type(&config).unwrap_or("this model").to_owned();
         check_images(&config, pruned, &mut obstacles);
         let mut is_innermost = true;
         for place in TEXT_SETTINGS {
@@ -112,6 +114,12 @@ pub(super) fn update(model: &mut Model, pruned: Pruned, depth: u64) -> Result<Ob
         *file = SideFile::of_json(name, &config);
     }
     Ok(obstacles)
+}
+
+fn model_type(config: &Json) -> Option<&str> {
+    let class = config["architectures"][0].as_str().unwrap_or_default();
+    let family = REGISTRY.families.iter().find(|family| family.classes.contains(&class));
+    config["model_type"].as_str().or(family.map(|family| family.components[0].model_type))
 }
 
 /// The fields of transformers' config class, with their defaults.
@@ -181,8 +189,13 @@ impl Rewrite<'_> {
         }
         self.pruned.check_within(layers)?;
         self.spell_out_kinds(kind, &mut all, layers);
-        let is_special = WITH_SPECIAL_FIRST.contains(&kind) || all.get("indexer_types").is_some();
+        let is_special = WITH_SPECIAL_FIRST.contains(&kind);
         self.obstacles.check_leading(is_special.into(), self.pruned);
+        let indexers = all.get("indexer_types").and_then(Json::as_array);
+        self.obstacles.check_indexers(indexers.map_or(&[][..], Vec::as_slice), self.pruned);
+        if kind == "beam" {
+            self.obstacles.check_unmoved(kind, (self.pruned, layers));
+        }
         for (name, value) in &all.0 {
             let rewritten = self.rewritten(name, value, &all, layers);
             self.own.extend(rewritten.filter(|it| it != value).map(|it| (name.clone(), it)));
@@ -219,7 +232,9 @@ impl Rewrite<'_> {
                 let left = numbers.iter().filter_map(|it| pruned.new_number(it.as_u64()?));
                 return Some(left.collect());
             }
-            (Json::Array(entries), _) if entries.len() as u64 >= layers => {
+            (Json::Array(entries), _)
+                if (layers..=layers + MOST_MTP_LAYERS).contains(&(entries.len() as u64)) =>
+            {
                 return Some(pruned.kept(entries.clone()).collect());
             }
             (Json::String(letters), _) if name == "hybrid_override_pattern" => {

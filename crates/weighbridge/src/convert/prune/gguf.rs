@@ -1,11 +1,15 @@
 //! What llama.cpp derives from a layer's number or from their count, as its `src/models` has it.
 
+use std::collections::HashSet;
+use std::ops::RangeInclusive;
+
 use super::Obstacles;
 use crate::error::Result;
 use crate::model::{Model, Value};
 use crate::ops::{MTP_COUNT, Pruned};
 
 const WINDOW_PATTERN: &str = "attention.sliding_window_pattern";
+const RECURRENT: &str = "attention.recurrent_layers";
 /// How often a layer has no sliding window, where no key says so.
 const WINDOW_PERIODS: [(u64, &str); 6] = [
     (2, "gemma2 gpt-oss"),
@@ -27,8 +31,15 @@ const LINKING_KEYS: &str = "attention.shared_kv_layers attention.kv_source_ attn
 /// These compute with the number of layers.
 const SCALED_BY_DEPTH: [&str; 4] = ["baichuan", "minicpm3", "minimax-01", "t5encoder"];
 /// The depths by which llama.cpp recognises a variant that computes differently.
-const VARIANTS: [(&str, &[u64]); 4] =
-    [("gemma2", &[46]), ("gemma3", &[62]), ("exaone4", &[64]), ("deepseek2", &[26, 27])];
+const VARIANTS: [(&str, RangeInclusive<u64>); 5] = [
+    ("command-r", 64..=u64::MAX),
+    ("deepseek2", 26..=27),
+    ("exaone4", 64..=64),
+    ("gemma2", 46..=46),
+    ("gemma3", 62..=62),
+];
+/// A layer of which one of these lists says zero or false is of another kind than the rest.
+const KIND_LISTS: [&str; 3] = [WINDOW_PATTERN, "attention.head_count_kv", RECURRENT];
 /// The first layer of these is like no other.
 const WITH_SPECIAL_FIRST: [&str; 5] = ["arwkv7", "modern-bert", "rwkv7", "zaya", "zaya1"];
 
@@ -49,19 +60,36 @@ pub(in crate::convert) fn check(model: &mut Model, pruned: Pruned, is_allowed: b
     }
 
     let (mut obstacles, stack) = (Obstacles::default(), (pruned, layers));
-    let is_list = |key: &str| get(key).is_some_and(|value| value.as_array().is_some());
+    let list = |key: &str| get(key).and_then(Value::as_array).map(|it| Vec::from_iter(it.iter()));
+    let is_list = |key: &str| list(key).is_some();
     let slides = count("attention.sliding_window").map_or(name == "gemma2", |size| size > 0);
     let usual = WINDOW_PERIODS.iter().find(|row| row.1.split(' ').any(|it| it == name));
     let period = count(WINDOW_PATTERN).or(usual.map(|row| row.0));
-    if let Some(period) = period.filter(|_| slides && !is_list(WINDOW_PATTERN)) {
+    let period = period.filter(|_| slides && !is_list(WINDOW_PATTERN));
+    if let Some(period) = period {
         obstacles.check_period("the sliding window", period, stack);
     }
     if WITH_ROPE_PERIOD.contains(&name) {
         obstacles.check_period("the use of RoPE", 4, stack);
     }
-    let interval = (!is_list("attention.recurrent_layers")).then_some("full_attention_interval");
+    let interval = (!is_list(RECURRENT)).then_some("full_attention_interval");
     for key in PERIOD_KEYS.into_iter().chain(interval) {
         obstacles.check_period(key, count(key).unwrap_or(0), stack);
+    }
+    let loses_kind = |entries: Vec<Value>| {
+        let is_on = |entry: &Value| entry.as_bool().unwrap_or(entry.as_u64() != Some(0));
+        let kinds = || entries.iter().take(layers as usize).map(is_on);
+        HashSet::<_>::from_iter(pruned.kept(kinds())) != HashSet::from_iter(kinds())
+    };
+    let mut periods = period.into_iter().chain(interval.and_then(count));
+    if KIND_LISTS.into_iter().filter_map(list).any(loses_kind)
+        || periods.any(|period| (pruned.left_of(layers) + 1..=layers).contains(&period))
+    {
+        obstacles.0.push("llama.cpp needs a layer of each kind of attention to stay".into());
+    }
+    obstacles.check_indexers(&list("attention.indexer.types").unwrap_or_default(), pruned);
+    if name == "beam" {
+        obstacles.check_unmoved(name, stack);
     }
     for (key, value) in keys.iter() {
         let own =
@@ -74,8 +102,8 @@ pub(in crate::convert) fn check(model: &mut Model, pruned: Pruned, is_allowed: b
     if SCALED_BY_DEPTH.contains(&name) || is_variant(layers) != is_variant(pruned.left_of(layers)) {
         obstacles.0.push(format!("llama.cpp runs {name} differently with fewer layers"));
     }
-    // Images enter the first layers, and an indexer's choice is reused by the next ones.
-    let special = WITH_SPECIAL_FIRST.contains(&name) || is_list("attention.indexer.types");
+    // Images enter the first layers.
+    let special = WITH_SPECIAL_FIRST.contains(&name);
     let fixed = count("n_deepstack_layers").unwrap_or(0).max(special.into());
     obstacles.check_leading(fixed, pruned);
     if crate::schemes::is_rotated(model) {

@@ -46,6 +46,25 @@ impl Obstacles {
         }
     }
 
+    /// For a model that computes with each layer's number.
+    fn check_unmoved(&mut self, name: &str, (pruned, layers): (Pruned, u64)) {
+        if !pruned.keeps_period(u64::MAX, layers) {
+            self.0.push(format!("{name} scales each layer by its number, so prune the last ones"));
+        }
+    }
+
+    /// `kinds` says of each layer whether it has an indexer, as the first does, or reuses the choice
+    /// of the last one before it.
+    fn check_indexers<T: PartialEq>(&mut self, kinds: &[T], pruned: Pruned) {
+        let mut owner = 0;
+        for (layer, kind) in (0..).zip(kinds) {
+            owner = if *kind == kinds[0] { layer } else { owner };
+            if pruned.new_number(owner).is_none() && pruned.new_number(layer).is_some() {
+                return self.0.push(format!("layer {layer} uses the indexer of layer {owner}"));
+            }
+        }
+    }
+
     fn settle(self, model: &mut Model, is_allowed: bool) -> Result<()> {
         if is_allowed {
             self.0.iter().for_each(|it| model.notes.push(format!("pruned although {it}")));
