@@ -39,7 +39,7 @@ def folder(built: Callable[[str], Path], tmp_path: Path) -> Folder:
 def gguf_of(weigh: Weigh, source: Path, *keys: str) -> Path:
     weigh("convert", source, path := source.with_suffix(".gguf"), "--dtype", "f32")
     for key in keys:
-        weigh("meta", path, "--set", key, "--in-place")
+        weigh("meta", path, "--set", key, "--in-place", "--allow-loss", "loadable")
     return path
 
 
