@@ -15,7 +15,7 @@ const SCRATCH_PER_THREAD: u64 = 1 << 20;
 /// Chunks in flight for each thread: one being filled, and slack for waiting on a slower one.
 pub(super) const CHUNKS_PER_THREAD: usize = 3;
 /// Enough reads under way to keep a fast disk busy.
-const WAITING_THREADS: usize = 16;
+const WAITING_THREADS: usize = 32;
 /// At most what a core's own cache holds between filling a chunk and writing it.
 const CHUNK_LEN: std::ops::RangeInclusive<u64> = 64 << 10..=256 << 10;
 
