@@ -85,7 +85,10 @@ fn actions<'a>(files: &'a [(&'a Script, Task)]) -> impl Iterator<Item = Action<'
     let each = files.iter().enumerate().flat_map(|(output, (script, task))| {
         let is_written = matches!(task, Task::Write);
         let first = if is_written { Action::Begin(output) } else { Action::PassOver(output) };
-        let steps = script.steps().iter().map(move |step| (Action::Step(step), is_written));
+        // Padding is mostly empty. In a set, that of every lane would crowd real work out of the
+        // window at the end of each tensor, and the threads would wait for its last span.
+        let steps = script.steps().iter().filter(|step| !matches!(step, Step::Zeros(0)));
+        let steps = steps.map(move |step| (Action::Step(step), is_written));
         [(first, true)].into_iter().chain(steps).chain([(Action::End(output), is_written)])
     });
     let mut ties = Ties::default();
