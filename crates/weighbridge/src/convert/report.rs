@@ -69,7 +69,7 @@ impl Report {
     /// The root mean square of the [`tensor_errors`](Self::tensor_errors), in which each tensor
     /// counts by its number of weights.
     pub fn relative_error(&self) -> Option<f64> {
-        let counts = self.tensors().iter().map(|tensor| tensor.elements() as f64);
+        let counts = self.tensors().iter().map(|tensor| tensor.weights() as f64);
         let squares = counts.clone().zip(self.tensor_errors()?).map(|(n, error)| n * error * error);
         Some((squares.fold(0.0, |sum, x| sum + x) / counts.sum::<f64>().max(1.0)).sqrt())
     }

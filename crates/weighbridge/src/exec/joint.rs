@@ -12,6 +12,7 @@ use crate::format::Step;
 use crate::io::Scratch;
 use crate::model::Part;
 use crate::ops::{Original, Variant};
+use crate::quant::runtime::Packed;
 
 /// About this many values make a job. It is fixed, so that the sums are the same at any budget.
 const SPAN: u64 = 128 << 10;
@@ -50,6 +51,8 @@ impl<'a> Joint<'a> {
             1..=LONGEST_WEIGHTED_ROW => codec::whole_batches((SPAN / row) as usize) as u64 * row,
             _ => SPAN,
         };
+        let packed = self.forms.iter().filter_map(|(variant, _)| Packed::of(&variant.part));
+        let step = packed.map(Packed::slab_len).max().unwrap_or(step);
         let starts = (0..len.max(1)).step_by(step as usize);
         starts.map(move |start| start..len.min(start.saturating_add(step)))
     }
@@ -79,12 +82,12 @@ impl<'a> Joint<'a> {
         let chunks = lens.iter().filter_map(|&len| rest.split_off_mut(..len));
         let mut chunks = Vec::from_iter(self.forms.iter().map(|form| form.0).zip(chunks));
         for ((variant, chunk), range) in chunks.iter_mut().zip(self.ranges(span)) {
-            if variant.encoder.is_none() {
+            if !is_encoded(variant) {
                 variant.part.read_checked(range.start, chunk)?;
             }
         }
         let mut losses = vec![Squares::default(); chunks.len()];
-        let is_encoding = chunks.iter().any(|(variant, _)| variant.encoder.is_some());
+        let is_encoding = chunks.iter().any(|(variant, _)| is_encoded(variant));
         let values = self.original.values.as_ref();
         let Some(source) = values.filter(|_| is_encoding && !span.is_empty()) else {
             return Ok(losses);
@@ -94,7 +97,7 @@ impl<'a> Joint<'a> {
         let values = values.floats();
         // A form that is carried as it is stored has read these values already.
         let stored = self.original.tensor.dtype;
-        let is_stored = |it: &Variant| it.encoder.is_none() && it.part.dtype == stored;
+        let is_stored = |it: &Variant| !is_encoded(it) && it.part.dtype == stored;
         match chunks.iter().find(|(variant, _)| is_stored(variant) && codec::can_decode(stored)) {
             Some((_, chunk)) => codec::decode(stored, chunk, values)?,
             None => source.read(span.start, values)?,
@@ -103,8 +106,15 @@ impl<'a> Joint<'a> {
             if let Some(encoder) = &variant.encoder {
                 encoder.encode(span.start, values, chunk)?;
                 *loss = self.original.loss((span, values), (variant.part.dtype, chunk))?;
+            } else if let Some(packed) = Packed::of(&variant.part) {
+                *loss = packed.encode(span.start, values, chunk)?;
             }
         }
         Ok(losses)
     }
+}
+
+/// Whether it is made from the original's values, and not read as it is.
+fn is_encoded(variant: &Variant) -> bool {
+    variant.encoder.is_some() || Packed::of(&variant.part).is_some()
 }

@@ -52,7 +52,7 @@ fn contents(member: &Member) -> (String, String) {
     let tensors = member.target.forecast.tensors();
     let mut weights = BTreeMap::<_, f64>::new();
     for tensor in tensors {
-        *weights.entry(tensor.storage()).or_default() += tensor.elements() as f64;
+        *weights.entry(tensor.storage()).or_default() += tensor.weights() as f64;
     }
     let bits = 8.0 * tensors.iter().map(Tensor::byte_len).map(|len| len as f64).sum::<f64>();
     let bits = bits / weights.values().sum::<f64>().max(1.0);
