@@ -1,8 +1,9 @@
 """The share of a conversion's processor time that only one thread can do. It needs `perf`.
 
-Every thread's stack is sampled by its processor time. A sample is serial if it falls before or after
-the pass, or within it in the ordered commit or in a write or a sync. The share so does not depend
-on how many cores the machine has, though it does on how many threads are asked for.
+Every thread's stack is sampled by its processor time. A sample is serial if it falls before or
+after the pass, or within it in the ordered commit, a write or a sync. So the share can be measured
+on few cores. It depends on how many threads are asked for: from four on, the workers get the
+output's pages ahead of the writer.
 """
 
 import re
