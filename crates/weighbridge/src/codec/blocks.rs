@@ -149,38 +149,49 @@ struct Rows<'a> {
     weighing: Weighing,
     column: usize,
     mean_square: f32,
-    staged: Vec<f32>,
 }
 
 impl<'a> Rows<'a> {
     fn new(values: &'a [f32], importance: &'a [f32], weighing: Weighing) -> Self {
         let rest = values.chunks_exact(importance.len());
-        Self { rest, importance, weighing, column: 0, mean_square: 0.0, staged: Vec::new() }
+        Self { rest, importance, weighing, column: 0, mean_square: 0.0 }
     }
 
-    /// Stages the importance of the next blocks, and gives the mean squares of their rows.
-    fn advance(&mut self, blocks: usize, block_len: usize) -> [f32; MAX_WIDE_LANES] {
-        let mut mean_squares = [0.0; MAX_WIDE_LANES];
-        self.staged.clear();
-        for mean_square in &mut mean_squares[..blocks] {
+    /// Gives the first columns of the next blocks, and the mean squares of their rows.
+    fn advance(
+        &mut self,
+        blocks: usize,
+        block_len: usize,
+    ) -> ([usize; MAX_WIDE_LANES], [f32; MAX_WIDE_LANES]) {
+        let (mut columns, mut mean_squares) = ([0; MAX_WIDE_LANES], [0.0; MAX_WIDE_LANES]);
+        for block in 0..blocks {
             if self.column == 0 && self.weighing == Weighing::Row {
                 let row = self.rest.next().unwrap_or_default();
                 let sum = row.iter().fold(0.0, |sum, x| sum + x * x);
                 self.mean_square = sum / self.importance.len() as f32;
             }
-            *mean_square = self.mean_square;
-            self.staged.extend_from_slice(&self.importance[self.column..][..block_len]);
-            self.column = (self.column + block_len) % self.importance.len();
+            (columns[block], mean_squares[block]) = (self.column, self.mean_square);
+            self.column += block_len;
+            if self.column == self.importance.len() {
+                self.column = 0;
+            }
         }
-        mean_squares
+        (columns, mean_squares)
     }
 
     fn weigh<S: Simd, const N: usize>(&mut self, x: &[Floats<S>; N], out: &mut [Floats<S>; N]) {
-        let mean_squares = self.advance(S::LANES, N);
+        let (columns, mean_squares) = self.advance(S::LANES, N);
+        let blocks = self.importance.as_chunks::<N>().0;
+        let blocks = columns.map(|column| &blocks[column / N]);
         S::enable(
             #[inline(always)]
             || {
-                transpose(&self.staged, out);
+                for (i, out) in out.as_chunks_mut().0.iter_mut().enumerate() {
+                    *out = Floats::gather_columns(
+                        #[inline(always)]
+                        |lane| &blocks[lane][4 * i..],
+                    );
+                }
                 let spread = match self.weighing {
                     Weighing::Ignored | Weighing::Plain => return,
                     Weighing::Block { times, over } => sum_of_squares(x) * times / over,

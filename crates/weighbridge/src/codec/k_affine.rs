@@ -35,16 +35,16 @@ impl Encode<256, 84> for Q2K {
     fn encode<S: Simd>(x: &Values<S>, weights: Option<&Values<S>>, out: &mut Packer<S>) {
         let groups = x.as_chunks::<16>().0;
         let mut fits = [Affine::zero(); 16];
-        for (g, x) in groups.iter().enumerate() {
-            fits[g] = if let Some(weights) = weights {
-                fit_affine::<S, 16, false>(x, &weights.as_chunks().0[g], Sweep::weighted(3.0))
+        for (p, (fits, x)) in fits.as_chunks_mut().0.iter_mut().zip(group_pairs(x)).enumerate() {
+            *fits = if let Some(weights) = weights {
+                fit_affine::<S, 16, false, 2>(x, &group_pairs(weights)[p], Sweep::weighted(3.0))
             } else {
                 let mut weights = *x;
-                for weight in &mut weights {
+                for weight in weights.as_flattened_mut() {
                     *weight = weight.abs();
                 }
                 let sweep = Sweep { top: 3.0, first: -0.5, step: 0.1, trials: 16 };
-                fit_affine::<S, 16, true>(x, &weights, sweep)
+                fit_affine::<S, 16, true, 2>(x, &weights, sweep)
             };
         }
         let [scales, depths] = multiples(&fits, weights, 15);
@@ -141,16 +141,18 @@ fn encode_eight_groups<S: Simd>(
 ) {
     let groups = x.as_chunks::<32>().0;
     let mut fits = [Affine::zero(); 8];
-    for (g, x) in groups.iter().enumerate() {
-        fits[g] = if let Some(weights) = weights {
-            fit_affine::<S, 32, false>(x, &weights.as_chunks().0[g], Sweep::weighted(sweep.top))
+    for (p, (fits, x)) in fits.as_chunks_mut().0.iter_mut().zip(group_pairs(x)).enumerate() {
+        *fits = if let Some(weights) = weights {
+            fit_affine::<S, 32, false, 2>(x, &group_pairs(weights)[p], Sweep::weighted(sweep.top))
         } else {
-            let typical = (sum_of_squares(x) / 32.0).sqrt();
             let mut weights = *x;
-            for weight in &mut weights {
-                *weight = typical + weight.abs();
+            for group in &mut weights {
+                let typical = (sum_of_squares(group) / 32.0).sqrt();
+                for weight in group {
+                    *weight = typical + weight.abs();
+                }
             }
-            fit_affine::<S, 32, false>(x, &weights, sweep)
+            fit_affine::<S, 32, false, 2>(x, &weights, sweep)
         };
     }
     let [scales, depths] = multiples(&fits, weights, 63);
@@ -174,6 +176,12 @@ fn encode_eight_groups<S: Simd>(
         let depth = units.1 * (depths[g / 4] >> (g % 4 * 8) & 0xff).to_floats();
         round(&groups[g], &fits[g], scale, depth, sweep.top as i32, codes);
     }
+}
+
+/// A block's groups, two at a time.
+#[inline(always)]
+fn group_pairs<S, const N: usize>(x: &Values<S>) -> &[[[Floats<S>; N]; 2]] {
+    x.as_chunks().0.as_chunks().0
 }
 
 /// One number for each group, as a count of a common unit. Counts wrap like bytes.

@@ -31,20 +31,19 @@ impl Encode<256, 110> for Q3K {
         let groups = x.as_chunks::<16>().0;
         let mut codes = [[Ints::zero(); 16]; 16];
         let (mut scales, mut counts) = ([Floats::zero(); 16], [Ints::zero(); 16]);
+        let mut fits = [Symmetric::zero(); 16];
         let unit = if let Some(weights) = weights {
             let mut totals = [Floats::zero(); 16];
             for (g, weights) in weights.as_chunks().0.iter().enumerate() {
                 totals[g] = sum(weights);
-                let fit = fit_symmetric(&groups[g], weights, 4);
-                (scales[g], codes[g]) = (fit.scale, fit.codes(&groups[g], 4));
+                fits[g] = fit_symmetric(&groups[g], weights, 4);
+                scales[g] = fits[g].scale;
             }
             let fit = fit_symmetric(&scales, &totals, 32);
             counts = fit.codes(&scales, 32);
             fit.scale
         } else {
-            for g in 0..16 {
-                scales[g] = descend_signed(&groups[g], 4, &mut codes[g]);
-            }
+            scales = descend_signed(groups.first_chunk().expect("a block is 16 groups"), 4, &mut codes);
             let peak = peak(&scales);
             let (density, is_zero) = (peak.divides(-32.0), peak.eq(0.0));
             for g in 0..16 {
@@ -55,7 +54,11 @@ impl Encode<256, 110> for Q3K {
         };
         let unit = out.half(108, unit);
         for g in 0..16 {
-            round(&groups[g], unit * (counts[g] - 32).to_floats(), 4, &mut codes[g]);
+            let scale = unit * (counts[g] - 32).to_floats();
+            if weights.is_some() && scale.eq(0.0).any() {
+                codes[g] = fits[g].codes(&groups[g], 4);
+            }
+            round(&groups[g], scale, 4, &mut codes[g]);
         }
         out.plane::<1, 32>(0, codes.as_flattened(), 2);
         out.plane::<2, 32>(32, codes.as_flattened(), 0);
@@ -127,8 +130,13 @@ fn decode_groups(unit: f32, counts: [i8; 16], codes: &[u8; 256], half: i32, out:
 #[inline(always)]
 fn round<S: Simd>(x: &[Floats<S>; 16], scale: Floats<S>, half: i32, codes: &mut [Ints<S>; 16]) {
     let vanished = scale.eq(0.0);
+    let kept = vanished.any().then(|| *codes);
     for i in 0..16 {
-        let code = (x[i] / scale).nearest().clamp(-half, half - 1) + half;
-        codes[i] = vanished.select_ints(codes[i], code);
+        codes[i] = (x[i] / scale).nearest().clamp(-half, half - 1) + half;
+    }
+    if let Some(kept) = &kept {
+        for i in 0..16 {
+            codes[i] = vanished.select_ints(kept[i], codes[i]);
+        }
     }
 }

@@ -171,7 +171,8 @@ fn shifted<S: Simd>(
 ) -> [Ints<S>; 32] {
     let mut codes = [Ints::zero(); 32];
     if let Some(weights) = weights {
-        let fit = fit_affine::<S, 32, false>(x, weights, Sweep::weighted(top as f32));
+        let (group, weights) = (std::array::from_ref(x), std::array::from_ref(weights));
+        let [fit] = fit_affine::<S, 32, false, 1>(group, weights, Sweep::weighted(top as f32));
         out.half(0, fit.scale);
         out.half(2, fit.offset);
         for i in 0..32 {

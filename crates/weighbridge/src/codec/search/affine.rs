@@ -1,10 +1,12 @@
 //! Fits `x ≈ scale * level + offset`, with levels from 0 up and an offset of at most zero.
 //!
 //! Each trial rounds the values with a slightly different step and solves least squares for those
-//! levels. A trial starts from the best offset so far, so trials cannot run side by side.
+//! levels. A trial starts from the best offset so far, so trials cannot run side by side,
+//! but groups can: one group's divisions finish during the other's loops.
 
+use super::fill;
 use crate::codec::blocks::range;
-use crate::codec::simd::{Floats, Ints, Simd};
+use crate::codec::simd::{Floats, Ints, Mask, Simd};
 
 /// Trial `i` spreads the values over `top + first + i * step` levels.
 #[derive(Clone, Copy)]
@@ -58,106 +60,159 @@ impl<S: Simd> Rounding<S> {
     }
 }
 
-/// Minimises the weighted squared error, or with `ABSOLUTE` the absolute one.
-pub(in crate::codec) fn fit_affine<S: Simd, const N: usize, const ABSOLUTE: bool>(
-    x: &[Floats<S>; N],
-    w: &[Floats<S>; N],
+/// Minimises each group's weighted squared error, or with `ABSOLUTE` the absolute one.
+pub(in crate::codec) fn fit_affine<S: Simd, const N: usize, const ABSOLUTE: bool, const K: usize>(
+    x: &[[Floats<S>; N]; K],
+    w: &[[Floats<S>; N]; K],
     sweep: Sweep,
-) -> Affine<S> {
+) -> [Affine<S>; K] {
     S::enable(
         #[inline(always)]
-        || search::<S, N, ABSOLUTE>(x, w, sweep),
+        || {
+            let mut levels = [[Floats::zero(); N]; K];
+            let mut searches = [Search::<S, N, ABSOLUTE>::new(&x[0], &w[0], sweep, &mut levels[0]); K];
+            for k in 1..K {
+                searches[k] = Search::new(&x[k], &w[k], sweep, &mut levels[k]);
+            }
+            for trial in 0..sweep.trials {
+                for (search, levels) in searches.iter_mut().zip(&mut levels) {
+                    search.solve(sweep.top, levels);
+                }
+                for (search, levels) in searches.iter_mut().zip(&levels) {
+                    search.judge(levels);
+                    search.prepare(sweep, trial + 1);
+                }
+            }
+            let mut fits = [Affine::zero(); K];
+            for (fit, search) in fits.iter_mut().zip(&searches) {
+                *fit = search.finish();
+            }
+            fits
+        },
     )
 }
 
-#[inline(always)]
-fn search<S: Simd, const N: usize, const ABSOLUTE: bool>(
-    x: &[Floats<S>; N],
-    w: &[Floats<S>; N],
-    Sweep { top, first, step, trials }: Sweep,
-) -> Affine<S> {
-    let (mut sum_w, mut sum_x) = (w[0], w[0] * x[0]);
-    for i in 1..N {
-        sum_w += w[i];
-        sum_x += w[i] * x[i];
-    }
-    let (least, greatest) = range(x);
-    let floor = Floats::zero().min(least);
-    let flat = greatest.eq(floor);
+#[derive(Clone, Copy)]
+struct Search<'a, S, const N: usize, const ABSOLUTE: bool> {
+    x: &'a [Floats<S>; N],
+    w: &'a [Floats<S>; N],
+    sum_w: Floats<S>,
+    sum_x: Floats<S>,
+    least: Floats<S>,
+    greatest: Floats<S>,
+    /// The lanes that have nothing to fit.
+    flat: Mask<S>,
+    best: Affine<S>,
+    least_error: Floats<S>,
+    trial: Affine<S>,
+    is_solved: Mask<S>,
+}
 
-    let rounding = Rounding { origin: floor, density: (greatest - floor).divides(top) };
-    let mut best = Affine { scale: rounding.density.divides(1.0), offset: floor, rounding };
-    let mut levels = *x;
-    for level in &mut levels {
-        *level = rounding.position(*level).level(0.0, top);
+impl<'a, S: Simd, const N: usize, const ABSOLUTE: bool> Search<'a, S, N, ABSOLUTE> {
+    #[inline(always)]
+    fn new(
+        x: &'a [Floats<S>; N],
+        w: &'a [Floats<S>; N],
+        sweep: Sweep,
+        levels: &mut [Floats<S>; N],
+    ) -> Self {
+        let (mut sum_w, mut sum_x) = (w[0], w[0] * x[0]);
+        for i in 1..N {
+            sum_w += w[i];
+            sum_x += w[i] * x[i];
+        }
+        let (least, greatest) = range(x);
+        let floor = Floats::zero().min(least);
+        let rounding = Rounding { origin: floor, density: (greatest - floor).divides(sweep.top) };
+        let best = Affine { scale: rounding.density.divides(1.0), offset: floor, rounding };
+        let levels = fill(
+            levels,
+            #[inline(always)]
+            |i| rounding.position(x[i]).level(0.0, sweep.top),
+        );
+        let least_error = error::<S, N, ABSOLUTE>(x, w, levels, best.scale, best.offset);
+        let (flat, trial, is_solved) = (greatest.eq(floor), best, Mask::splat(false));
+        let mut search =
+            Self { x, w, sum_w, sum_x, least, greatest, flat, best, least_error, trial, is_solved };
+        search.prepare(sweep, 0);
+        search
     }
-    let mut least_error = error::<S, N, ABSOLUTE>(x, w, &levels, best.scale, best.offset);
 
-    for trial in 0..trials {
-        let span = first + step * f32::from(trial) + top;
-        let origin = best.offset;
-        let rounding = Rounding { origin, density: (greatest - origin).divides(span) };
+    #[inline(always)]
+    fn prepare(&mut self, Sweep { top, first, step, .. }: Sweep, trial: u8) {
+        let (span, origin) = (first + step * f32::from(trial) + top, self.best.offset);
+        self.trial.rounding = Rounding { origin, density: (self.greatest - origin).divides(span) };
+    }
+
+    /// Rounds the values, and fits the trial's scale and offset to those `levels`.
+    #[inline(always)]
+    fn solve(&mut self, top: f32, levels: &mut [Floats<S>; N]) {
+        let Self { x, w, sum_w, sum_x, .. } = *self;
+        let rounding = self.trial.rounding;
         // Positions are monotonic in the values, so the two ends speak for all.
-        let (low, high) = (rounding.position(least), rounding.position(greatest));
-        let [sum_l, sum_ll, sum_lx] = if !(low.is_tame() & high.is_tame() | flat).all() {
-            assign(
-                x,
-                w,
-                &mut levels,
+        let (low, high) = (rounding.position(self.least), rounding.position(self.greatest));
+        let levels = if !(low.is_tame() & high.is_tame() | self.flat).all() {
+            fill(
+                levels,
                 #[inline(always)]
-                |x| rounding.position(x).level(0.0, top),
+                |i| rounding.position(x[i]).level(0.0, top),
             )
         } else if low.max(high).lt(top + 0.5).all() {
-            assign(
-                x,
-                w,
-                &mut levels,
+            fill(
+                levels,
                 #[inline(always)]
-                |x| rounding.position(x).round().at_least_zero(),
+                |i| rounding.position(x[i]).round().at_least_zero(),
             )
         } else {
-            assign(
-                x,
-                w,
-                &mut levels,
+            fill(
+                levels,
                 #[inline(always)]
-                |x| rounding.position(x).round().at_least_zero().at_most(top),
+                |i| rounding.position(x[i]).round().at_least_zero().at_most(top),
             )
         };
+        let [sum_l, sum_ll, sum_lx] = sums(x, w, levels);
 
         let determinant = sum_w * sum_ll - sum_l * sum_l;
         let offset = (sum_ll * sum_x - sum_l * sum_lx) / determinant;
         let raised = offset.gt(0.0);
-        let offset = offset.zero_where(raised);
-        let scale = raised.select(sum_lx / sum_ll, (sum_w * sum_lx - sum_x * sum_l) / determinant);
-
-        let error = error::<S, N, ABSOLUTE>(x, w, &levels, scale, offset);
-        let better = determinant.gt(0.0) & error.lt(least_error);
-        least_error = better.select(error, least_error);
-        best.scale = better.select(scale, best.scale);
-        best.offset = better.select(offset, best.offset);
-        best.rounding.origin = better.select(origin, best.rounding.origin);
-        best.rounding.density = better.select(rounding.density, best.rounding.density);
+        self.trial.offset = offset.zero_where(raised);
+        self.trial.scale = raised.select(sum_lx, sum_w * sum_lx - sum_x * sum_l)
+            / raised.select(sum_ll, determinant);
+        self.is_solved = determinant.gt(0.0);
     }
 
-    best.scale = best.scale.zero_where(flat);
-    best.offset = flat.select(floor, best.offset);
-    best.rounding.density = best.rounding.density.zero_where(flat);
-    best
+    /// Keeps the trial where it is the best so far.
+    #[inline(always)]
+    fn judge(&mut self, levels: &[Floats<S>; N]) {
+        let Self { best, trial, .. } = self;
+        let error = error::<S, N, ABSOLUTE>(self.x, self.w, levels, trial.scale, trial.offset);
+        let better = self.is_solved & error.lt(self.least_error);
+        self.least_error = better.select(error, self.least_error);
+        best.scale = better.select(trial.scale, best.scale);
+        best.offset = better.select(trial.offset, best.offset);
+        best.rounding.origin = better.select(trial.rounding.origin, best.rounding.origin);
+        best.rounding.density = better.select(trial.rounding.density, best.rounding.density);
+    }
+
+    #[inline(always)]
+    fn finish(&self) -> Affine<S> {
+        let Self { mut best, flat, least, .. } = *self;
+        best.scale = best.scale.zero_where(flat);
+        best.offset = flat.select(Floats::zero().min(least), best.offset);
+        best.rounding.density = best.rounding.density.zero_where(flat);
+        best
+    }
 }
 
-/// Fills `levels`, and gives the weighted sums of `l`, `l * l` and `l * x`.
+/// The weighted sums of `l`, `l * l` and `l * x`.
 #[inline(always)]
-fn assign<S: Simd, const N: usize>(
+fn sums<S: Simd, const N: usize>(
     x: &[Floats<S>; N],
     w: &[Floats<S>; N],
-    levels: &mut [Floats<S>; N],
-    level_of: impl Fn(Floats<S>) -> Floats<S>,
+    levels: &[Floats<S>; N],
 ) -> [Floats<S>; 3] {
     let [mut sum_l, mut sum_ll, mut sum_lx] = [Floats::zero(); 3];
-    for i in 0..N {
-        let level = level_of(x[i]);
-        levels[i] = level;
+    for (i, &level) in levels.iter().enumerate() {
         let weighted = w[i] * level;
         sum_l += weighted;
         sum_ll += weighted * level;

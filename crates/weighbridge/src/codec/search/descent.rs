@@ -3,48 +3,83 @@
 //! A pass that moves nothing would move nothing again, so a finished lane can idle through the
 //! passes that its neighbours still need.
 
+use std::hint::select_unpredictable;
+
 use super::{NEGLIGIBLE, Sums};
 use crate::codec::blocks::peak;
 use crate::codec::simd::{Floats, Ints, Mask, Simd};
 
 const PASSES: usize = 5;
 
-/// Levels in `-half..half`, weighted by `x²`. Gives the scale; `codes` count from the lowest level.
-#[inline(always)]
-pub(in crate::codec) fn descend_signed<S: Simd, const N: usize>(
-    x: &[Floats<S>; N],
+/// Levels in `-half..half`, weighted by `x²`, for several groups. Gives their scales; `codes` count
+/// from the lowest level.
+///
+/// Each move waits for the one before, so the groups take turns.
+pub(in crate::codec) fn descend_signed<S: Simd, const N: usize, const GROUPS: usize>(
+    x: &[[Floats<S>; N]; GROUPS],
     half: i32,
-    codes: &mut [Ints<S>; N],
-) -> Floats<S> {
-    let (low, high) = (-half as f32, (half - 1) as f32);
-    let peak = peak(x);
-    let negligible = peak.abs().lt(NEGLIGIBLE);
-    let density = peak.divides(low);
-    let (mut levels, mut sums) = (*x, Sums::zero());
-    for i in 0..N {
-        levels[i] = (density * x[i]).round().at_most(high).at_least(low);
-        sums = with(sums, x[i], x[i] * x[i], levels[i]);
-    }
-    for _ in 0..PASSES {
-        let mut moved = Mask::splat(false);
-        for i in 0..N {
-            let w = x[i] * x[i];
-            let others = without(sums, x[i], w, levels[i]);
-            let level = (x[i] * others.ll / others.lx).level(low, high);
-            let trial = with(others, x[i], w, level);
-            let allowed = others.lx.gt(0.0) & !level.eq(levels[i]) & trial.ll.gt(0.0);
-            let better = accept(&mut sums, trial, allowed);
-            levels[i] = better.select(level, levels[i]);
-            moved |= better;
-        }
-        if !moved.any() {
-            break;
-        }
-    }
-    for i in 0..N {
-        codes[i] = (levels[i].truncate() + half).zero_where(negligible);
-    }
-    sums.scale().zero_where(negligible)
+    codes: &mut [[Ints<S>; N]; GROUPS],
+) -> [Floats<S>; GROUPS] {
+    S::enable(
+        #[inline(always)]
+        || {
+            // Until the end, `codes` holds the levels as floats.
+            let (mut sums, mut negligible) = ([Sums::zero(); GROUPS], [Mask::splat(true); GROUPS]);
+            for (g, x) in x.iter().enumerate() {
+                let peak = peak(x);
+                negligible[g] = peak.abs().lt(NEGLIGIBLE);
+                let density = peak.divides(-half as f32);
+                for i in 0..N {
+                    let level = (density * x[i]).round().at_most((half - 1) as f32);
+                    sums[g] = with(sums[g], x[i], x[i] * x[i], level);
+                    codes[g][i] = level.bits();
+                }
+            }
+            // A group is finished once all its values in a row have stayed.
+            let mut active: [usize; GROUPS] = std::array::from_fn(|g| g);
+            let (mut len, mut ends) = (GROUPS, [N; GROUPS]);
+            let (mut others, mut levels) = (sums, [Floats::zero(); GROUPS]);
+            for step in 0..PASSES * N {
+                let i = step % N;
+                for &g in &active[..len] {
+                    let (g, x) = (g % GROUPS, x[g % GROUPS][i]);
+                    others[g] = without(sums[g], x, x * x, codes[g][i].as_floats());
+                    levels[g] = x * others[g].ll / others[g].lx;
+                }
+                let (mut tempted, mut count) = ([0; GROUPS], 0);
+                for &g in &active[..len] {
+                    let g = g % GROUPS;
+                    levels[g] = levels[g].level(-half as f32, (half - 1) as f32);
+                    tempted[count % GROUPS] = g;
+                    count += usize::from(!levels[g].eq(codes[g][i].as_floats()).all());
+                }
+                for &g in &tempted[..count] {
+                    let g = g % GROUPS;
+                    let (x, old) = (x[g][i], codes[g][i].as_floats());
+                    let trial = with(others[g], x, x * x, levels[g]);
+                    let allowed = others[g].lx.gt(0.0) & !levels[g].eq(old) & trial.ll.gt(0.0);
+                    let better = allowed & fits_better(trial, sums[g]);
+                    sums[g] = Sums::select(better, trial, sums[g]);
+                    codes[g][i] = better.select(levels[g], old).bits();
+                    ends[g] = select_unpredictable(better.any(), step + 1 + N, ends[g]);
+                }
+                if step + 1 >= N && step % 4 == 3 {
+                    for k in 0..std::mem::take(&mut len) {
+                        active[len] = active[k];
+                        len += usize::from(ends[active[k]] > step + 1);
+                    }
+                }
+            }
+            let mut scales = [Floats::zero(); GROUPS];
+            for g in 0..GROUPS {
+                for code in &mut codes[g] {
+                    *code = (code.as_floats().truncate() + half).zero_where(negligible[g]);
+                }
+                scales[g] = sums[g].scale().zero_where(negligible[g]);
+            }
+            scales
+        },
+    )
 }
 
 /// Levels in `0..=top`, for values that are meant to be positive. Gives the scale.
@@ -131,13 +166,18 @@ fn without<S: Simd>(sums: Sums<S>, x: Floats<S>, w: Floats<S>, level: Floats<S>)
     Sums { lx: sums.lx - w * x * level, ll: sums.ll - w * level * level }
 }
 
+#[inline(always)]
+fn fits_better<S: Simd>(trial: Sums<S>, sums: Sums<S>) -> Mask<S> {
+    (trial.lx * trial.lx * sums.ll).gt(sums.lx * sums.lx * trial.ll)
+}
+
 /// Takes `trial` where it is allowed and fits better, and says where.
 #[inline(always)]
 fn accept<S: Simd>(sums: &mut Sums<S>, trial: Sums<S>, allowed: Mask<S>) -> Mask<S> {
-    let better = allowed & (trial.lx * trial.lx * sums.ll).gt(sums.lx * sums.lx * trial.ll);
+    let better = allowed & fits_better(trial, *sums);
     // Moves are rare. A branch lets the CPU start on the next value without waiting for this one.
     if better.any() {
-        *sums = Sums { lx: better.select(trial.lx, sums.lx), ll: better.select(trial.ll, sums.ll) };
+        *sums = Sums::select(better, trial, *sums);
     }
     better
 }

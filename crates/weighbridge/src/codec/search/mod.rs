@@ -29,6 +29,11 @@ impl<S: Simd> Sums<S> {
         Self { lx: Floats::zero(), ll: Floats::zero() }
     }
 
+    #[inline(always)]
+    fn select(mask: Mask<S>, yes: Self, no: Self) -> Self {
+        Self { lx: mask.select(yes.lx, no.lx), ll: mask.select(yes.ll, no.ll) }
+    }
+
     /// The scale, or zero if no level has weight.
     #[inline(always)]
     pub(super) fn scale(self) -> Floats<S> {
@@ -53,4 +58,20 @@ impl<S: Simd> Best<S> {
         self.gain = better.select(scale * sums.lx, self.gain);
         better
     }
+}
+
+/// Computes all of `values` before any is used.
+///
+/// A CPU keeps only so many operations waiting for their operands. One loop with a long chain of them
+/// for each value fills that queue, and runs slower than two loops with half the chain each.
+#[inline(always)]
+fn fill<S: Simd, const N: usize>(
+    values: &mut [Floats<S>; N],
+    value: impl Fn(usize) -> Floats<S>,
+) -> &[Floats<S>; N] {
+    for (i, slot) in values.iter_mut().enumerate() {
+        *slot = value(i);
+    }
+    // Or the compiler would merge the loops again.
+    std::hint::black_box(values)
 }

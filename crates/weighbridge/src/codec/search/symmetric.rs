@@ -3,7 +3,7 @@
 //! The peak goes to the lowest level, give or take up to 0.9 in tenths; each of those 19 roundings
 //! gets its least-squares scale.
 
-use super::{Best, NEGLIGIBLE, Sums};
+use super::{Best, NEGLIGIBLE, Sums, fill};
 use crate::codec::blocks::peak;
 use crate::codec::simd::{Floats, Ints, Mask, Simd};
 
@@ -68,6 +68,7 @@ fn search<S: Simd, const N: usize>(
     let tame = finite.all();
 
     let (low, high) = (-half, half - 1.0);
+    let mut levels = [Floats::zero(); N];
     let mut next = peak.divides(-half);
     let (mut best, mut winner) = (Best { scale: Floats::zero(), gain: Floats::zero() }, next);
     for (t, &tenths) in TENTHS.iter().enumerate() {
@@ -77,36 +78,29 @@ fn search<S: Simd, const N: usize>(
             next = peak.divides(-(half + 0.1 * f32::from(later)));
         }
         // No value is beyond the peak, so most trials can pass only one end of the levels.
-        let trial = match tenths {
-            _ if !tame => sums(
-                x,
-                w,
-                &wx,
+        let levels = match tenths {
+            _ if !tame => fill(
+                &mut levels,
                 #[inline(always)]
-                |x| (density * x).level(low, high),
+                |i| (density * x[i]).level(low, high),
             ),
-            ..-5 => sums(
-                x,
-                w,
-                &wx,
+            ..-5 => fill(
+                &mut levels,
                 #[inline(always)]
-                |x| (density * x).round(),
+                |i| (density * x[i]).round(),
             ),
-            -5..5 => sums(
-                x,
-                w,
-                &wx,
+            -5..5 => fill(
+                &mut levels,
                 #[inline(always)]
-                |x| (density * x).round().at_most(high),
+                |i| (density * x[i]).round().at_most(high),
             ),
-            5.. => sums(
-                x,
-                w,
-                &wx,
+            5.. => fill(
+                &mut levels,
                 #[inline(always)]
-                |x| (density * x).round().at_most(high).at_least(low),
+                |i| (density * x[i]).round().at_most(high).at_least(low),
             ),
         };
+        let trial = sums(w, &wx, levels);
         if t == 0 {
             let scale = (trial.lx / trial.ll).zero_where(trial.ll.eq(0.0));
             best = Best { scale, gain: scale * trial.lx };
@@ -119,16 +113,14 @@ fn search<S: Simd, const N: usize>(
 
 #[inline(always)]
 fn sums<S: Simd, const N: usize>(
-    x: &[Floats<S>; N],
     w: &[Floats<S>; N],
     wx: &[Floats<S>; N],
-    level_of: impl Fn(Floats<S>) -> Floats<S>,
+    levels: &[Floats<S>; N],
 ) -> Sums<S> {
     let mut sums = Sums::zero();
     for i in 0..N {
-        let level = level_of(x[i]);
-        sums.lx += wx[i] * level;
-        sums.ll += w[i] * level * level;
+        sums.lx += wx[i] * levels[i];
+        sums.ll += w[i] * levels[i] * levels[i];
     }
     sums
 }
