@@ -74,6 +74,7 @@ pub(super) fn estimate<S: Simd, const D: usize>(
     if rivals.len() < longest + 8 {
         rivals.resize(longest + 8, [Floats::zero(); 2]);
     }
+    let places = &std::hint::black_box(places)[..S::LANES];
     // Each entry holds a point at first, and then that point's error and its `Σ w u c`.
     for (chunk, rivals) in rivals.as_chunks_mut::<8>().0[..=longest / 8].iter_mut().enumerate() {
         let pairs = Floats::<S>::gather_columns(

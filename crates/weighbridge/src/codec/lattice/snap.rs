@@ -8,6 +8,7 @@
 //! Here a lane holds a search and not a block. Searches are sorted by their number of neighbours, so
 //! that the lanes of a vector finish together.
 
+use std::hint::black_box;
 use std::slice;
 
 use bytemuck::{cast_slice, cast_slice_mut};
@@ -63,6 +64,13 @@ impl Queue {
         }
     }
 
+    /// Adds the lanes of `which`. There must be room.
+    #[inline(always)]
+    fn push<S: Simd>(&mut self, which: Mask<S>, stretches: Ints<S>, places: Ints<S>) {
+        which.compress(stretches, &mut self.stretches[self.len..]);
+        self.len += which.compress(places, &mut self.places[self.len..]);
+    }
+
     /// Adds those of `other` whose shortlists have a length in `low..high`.
     #[inline(always)]
     fn extend<S: Simd>(&mut self, other: &Self, low: usize, high: usize) {
@@ -89,6 +97,8 @@ pub(super) struct Snapper<'a, S, const D: usize> {
     rows: [[Row<D>; MAX_LANES]; RUNS],
     queue: Queue,
     spare: Queue,
+    /// What the estimate left open, with patterns for places.
+    doubts: Queue,
     rivals: Vec<[Floats<S>; 2]>,
 }
 
@@ -98,8 +108,8 @@ impl<'a, S: Simd, const D: usize> Snapper<'a, S, D> {
 
     #[inline(always)]
     pub(super) fn new(lattice: &'a Lattice<D>) -> Self {
-        let (rows, (queue, spare)) = ([[[[0.0; D]; 2]; MAX_LANES]; RUNS], Default::default());
-        Self { lattice, rows, queue, spare, rivals: Vec::new() }
+        let (rows, (queue, spare, doubts)) = ([[[[0.0; D]; 2]; MAX_LANES]; RUNS], Default::default());
+        Self { lattice, rows, queue, spare, doubts, rivals: Vec::new() }
     }
 
     /// Turns the pattern of each run and step into a point.
@@ -119,8 +129,14 @@ impl<'a, S: Simd, const D: usize> Snapper<'a, S, D> {
             || {
                 let mut done = 0;
                 while done < self.queue.len {
-                    done += self.search(done, runs, origin, trials);
+                    done += self.search(done, origin, trials);
                 }
+            },
+        );
+        S::enable(
+            #[inline(always)]
+            || {
+                self.settle_doubts(runs, trials);
                 for (run, points) in runs.iter().zip(trials) {
                     let mut last = points[0];
                     for point in &mut points[1..run.steps.len()] {
@@ -186,22 +202,23 @@ impl<'a, S: Simd, const D: usize> Snapper<'a, S, D> {
     /// Searches a vector's worth of the queue from `at`, queues what is left of those stretches, and
     /// says how many they were.
     #[inline(always)]
-    fn search(
-        &mut self,
-        at: usize,
-        runs: &[Run<S, D>; RUNS],
-        origin: f32,
-        trials: &mut Trials<S>,
-    ) -> usize {
+    fn search(&mut self, at: usize, origin: f32, trials: &mut Trials<S>) -> usize {
         let count = S::LANES.min(self.queue.len - at);
         let is_used = Ints::lane_numbers().to_floats().lt(count as f32);
         let stretch = Ints::<S>::load(&self.queue.stretches[at..]);
-        let place = is_used.then(Ints::load(&self.queue.places[at..]));
-        let (stretches, places) = (stretch.to_array(), place.to_array());
+        // The lanes past the end get no neighbours.
+        let places = &mut self.queue.places[at..][..S::LANES];
+        if count < S::LANES {
+            places[count..].fill(0);
+        }
+        let (stretches, places) = (&self.queue.stretches[at..][..S::LANES], &*places);
+        let place = Ints::<S>::load(places);
 
         let lanes = stretch & (S::LANES as i32 - 1);
         let run = stretch >> Self::LANE_BITS >> MAX_TRIALS.ilog2() as usize;
         let numbers = (run << MAX_LANES.ilog2() as usize | lanes).to_array();
+        // Lanes are read faster from memory than from a vector.
+        let numbers = black_box(&numbers);
         let mut row = [[Floats::zero(); D]; 2];
         for (j, columns) in row.as_flattened_mut().as_chunks_mut().0.iter_mut().enumerate() {
             *columns = Floats::gather_columns(
@@ -215,51 +232,38 @@ impl<'a, S: Simd, const D: usize> Snapper<'a, S, D> {
         let first = stretch >> Self::LANE_BITS & (MAX_TRIALS as i32 - 1);
         let left = (stretch >> END) - first;
         let searches =
-            Searches { row, places: &places, first: first.to_floats(), trials: left.to_floats() };
+            Searches { row, places, first: first.to_floats(), trials: left.to_floats() };
         let [patterns, points, held] =
             search::estimate(self.lattice, searches, origin, &mut self.rivals);
 
-        let mut points = (points | SNAPPED).to_array();
-        let mut unsure = (is_used & held.eq(0)).bits();
-        while unsure != 0 {
-            let i = unsure.trailing_zeros() as usize;
-            unsure &= unsure - 1;
-            let pattern = patterns.to_array()[i] as u16;
-            points[i] =
-                u32::from(self.search_exactly(runs, stretches[i], pattern)) | SNAPPED as u32;
-        }
         let cells = &mut cast_slice_mut::<_, u32>(trials.as_flattened_mut())[..Self::CELLS];
-        for (&stretch, &point) in stretches[..count].iter().zip(&points) {
+        for (&stretch, &point) in stretches[..count].iter().zip(&(points | SNAPPED).to_array()) {
             cells[stretch as usize % Self::CELLS] = point;
         }
+        self.doubts.reserve(0);
+        self.doubts.push(is_used & held.eq(0), stretch, patterns);
 
         let held = held.max(1);
         let goes_on = is_used & !held.eq(left);
         self.queue.reserve(0);
-        let Queue { stretches, places, len } = &mut self.queue;
-        goes_on.compress(stretch + (held << Self::LANE_BITS), &mut stretches[*len..]);
-        *len += goes_on.compress(place, &mut places[*len..]);
+        self.queue.push(goes_on, stretch + (held << Self::LANE_BITS), place);
         count
     }
 
-    /// The point for the first trial of `stretch`.
-    fn search_exactly(&self, runs: &[Run<S, D>; RUNS], stretch: u32, pattern: u16) -> u16 {
-        S::enable(
-            #[inline(always)]
-            || {
-                let cell = stretch as usize % Self::CELLS;
-                let (trial, lane) = (cell / S::LANES, cell % S::LANES);
-                let (run, t) = (&runs[trial / MAX_TRIALS], trial % MAX_TRIALS);
-                let own = |vector: &Floats<S>| cast_slice::<_, f32>(slice::from_ref(vector))[lane];
-                let row = [run.x, run.w].map(|values| values.each_ref().map(own));
-                search::exact::<S, D>(
-                    self.lattice,
-                    pattern,
-                    row,
-                    own(&run.steps[t]),
-                    own(&run.base),
-                )
-            },
-        )
+    /// Decides the first trial of each stretch that is in doubt.
+    #[inline(always)]
+    fn settle_doubts(&mut self, runs: &[Run<S, D>; RUNS], trials: &mut Trials<S>) {
+        let cells = cast_slice_mut::<_, u32>(trials.as_flattened_mut());
+        let Queue { stretches, places: patterns, len } = &mut self.doubts;
+        for (&stretch, &pattern) in stretches[..std::mem::take(len)].iter().zip(&*patterns) {
+            let cell = stretch as usize % Self::CELLS;
+            let (trial, lane) = (cell / S::LANES, cell % S::LANES);
+            let (run, t) = (&runs[trial / MAX_TRIALS], trial % MAX_TRIALS);
+            let own = |vector: &Floats<S>| cast_slice::<_, f32>(slice::from_ref(vector))[lane];
+            let row = [run.x, run.w].map(|values| values.each_ref().map(own));
+            let (step, base) = (own(&run.steps[t]), own(&run.base));
+            let point = search::exact::<S, D>(self.lattice, pattern as u16, row, step, base);
+            cells[cell] = u32::from(point) | SNAPPED as u32;
+        }
     }
 }
