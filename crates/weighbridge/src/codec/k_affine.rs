@@ -204,17 +204,19 @@ fn multiples<S: Simd, const GROUPS: usize>(
             totals[g] = sum(&weights[g * 256 / GROUPS..][..256 / GROUPS]);
         }
     }
-    let totals = weights.and(Some(&totals));
-    [Multiples::of(&scales, totals, top), Multiples::of(&depths, totals, top)]
+    if weights.is_none() {
+        return [Multiples::of(&scales, top), Multiples::of(&depths, top)];
+    }
+    let mut counts = [[Ints::zero(); GROUPS]; 2];
+    let units = descend_unsigned(&[scales, depths], &[totals; 2], top, &mut counts);
+    [0, 1].map(|i| Multiples { unit: units[i], counts: counts[i] })
 }
 
 impl<S: Simd, const GROUPS: usize> Multiples<S, GROUPS> {
+    /// With the greatest at `top`.
     #[inline(always)]
-    fn of(x: &[Floats<S>; GROUPS], weights: Option<&[Floats<S>; GROUPS]>, top: i32) -> Self {
+    fn of(x: &[Floats<S>; GROUPS], top: i32) -> Self {
         let mut counts = [Ints::zero(); GROUPS];
-        if let Some(weights) = weights {
-            return Self { unit: descend_unsigned(x, weights, top, &mut counts), counts };
-        }
         let greatest = greatest(x);
         let density = greatest.divides(top as f32);
         for g in 0..GROUPS {

@@ -27,9 +27,9 @@ pub(super) fn cut_whole<S: Simd>(x: &[Floats<S>; 32], w: &[Floats<S>; 32]) -> Cu
         #[inline(always)]
         || {
             let ranks = ranks(x);
-            let below = running_sums::<S, 32, 1>(x, w, &ranks);
+            let below = running_sums::<S, 32, 33, 1>(x, w, &ranks);
             let mut choice = Choice::new();
-            for &[low, high] in promising::<S, 1, 2>(x, w, &below[..33], &mut [[0; 2]; _]) {
+            for &[low, high] in promising::<S, 33, 1, 2>(x, w, &below, &mut [[0; 2]; _]) {
                 let [[l], [h], [all]] = [below[low as usize], below[high as usize], below[32]];
                 let wx = [l.wx, h.wx - l.wx, all.wx - h.wx];
                 let w = [l.w, h.w - l.w, all.w - h.w];
@@ -54,9 +54,9 @@ pub(super) fn cut_halves<S: Simd>(x: &[Floats<S>; 16], w: &[Floats<S>; 16]) -> C
         #[inline(always)]
         || {
             let ranks = ranks(x);
-            let below = running_sums::<S, 16, 2>(x, w, &ranks);
+            let below = running_sums::<S, 16, 17, 2>(x, w, &ranks);
             let mut choice = Choice::new();
-            for &[low, high] in promising::<S, 2, 4>(x, w, &below[..17], &mut [[0; 2]; _]) {
+            for &[low, high] in promising::<S, 17, 2, 4>(x, w, &below, &mut [[0; 2]; _]) {
                 let mut runs = [[Sums::zero(); 2]; 2];
                 for (run, by_shift) in runs.iter_mut().enumerate() {
                     let (l, h) = (below[low as usize][run], below[high as usize][run]);
@@ -100,13 +100,14 @@ struct Moments<S> {
     w: Floats<S>,
 }
 
-/// Entry `i` has the sums over the `i` least values, apart for each of the group's `PARTS`.
+/// Entry `i` has the sums over the `i` least values, apart for each of the group's `PARTS`. There
+/// are `N + 1` places for `CUTS`.
 #[inline(always)]
-fn running_sums<S: Simd, const N: usize, const PARTS: usize>(
+fn running_sums<S: Simd, const N: usize, const CUTS: usize, const PARTS: usize>(
     x: &[Floats<S>; N],
     w: &[Floats<S>; N],
     ranks: &[Ints<S>; N],
-) -> [[Moments<S>; PARTS]; 33] {
+) -> [[Moments<S>; PARTS]; CUTS] {
     // A value's terms go to its own part. The others add a zero, which changes no sum.
     let mut sorted = [[[Floats::<S>::zero(); 2]; PARTS]; N];
     let cells = cast_slice_mut::<_, f32>(sorted.as_flattened_mut().as_flattened_mut());
@@ -122,7 +123,7 @@ fn running_sums<S: Simd, const N: usize, const PARTS: usize>(
             (cells[to], cells[to + S::LANES]) = (wx[from], w[from]);
         }
     }
-    let mut below = [[Moments { wx: Floats::zero(), w: Floats::zero() }; PARTS]; 33];
+    let mut below = [[Moments { wx: Floats::zero(), w: Floats::zero() }; PARTS]; CUTS];
     for i in 0..N {
         for (part, &[wx, w]) in sorted[i].iter().enumerate() {
             let sums = below[i][part];
@@ -134,20 +135,20 @@ fn running_sums<S: Simd, const N: usize, const PARTS: usize>(
 
 /// The pairs of cuts that may win in some lane, in ggml's order. `CHOICES` counts the ways to shift.
 #[inline(always)]
-fn promising<'a, S: Simd, const PARTS: usize, const CHOICES: usize>(
+fn promising<'a, S: Simd, const CUTS: usize, const PARTS: usize, const CHOICES: usize>(
     x: &[Floats<S>],
     w: &[Floats<S>],
-    below: &[[Moments<S>; PARTS]],
+    below: &[[Moments<S>; PARTS]; CUTS],
     pairs: &'a mut [[u8; 2]; 1024],
 ) -> &'a [[u8; 2]] {
-    let n = x.len();
+    let n = CUTS - 1;
     let bar = bar::<S, PARTS, CHOICES>(x, w, &below[n]);
     // A pair's `lx` and `ll * bar` are each a term of the low cut plus a term of the high one.
-    let mut wx = [Floats::zero(); 33];
-    let [mut lows, mut highs] = [[[Floats::zero(); CHOICES]; 33]; 2];
+    let mut wx = [Floats::zero(); CUTS];
+    let [mut lows, mut highs] = [[[Floats::zero(); CHOICES]; CUTS]; 2];
     let mut tops = [Floats::zero(); CHOICES];
     for part in 0..PARTS {
-        for i in 0..n + 1 {
+        for i in 0..CUTS {
             wx[i] += below[i][part].wx;
         }
         for downs in 0..CHOICES {
@@ -155,19 +156,19 @@ fn promising<'a, S: Simd, const PARTS: usize, const CHOICES: usize>(
             let (a, c, all) = (b - 1.0, b + 1.0, below[n][part]);
             tops[downs] += all.wx * c;
             let (low, high, top) = (bar * (a * a - b * b), bar * (c * c - b * b), bar * (c * c));
-            for i in 0..n + 1 {
+            for i in 0..CUTS {
                 lows[i][downs] += below[i][part].w.mul_add(low, all.w * top);
                 highs[i][downs] = below[i][part].w.mul_add(high, highs[i][downs]);
             }
         }
     }
     let mut len = 0;
-    for low in 0..n + 1 {
+    for low in 0..CUTS {
         let mut rests = tops;
         for rest in &mut rests {
             *rest -= wx[low];
         }
-        for high in low..n + 1 {
+        for high in low..CUTS {
             let mut is_worse = Mask::splat(true);
             for downs in 0..CHOICES {
                 let lx = rests[downs] - wx[high];

@@ -85,8 +85,9 @@ impl<'a, S: Simd, const D: usize> Sweep<'a, S, D> {
         for (root, w) in roots.as_flattened_mut().iter_mut().zip(w) {
             *root = w.sqrt();
         }
+        let fitted = (recipe.polish == Polish::All).then(|| fitted_scales(x, w));
         for g in 0..groups {
-            fits[g] = self.round_trials(g, &x[g * n..][..n], &w[g * n..][..n]);
+            fits[g] = self.round_trials(g, &x[g * n..][..n], fitted.as_ref().map(|scales| scales[g]));
         }
         let (x, w) = (x.as_chunks::<D>().0, w.as_chunks::<D>().0);
         let (base, wanted) = (Floats::splat(0.5), Mask::splat(false));
@@ -146,13 +147,12 @@ impl<'a, S: Simd, const D: usize> Sweep<'a, S, D> {
 
     /// Fills in the steps and patterns of group `g`. Gives the scale that stands if no trial fits.
     #[inline(always)]
-    fn round_trials(&mut self, g: usize, x: &[Floats<S>], w: &[Floats<S>]) -> Fit<S> {
+    fn round_trials(&mut self, g: usize, x: &[Floats<S>], fitted: Option<Floats<S>>) -> Fit<S> {
         let (recipe, count) = (self.recipe, self.recipe.trials());
         let mut peak = greatest(x);
         let mut fit = Fit { scale: peak / Self::TOP_LEVEL, skipped: peak.lt(recipe.negligible) };
-        if recipe.polish == Polish::All {
-            fit.scale = descend_unsigned(x, w, 4, &mut [Ints::zero(); 32]);
-            peak = fit.scale * 3.0;
+        if let Some(scale) = fitted {
+            (fit.scale, peak) = (scale, scale * 3.0);
             fit.skipped |= peak.le(0.0);
         }
         let mut densities = [Floats::zero(); MAX_TRIALS];
@@ -177,6 +177,12 @@ impl<'a, S: Simd, const D: usize> Sweep<'a, S, D> {
         }
         fit
     }
+}
+
+/// The scales of groups of 32 for the levels 0 to 4, with no grid.
+fn fitted_scales<S: Simd>(x: &[Floats<S>], w: &[Floats<S>]) -> [Floats<S>; RUNS / 4] {
+    let [x, w] = [x, w].map(|all| all.as_chunks::<32>().0.first_chunk().expect("runs are of 8"));
+    descend_unsigned(x, w, 4, &mut [[bytemuck::Zeroable::zeroed(); _]; _])
 }
 
 /// The pattern of a run, with each value rounded alone.

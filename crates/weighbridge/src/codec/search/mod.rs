@@ -29,11 +29,6 @@ impl<S: Simd> Sums<S> {
         Self { lx: Floats::zero(), ll: Floats::zero() }
     }
 
-    #[inline(always)]
-    fn select(mask: Mask<S>, yes: Self, no: Self) -> Self {
-        Self { lx: mask.select(yes.lx, no.lx), ll: mask.select(yes.ll, no.ll) }
-    }
-
     /// The scale, or zero if no level has weight.
     #[inline(always)]
     pub(super) fn scale(self) -> Floats<S> {
