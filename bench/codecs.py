@@ -3,6 +3,7 @@
 The first table leaves set-up out. The second has the lattice encoders on one matrix, with the time
 that each side takes to build its search tables.
 Name types on the command line (`python -m bench.codecs q4_k q6_k`) to measure only those.
+libggml is that in the folder `LLAMA_CPP_BUILD`; docs/codecs.md says how to build a native one.
 """
 
 from __future__ import annotations

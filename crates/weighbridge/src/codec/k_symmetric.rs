@@ -43,7 +43,8 @@ impl Encode<256, 110> for Q3K {
             counts = fit.codes(&scales, 32);
             fit.scale
         } else {
-            scales = descend_signed(groups.first_chunk().expect("a block is 16 groups"), 4, &mut codes);
+            scales =
+                descend_signed(groups.first_chunk().expect("a block is 16 groups"), 4, &mut codes);
             let peak = peak(&scales);
             let (density, is_zero) = (peak.divides(-32.0), peak.eq(0.0));
             for g in 0..16 {
@@ -130,7 +131,7 @@ fn decode_groups(unit: f32, counts: [i8; 16], codes: &[u8; 256], half: i32, out:
 #[inline(always)]
 fn round<S: Simd>(x: &[Floats<S>; 16], scale: Floats<S>, half: i32, codes: &mut [Ints<S>; 16]) {
     let vanished = scale.eq(0.0);
-    let kept = vanished.any().then(|| *codes);
+    let kept = if vanished.any() { Some(*codes) } else { None };
     for i in 0..16 {
         codes[i] = (x[i] / scale).nearest().clamp(-half, half - 1) + half;
     }

@@ -102,6 +102,30 @@ fn every_cpu_and_path_encodes_the_same_bytes() {
     assert_eq!(state, 0x7491_5ff5_0fc3_3432);
 }
 
+/// Values of six bits with equal importances often tie, or fall right between two codes. There the
+/// lattice encoders' estimates must give way to ggml's arithmetic. The digests are of libggml's
+/// bytes.
+#[test]
+fn near_ties_between_grid_points_end_as_in_ggml() {
+    let values = Random(7).values(32 * WIDTH).into_iter();
+    let values: Vec<_> = values.map(|x| f32::from_bits(x.to_bits() & 0xfffc_0000)).collect();
+    let digests = [
+        (Type::IQ1_S, 0x679e_a7c6_103f_14b8),
+        (Type::IQ1_M, 0x7f3c_de89_e4c9_f9d5),
+        (Type::IQ2_XXS, 0x7dc4_14fe_3fb2_08c2),
+        (Type::IQ2_XS, 0x10b1_f64e_864b_449d),
+        (Type::IQ2_S, 0x73a8_6092_2cfa_d902),
+        (Type::IQ3_XXS, 0x583e_52c6_57b5_d978),
+        (Type::IQ3_S, 0x9c39_25e6_9e79_0b7f),
+    ];
+    for (dtype, expected) in digests {
+        for path in SimdPath::available() {
+            let bytes = encoded(path, dtype, &values, Some(&[1.0; WIDTH]));
+            assert_eq!(digest(0, &bytes), expected, "{dtype} on {path}");
+        }
+    }
+}
+
 #[test]
 fn every_cpu_and_path_decodes_the_same_values() {
     let mut random = Random(3);

@@ -1,7 +1,7 @@
 //! The best codes for a group of the `iq1` types, before they are snapped to the grid.
 //!
-//! With the values sorted, two cuts decide every code. ggml tries each pair of cuts with each shift.
-//! Here a rough sum first drops the pairs that are clearly worse than a good guess.
+//! With the values sorted, two cuts decide every code. ggml tries each pair of cuts with each
+//! shift. Here a rough sum first drops the pairs that are clearly worse than a good guess.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
@@ -133,7 +133,8 @@ fn running_sums<S: Simd, const N: usize, const CUTS: usize, const PARTS: usize>(
     below
 }
 
-/// The pairs of cuts that may win in some lane, in ggml's order. `CHOICES` counts the ways to shift.
+/// The pairs of cuts that may win in some lane, in ggml's order. `CHOICES` counts the ways to
+/// shift.
 #[inline(always)]
 fn promising<'a, S: Simd, const CUTS: usize, const PARTS: usize, const CHOICES: usize>(
     x: &[Floats<S>],

@@ -118,6 +118,7 @@ fn fit_block<S: Simd, const N: usize, const GROUPS: usize>(
                 for k in 0..RUNS {
                     trials[k][0] = points[k];
                 }
+                // With one trial, any origin will do.
                 snapper.snap(runs, 100.0, &mut trials);
                 for k in 0..RUNS {
                     points[k] = trials[k][0];

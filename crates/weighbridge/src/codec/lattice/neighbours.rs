@@ -120,7 +120,8 @@ impl<const D: usize> Lattice<D> {
         &self.shortlists[place as usize / MAX_SHORTLIST % MAX_START..][..2 * MAX_SHORTLIST]
     }
 
-    /// All the neighbours of `pattern`, followed by at least [`MAX_LANES`] others, and their number.
+    /// All the neighbours of `pattern`, followed by at least [`MAX_LANES`] others, and their
+    /// number.
     #[inline(always)]
     pub(super) fn neighbours(&self, pattern: u16) -> (&[u16], usize) {
         let [first, end] = self.ranges[usize::from(pattern)];

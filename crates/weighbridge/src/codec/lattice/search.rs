@@ -3,10 +3,10 @@
 //! [`exact`] is ggml's search. [`estimate`] is many times faster, and answers only where its winner
 //! leads by more than all rounding, ggml's and its own, could change.
 //!
-//! The estimate counts in codes. A value at `u` is nearest to the code `u - 0.5`, and in trial `t` of
-//! a sweep it has moved to `u * f`, where `f = 1 + t / origin`. Less a term that is the same for all
-//! points, the error of codes `c` is `Σ w c (c + 1) - 2 f Σ w u c`. That is a straight line in `t`,
-//! so one search also tells for how many trials its winner stays ahead.
+//! The estimate counts in codes. A value at `u` is nearest to the code `u - 0.5`, and in trial `t`
+//! of a sweep it has moved to `u * f`, where `f = 1 + t / origin`. Less a term that is the same for
+//! all points, the error of codes `c` is `Σ w c (c + 1) - 2 f Σ w u c`. That is a straight line in
+//! `t`, so one search also tells for how many trials its winner stays ahead.
 
 use super::grids::code_bits;
 use super::neighbours::{Lattice, MAX_SHORTLIST};
@@ -124,8 +124,8 @@ pub(super) fn estimate<S: Simd, const D: usize>(
     }
     let ahead = fastest.divides(0.499 * origin) + 1.0;
 
-    // A shortlist holds while the pattern's codes are the nearest. Values only rise, and by far more
-    // than the clearance in each trial, so only the first and the last trial can be in doubt.
+    // A shortlist holds while the pattern's codes are the nearest. Values only rise, and by far
+    // more than the clearance in each trial, so only the first and the last trial can be in doubt.
     let last = (trials - 1.0).mul_add(1.0 / origin, f);
     let (mut lowest, mut highest) = (Floats::splat(1.0), Floats::zero());
     for (i, &u) in u.iter().enumerate() {

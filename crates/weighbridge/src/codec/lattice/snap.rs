@@ -1,12 +1,12 @@
 //! Moves each run of codes that is no point of its grid to the best of its neighbours.
 //!
-//! An encoder asks for this at every scale of a sweep, but a run's pattern changes only two or three
-//! times on the way, and the winning neighbour about as often. So one search is made for each
-//! *stretch* of trials with the same pattern. If its winner does not last, the rest of the stretch is
-//! searched again.
+//! An encoder asks for this at every scale of a sweep, but a run's pattern changes only two or
+//! three times on the way, and the winning neighbour about as often. So one search is made for each
+//! *stretch* of trials with the same pattern. If its winner does not last, the rest of the stretch
+//! is searched again.
 //!
-//! Here a lane holds a search and not a block. Searches are sorted by their number of neighbours, so
-//! that the lanes of a vector finish together.
+//! Here a lane holds a search and not a block. Searches are sorted by their number of neighbours,
+//! so that the lanes of a vector finish together.
 
 use std::hint::black_box;
 use std::slice;
@@ -108,7 +108,8 @@ impl<'a, S: Simd, const D: usize> Snapper<'a, S, D> {
 
     #[inline(always)]
     pub(super) fn new(lattice: &'a Lattice<D>) -> Self {
-        let (rows, (queue, spare, doubts)) = ([[[[0.0; D]; 2]; MAX_LANES]; RUNS], Default::default());
+        let (rows, (queue, spare, doubts)) =
+            ([[[[0.0; D]; 2]; MAX_LANES]; RUNS], Default::default());
         Self { lattice, rows, queue, spare, doubts, rivals: Vec::new() }
     }
 
@@ -199,8 +200,8 @@ impl<'a, S: Simd, const D: usize> Snapper<'a, S, D> {
         }
     }
 
-    /// Searches a vector's worth of the queue from `at`, queues what is left of those stretches, and
-    /// says how many they were.
+    /// Searches a vector's worth of the queue from `at`, queues what is left of those stretches,
+    /// and says how many they were.
     #[inline(always)]
     fn search(&mut self, at: usize, origin: f32, trials: &mut Trials<S>) -> usize {
         let count = S::LANES.min(self.queue.len - at);
@@ -231,8 +232,7 @@ impl<'a, S: Simd, const D: usize> Snapper<'a, S, D> {
         }
         let first = stretch >> Self::LANE_BITS & (MAX_TRIALS as i32 - 1);
         let left = (stretch >> END) - first;
-        let searches =
-            Searches { row, places, first: first.to_floats(), trials: left.to_floats() };
+        let searches = Searches { row, places, first: first.to_floats(), trials: left.to_floats() };
         let [patterns, points, held] =
             search::estimate(self.lattice, searches, origin, &mut self.rivals);
 

@@ -87,7 +87,8 @@ impl<'a, S: Simd, const D: usize> Sweep<'a, S, D> {
         }
         let fitted = (recipe.polish == Polish::All).then(|| fitted_scales(x, w));
         for g in 0..groups {
-            fits[g] = self.round_trials(g, &x[g * n..][..n], fitted.as_ref().map(|scales| scales[g]));
+            fits[g] =
+                self.round_trials(g, &x[g * n..][..n], fitted.as_ref().map(|scales| scales[g]));
         }
         let (x, w) = (x.as_chunks::<D>().0, w.as_chunks::<D>().0);
         let (base, wanted) = (Floats::splat(0.5), Mask::splat(false));

@@ -61,7 +61,12 @@ impl<S: Simd> Rounding<S> {
 }
 
 /// Minimises each group's weighted squared error, or with `ABSOLUTE` the absolute one.
-pub(in crate::codec) fn fit_affine<S: Simd, const N: usize, const ABSOLUTE: bool, const K: usize>(
+pub(in crate::codec) fn fit_affine<
+    S: Simd,
+    const N: usize,
+    const ABSOLUTE: bool,
+    const K: usize,
+>(
     x: &[[Floats<S>; N]; K],
     w: &[[Floats<S>; N]; K],
     sweep: Sweep,
@@ -70,7 +75,8 @@ pub(in crate::codec) fn fit_affine<S: Simd, const N: usize, const ABSOLUTE: bool
         #[inline(always)]
         || {
             let mut levels = [[Floats::zero(); N]; K];
-            let mut searches = [Search::<S, N, ABSOLUTE>::new(&x[0], &w[0], sweep, &mut levels[0]); K];
+            let mut searches =
+                [Search::<S, N, ABSOLUTE>::new(&x[0], &w[0], sweep, &mut levels[0]); K];
             for k in 1..K {
                 searches[k] = Search::new(&x[k], &w[k], sweep, &mut levels[k]);
             }

@@ -1,7 +1,8 @@
 //! Fits `x ≈ scale * level` by moving one level at a time, for up to five passes.
 //!
-//! Each move waits for the one before, so several groups take turns. A pass that moves nothing would
-//! move nothing again, so a finished lane can idle through the passes that its neighbours still need.
+//! Each move waits for the one before, so several groups take turns. A pass that moves nothing
+//! would move nothing again, so a finished lane can idle through the passes that its neighbours
+//! still need.
 
 use std::hint::select_unpredictable;
 
@@ -11,7 +12,8 @@ use crate::codec::simd::{Floats, Ints, Mask, Simd};
 
 const PASSES: usize = 5;
 
-/// Levels in `-half..half`, weighted by `x²`. Gives the scales; `codes` count from the lowest level.
+/// Levels in `-half..half`, weighted by `x²`. Gives the scales; `codes` count from the lowest
+/// level.
 pub(in crate::codec) fn descend_signed<S: Simd, const N: usize, const GROUPS: usize>(
     x: &[[Floats<S>; N]; GROUPS],
     half: i32,
@@ -110,7 +112,8 @@ fn descend<S: Simd, const N: usize, const GROUPS: usize>(
             let ll = if is_signed { trial.ll } else { others[g].ll };
             let allowed = others[g].lx.gt(0.0) & ll.gt(0.0) & !level.eq(levels[g][i]);
             let better = allowed & (trial.lx * trial.lx * now.ll).gt(now.lx * now.lx * trial.ll);
-            sums[g] = Sums { lx: better.select(trial.lx, now.lx), ll: better.select(trial.ll, now.ll) };
+            sums[g] =
+                Sums { lx: better.select(trial.lx, now.lx), ll: better.select(trial.ll, now.ll) };
             let kept = if is_signed { level } else { level & 0xff };
             levels[g][i] = better.select_ints(kept, levels[g][i]);
             ends[g] = select_unpredictable(better.any(), step + 1 + N, ends[g]);

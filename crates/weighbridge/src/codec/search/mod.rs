@@ -57,8 +57,8 @@ impl<S: Simd> Best<S> {
 
 /// Computes all of `values` before any is used.
 ///
-/// A CPU keeps only so many operations waiting for their operands. One loop with a long chain of them
-/// for each value fills that queue, and runs slower than two loops with half the chain each.
+/// A CPU keeps only so many operations waiting for their operands. One loop with a long chain of
+/// them for each value fills that queue, and runs slower than two loops with half the chain each.
 #[inline(always)]
 fn fill<S: Simd, const N: usize>(
     values: &mut [Floats<S>; N],
