@@ -220,7 +220,13 @@ def verify(
 def diff(
     before: Source,
     after: Source,
+    pattern: str | None = None,
     *,
+    tolerance: float | None = None,
+    html: Path | None = None,
+    force: bool = False,
+    sync: bool = True,
+    no_sync: bool = False,
     side_file: Words = (),
     digests: bool = True,
     no_digests: bool = False,
@@ -231,13 +237,15 @@ def diff(
 ) -> Diff:
     """Compares two models by their values, across types and formats.
 
-    The keywords are those of `convert`.
+    With `pattern`, as in `stats`, only those tensors are compared. A tensor whose relative error is
+    at most `tolerance` is no difference. `html` names a web page to write, which draws the error by
+    layer and kind of tensor. The other keywords are those of `convert`.
     """
     report, _ = _run(_native.diff, dict(locals()))
     # JSON, which has no number for infinity, spells it as a string.
-    for change in report["changed"]:
-        for name in "max_error", "relative_error":
-            change[name] = None if change[name] is None else float(change[name])
+    for row in report, *report["layers"], *report["changed"]:
+        for name in row.keys() & {"max_error", "relative_error"}:
+            row[name] = None if row[name] is None else float(row[name])
     return _result(Diff, report)
 
 

@@ -74,6 +74,15 @@ class ChangedTensor(TypedDict):
     relative_error: float | None
 
 
+class LayerChange(TypedDict):
+    """The tensors of one layer whose values differ. One outside the layers stands for itself."""
+
+    name: str
+    tensor_count: int
+    relative_error: float
+    worst_tensor: str
+
+
 class TypedValue(TypedDict):
     type: str
     value: Any
@@ -148,9 +157,14 @@ class Diff:
     """How two models differ. It is true if they do."""
 
     same: bool
+    #: Of all tensors whose values differ, taken as one, or `None` if there are none.
+    relative_error: float | None
+    layers: list[LayerChange]
     #: How many tensors have equal values, and how many of those are stored differently.
     equal: int
     retyped: int
+    #: How many differ by no more than the tolerance. They are not in `changed`.
+    within_tolerance: int
     added: list[TensorRow]
     removed: list[TensorRow]
     changed: list[ChangedTensor]

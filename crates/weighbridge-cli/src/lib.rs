@@ -9,6 +9,7 @@ mod console;
 mod failure;
 #[doc(hidden)]
 pub mod jobs;
+mod layers;
 mod secrets;
 mod several;
 mod signals;

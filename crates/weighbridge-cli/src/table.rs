@@ -50,14 +50,15 @@ pub(crate) fn sizes(sizes: &Sizes) -> String {
 }
 
 pub(crate) fn tensors(rows: &[TensorRow]) -> String {
-    let cells = rows.iter().map(|row| {
-        [
-            row.name.clone(),
-            row.storage().to_owned(),
-            format!("{:?}", row.shape),
-            units::size(row.bytes),
-            row.alias_of.as_ref().map_or_else(String::new, |first| format!("alias of {first}")),
-        ]
-    });
-    render(["name", "type", "shape", ">size", ""], cells)
+    render(["name", "type", "shape", ">size", ""], rows.iter().map(tensor))
+}
+
+pub(crate) fn tensor(row: &TensorRow) -> [String; 5] {
+    [
+        row.name.clone(),
+        row.storage().to_owned(),
+        format!("{:?}", row.shape),
+        units::size(row.bytes),
+        row.alias_of.as_ref().map_or_else(String::new, |first| format!("alias of {first}")),
+    ]
 }

@@ -173,6 +173,10 @@ pub(crate) fn diff(keywords: Bound<'_, PyDict>, progress: Option<Py<PyAny>>) -> 
     let request = jobs::Diff {
         before: given.required("before", source)?,
         after: given.required("after", source)?,
+        pattern: given.optional("pattern", text)?,
+        tolerance: given.optional("tolerance", parsed)?,
+        html: given.optional("html", path)?,
+        output: jobs::Output { force: given.switch("force")?, no_sync: given.switch("no_sync")? },
         side_files: side_files(&given)?,
         digests: digests(&given)?,
         resources: resources(&given)?,

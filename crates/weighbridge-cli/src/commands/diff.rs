@@ -8,7 +8,7 @@ use weighbridge::escape;
 use super::meta;
 use crate::console::Console;
 use crate::failure::{Answer, Outcome};
-use crate::jobs::{self, ChangedTensor, DiffReport, TensorRow};
+use crate::jobs::{self, ChangedTensor, DiffReport, LayerChange};
 use crate::{table, units};
 
 /// Compare two models by their values, across types and formats; exit 1 if they differ
@@ -33,7 +33,16 @@ impl Diff {
 
 fn text(diff: &DiffReport) -> String {
     let mut text = String::new();
+    if let Some(error) = diff.relative_error {
+        let _ = writeln!(text, "relative error {} {}", units::figure(error), diff.scope_of_error());
+    }
     if !diff.changed.is_empty() {
+        // With one tensor to a layer, the table of tensors says it all.
+        if diff.layers.iter().any(|layer| layer.tensor_count > 1) {
+            let headings = ["layer", ">tensors", ">relative error", "worst tensor"];
+            text += &format!("\n{}", table::render(headings, diff.layers.iter().map(layer_row)));
+        }
+        text += if text.is_empty() { "" } else { "\n" };
         let headings = ["changed", "from", "to", ">values", ">max error", ">relative error"];
         text += &table::render(headings, diff.changed.iter().map(changed_row));
     }
@@ -42,7 +51,7 @@ fn text(diff: &DiffReport) -> String {
             let _ = writeln!(
                 text,
                 "{sign} tensor {}",
-                escape(&format!("{}  {}", tensor.name, described(tensor)))
+                escape(&format!("{}  {}", tensor.name, tensor.described()))
             );
         }
     }
@@ -57,43 +66,26 @@ fn text(diff: &DiffReport) -> String {
         }
     }
     diff.side_files.iter().for_each(|name| _ = writeln!(text, "~ side file {}", escape(name)));
+    text + &diff.verdict() + "\n"
+}
 
-    let counts = [
-        (diff.retyped, "of them stored differently"),
-        (diff.changed.len(), "changed"),
-        (diff.added.len(), "added"),
-        (diff.removed.len(), "removed"),
-        (diff.keys.len(), "of the keys changed"),
-        (diff.side_files.len(), "of the side files changed"),
-    ];
-    let counts = counts
-        .iter()
-        .filter(|(count, _)| *count > 0)
-        .map(|(count, what)| format!(", {count} {what}"));
-    let verdict = if diff.same { "same" } else { "different" };
-    format!(
-        "{text}{verdict}: {} equal{}\n",
-        units::count(diff.equal, "tensor"),
-        String::from_iter(counts)
-    )
+fn figure(value: Option<f64>) -> String {
+    value.map_or("-".into(), units::figure)
+}
+
+fn layer_row(layer: &LayerChange) -> [String; 4] {
+    let worst = if layer.worst_tensor == layer.name { "" } else { &layer.worst_tensor };
+    [layer.name.clone(), layer.tensor_count.to_string(), figure(layer.relative_error), worst.into()]
 }
 
 fn changed_row(change: &ChangedTensor) -> [String; 6] {
-    let side = |tensor: &TensorRow| match change.values_changed {
-        Some(_) => tensor.storage().to_owned(),
-        None => described(tensor),
-    };
-    let figure = |value: Option<f64>| value.map_or("-".into(), units::figure);
+    let [from, to] = change.sides();
     [
         change.name.clone(),
-        side(&change.before),
-        side(&change.after),
+        from,
+        to,
         change.values_changed.map_or("-".into(), |count| count.to_string()),
         figure(change.max_error),
         figure(change.relative_error),
     ]
-}
-
-fn described(tensor: &TensorRow) -> String {
-    format!("{} {:?}", tensor.storage(), tensor.shape)
 }

@@ -109,9 +109,7 @@ fn fallbacks(fallbacks: &[FallbackRow]) -> String {
     for fallback in fallbacks {
         let change = format!("{} to {}", fallback.wanted, fallback.given);
         let (count, names) = changes.entry(change).or_default();
-        let parts = fallback.tensor.split('.');
-        let parts = parts.map(|part| if part.parse::<u64>().is_ok() { "*" } else { part });
-        names.insert(Vec::from_iter(parts).join("."));
+        names.insert(crate::layers::folded(&fallback.tensor));
         *count += 1;
     }
     let line = |(change, (count, names)): (String, (usize, BTreeSet<String>))| {

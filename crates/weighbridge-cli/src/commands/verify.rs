@@ -6,8 +6,9 @@ use clap::Args;
 use weighbridge::escape;
 
 use crate::console::Console;
-use crate::failure::{Answer, Outcome, as_flag};
-use crate::jobs::{self, VerifyReport};
+use crate::failure::{Outcome, as_flag};
+use crate::jobs::{self, Source, VerifyReport};
+use crate::several::{self, MORE_HELP, Shown};
 use crate::units;
 
 /// Run every check that the format allows; exit 1 if the model is wrong
@@ -20,13 +21,19 @@ pub(crate) struct Verify {
 
     #[command(flatten)]
     request: jobs::Verify,
+
+    #[arg(value_name = "SRC", help = MORE_HELP)]
+    more: Vec<Source>,
 }
 
 impl Verify {
-    pub(crate) fn run(self, console: &Console) -> Outcome {
-        let found = self.request.run(as_flag, console)?;
-        let printed = if self.json { console.json(&found) } else { console.print(&text(&found)) };
-        Answer::after(printed, found.ok)
+    pub(crate) fn run(mut self, console: &Console) -> Outcome {
+        let sources = [self.request.source.clone()].into_iter().chain(self.more);
+        several::each(sources, self.json, console, |source| {
+            self.request.source = source;
+            let report = self.request.run(as_flag, console)?;
+            Ok(Shown { text: text(&report), is_yes: report.ok, report })
+        })
     }
 }
 

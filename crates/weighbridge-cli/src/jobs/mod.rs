@@ -25,7 +25,7 @@ pub use crate::failure::{Failure, Outcome};
 pub use crate::units::parse_size;
 
 pub(crate) use self::convert_report::{FallbackRow, FileRow};
-pub(crate) use self::diff::ChangedTensor;
+pub(crate) use self::diff::{ChangedTensor, LayerChange};
 pub(crate) use self::host::{PATTERN_HELP, SOURCE_HELP, name_filter};
 pub(crate) use self::inspect::TensorStats;
 pub(crate) use self::rows::{Sizes, TensorRow, ValueRow};

@@ -39,6 +39,11 @@ impl TensorRow {
     pub(crate) fn storage(&self) -> &str {
         self.storage.as_ref().unwrap_or(&self.dtype)
     }
+
+    /// Such as `q4_k [256, 512]`.
+    pub(crate) fn described(&self) -> String {
+        format!("{} {:?}", self.storage(), self.shape)
+    }
 }
 
 /// What a set of tensors adds up to.
@@ -56,9 +61,12 @@ pub(crate) struct Totals {
 impl Totals {
     fn add(&mut self, tensor: &Tensor) {
         self.tensors += 1;
-        self.weights = self.weights.saturating_add(tensor.elements());
+        self.weights = self.weights.saturating_add(tensor.weights());
         self.bytes = self.bytes.saturating_add(tensor.byte_len());
-        self.bits_per_weight = 8.0 * self.bytes as f64 / self.weights.max(1) as f64;
+        // Scales alone hold no weights.
+        if self.weights > 0 {
+            self.bits_per_weight = 8.0 * self.bytes as f64 / self.weights as f64;
+        }
     }
 }
 

@@ -68,7 +68,15 @@ impl ErrorSums {
     pub(super) fn size(&self) -> ChangeSize {
         let ratio = if self.differing == 0 { 0.0 } else { self.squared_error / self.squared_norm };
         let relative_error = if ratio.is_nan() { f64::INFINITY } else { ratio.sqrt() };
-        ChangeSize { values: self.differing, max_error: self.max_error, relative_error }
+        let Self { differing: values, max_error, squared_error, squared_norm } = *self;
+        ChangeSize { values, max_error, relative_error, squared_error, squared_norm }
+    }
+}
+
+impl From<ChangeSize> for ErrorSums {
+    fn from(size: ChangeSize) -> Self {
+        let ChangeSize { values: differing, max_error, squared_error, squared_norm, .. } = size;
+        Self { differing, max_error, squared_error, squared_norm }
     }
 }
 

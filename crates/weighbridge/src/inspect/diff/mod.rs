@@ -9,10 +9,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 pub(crate) use tensors::compare_tensors;
 
+use self::error_sums::ErrorSums;
 use super::digests;
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::exec::Workers;
-use crate::model::{Model, Part, SideFile, Tensor, Value};
+use crate::model::{Model, SideFile, Tensor, Value};
 use crate::{arch, families, normalize, schemes};
 
 /// What changes from one model to another.
@@ -29,6 +30,8 @@ pub struct Diff {
     pub equal: usize,
     /// How many of those are stored in another type or layout.
     pub retyped: usize,
+    /// The names of the tensors that have equal values.
+    pub equal_names: Vec<String>,
     /// Keys that were added, removed or changed.
     pub keys: Vec<KeyChange>,
     /// The names of side files that were added, removed or changed.
@@ -60,6 +63,18 @@ pub struct ChangeSize {
     pub max_error: f64,
     /// The norm of the difference over the norm of the first tensor.
     pub relative_error: f64,
+    squared_error: f64,
+    squared_norm: f64,
+}
+
+impl ChangeSize {
+    /// The change of two tensors taken as one.
+    #[must_use]
+    pub fn and(self, other: Self) -> Self {
+        let mut sums = ErrorSums::from(self);
+        sums.merge(other.into());
+        sums.size()
+    }
 }
 
 /// A key on which two models disagree.
@@ -77,6 +92,34 @@ pub struct KeyChange {
 }
 
 impl Diff {
+    /// Like [`diff`], for only the tensors whose names `is_wanted` accepts, and no keys or side
+    /// files. Between a checkpoint and a GGUF, the names are GGUF's. It is an error if there are none.
+    pub fn of_tensors(
+        before: &Model,
+        after: &Model,
+        is_wanted: impl Fn(&str) -> bool,
+        workers: &Workers,
+    ) -> Result<Self> {
+        let (mut models, Self { notes, .. }) = aligned(before, after)?;
+        let example = models[0].tensors().last().map(|tensor| tensor.name().to_owned());
+        for model in &mut models {
+            let wanted = model.take_tensors().into_iter().filter(|it| is_wanted(it.name()));
+            model.extend(wanted.map(|tensor| tensor.check_readable().map(|()| tensor)))?;
+        }
+        if models.iter().all(|model| model.tensors().is_empty()) {
+            let error = Error::new(ErrorKind::NotFound, "no tensor's name matches the pattern");
+            let hint = example.map(|name| format!("they are compared under names such as {name}"));
+            return Err(hint.into_iter().fold(error.with_rule("tensor.missing"), Error::with_hint));
+        }
+        let [first, second] = models
+            .each_ref()
+            .map(|model| Vec::from_iter(model.tensors().iter().flat_map(Tensor::parts)));
+        let compare = || compare_tensors(&models[0], &models[1], workers);
+        let (tensors, _) =
+            before.with_checks(&first, workers, || after.with_checks(&second, workers, compare))?;
+        Ok(Self { notes, ..tensors })
+    }
+
     /// Whether the two hold the same model.
     pub fn is_empty(&self) -> bool {
         self.added.is_empty()
@@ -97,12 +140,16 @@ pub fn diff(before: &Model, after: &Model, workers: &Workers) -> Result<Diff> {
         model.tensors().iter().try_for_each(Tensor::check_readable)?;
         due.extend(model.due_for_all()?);
     }
-    let diff = digests::check_rest(due, workers, || compare_models(before, after, workers))?;
+    let diff = digests::check_rest(due, workers, || {
+        let ([before, after], Diff { keys, side_files, notes, .. }) = aligned(before, after)?;
+        let (tensors, checked) = compare_tensors(&before, &after, workers)?;
+        Ok((Diff { keys, side_files, notes, ..tensors }, checked))
+    })?;
     before.check_unchanged().and(after.check_unchanged()).map(|()| diff)
 }
 
-/// Also gives the parts whose digests it has checked.
-fn compare_models(before: &Model, after: &Model, workers: &Workers) -> Result<(Diff, Vec<Part>)> {
+/// The two models with their tensors in the same terms, and how all else differs.
+fn aligned(before: &Model, after: &Model) -> Result<([Model; 2], Diff)> {
     let mut notes = Vec::new();
     let [before, after] = match [before, after].map(|model| model.provenance.training.is_some()) {
         [true, true] => {
@@ -119,6 +166,10 @@ fn compare_models(before: &Model, after: &Model, workers: &Workers) -> Result<(D
     // Against a whole model, a named weights file is what converting it would make of it.
     let prepared = |model: &Model, other: &Model| match arch::is_mapped(other) {
         true if !arch::is_mapped(model) && normalize::has_settings(model) => {
+            normalize::checkpoint(model.clone().with_neighbours())
+        }
+        // mlx-lm stacks experts and shifts norms. Two of its models have the same layout.
+        _ if normalize::is_quantized_mlx(model) && !normalize::is_quantized_mlx(other) => {
             normalize::checkpoint(model.clone().with_neighbours())
         }
         _ if arch::has_config(other) => Ok(model.clone().with_neighbours()),
@@ -158,8 +209,7 @@ fn compare_models(before: &Model, after: &Model, workers: &Workers) -> Result<(D
         notes.push("only one has side files, so only those that hold weights count".into());
     }
     let side_files = changed_side_files([&before, &after])?;
-    let (tensors, checked) = compare_tensors(&before, &after, workers)?;
-    Ok((Diff { keys, side_files, notes, ..tensors }, checked))
+    Ok(([before, after], Diff { keys, side_files, notes, ..Diff::default() }))
 }
 
 /// Decoding drops the scales for activations and caches. Between two quantized checkpoints they

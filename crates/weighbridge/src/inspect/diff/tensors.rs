@@ -1,6 +1,7 @@
 //! Comparing tensors: by their bytes where they are stored alike, and by their values where that
 //! does not settle it.
 
+use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -57,7 +58,10 @@ pub(crate) fn compare_tensors(
     let badness =
         |change: &TensorChange| change.size.map_or(f64::INFINITY, |size| size.relative_error);
     diff.changed.sort_by(|a, b| badness(b).total_cmp(&badness(a)));
-    diff.equal = pairs.len() - diff.changed.len();
+    let changed = HashSet::<_>::from_iter(diff.changed.iter().map(|change| change.before.name()));
+    let names = pairs.iter().map(|pair| pair.0.name());
+    diff.equal_names = names.filter(|name| !changed.contains(name)).map(String::from).collect();
+    diff.equal = diff.equal_names.len();
     let parts = pairs.iter().filter_map(|&pair| paired_parts(pair)).flatten();
     let checked = parts.flat_map(|(a, b)| [a, b]).filter(|part| hasher(part).is_some());
     Ok((diff, checked.cloned().collect()))
