@@ -17,7 +17,11 @@ impl<'a> InLayer<'a> {
             let end = start + word.len();
             if let Some(layer) = number(word) {
                 let stack = &name[..start.saturating_sub(1)];
-                return Some(Self { stack, layer, kind: folded(name.get(end + 1..).unwrap_or("")) });
+                return Some(Self {
+                    stack,
+                    layer,
+                    kind: folded(name.get(end + 1..).unwrap_or("")),
+                });
             }
             start = end + 1;
         }

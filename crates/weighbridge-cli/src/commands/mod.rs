@@ -70,6 +70,7 @@ impl Cli {
 #[derive(Subcommand)]
 enum Command {
     Convert(Box<convert::Convert>),
+    Merge(Box<convert::Merge>),
     Calibrate(calibrate::Calibrate),
     Info(info::Info),
     Ls(ls::Ls),
@@ -90,6 +91,7 @@ impl Command {
     fn run(self, console: &Console) -> Outcome {
         match self {
             Self::Convert(command) => command.run(console),
+            Self::Merge(command) => command.run(console),
             Self::Calibrate(command) => command.run(),
             Self::Info(command) => command.run(console),
             Self::Ls(command) => command.run(console),

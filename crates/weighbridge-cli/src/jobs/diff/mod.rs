@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use weighbridge::{Model, Tensor, Type, Workers};
 
-pub(crate) use self::report::{ChangedTensor, LayerChange};
 pub use self::report::DiffReport;
+pub(crate) use self::report::{ChangedTensor, LayerChange};
 use super::Output;
 use super::host::{Digests, Host, Resources, SOURCE_HELP, SideFiles, Source, name_filter};
 use crate::failure::{Failure, Outcome, need};
@@ -103,7 +103,9 @@ impl Diff {
         };
         // A side file's pattern need match on one side only.
         Ok(match (open(&self.before), open(&self.after)) {
-            (before, Ok(after)) if is_unmatched(&before) => [self.before.open(&plain, host)?, after],
+            (before, Ok(after)) if is_unmatched(&before) => {
+                [self.before.open(&plain, host)?, after]
+            }
             (Ok(before), after) if is_unmatched(&after) => [before, self.after.open(&plain, host)?],
             (before, after) => [before?, after?],
         })

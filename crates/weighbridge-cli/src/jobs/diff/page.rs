@@ -170,7 +170,8 @@ fn cell(layer: u64, changes: &[&TensorChange], scale: &Scale, has_figure: bool) 
     let is_measured = changes.iter().all(|change| change.size.is_some());
     let error = joint_error(changes.iter().copied()).filter(|_| is_measured);
     let [from, to] = worst.sides();
-    let mut tip = text(&format!("{}: {}, {from} to {to}", worst.name, percent(worst.relative_error)));
+    let mut tip =
+        text(&format!("{}: {}, {from} to {to}", worst.name, percent(worst.relative_error)));
     if changes.len() > 1 {
         tip = format!("{} tensors: {}&#10;the worst is {tip}", changes.len(), percent(error));
     }
@@ -206,7 +207,8 @@ impl Scale {
     }
 
     fn legend(&self) -> String {
-        let ramp = String::from_iter((0..SHADES).map(|shade| format!("<i class=\"c{shade}\"></i>")));
+        let ramp =
+            String::from_iter((0..SHADES).map(|shade| format!("<i class=\"c{shade}\"></i>")));
         let [least, most] = [self.least, self.most].map(|error| percent(Some(error)));
         format!(
             "<div class=\"legend\">Relative error in percent, ‖A − B‖ / ‖A‖, on a log scale: \
