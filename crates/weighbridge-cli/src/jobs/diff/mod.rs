@@ -10,7 +10,7 @@ use weighbridge::{Model, Tensor, Type, Workers};
 
 pub use self::report::DiffReport;
 pub(crate) use self::report::{ChangedTensor, LayerChange};
-use super::Output;
+use super::convert::Output;
 use super::host::{Digests, Host, Resources, SOURCE_HELP, SideFiles, Source, name_filter};
 use crate::failure::{Failure, Outcome, need};
 
@@ -68,7 +68,7 @@ impl Diff {
         let report = DiffReport::of(&diff, self.tolerance);
         if let Some(path) = &self.html {
             let titles = [&self.before, &self.after].map(title);
-            let page = page::render(self, &titles, &diff, &report);
+            let page = page::render(&titles, self.pattern.as_deref(), self.tolerance, &diff, &report);
             host.before_writing(path)?;
             self.publish(page, path, &models, workers)?;
         }

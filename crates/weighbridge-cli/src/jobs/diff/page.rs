@@ -28,8 +28,9 @@ type Row<'a> = BTreeMap<u64, Vec<&'a TensorChange>>;
 type Map<'a> = BTreeMap<String, Row<'a>>;
 
 pub(super) fn render(
-    request: &super::Diff,
     titles: &[String; 2],
+    pattern: Option<&str>,
+    tolerance: Option<f64>,
     diff: &Diff,
     report: &DiffReport,
 ) -> String {
@@ -48,8 +49,8 @@ pub(super) fn render(
     }
     let _ = writeln!(page, "<p>{}</p>", report.verdict());
     let limits = [
-        request.pattern.as_ref().map(|pattern| format!("only tensors that match {pattern}")),
-        request.tolerance.map(|tolerance| format!("the tolerance is {}", percent(Some(tolerance)))),
+        pattern.map(|pattern| format!("only tensors that match {pattern}")),
+        tolerance.map(|tolerance| format!("the tolerance is {}", percent(Some(tolerance)))),
     ];
     for note in limits.iter().flatten().chain(&diff.notes) {
         let _ = writeln!(page, "<p class=\"faint\">{}</p>", text(note));
