@@ -7,6 +7,7 @@ mod args;
 mod commands;
 mod console;
 mod failure;
+mod habits;
 #[doc(hidden)]
 pub mod jobs;
 mod layers;
@@ -19,8 +20,6 @@ mod units;
 use std::ffi::OsString;
 use std::io::{self, Write};
 
-use clap::Parser;
-
 use self::console::Console;
 use self::secrets::Secrets;
 
@@ -29,11 +28,14 @@ use self::secrets::Secrets;
 pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     let arguments = Vec::from_iter(arguments);
     let secrets = Secrets::among(&arguments);
-    let cli = match commands::Cli::try_parse_from(arguments) {
+    let cli = match commands::Cli::parse_words(&arguments) {
         Ok(cli) => cli,
         Err(usage) => {
             let text = usage.render().to_string();
-            let _ = match secrets.removed_from(&text) {
+            let hint = usage.use_stderr().then(|| habits::hint(&arguments)).flatten();
+            let first_line = text.lines().next().unwrap_or_default();
+            let shown = hint.map_or(text.clone(), |hint| format!("{first_line}\n{hint}\n"));
+            let _ = match secrets.removed_from(&shown) {
                 // Only clap's own printing has colours.
                 same if same == text => usage.print(),
                 safe => io::stderr().write_all(safe.as_bytes()),
@@ -45,14 +47,21 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     let outcome =
         signals::survive_size_limit().map_err(Into::into).and_then(|()| cli.run(&console));
     console.finish();
+    let fail = || {
+        habits::hint(&arguments).inspect(|hint| _ = writeln!(io::stderr(), "{hint}"));
+        failure::EXIT_FAILURE
+    };
     match outcome {
-        Ok(failure::Answer::Yes) => 0,
+        Ok(failure::Answer::Yes) => {
+            console.notes(habits::note(&arguments).as_slice());
+            0
+        }
         Ok(failure::Answer::No) => failure::EXIT_NO,
-        Ok(failure::Answer::Failed) => failure::EXIT_FAILURE,
+        Ok(failure::Answer::Failed) => fail(),
         Err(failure) if failure.is_closed_pipe() => 0,
         Err(failure) => {
             console.error(&failure);
-            failure::EXIT_FAILURE
+            if failure.is_cancelled() { failure::EXIT_FAILURE } else { fail() }
         }
     }
 }

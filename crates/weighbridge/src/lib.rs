@@ -88,6 +88,8 @@ pub use quant::{EmbedType, Ptqtp};
 pub use upgrade::upgrade;
 // Only the command and the Python package need these, so they are no part of the API.
 #[doc(hidden)]
+pub use inspect::overview::Overview;
+#[doc(hidden)]
 pub use {arch::Architecture, convert::save_parts, families::architectures, model::read_text};
 #[doc(hidden)]
 pub use {arch::MatrixOrigin, convert::to_calibrate};

@@ -6,7 +6,7 @@ use clap::Args;
 
 use crate::failure::{Failure, Outcome};
 
-/// Run a model on some text, for --calibration. It needs: pip install 'weighbridge[calibrate]'
+/// Run a model on some text to learn which weights matter. It needs: pip install 'weighbridge[calibrate]'
 #[derive(Args)]
 #[allow(rustdoc::broken_intra_doc_links)]
 pub(crate) struct Calibrate {

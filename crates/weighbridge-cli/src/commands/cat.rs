@@ -26,7 +26,7 @@ pub(crate) struct Cat {
     #[arg(long = "as", value_name = "TYPE")]
     dtype: Option<Type>,
 
-    /// Only this box, as in NumPy: 0:8,: or -1,16:
+    /// Only this slice, as in NumPy: 0:8,: or -1,16:
     #[arg(long, value_name = "RANGES", allow_hyphen_values = true)]
     slice: Option<String>,
 

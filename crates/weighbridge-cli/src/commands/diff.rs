@@ -11,7 +11,7 @@ use crate::failure::{Answer, Outcome};
 use crate::jobs::{self, ChangedTensor, DiffReport, LayerChange};
 use crate::{table, units};
 
-/// Compare two models by their values, across types and formats; exit 1 if they differ
+/// Compare two models by their values, across types and formats. Exit 1 if they differ
 #[derive(Args)]
 #[group(skip)]
 pub(crate) struct Diff {

@@ -50,8 +50,7 @@ impl Man {
             page += &format!(".SH \"WEIGH {}\"\n", command.get_name().to_uppercase());
             page += &sections.replace(".SH DESCRIPTION\n", "").replace("\n.SH ", "\n.SS ");
         }
-        page +=
-            &roff(|out| whole.render_extra_section(out))?.replace(".SH EXTRA", ".SH EXIT STATUS");
+        page += &format!(".SH EXIT STATUS\n{}\n", super::help::EXIT_CODES);
         console.print(&page)?;
         Ok(Answer::Yes)
     }

@@ -7,8 +7,8 @@ use crate::failure::Outcome;
 use crate::jobs::{self, Source};
 use crate::several::{self, MORE_HELP, Shown};
 
-/// Print a digest of the tensors that is the same in every format. It leaves keys and side files
-/// out, and trusts the digests that a file states, which verify checks
+/// Print a hash of the tensors that is the same in every format. Metadata, config and tokenizer
+/// do not count. Checksums that a file states are trusted: verify checks them
 #[derive(Args)]
 #[group(skip)]
 pub(crate) struct Id {

@@ -6,6 +6,7 @@ mod cat;
 mod convert;
 mod diff;
 mod export_gguf;
+mod help;
 mod help_files;
 mod id;
 mod info;
@@ -16,9 +17,10 @@ mod summary;
 mod upgrade;
 mod verify;
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use weighbridge::OpenOptions;
 
 use crate::console::Console;
@@ -27,23 +29,33 @@ use crate::failure::{Failure, Outcome};
 /// Inspect, verify, compare, quantize and convert model weight files
 #[derive(Parser)]
 #[command(name = "weigh", bin_name = "weigh", version)]
-#[command(
-    after_help = "Exit codes: 0 for success, 1 where the answer is no, 2 for any other failure."
-)]
 pub(crate) struct Cli {
     #[command(subcommand)]
     command: Command,
 
     /// Print no progress, notes or closing summary
-    #[arg(short, long, global = true)]
+    #[arg(short, long, global = true, help_heading = help::EVERYWHERE, display_order = 998)]
     pub(crate) quiet: bool,
 
-    /// Also look here for the shards or the base of a .zt, by digest
+    /// Also search this folder for the files that a .zt refers to, such as its shards or its base
     #[arg(long, value_name = "FOLDER", global = true)]
+    #[arg(help_heading = help::EVERYWHERE, display_order = 999)]
     store: Vec<PathBuf>,
 }
 
 impl Cli {
+    /// The commands and flags, with their help in order.
+    pub(crate) fn described() -> clap::Command {
+        help::arranged(Self::command())
+    }
+
+    /// `words` start with the program's name.
+    pub(crate) fn parse_words(
+        words: impl IntoIterator<Item: Into<OsString> + Clone>,
+    ) -> Result<Self, clap::Error> {
+        Self::from_arg_matches(&Self::described().try_get_matches_from(words)?)
+    }
+
     pub(crate) fn opening(&self) -> OpenOptions {
         self.store.iter().fold(OpenOptions::new(), OpenOptions::store)
     }
@@ -104,8 +116,8 @@ impl Command {
             Self::Stats(command) => command.run(console),
             Self::Meta(command) => command.run(console),
             Self::Architectures(command) => command.run(console),
-            Self::Completions(command) => command.run(Cli::command(), console),
-            Self::Man(command) => command.run(Cli::command(), console),
+            Self::Completions(command) => command.run(Cli::described(), console),
+            Self::Man(command) => command.run(Cli::described(), console),
         }
     }
 }

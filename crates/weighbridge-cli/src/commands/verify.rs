@@ -11,7 +11,7 @@ use crate::jobs::{self, Source, VerifyReport};
 use crate::several::{self, MORE_HELP, Shown};
 use crate::units;
 
-/// Run every check that the format allows; exit 1 if the model is wrong
+/// Check that a model is whole, and that llama.cpp will load a GGUF. Exit 1 if not
 #[derive(Args)]
 #[group(skip)]
 pub(crate) struct Verify {

@@ -13,7 +13,8 @@ use wildmatch::WildMatch;
 use crate::failure::Outcome;
 use crate::units;
 
-pub(crate) const SOURCE_HELP: &str = "A file, any part of a split model, an index, a folder, hf://OWNER/NAME[@REV][/FILE], an https:// or s3:// address, or - for standard input";
+pub(crate) const SOURCE_HELP: &str = "A model: a file or any of its shards, a folder, \
+    hf://OWNER/NAME[@REV][/FILE], an https:// or s3:// address, or - for standard input";
 pub(crate) const PATTERN_HELP: &str =
     "Only tensors whose name contains this, or matches it if it has * or ?";
 
@@ -98,7 +99,7 @@ impl Source {
 /// Whether a job that reads tensors holds them to their digests.
 #[derive(Args)]
 pub struct Digests {
-    /// Do not check the input against the digests that it has, so that damage can pass
+    /// Skip the checksums that the input has, so that a damaged file may pass
     #[arg(long)]
     pub no_digests: bool,
 }
@@ -112,7 +113,8 @@ impl Digests {
 /// Which files of a folder belong to its model, beyond those that loaders read.
 #[derive(Args)]
 pub struct SideFiles {
-    /// Also take the folder's files whose names match this, with * or ?; may be repeated
+    /// Count these files of a folder as part of its model, like its config and tokenizer. It may
+    /// have * or ?, and be repeated
     #[arg(long, value_name = "PATTERN")]
     pub side_file: Vec<String>,
 }
@@ -125,7 +127,6 @@ impl SideFiles {
 
 /// How much of the machine a job may use.
 #[derive(Args)]
-#[command(next_help_heading = "Resources")]
 pub struct Resources {
     /// Use at most this many threads [default: one for each core]
     #[arg(long, value_name = "N")]

@@ -12,6 +12,7 @@ mod identity;
 mod kohya;
 mod loading;
 mod mlx;
+pub(crate) mod overview;
 mod peft;
 mod rows;
 mod side_files;

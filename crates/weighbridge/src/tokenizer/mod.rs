@@ -10,6 +10,7 @@ mod ends;
 mod files;
 mod layouts;
 mod normalizer;
+pub(crate) mod overview;
 mod patterns;
 mod pieces;
 mod rebuild;

@@ -12,7 +12,7 @@ const RERANK: &str = "tokenizer.chat_template.rerank";
 const SETTING: &str = "chat_template";
 const FILE: &str = "chat_template.jinja";
 const FOLDER: &str = "additional_chat_templates/";
-const DEFAULT: &str = "default";
+pub(super) const DEFAULT: &str = "default";
 
 pub(super) fn write(
     model: &Model,
@@ -53,7 +53,11 @@ fn plain(name: &str) -> String {
 
 /// Names and templates. As in transformers, files of their own win over the settings, and a
 /// processor's template is the last resort.
-fn find(model: &Model, settings: &Settings, notes: &mut Notes) -> Result<Vec<(String, String)>> {
+pub(super) fn find(
+    model: &Model,
+    settings: &Settings,
+    notes: &mut Notes,
+) -> Result<Vec<(String, String)>> {
     let others = model
         .side_files()
         .iter()

@@ -20,7 +20,7 @@ const DEFAULT_PLANES: usize = 2;
 #[derive(Clone, Copy)]
 struct Mode(Option<Type>);
 
-/// Re-emit, transcode, merge adapters into or PTQTP-quantize a GGUF, as Fucina's exporter does
+/// Copy, quantize or merge adapters into a GGUF, with the flags of Fucina's exporter
 #[derive(Args)]
 pub(crate) struct ExportGguf {
     /// The model: a GGUF, or any part of a split one

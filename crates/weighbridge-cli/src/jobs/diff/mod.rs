@@ -68,7 +68,8 @@ impl Diff {
         let report = DiffReport::of(&diff, self.tolerance);
         if let Some(path) = &self.html {
             let titles = [&self.before, &self.after].map(title);
-            let page = page::render(&titles, self.pattern.as_deref(), self.tolerance, &diff, &report);
+            let page =
+                page::render(&titles, self.pattern.as_deref(), self.tolerance, &diff, &report);
             host.before_writing(path)?;
             self.publish(page, path, &models, workers)?;
         }
