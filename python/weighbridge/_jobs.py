@@ -63,6 +63,7 @@ def convert(
     size: Size | Sequence[Size] = (),
     bpw: float | str | Sequence[float] = (),
     calibration: Path | None = None,
+    group_size: int | None = None,
     pure: bool = False,
     imatrix: Path | None = None,
     include_weights: Words = (),
@@ -124,6 +125,7 @@ def convert(
         size: Chooses each tensor's type so that the file has this size. Several make a set.
         bpw: Likewise, for this many bits per weight.
         calibration: Statistics from `calibrate`, for the choice of types and for the encoders.
+        group_size: How many weights share a scale, for MLX and `w4a16`.
         pure: Gives every matrix the mix's base type.
         imatrix: An importance matrix from `llama-imatrix`.
         include_weights: Uses that matrix only for tensors whose names hold one of these.

@@ -41,6 +41,7 @@ class ConvertOptions(TypedDict, total=False):
     size: Size | Sequence[Size]
     bpw: float | str | Sequence[float]
     calibration: Path | None
+    group_size: int | None
     pure: bool
     imatrix: Path | None
     include_weights: Words

@@ -81,6 +81,7 @@ fn quant(given: &Keywords) -> Result<jobs::Quant> {
         size: given.list("size", size)?,
         bpw: given.words("bpw")?,
         calibration: given.optional("calibration", path)?,
+        group_size: given.optional("group_size", parsed)?,
         pure: given.switch("pure")?,
         imatrix: given.optional("imatrix", path)?,
         include_weights: given.list("include_weights", text)?,

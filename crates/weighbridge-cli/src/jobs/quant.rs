@@ -30,6 +30,10 @@ pub struct Quant {
     #[arg(long, value_name = "FILE")]
     pub calibration: Option<PathBuf>,
 
+    /// How many weights share a scale in mlx_2bit to mlx_8bit and in w4a16: 32, 64 or 128
+    #[arg(long, value_name = "N")]
+    pub group_size: Option<u32>,
+
     /// Give every matrix the mix's base type
     #[arg(long)]
     pub pure: bool,
@@ -110,6 +114,7 @@ impl Quant {
         let of_a_mix = [
             imatrix,
             calibration,
+            ("group_size", self.group_size.is_some()),
             ("pure", self.pure),
             ("leave_output_tensor", self.leave_output_tensor),
             ("output_tensor_type", self.output_tensor_type.is_some()),
@@ -128,6 +133,7 @@ impl Quant {
             .allow_requantize(self.allow_requantize)
             .leave_output_tensor(self.leave_output_tensor)
             .keep_split(self.keep_split);
+        options = self.group_size.into_iter().fold(options, Quantization::group_size);
         options = self.imatrix.iter().fold(options, Quantization::imatrix);
         options = self.calibration.iter().fold(options, Quantization::calibration);
         options =

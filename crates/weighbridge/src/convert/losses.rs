@@ -14,7 +14,7 @@ const NAMES: &str = "adapter add_prefix_space attention_factor audio_frames beta
     generation_config layer_numbers loadable lstrip merges modules moe_normalize_expert_weights \
     mrope_section non_finite normalizer pooling_mode post_processor pre_tokenizer resample \
     rope_scaling rope_theta rstrip single_word special_tokens stop_strings ternary tile_order \
-    token_type_ids truncate unmatched_patterns unreadable_tensors vocabulary";
+    token_type_ids truncate unmatched_patterns unreadable_tensors untested_family vocabulary";
 
 /// Refuses each of `allowed` that no conversion of `models` could lose. One that is merely not
 /// needed passes, so that a script can serve many models.
