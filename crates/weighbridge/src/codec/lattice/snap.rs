@@ -115,7 +115,7 @@ impl<'a, S: Simd, const D: usize> Snapper<'a, S, D> {
 
     /// Turns the pattern of each run and step into a point.
     ///
-    /// With several steps, they must be proportional to `1 / (origin + t)` within three roundings,
+    /// With several steps, they must be proportional to `1 / (origin + t)` within a few roundings,
     /// `origin` must be from 1 to 100, `base` a half, and each pattern the run's values rounded.
     pub(super) fn snap(&mut self, runs: &[Run<S, D>; RUNS], origin: f32, trials: &mut Trials<S>) {
         S::enable(

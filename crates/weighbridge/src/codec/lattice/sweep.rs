@@ -162,7 +162,8 @@ impl<'a, S: Simd, const D: usize> Sweep<'a, S, D> {
             self.steps[g][t] = densities[t].divides(1.0) * 2.0;
         }
         let densities = &densities[..count];
-        let is_tame = (densities[count - 1] * magnitude(x)).is_tame() & peak.lt(1e30);
+        let is_tame = (densities[count - 1] * magnitude(x)).is_tame();
+        let is_tame = is_tame & peak.gt(1e-30) & peak.lt(1e30);
         let is_tame = (is_tame | fit.skipped).all();
         let floor = peak / Self::TOP_LEVEL;
 
