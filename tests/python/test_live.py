@@ -203,6 +203,9 @@ def test_deferred_operations_give_torchs_values(monkeypatch):
 def test_what_cannot_be_right_is_refused(tokenizer, tmp_path):
     ia3 = adapted(peft.IA3Config(target_modules=["k_proj"], feedforward_modules=[]))
     prompted = adapted(peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    adapted(lora("q_proj")).save_pretrained(tmp_path / "expert", save_embedding_layers=False)
+    experts = {"0": str(tmp_path / "expert")}
+    mixture = peft.XLoraConfig(task_type="CAUSAL_LM", hidden_size=64, adapters=experts)
     undecided = adapted(lora("q_proj"))
     undecided.merge_adapter()
     undecided.base_model.disable_adapter_layers()
@@ -213,6 +216,7 @@ def test_what_cannot_be_right_is_refused(tokenizer, tmp_path):
         (torch.nn.Linear(2, 2), tokenizer, "no model of transformers"),
         (ia3, tokenizer, "merge_adapter"),
         (prompted, tokenizer, "PROMPT_TUNING"),
+        (adapted(mixture, use_cache=False), tokenizer, "X-LoRA"),
         (undecided, tokenizer, "merged and disabled"),
         (
             adapted(lora("q_proj", alora_invocation_tokens=[5], task_type="CAUSAL_LM")),
@@ -222,7 +226,7 @@ def test_what_cannot_be_right_is_refused(tokenizer, tmp_path):
     ]:
         with pytest.raises(wb.Error, match=words):
             wb.convert(model, tmp_path / "m.gguf", tokenizer=given)
-        assert not any(tmp_path.iterdir())
+        assert not (tmp_path / "m.gguf").exists()
     ia3.merge_adapter()
     assert_computes_the_same(ia3, tokenizer, tmp_path)
 

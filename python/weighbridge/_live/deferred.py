@@ -18,7 +18,7 @@ from .. import _arrays, _native, _torch
 from .._errors import unsupported
 from .._tensor import Tensor
 
-_BLOCK_BYTES, _BLOCKS_KEPT, _RESULTS_KEPT = 1 << 20, 128, 4
+_BLOCK_BYTES, _BLOCKS_KEPT, _RESULTS_KEPT = 1 << 20, 64, 4
 #: These only choose where the values lie.
 _COPIES = {"clone", "contiguous"}
 _VIEWS = {"chunk", "narrow", "permute", "split", "squeeze", "t", "transpose", "unbind", "unsqueeze"}

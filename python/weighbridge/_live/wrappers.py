@@ -80,6 +80,8 @@ class Unwrapped:
         """What `wrapper` wraps, and the adapters that it says are active."""
         if _is_a(wrapper, "peft", "PeftModel") or _is_a(wrapper, "peft", "PeftMixedModel"):
             self._configs, inner = wrapper.peft_config, wrapper.base_model
+            if _is_a(inner, "peft", "XLoraModel"):
+                raise _refusal("X-LoRA mixes adapters for each token, which no weights can hold")
             is_tuner = not _is_a(inner, "transformers.modeling_utils", "PreTrainedModel")
             return inner.model if is_tuner else inner, list(wrapper.active_adapters)
         if _is_a(wrapper, "peft.tuners.tuners_utils", "BaseTuner"):
