@@ -1,6 +1,6 @@
 //! E4M3 codes with a scale for each row, or for each block of rows and columns.
 
-use super::rounding::E4M3;
+use super::rounding::{Divisor, E4M3};
 use super::{Quantized, Quantizer};
 use crate::codec::blocks::NonFinite;
 use crate::codec::simd::{Floats, Ints, Kernel, MAX_LANES, Simd};
@@ -43,7 +43,7 @@ impl Kernel for Bands<'_, '_> {
             }
             for (run, &scale) in band.chunks_exact(width).zip(scales.iter().cycle()) {
                 let codes = &mut codes[start..][..width];
-                encode::<S>(quantizer, run, scale, codes);
+                encode::<S>(run, Divisor::new(Floats::splat(scale), quantizer.precision), codes);
                 if let Some(restored) = &mut restored {
                     restore(codes, scale, &mut restored[start..][..width]);
                 }
@@ -68,28 +68,28 @@ fn raised<S: Simd>(mut peaks: Ints<S>, run: &[f32]) -> Ints<S> {
 }
 
 #[inline(always)]
-fn encode<S: Simd>(quantizer: Quantizer, run: &[f32], scale: f32, out: &mut [u8]) {
+fn encode<S: Simd>(run: &[f32], scale: Divisor<S>, out: &mut [u8]) {
     let (mut values, mut codes) =
         (run.chunks_exact(4 * S::LANES), out.chunks_exact_mut(4 * S::LANES));
     for (values, codes) in (&mut values).zip(&mut codes) {
-        let words = words::<S>(quantizer, values, scale);
+        let words = words(values, scale);
         codes.copy_from_slice(bytemuck::cast_slice(&words[..S::LANES]));
     }
     let (values, codes) = (values.remainder(), codes.into_remainder());
     if !values.is_empty() {
         let mut padded = [0.0; 4 * MAX_LANES];
         padded[..values.len()].copy_from_slice(values);
-        let words = words::<S>(quantizer, &padded, scale);
+        let words = words(&padded, scale);
         codes.copy_from_slice(&bytemuck::cast_slice(&words)[..codes.len()]);
     }
 }
 
 /// The codes of four values for each lane.
 #[inline(always)]
-fn words<S: Simd>(quantizer: Quantizer, values: &[f32], scale: f32) -> [u32; MAX_LANES] {
+fn words<S: Simd>(values: &[f32], scale: Divisor<S>) -> [u32; MAX_LANES] {
     let mut word = Ints::<S>::zero();
     for (i, &x) in Floats::load_columns(values, 4).iter().enumerate() {
-        let code = E4M3.code(quantizer.precision.round(x / scale)) | x.sign_bit() >> 24;
+        let code = E4M3.code(scale.quotient(x)) | x.sign_bit() >> 24;
         word |= code << (8 * i);
     }
     word.to_array()

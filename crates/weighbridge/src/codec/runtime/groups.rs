@@ -2,9 +2,9 @@
 //!
 //! Each lane holds a run of 128 values, which is whole groups and a multiple of 16 bytes in all.
 
-use super::rounding::{ALL_WHOLE, E2M1, E4M3, EXPONENT, F16_LEAST_NORMAL, whole};
+use super::rounding::{ALL_WHOLE, Divisor, E2M1, E4M3, EXPONENT, F16_LEAST_NORMAL, whole};
 use super::{Precision, Quantized, Quantizer, Scheme};
-use crate::codec::blocks::{NonFinite, magnitude, range};
+use crate::codec::blocks::NonFinite;
 use crate::codec::simd::{Floats, Ints, Kernel, Mask, Simd};
 
 const RUN: usize = 128;
@@ -49,12 +49,10 @@ impl Kernel for Groups<'_, '_> {
                 values = &padded;
             }
             let values = &values[..batch_len];
-            for (i, x) in x.as_chunks_mut().0.iter_mut().enumerate() {
-                *x = Floats::load_columns(&values[4 * i..], RUN);
-            }
             let groups = x.chunks_exact_mut(group).zip(codes.chunks_exact_mut(group));
-            for (place, (x, codes)) in (start / group..).zip(groups) {
-                let peak = magnitude(x);
+            for (number, (x, codes)) in groups.enumerate() {
+                let peak = load(&values[number * group..], x);
+                let place = start / group + number;
                 let grid = quantizer.grid(x, peak);
                 is_finite &= peak.is_finite() & grid.step.is_finite();
                 quantizer.round_to(grid, x, codes);
@@ -83,6 +81,30 @@ impl Kernel for Groups<'_, '_> {
         }
         if is_finite.all() { Ok(()) } else { Err(NonFinite) }
     }
+}
+
+/// Gives each lane a group of its run, and says how large its values are.
+#[inline(always)]
+fn load<S: Simd>(values: &[f32], x: &mut [Floats<S>]) -> Floats<S> {
+    let mut peak = Ints::zero();
+    for (i, x) in x.as_chunks_mut().0.iter_mut().enumerate() {
+        *x = Floats::load_columns(&values[4 * i..], RUN);
+        for x in x {
+            peak = peak.max(x.abs().bits());
+        }
+    }
+    peak.as_floats()
+}
+
+/// The least and the greatest value. Taking them in pairs keeps the chain of results short.
+#[inline(always)]
+fn range<S: Simd>(x: &[Floats<S>]) -> (Floats<S>, Floats<S>) {
+    let (mut least, mut greatest) = (x[0], x[0]);
+    for &[a, b, c, d] in x.as_chunks().0 {
+        least = least.min(a.min(b).min(c.min(d)));
+        greatest = greatest.max(a.max(b).max(c.max(d)));
+    }
+    (least, greatest)
 }
 
 impl Quantizer {
@@ -125,8 +147,9 @@ impl Quantizer {
                 }
             }
             Scheme::Int4 { .. } => {
+                let divisor = Divisor::new(grid.step, self.precision);
                 for (code, &x) in pairs {
-                    let level = self.precision.round(x / grid.step).at_most(7.0).at_least(-8.0);
+                    let level = divisor.quotient(x).at_most(7.0).at_least(-8.0);
                     *code = (level + (ALL_WHOLE + 8.0)).bits() & 0xf;
                 }
             }

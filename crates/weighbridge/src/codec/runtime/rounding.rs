@@ -46,6 +46,35 @@ impl Precision {
     }
 }
 
+/// Divides by one scale in a [`Precision`], which both sides of the division have.
+#[derive(Clone, Copy)]
+pub(super) enum Divisor<S> {
+    Exact(Floats<S>, Precision),
+    /// For `bf16`. A quotient of two numbers of 8 bits is never within 2⁻¹⁸ of a tie between two
+    /// more, so multiplying by the inverse, which is faster, rounds the same way.
+    Inverse(Floats<S>),
+}
+
+impl<S: Simd> Divisor<S> {
+    #[inline(always)]
+    pub(super) fn new(scale: Floats<S>, precision: Precision) -> Self {
+        match precision {
+            Precision::Bf16 if (scale.gt(1e-37) & scale.lt(1e37)).all() => {
+                Self::Inverse(scale.divides(1.0))
+            }
+            _ => Self::Exact(scale, precision),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn quotient(self, x: Floats<S>) -> Floats<S> {
+        match self {
+            Self::Exact(scale, precision) => precision.round(x / scale),
+            Self::Inverse(inverse) => (((x * inverse).bits() + 0x8000) & !0xffff).as_floats(),
+        }
+    }
+}
+
 /// The magnitudes of a float type with subnormals.
 #[derive(Clone, Copy)]
 pub(super) struct Magnitudes {

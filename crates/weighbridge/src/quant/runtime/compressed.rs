@@ -21,8 +21,10 @@ pub(super) struct Checkpoint {
 
 impl Checkpoint {
     pub(super) fn new(model: Model, allows_untested_family: bool) -> Result<Self> {
-        linear::check_family(&config_of(&model)?, allows_untested_family)?;
-        let mut model = linear::with_experts_apart(model)?;
+        let config = config_of(&model)?;
+        linear::check_family(&config, allows_untested_family)?;
+        let may_split = allows_untested_family || linear::loads_split_stacks(&config);
+        let mut model = linear::with_experts_apart(model, may_split)?;
         model.metadata.set("format", "pt");
         Ok(Self { leaders: linear::leaders(model.tensors()), model })
     }
