@@ -60,7 +60,11 @@ def main():
     transformers.logging.set_verbosity_error()
     passed, failed = set(), set()
     for model_type, name, fault in verdicts(sys.argv[1:] or catalog.modules()):
-        (failed if fault else passed).add(model_type)
+        if not fault:
+            passed.add(model_type)
+        # Such a model is refused whatever the list says.
+        elif "runtime.experts" not in fault:
+            failed.add(model_type)
         print(f"{model_type} ({name}): {fault or 'loads':.200}", flush=True)
     print(" ".join(sorted(passed - failed - {None})))
 

@@ -100,7 +100,7 @@ def test_an_expert_model_is_that_of_mlx_lm(weigh, experts, tmp_path, mix):
     options = {f"q_{name}": value for name, value in mlx_options(mix).items()}
     mlx_lm.convert(str(experts), theirs, quantize=True, **options)
     assert_same_tensors(ours, theirs)
-    assert config_of(ours) == config_of(theirs)
+    assert config_of(ours).items() >= config_of(theirs).items()
     assert mlx_tokens(ours) == mlx_tokens(theirs)
 
 

@@ -23,8 +23,7 @@ impl Checkpoint {
     pub(super) fn new(model: Model, allows_untested_family: bool) -> Result<Self> {
         let config = config_of(&model)?;
         linear::check_family(&config, allows_untested_family)?;
-        let may_split = allows_untested_family || linear::loads_split_stacks(&config);
-        let mut model = linear::with_experts_apart(model, may_split)?;
+        let mut model = linear::with_experts_apart(model, &config)?;
         model.metadata.set("format", "pt");
         Ok(Self { leaders: linear::leaders(model.tensors()), model })
     }

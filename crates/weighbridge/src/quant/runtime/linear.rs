@@ -19,14 +19,14 @@ pub(crate) const UNTESTED_FAMILY: &str = "untested_family";
 const TESTED_FAMILIES: &str = "\
     afmoe apertus arcee bloom cohere cohere2 cohere2_moe deepseek_v2 deepseek_v3 dots1 \
     embedding_gemma2 ernie4_5 ernie4_5_moe exaone4 exaone4_5 exaone_moe falcon gemma gemma2 \
-    gemma3 gemma3_text gemma4_text gemma4_unified glm glm4 glm4_moe glm4_moe_lite glm4v glm4v_moe \
-    glm_ocr gpt_bigcode gpt_neox granite granite_swa hunyuan_v1_dense hunyuan_v1_moe hy_v3 \
-    idefics3 lfm2 lfm2_moe lfm3 llama llava mellum mimo_v2_flash minimax_m2 ministral3 mistral \
-    mistral3 mixtral nemotron nemotron_h olmo olmo2 olmo3 olmoe phi phi3 qwen2 qwen2_5_vl \
+    gemma3 gemma3_text gemma4 gemma4_text gemma4_unified glm glm4 glm4_moe glm4_moe_lite glm4v \
+    glm4v_moe glm_ocr gpt_bigcode gpt_neox granite granite_swa hunyuan_v1_dense hunyuan_v1_moe \
+    hy_v3 idefics3 lfm2 lfm2_moe lfm3 llama llava mellum mimo_v2_flash minimax_m2 ministral3 \
+    mistral mistral3 mixtral nemotron nemotron_h olmo olmo2 olmo3 olmoe phi phi3 qwen2 qwen2_5_vl \
     qwen2_moe qwen2_vl qwen3 qwen3_5 qwen3_5_moe qwen3_5_text qwen3_moe qwen3_next qwen3_vl \
     seed_oss smollm3 smolvlm solar_open stablelm starcoder2";
 
-/// Those whose experts are `gate_proj`, `up_proj` and `down_proj` when they are stored apart.
+/// Those whose stacks of experts it finds again as `gate_proj`, `up_proj` and `down_proj`.
 const SPLIT_STACKS: &str = "qwen2_moe qwen3_moe qwen3_next qwen3_5_moe qwen3_5_moe_text \
     deepseek_v2 deepseek_v3 glm4_moe glm4_moe_lite olmoe";
 
@@ -48,7 +48,7 @@ const LINEAR_LAYERS: [&str; 33] = [
 const FLOAT_MODULES: [&str; 6] = ["router", "gate", "indexer", "compressor", "mamba", "conv"];
 
 /// The siblings that vLLM joins into one matrix, largest set first, and those that join if they are
-/// there. The list is llmcompressor's.
+/// there. All but the last, which is Qwen3.5's, are in llmcompressor's list.
 const FUSED: [(&[&str], &[&str]); 6] = [
     (&["q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj"], &["g_proj"]),
     (&["q_proj", "k_proj"], &["v_proj"]),
@@ -57,11 +57,6 @@ const FUSED: [(&[&str], &[&str]); 6] = [
     (&["w1", "w3"], &[]),
     (&["in_proj_qkv", "in_proj_z"], &[]),
 ];
-
-/// Whether transformers loads this model's experts if their stacks are split.
-pub(super) fn loads_split_stacks(config: &Json) -> bool {
-    SPLIT_STACKS.split_whitespace().any(|model_type| config["model_type"] == model_type)
-}
 
 pub(super) fn check_family(config: &Json, allows_untested: bool) -> Result<()> {
     let model_type = config["model_type"].as_str().unwrap_or_default();
@@ -137,7 +132,8 @@ pub(super) fn leaders(tensors: &[Tensor]) -> Vec<usize> {
 }
 
 /// Splits stacks of experts into the matrices that compressed-tensors stores, one for each.
-pub(super) fn with_experts_apart(mut model: Model, may_split: bool) -> Result<Model> {
+pub(super) fn with_experts_apart(mut model: Model, config: &Json) -> Result<Model> {
+    let may_split = SPLIT_STACKS.split_whitespace().any(|it| config["model_type"] == it);
     let stored = model.clone();
     for tensor in model.take_tensors() {
         let is_stack = tensor.shape.len() == 3
