@@ -13,7 +13,17 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from bench.common import THREADS, Command, Timing, llama_1b, scratch, synced_copy, table, timed, weigh
+from bench.common import (
+    THREADS,
+    Command,
+    Timing,
+    llama_1b,
+    scratch,
+    synced_copy,
+    table,
+    timed,
+    weigh,
+)
 
 MIXES = [f"mlx_{bits}bit" for bits in [2, 3, 4, 5, 6, 8]]
 MIXES += ["mlx_mxfp4", "fp8_dynamic", "fp8_block", "w4a16", "nvfp4a16", "mxfp4a16"]
@@ -32,7 +42,18 @@ def reference(mix: str, model: Path, output: Path) -> Command | None:
     if not is_mlx:
         return [*start, "-c", MODEL_FREE_PTQ, model, output, mix.upper()]
     mode = ["--q-mode", "mxfp4"] if mix == "mlx_mxfp4" else ["--q-bits", mix[4]]
-    return [*start, "-m", "mlx_lm", "convert", "--hf-path", model, "--mlx-path", output, "-q", *mode]
+    return [
+        *start,
+        "-m",
+        "mlx_lm",
+        "convert",
+        "--hf-path",
+        model,
+        "--mlx-path",
+        output,
+        "-q",
+        *mode,
+    ]
 
 
 def described(timing: Timing) -> str:
@@ -42,7 +63,9 @@ def described(timing: Timing) -> str:
 def rows(model: Path, folder: Path) -> Iterator[list[str]]:
     copy, output = synced_copy(model / "model.safetensors", folder / "copy"), folder / "out"
     for mix in MIXES:
-        ours = timed(weigh("convert", model, f"{output}/", "--quant", mix, "--threads", THREADS), output)
+        ours = timed(
+            weigh("convert", model, f"{output}/", "--quant", mix, "--threads", THREADS), output
+        )
         row = [f"`{mix}`", described(ours), f"{ours.seconds / copy.seconds:.2f}"]
         if command := reference(mix, model, output):
             theirs = timed(command, output, runs=1)

@@ -27,7 +27,7 @@ def weights(model_class, folder):
 
 
 def check(row, source, output):
-    """A loader that takes FP8 codes for values shows in the weights; any other fault in the keys."""
+    """FP8 codes that are taken for values show in the weights, and other faults in the keys."""
     command = [os.environ["WEIGH"], "convert", source, f"{output}/", "--quant", "fp8_dynamic"]
     done = subprocess.run([*command, "--allow-loss", "untested_family"], capture_output=True)
     assert done.returncode == 0, done.stderr.decode()

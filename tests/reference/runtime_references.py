@@ -113,11 +113,11 @@ def main():
         home = Path(home)
         sources = {name: awkward(home / name, dtype) for name, dtype in TYPES.items()}
         sources["experts"] = experts(home / "experts")
-        sources |= {"smollm2": Path(folder) for folder in sys.argv[1:]}
+        if len(sys.argv) > 1:
+            sources["smollm2"] = Path(sys.argv[1])
         for name, source in sources.items():
             pinned[name] = {
-                scheme: reference(source, scheme, home / f"{name}-{scheme}")
-                for scheme in SCHEMES
+                scheme: reference(source, scheme, home / f"{name}-{scheme}") for scheme in SCHEMES
             }
     PINNED.write_text(json.dumps(pinned, indent=1) + "\n")
 

@@ -15,6 +15,8 @@ import transformers
 from mlx_lm.utils import load_model
 from runtime_references import SCHEMES, TYPES, digest, tensors
 
+from bench.range_server import RangeServer
+
 PINNED = json.loads(references.PINNED.read_text())
 AFFINE = [f"mlx_{bits}bit" for bits in [2, 3, 4, 5, 6, 8]]
 REFUSED = 2
@@ -165,6 +167,13 @@ def test_workers_give_the_same_tensors(weigh, experts, tmp_path, mix):
     assert_same_tensors(tmp_path / "shards", whole)
 
 
+def test_a_streamed_source_gives_the_same_tensors(weigh, experts, tmp_path):
+    with RangeServer(experts) as server:
+        env = server.hub_environment(tmp_path) | {"NO_PROXY": "127.0.0.1"}
+        for folder in convert(weigh, "hf://o/n", tmp_path, SCHEMES, "--stream", env=env):
+            assert digest(folder) == PINNED["experts"][folder.name]
+
+
 def test_a_merge_is_quantized_as_its_checkpoint_would_be(weigh, dense, tmp_path):
     import peft
 
@@ -182,7 +191,8 @@ def test_a_gguf_is_a_source_like_any_other(weigh, dense, tmp_path):
     mixes = ["mlx_4bit", "w4a16"]
     weigh("convert", dense, tmp_path / "bf16.gguf")
     direct = convert(weigh, dense, tmp_path / "direct", mixes)
-    for ours, theirs in zip(convert(weigh, tmp_path / "bf16.gguf", tmp_path, mixes), direct):
+    from_gguf = convert(weigh, tmp_path / "bf16.gguf", tmp_path, mixes)
+    for ours, theirs in zip(from_gguf, direct, strict=True):
         assert_same_tensors(ours, theirs)
 
     weigh("convert", dense, tmp_path / "q8.gguf", "--quant", "q8_0")

@@ -119,7 +119,10 @@ impl Quantizer {
                 return Grid { step: scale / self.global_scale, bias, scale };
             }
             Scheme::MlxMxfp4 => {
-                power_of_two((precision.round(peak / E2M1.largest).bits() + 0x7f_ffff) & EXPONENT)
+                let least = precision.round(peak / E2M1.largest);
+                let scale = power_of_two((least.bits() + 0x7f_ffff) & EXPONENT);
+                // Values that are too small for a scale keep only their signs.
+                return Grid { step: least.eq(0.0).select(Floats::splat(1.0), scale), bias, scale };
             }
             Scheme::Mxfp4 => mx_scale(peak, precision),
             Scheme::Int4 { .. } => self.scale_for(peak, 7.5),

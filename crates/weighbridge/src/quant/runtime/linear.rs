@@ -143,10 +143,12 @@ pub(super) fn with_experts_apart(mut model: Model, config: &Json) -> Result<Mode
             model.push(tensor)?;
             continue;
         }
-        let (parent, names, rows) = stack_layout(&tensor, &stored).filter(|_| may_split).ok_or_else(|| {
-            let message = "compressed-tensors has no form for experts that are stacked this way";
-            Error::refused("runtime.experts", message).in_tensor(&tensor.name)
-        })?;
+        let (parent, names, rows) =
+            stack_layout(&tensor, &stored).filter(|_| may_split).ok_or_else(|| {
+                let message =
+                    "compressed-tensors has no form for experts that are stacked this way";
+                Error::refused("runtime.experts", message).in_tensor(&tensor.name)
+            })?;
         crate::model::limits::TENSORS.check(tensor.shape[0])?;
         for expert in 0..tensor.shape[0] {
             for (start, name) in (0..).map(|number| number * rows).zip(names) {

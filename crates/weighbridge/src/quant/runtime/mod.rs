@@ -117,7 +117,7 @@ fn with_float_types(model: Model, floats: &Floats) -> Result<(Model, Assignment)
         let is_recast = floats.dtype.is_some() || floats.is_mapped_here || is_computed(tensor);
         Ok(match tensor.dtype {
             _ if !tensor.holds_floats() => Form::Stored,
-            Type::F32 if floats.is_mapped_here && needs_f32(tensor) => Form::Stored,
+            Type::F32 if floats.dtype.is_none() && needs_f32(tensor) => Form::Stored,
             dtype if is_plain(dtype) && !is_recast => Form::of_type(tensor, dtype),
             _ => Form::of_type(tensor, own),
         })
