@@ -122,9 +122,11 @@ impl Settings {
         let model_type = config["model_type"].as_str().map(str::to_owned);
         let mut settings = Self { model_type, ..Self::default() };
         if config[MLX_SECTION].get("bits").is_some() {
+            settings.method = Some("MLX".to_owned());
             // mlx-lm reads no other section then, and they may be left from its source.
-            let (method, mlx) = (Some("MLX".to_owned()), config[MLX_SECTION].clone());
-            return Ok(Self { method, mlx, ..settings });
+            if model.tensors().iter().any(|tensor| super::mlx::is_weight(model, tensor)) {
+                return Ok(Self { mlx: config[MLX_SECTION].clone(), ..settings });
+            }
         }
         let children = config.as_object().into_iter().flat_map(Map::values);
         for level in [&config].into_iter().chain(children) {

@@ -5,11 +5,11 @@ use serde_json::Value as Json;
 use super::config::add_older_names;
 use super::experts::misshapen;
 use super::{
-    Head, MlxLayout, Root, ends_with_any, is_convolution, shifted, text_config, text_config_mut,
+    Head, MlxLayout, Root, ends_with_any, is_convolution, is_of_tower, leave_out, shifted, text_config, text_config_mut,
     unknown_layout,
 };
 use crate::error::{Error, Result};
-use crate::model::{Model, SideFile, Tensor, abridged};
+use crate::model::{Model, SideFile, Tensor};
 use crate::normalize::{rewrite, set_config};
 use crate::ops;
 
@@ -25,16 +25,8 @@ const BUFFERS: [&str; 5] = [
 /// What a text model's body stands under in the checkpoints of multimodal models, longest first.
 const BODIES: [&str; 4] =
     ["model.language_model.model.", "model.language_model.", "language_model.model.", "model."];
-/// What else stands under `model.` or on its own there.
-const TOWERS: [&str; 7] = [
-    "visual.",
-    "vision_tower.",
-    "vision_embedder.",
-    "multi_modal_projector.",
-    "audio_tower.",
-    "embed_audio.",
-    "embed_vision.",
-];
+/// Where all the tensors of mlx-lm's models are.
+const ROOTS: [&str; 4] = ["model.", "backbone.", "lm_head.", "language_model."];
 
 /// A decoded checkpoint as mlx-lm would save it unquantized, but in the types that it has, and the
 /// layout that says what mlx-lm casts and quantizes. An unknown model type is refused.
@@ -46,18 +38,17 @@ pub(crate) fn to_mlx(model: Model) -> Result<(Model, MlxLayout)> {
     let layout = config["model_type"].as_str().and_then(MlxLayout::of);
     let layout = layout.ok_or_else(|| unknown_layout(&config))?;
 
-    let mut left_out = Vec::new();
-    rewrite(&mut model, |tensor, _| {
-        let name = mlx_name(layout, &tensor.name).filter(|name| !is_unused(name, &config));
-        if name.is_none() && !ends_with_any(&tensor.name, &BUFFERS) {
-            left_out.push(tensor.name.clone());
-        }
-        name.map(|name| Ok(tensor.unstrided()?.renamed(&name))).transpose()
+    leave_out(&mut model, "what mlx-lm has no use for", |name| {
+        is_of_tower(name) || is_unused(name, &config)
     })?;
-    if !left_out.is_empty() {
-        let names = abridged(&Vec::from_iter(left_out.iter().map(|name| &**name)), "tensors");
-        model.notes.push(format!("left out what mlx-lm has no use for: {names}"));
-    }
+    rewrite(&mut model, |tensor, _| {
+        let name = mlx_name(layout, &tensor.name);
+        if !ROOTS.iter().any(|root| name.starts_with(root)) {
+            let message = "mlx-lm loads only models that generate text, and has no place for it";
+            return Err(Error::refused("mlx.layout", message).in_tensor(&tensor.name));
+        }
+        Ok([tensor.unstrided()?.renamed(&name)])
+    })?;
     rewrite(&mut model, |tensor, stored| {
         let ends = |ends| ends_with_any(&tensor.name, ends);
         let stacked = layout.experts.map(|experts| experts.stacked(tensor, stored));
@@ -85,8 +76,7 @@ pub(crate) fn to_mlx(model: Model) -> Result<(Model, MlxLayout)> {
     Ok((model, layout))
 }
 
-/// `None` for a tower's tensor.
-fn mlx_name(layout: MlxLayout, name: &str) -> Option<String> {
+fn mlx_name(layout: MlxLayout, name: &str) -> String {
     let own = name.strip_prefix("model.").unwrap_or(name);
     let name = match layout.root {
         // transformers 5 calls Mixtral's block `mlp` in memory, and trainers save that.
@@ -97,8 +87,7 @@ fn mlx_name(layout: MlxLayout, name: &str) -> Option<String> {
         Root::Model(_) if name == "lm_head.weight" && layout.head == Head::Never => name.to_owned(),
         Root::Model(_) if name == "lm_head.weight" => "model.embed_out.weight".to_owned(),
         Root::Model(root) => format!("model.{}", own.strip_prefix(root).unwrap_or(own)),
-        Root::LanguageModel if TOWERS.iter().any(|tower| own.starts_with(tower)) => return None,
-        Root::LanguageModel if name.ends_with("lm_head.weight") && !name.contains("mtp.") => {
+        Root::LanguageModel if name.ends_with("lm_head.weight") => {
             "language_model.lm_head.weight".to_owned()
         }
         Root::LanguageModel => {
@@ -106,7 +95,7 @@ fn mlx_name(layout: MlxLayout, name: &str) -> Option<String> {
             format!("language_model.model.{rest}")
         }
     };
-    Some(layout.renames.iter().fold(name, |name, (own, mlx)| name.replace(own, mlx)))
+    layout.renames.iter().fold(name, |name, (own, mlx)| name.replace(own, mlx))
 }
 
 /// Buffers, MTP (multi-token prediction) layers, and the keys and values of the layers in which

@@ -14,7 +14,18 @@ use self::experts::Experts;
 pub(super) use self::undo::undo;
 use crate::decode::Values;
 use crate::error::{Error, Result};
-use crate::model::{Model, Tensor};
+use crate::model::{Model, Tensor, abridged};
+
+/// The modules of a multimodal model beside its text model, under `model.` or on their own.
+const TOWERS: [&str; 7] = [
+    "visual.",
+    "vision_tower.",
+    "vision_embedder.",
+    "multi_modal_projector.",
+    "audio_tower.",
+    "embed_audio.",
+    "embed_vision.",
+];
 
 /// How mlx-lm holds the models of some types, and what it quantizes.
 #[derive(Clone, Copy)]
@@ -130,4 +141,19 @@ fn is_convolution(tensor: &Tensor) -> bool {
 fn shifted(tensor: &Tensor, shift: f32) -> Result<Tensor> {
     let add = move |_, values: &mut [f32]| values.iter_mut().for_each(|value| *value += shift);
     Ok(tensor.with_data(Values::of(tensor)?.map(add).into_part()?))
+}
+
+fn is_of_tower(name: &str) -> bool {
+    TOWERS.iter().any(|tower| name.strip_prefix("model.").unwrap_or(name).starts_with(tower))
+}
+
+/// Takes the tensors out of `model` for whose names `is_left_out` holds, with a note of `what`.
+fn leave_out(model: &mut Model, what: &str, is_left_out: impl Fn(&str) -> bool) -> Result<()> {
+    let tensors = model.take_tensors().into_iter();
+    let (left_out, kept): (Vec<_>, Vec<_>) = tensors.partition(|it| is_left_out(&it.name));
+    if !left_out.is_empty() {
+        let names = abridged(&Vec::from_iter(left_out.iter().map(Tensor::name)), "tensors");
+        model.notes.push(format!("left out {what}: {names}"));
+    }
+    model.extend(kept.into_iter().map(Ok))
 }

@@ -6,7 +6,7 @@ use serde_json::Value as Json;
 
 use super::experts::side_by_side;
 use super::{
-    MlxLayout, Root, ends_with_any, is_convolution, is_quantized_mlx, shifted, unknown_layout,
+    MlxLayout, Root, ends_with_any, is_convolution, is_of_tower, is_quantized_mlx, leave_out, shifted, unknown_layout,
 };
 use crate::error::Result;
 use crate::model::{Model, Tensor};
@@ -23,6 +23,8 @@ pub(in crate::normalize) fn undo(model: &mut Model, config: &mut Json) -> Result
         layout.ok_or_else(|| {
             unknown_layout(config).with_hint("start from the checkpoint that it was made from")
         })?;
+        // mlx-vlm keeps them, with changes of its own.
+        leave_out(model, "the towers, whose layout in MLX is not known", is_of_tower)?;
         *model = schemes::joined(std::mem::take(model))?;
         schemes::remove_settings_from(config);
     }
