@@ -12,7 +12,6 @@ mod wrappers;
 use serde_json::Value as Json;
 
 pub(crate) use self::label::label;
-#[allow(unused_imports)]
 pub(crate) use self::mlx::{MlxLayout, MlxModule, is_quantized_mlx, to_mlx};
 pub(crate) use self::wrappers::{is_training_state, without_wrappers};
 use crate::error::Result;

@@ -5,8 +5,8 @@ use serde_json::Value as Json;
 use super::config::add_older_names;
 use super::experts::misshapen;
 use super::{
-    Head, MlxLayout, Root, ends_with_any, is_convolution, is_of_tower, leave_out, shifted, text_config, text_config_mut,
-    unknown_layout,
+    Head, MlxLayout, Root, ends_with_any, is_convolution, is_of_tower, leave_out, shifted,
+    text_config, text_config_mut, unknown_layout,
 };
 use crate::error::{Error, Result};
 use crate::model::{Model, SideFile, Tensor};

@@ -32,6 +32,16 @@ pub(super) fn add_older_names(config: &mut Json) {
     if !READ_ROPE_PARAMETERS.iter().any(|start| model_type.starts_with(start)) {
         add_rope(fields, model_type.starts_with("gemma3"));
     }
+    // Gemma 4's layers with full attention have heads of their own.
+    let layers = fields.get("per_layer_config").filter(|_| model_type.starts_with("gemma4"));
+    let layers = layers.and_then(Json::as_object).cloned().unwrap_or_default();
+    for (older, newer) in
+        [("global_head_dim", "head_dim"), ("num_global_key_value_heads", "num_key_value_heads")]
+    {
+        if let Some(value) = layers.values().find_map(|layer| layer.get(newer)) {
+            fields.entry(older).or_insert(value.clone());
+        }
+    }
     for (_, older, newer) in ALIASES.iter().filter(|alias| model_type.starts_with(alias.0)) {
         if let Some(value) = fields.get(*newer).cloned() {
             fields.entry(*older).or_insert(value);

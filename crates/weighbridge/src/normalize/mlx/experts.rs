@@ -59,8 +59,9 @@ impl Experts {
             Some(name) => (name, "bias"),
             None => (tensor.name(), "weight"),
         };
-        let block_of =
-            |end| name.strip_suffix(end).or(name.strip_suffix(".weight")?.strip_suffix(end));
+        let block_of = |end| {
+            name.strip_suffix(end).or_else(|| name.strip_suffix(".weight")?.strip_suffix(end))
+        };
         let [both, down] = self.fused_names().map(block_of);
         let Some(block) = both.or(down) else { return Ok(None) };
         let is_interleaved = self.saved == Saved::Interleaved;

@@ -6,7 +6,8 @@ use serde_json::Value as Json;
 
 use super::experts::side_by_side;
 use super::{
-    MlxLayout, Root, ends_with_any, is_convolution, is_of_tower, is_quantized_mlx, leave_out, shifted, unknown_layout,
+    MlxLayout, Root, ends_with_any, is_convolution, is_of_tower, is_quantized_mlx, leave_out,
+    shifted, unknown_layout,
 };
 use crate::error::Result;
 use crate::model::{Model, Tensor};
