@@ -64,8 +64,9 @@ fn fill<S: Simd, const N: usize>(
     values: &mut [Floats<S>; N],
     value: impl Fn(usize) -> Floats<S>,
 ) -> &[Floats<S>; N] {
-    for (i, slot) in values.iter_mut().enumerate() {
-        *slot = value(i);
+    const { assert!(N.is_multiple_of(4)) };
+    for (i, four) in values.as_chunks_mut().0.iter_mut().enumerate() {
+        *four = [value(4 * i), value(4 * i + 1), value(4 * i + 2), value(4 * i + 3)];
     }
     // Or the compiler would merge the loops again.
     std::hint::black_box(values)

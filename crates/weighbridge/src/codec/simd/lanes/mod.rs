@@ -225,12 +225,6 @@ impl<S: Simd> Mask<S> {
         S::compress(self.0, values.0, to)
     }
 
-    /// Bit `i` is lane `i`.
-    #[inline(always)]
-    pub(in crate::codec) fn bits(self) -> u32 {
-        S::bitmask(self.0)
-    }
-
     #[inline(always)]
     pub(in crate::codec) fn any(self) -> bool {
         S::bitmask(self.0) != 0
