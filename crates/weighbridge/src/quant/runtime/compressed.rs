@@ -59,6 +59,11 @@ impl Checkpoint {
         config["quantization_config"] = described(scheme, ignored(tensors, &forms));
         let mut assignment = Assignment::new(&self.model, forms);
         report_ragged(&mut assignment, &ragged, scheme)?;
+        if scheme == Scheme::Nvfp4 && tensors.iter().any(is_expert) {
+            let note = "transformers 5.27 ignores the global scales of NVFP4 experts, and so runs \
+                such a model wrongly";
+            assignment.notes.push(note.to_owned());
+        }
         Ok((with_config(&self.model, &config), assignment))
     }
 }
