@@ -32,8 +32,8 @@ pub(crate) struct Meta {
     #[arg(value_name = "KEY")]
     rest: Vec<PathBuf>,
 
-    /// Set a key. One that llama.cpp reads gets the type that it needs, and any other keeps its type
-    /// or is a string, unless TYPE says u32, f32, bool and so on, or [u32] for a JSON array
+    /// Set a key. One that llama.cpp reads gets the type that it needs, and any other keeps its
+    /// type or is a string, unless TYPE says u32, f32, bool and so on, or [u32] for a JSON array
     #[arg(long, value_name = "KEY[:TYPE]=VALUE", group = "edits")]
     set: Vec<String>,
 

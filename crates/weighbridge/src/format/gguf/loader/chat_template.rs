@@ -11,7 +11,7 @@ const KEY: &str = "tokenizer.chat_template";
 /// or `elif`. So it gets a stack with room for every operator of the template to be in one chain.
 const STACK_FOR_NESTING: usize = 16 << 20;
 const STACK_PER_OPERATOR: usize = 4 << 10;
-/// The longest real templates have some 6,000.
+/// The longest template in llama.cpp's collection, of 150 KB, has 28 thousand.
 const MOST_OPERATORS: usize = 1 << 16;
 
 /// Returns whether there is a template.
@@ -47,7 +47,7 @@ fn parse(text: &str) -> Outcome {
     let words = ["not", "and", "or", "if", "is", "in"].map(|word| text.matches(word).count());
     let operators = signs + words.iter().sum::<usize>();
     if operators > MOST_OPERATORS {
-        return Outcome::Unchecked("it is far longer than any real template".into());
+        return Outcome::Unchecked("it is too long".into());
     }
     let stack = STACK_FOR_NESTING + operators * STACK_PER_OPERATOR;
     std::thread::scope(|scope| {

@@ -133,6 +133,7 @@ impl<'a> Formula<'a> {
                     settings.insert(format!("no {}", key.name));
                 }
             }
+            Kind::Operation("most") => operands = &operands[1..],
             Kind::Operation("if") => {
                 let side = if operands[0].holds(layer) == Some(false) { 2 } else { 1 };
                 // A plain number is explained by what chose it.

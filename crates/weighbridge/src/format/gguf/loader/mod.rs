@@ -113,8 +113,8 @@ fn check_model(model: &Model, architecture: &str, found: &mut Findings) -> Vec<S
 fn check_unknown(model: &Model, architecture: Option<&str>, found: &mut Findings) {
     let keys = &model.metadata;
     let layer_count = |name: &str| keys.get(&format!("{name}.block_count"));
-    let names = keys.iter().filter_map(|(key, _)| key.strip_suffix(".block_count"));
-    let meant = names.into_iter().find(|name| table::knows(name));
+    let mut names = keys.iter().filter_map(|(key, _)| key.strip_suffix(".block_count"));
+    let meant = names.find(|name| table::knows(name));
     match (architecture, meant) {
         (None, Some(_)) if keys.get(ARCHITECTURE).is_none() => found.missing_key(ARCHITECTURE),
         (Some(name), Some(meant)) if layer_count(name).is_none() => {

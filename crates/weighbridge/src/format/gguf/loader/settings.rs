@@ -24,6 +24,8 @@ pub(super) fn check<'a>(facts: &'a [Fact], found: &mut Findings) -> Vec<&'a str>
                 let Some(layer) = layers.find(is_broken) else { continue };
                 let mut settings = IndexSet::new();
                 [rule, &fact.when].iter().for_each(|it| it.explain(layer, &mut settings));
+                // Two rules that the same settings break then make one fault.
+                settings.sort();
                 let message = format!("llama.cpp refuses a model with {}", listed(settings));
                 found.of_model("gguf.settings", message);
             }
