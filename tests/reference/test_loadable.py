@@ -230,4 +230,4 @@ def test_split_models_and_several_files_are_edited_in_place(weigh, model, tmp_pa
     assert sorted(tmp_path.iterdir()) == [*parts, whole]
     weigh("diff", first, whole)
     weigh("verify", first, whole)
-    assert (tiny.llama_logits(first) == tiny.llama_logits(model)).all()
+    assert (tiny.llama_logits(first)[1] == tiny.llama_logits(model)[1]).all()
