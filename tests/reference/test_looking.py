@@ -221,5 +221,5 @@ def test_help_is_in_groups_with_examples_that_parse(weigh):
         assert examples
         for example in examples:
             weigh(*shlex.split(example), "--help")
-    flags = re.findall(r"^ +(--\S+)", weigh("convert", "-h").stdout.decode(), re.M)
+    flags = re.findall(r"^ {6}(--\S+)", weigh("convert", "-h").stdout.decode(), re.M)
     assert flags[:4] == ["--quant", "--size", "--dtype", "--lora"]

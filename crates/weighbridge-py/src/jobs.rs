@@ -175,7 +175,8 @@ pub(crate) fn diff(keywords: Bound<'_, PyDict>, progress: Option<Py<PyAny>>) -> 
         before: given.required("before", source)?,
         after: given.required("after", source)?,
         pattern: given.optional("pattern", text)?,
-        tolerance: given.optional("tolerance", parsed)?,
+        tolerance: given
+            .optional("tolerance", |value| value.extract().or_else(|_| parsed(value)))?,
         html: given.optional("html", path)?,
         output: jobs::Output { force: given.switch("force")?, no_sync: given.switch("no_sync")? },
         side_files: side_files(&given)?,

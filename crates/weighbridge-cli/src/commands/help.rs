@@ -25,7 +25,7 @@ const COMMON: &str = "output method weights quant size dtype lora dry-run force 
 
 /// The rest of the flags of `convert` and `merge`. The other commands take the last two groups.
 const GROUPS: [(&str, &str); 10] = [
-    ("Quantizing", "calibration imatrix bpw allow-requantize"),
+    ("Quantizing", "calibration imatrix bpw group-size allow-requantize"),
     (
         "Choosing types by hand, as in llama-quantize",
         "tensor-type tensor-type-file output-tensor-type token-embedding-type \

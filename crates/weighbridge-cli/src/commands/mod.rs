@@ -34,12 +34,12 @@ pub(crate) struct Cli {
     command: Command,
 
     /// Print no progress, notes or closing summary
-    #[arg(short, long, global = true, help_heading = help::EVERYWHERE, display_order = 998)]
+    #[arg(short, long, global = true, help_heading = help::EVERYWHERE, display_order = 1000)]
     pub(crate) quiet: bool,
 
     /// Also search this folder for the files that a .zt refers to, such as its shards or its base
     #[arg(long, value_name = "FOLDER", global = true)]
-    #[arg(help_heading = help::EVERYWHERE, display_order = 999)]
+    #[arg(help_heading = help::EVERYWHERE, display_order = 1001)]
     store: Vec<PathBuf>,
 }
 

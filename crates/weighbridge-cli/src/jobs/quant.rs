@@ -11,18 +11,17 @@ use crate::units;
 
 /// How to quantize.
 #[derive(Args)]
-#[command(next_help_heading = "Quantizing")]
 pub struct Quant {
     /// Quantize for llama.cpp (such as q4_k_m, q8_0 or iq4_xs), MLX (mlx_4bit) or vLLM
     /// (fp8_dynamic, w4a16); or with several mixes, each to DST with its name in place of {quant}
     #[arg(long, value_name = "MIX,...", value_delimiter = ',')]
     pub quant: Vec<Mix>,
 
-    /// Choose each tensor's type so that the file has this size and the least error; several make a set
+    /// Quantize to the best GGUF of at most this size, such as 4GB. Several sizes give a file each
     #[arg(long, value_name = "SIZE,...", value_delimiter = ',', value_parser = units::parse_size)]
     pub size: Vec<u64>,
 
-    /// Likewise, for this many bits per weight
+    /// Like --size, for this many bits per weight
     #[arg(long, value_name = "BITS,...", value_delimiter = ',')]
     pub bpw: Vec<f64>,
 
@@ -34,19 +33,19 @@ pub struct Quant {
     #[arg(long, value_name = "N")]
     pub group_size: Option<u32>,
 
-    /// Give every matrix the mix's base type
+    /// Give every matrix the main type of --quant, with no exceptions
     #[arg(long)]
     pub pure: bool,
 
-    /// Spend precision as this importance matrix from llama-imatrix says
+    /// Round by this importance matrix from llama-imatrix
     #[arg(long, value_name = "FILE")]
     pub imatrix: Option<PathBuf>,
 
-    /// Use the importance matrix only for tensors whose names hold this; may be repeated
+    /// Use the importance matrix only for tensors whose names contain this; may be repeated
     #[arg(long, value_name = "TEXT")]
     pub include_weights: Vec<String>,
 
-    /// Do not use the importance matrix for tensors whose names hold this; may be repeated
+    /// Do not use the importance matrix for tensors whose names contain this; may be repeated
     #[arg(long, value_name = "TEXT")]
     pub exclude_weights: Vec<String>,
 

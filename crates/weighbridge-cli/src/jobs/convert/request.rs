@@ -23,7 +23,8 @@ pub struct Convert {
     #[arg(value_name = "SRC", help = SOURCE_HELP)]
     pub source: Source,
 
-    /// A file, whose extension names the format; a folder, ending in /; either at s3://; or - with --format
+    /// Where to write: a file, whose extension names the format, or a Hugging Face folder, ending
+    /// in /. Either may be at s3://. With --format, - is standard output
     #[arg(value_name = "DST")]
     pub destination: PathBuf,
 
@@ -31,23 +32,25 @@ pub struct Convert {
     #[arg(long)]
     pub format: Option<Format>,
 
-    /// Cast every float tensor, and decode every quantized one, to this type
+    /// Store the weights as this type, such as f16, bf16 or f32. Quantized ones are decoded
     #[arg(long, value_name = "TYPE")]
     pub dtype: Option<Type>,
 
-    /// How a .trit file stores dense matrices; keep gives bf16 where the source is [default: f32]
+    /// How a .trit file stores the matrices that are not ternary; keep gives bf16 where the source
+    /// has it [default: f32]
     #[arg(long, value_name = "f32|bf16|keep")]
     pub embed_dtype: Option<EmbedType>,
 
-    /// Merge this adapter: a PEFT folder, a GGUF adapter or a Fucina checkpoint; may be repeated
+    /// Merge this LoRA adapter into the model: a PEFT or MLX folder, a GGUF, or a Fucina
+    /// checkpoint. May be repeated
     #[arg(long, value_name = "PATH[:SCALE]")]
     pub lora: Vec<Adapter>,
 
-    /// Keep the model's own tensor names instead of mapping its architecture
+    /// Keep the source's tensor names. llama.cpp cannot load a GGUF made from a folder this way
     #[arg(long)]
     pub raw: bool,
 
-    /// Convert although this is lost; the refusal gives its name
+    /// Convert although the output would lose something. The error that refuses it gives NAME
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     pub allow_loss: Vec<String>,
 
@@ -63,11 +66,12 @@ pub struct Convert {
     #[arg(long, value_name = "FOLDER")]
     pub tokenizer: Option<PathBuf>,
 
-    /// Write a multimodal model's projector here [default: mmproj-NAME.gguf beside DST]
+    /// Write the projector, llama.cpp's file for a vision or audio encoder, here [default:
+    /// mmproj-NAME.gguf beside DST]
     #[arg(long, value_name = "FILE")]
     pub mmproj: Option<PathBuf>,
 
-    /// Leave a multimodal model's projector out
+    /// Write only the text model
     #[arg(long)]
     pub no_mmproj: bool,
 
@@ -75,11 +79,11 @@ pub struct Convert {
     #[arg(long, value_name = "f32|f16|bf16|q8_0")]
     pub mmproj_type: Option<Type>,
 
-    /// Carry tensors that the format cannot hold as bytes, to come back exactly
+    /// If the format lacks a tensor's type, store its raw bytes, which weigh can convert back
     #[arg(long)]
     pub wrap: bool,
 
-    /// Leave out what the format cannot say natively, instead of keeping it in one extra key
+    /// Do not add the key in which weigh keeps what the format has no place for, such as a config
     #[arg(long)]
     pub no_envelope: bool,
 
@@ -95,24 +99,24 @@ pub struct Convert {
     #[arg(long)]
     pub compress: bool,
 
-    /// Write a .zt overlay that stores only what this .zt lacks; or the model that an adapter
-    /// adapts, to convert that between PEFT and GGUF
+    /// For an adapter that is converted between PEFT and GGUF, the model that it was trained on.
+    /// For a .zt, an older .zt, so that only what changed is stored
     #[arg(long, value_name = "BASE")]
     pub base: Option<Source>,
 
-    /// Add to the existing .zt at DST, as a new generation
+    /// Add the model to the existing .zt at DST, as its newest version
     #[arg(long)]
     pub append: bool,
 
-    /// Read an hf:// source in place, without filling the cache
+    /// Read an hf:// source over the network, without saving it in the cache
     #[arg(long)]
     pub stream: bool,
 
-    /// Print the plan and its size, and write nothing
+    /// Print what would be written, and its size, but write nothing
     #[arg(long)]
     pub dry_run: bool,
 
-    /// Read the output back and compare it with the plan: before publishing, or on S3 after
+    /// Read the output back and check every tensor, before it gets its name (on S3, after)
     #[arg(long)]
     pub verify: bool,
 

@@ -23,17 +23,16 @@ impl Output {
 
 /// Which part of a plan one run carries out.
 #[derive(Args)]
-#[command(next_help_heading = "Several workers, and resuming")]
 pub struct Sharing {
-    /// Write only the share of the shards that falls to worker I of N, and publish nothing
+    /// As worker I of N, write only its share of the shards. --finish then completes the output
     #[arg(long, value_name = "I/N", value_parser = parse_worker)]
     pub worker: Option<(usize, usize)>,
 
-    /// Check the shards that the workers wrote, and publish them
+    /// Check the shards that the workers wrote, and give them their final names
     #[arg(long)]
     pub finish: bool,
 
-    /// Keep the finished shards of an earlier attempt at the same plan
+    /// Keep the finished shards of an interrupted run of the same command
     #[arg(long)]
     pub resume: bool,
 }

@@ -2,6 +2,7 @@
 
 mod page;
 mod report;
+mod scale;
 
 use std::path::{Path, PathBuf};
 

@@ -9,12 +9,11 @@ use std::fmt::Write as _;
 use weighbridge::{Diff, TensorChange, escape};
 
 use super::report::{ChangedTensor, DiffReport, joint_error};
+use super::scale::{Scale, percent};
 use crate::layers::InLayer;
 use crate::units;
 
 const STYLE: &str = include_str!("page.css");
-/// The classes `c0` to `c9` of the style sheet.
-const SHADES: usize = 10;
 /// A longer stack goes on in another map.
 const LAYERS_IN_A_MAP: usize = 128;
 /// With more, a cell has no room for its figure.
@@ -185,40 +184,6 @@ fn cell(layer: u64, changes: &[&TensorChange], scale: &Scale, has_figure: bool) 
     format!("<td class=\"{}\" title=\"{tip}\">{figure}</td>", scale.class(error))
 }
 
-/// Colours for errors, evenly spaced in their logarithm.
-struct Scale {
-    least: f64,
-    most: f64,
-}
-
-impl Scale {
-    /// It spans a factor of 2 at least, so that noise does not look like a pattern, and of 1000 at
-    /// most, so that one tiny error does not leave all others the same colour.
-    fn of(changes: &[TensorChange]) -> Self {
-        let errors = changes.iter().filter_map(|change| Some(change.size?.relative_error));
-        let errors = errors.filter(|error| error.is_normal());
-        let most = errors.clone().reduce(f64::max).unwrap_or(1.0);
-        Self { least: errors.fold(most / 2.0, f64::min).max(most / 1000.0), most }
-    }
-
-    fn class(&self, error: Option<f64>) -> String {
-        let Some(error) = error.filter(|error| error.is_finite()) else { return "broken".into() };
-        let share = (error / self.least).ln() / (self.most / self.least).ln();
-        format!("c{}", ((share * SHADES as f64) as usize).min(SHADES - 1))
-    }
-
-    fn legend(&self) -> String {
-        let ramp =
-            String::from_iter((0..SHADES).map(|shade| format!("<i class=\"c{shade}\"></i>")));
-        let [least, most] = [self.least, self.most].map(|error| percent(Some(error)));
-        format!(
-            "<div class=\"legend\">Relative error in percent, ‖A − B‖ / ‖A‖, on a log scale: \
-             {least} <span class=\"ramp\">{ramp}</span> {most} <i class=\"equal\"></i> equal \
-             <i class=\"broken\"></i> infinite, or not comparable</div>\n"
-        )
-    }
-}
-
 fn tensors(heading: &str, changes: &[&TensorChange], most: usize, scale: &Scale) -> String {
     if changes.is_empty() {
         return String::new();
@@ -256,15 +221,6 @@ fn rest(count: usize, shown: usize) -> String {
     match count.saturating_sub(shown) {
         0 => String::new(),
         more => format!("<p class=\"faint\">and {more} more</p>\n"),
-    }
-}
-
-fn percent(error: Option<f64>) -> String {
-    match error.map(|error| 100.0 * error) {
-        None => "not comparable".into(),
-        Some(f64::INFINITY) => "infinite".into(),
-        Some(percent @ 0.1..1e4) => format!("{percent:.2}%"),
-        Some(percent) => format!("{}%", units::figure(percent)),
     }
 }
 

@@ -93,7 +93,7 @@ pub struct KeyChange {
 
 impl Diff {
     /// Like [`diff`], for only the tensors whose names `is_wanted` accepts, and no keys or side
-    /// files. Between a checkpoint and a GGUF, the names are GGUF's. It is an error if there are none.
+    /// files. Between a checkpoint and a GGUF, the names are GGUF's. No match is an error.
     pub fn of_tensors(
         before: &Model,
         after: &Model,
