@@ -214,7 +214,7 @@ fn a_weight_without_values_is_refused_or_empty() {
             let shapes = Vec::from_iter(entries.iter().map(|entry| empty(entry.2)));
             let emptied = entries.iter().zip(&shapes).map(|(it, shape)| (it.0, it.1, &shape[..]));
             match decoded(checkpoint(Some(CT_CONFIG), &Vec::from_iter(emptied))) {
-                Ok(model) => assert_eq!(model.tensors()[0].to_f32().unwrap(), []),
+                Ok(model) => assert_eq!(model.tensors()[0].to_f32().unwrap(), [0.0_f32; 0]),
                 Err(error) => assert_eq!(error.rule(), Some("decoded.shape")),
             }
         }
