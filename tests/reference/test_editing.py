@@ -111,6 +111,13 @@ def test_names_are_mended_before_they_are_mapped(weigh, home, tmp_path):
     assert (tmp_path / "out.gguf").read_bytes() == (home / "model.gguf").read_bytes()
 
 
+@pytest.mark.parametrize("flags", ["--exclude blk.1.attn_q", "--rename attn_q=query"])
+def test_an_edit_may_not_keep_a_gguf_from_loading(weigh, home, flags, tmp_path):
+    line = ["convert", home / "model.gguf", tmp_path / "out.gguf", *flags.split()]
+    assert b"gguf.missing_tensor" in weigh(*line, code=2).stderr
+    weigh(*line, "--allow-loss", "loadable")
+
+
 @pytest.mark.parametrize("source", ["model", "model.gguf"])
 def test_a_template_and_keys_reach_any_output(weigh, home, source, tmp_path):
     (file := tmp_path / "t.jinja").write_bytes(

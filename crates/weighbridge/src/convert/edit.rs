@@ -18,6 +18,8 @@ use crate::{arch, families, normalize, schemes, tokenizer};
 pub(super) const OWN_ADAPTER: &str = "adapter";
 
 pub(super) struct Edits {
+    /// What stands in for the source once tensors are selected or models merged.
+    stand_in: Option<Model>,
     /// Whether the side files that lie beside a named weights file are to count as its own.
     takes_neighbours: bool,
     pub(super) adapters: Vec<Lora>,
@@ -136,7 +138,10 @@ impl Edits {
             Amendments::resolve(model, mapping, (is_quantized, keeps_side_files), options)?;
         let mut notes = sources.notes.clone();
         note.into_iter().for_each(|note| notes.push(note));
+        let is_as_opened =
+            options.merge.is_none() && options.excluded.is_empty() && options.renames.is_empty();
         let edits = Self {
+            stand_in: (!is_as_opened).then(|| model.clone()),
             takes_neighbours: matches!(mapping, Mapping::ToGguf | Mapping::AdapterToGguf)
                 || is_folder
                 || (has_envelope
@@ -217,6 +222,7 @@ impl Edits {
 
     /// The model, and its projector if one is to be written.
     pub(super) fn apply(&self, source: &Model) -> Result<(Model, Option<Model>)> {
+        let source = self.stand_in.as_ref().unwrap_or(source);
         let (mut model, mut projector) = (self.short_of_gguf(source)?, None);
         if self.mapping == Mapping::ToGguf {
             self.amendments.set_template_file(&mut model)?;

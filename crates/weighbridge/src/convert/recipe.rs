@@ -18,6 +18,7 @@ use crate::store::{Destination, Medium, Publishing, Replace};
 
 /// What is to be done. Nothing changes it once it is resolved.
 pub(super) struct Recipe {
+    /// As it was opened. Of several that are merged, the first.
     pub(super) source: Model,
     pub(super) inputs: Inputs,
     pub(super) edits: Edits,
@@ -58,14 +59,15 @@ impl Recipe {
         let release = options.release.then(|| output.clone());
         let sources = Sources::of(model, options)?;
         let edits = Edits::resolve(&sources, container, output, options, mixes.is_some())?;
-        let (source, first_mix) = (sources.model.clone(), mixes.and_then(<[Mix]>::first).copied());
+        let first_mix = mixes.and_then(<[Mix]>::first).copied();
         if options.merge.is_some() && container.is_ternary() {
             return Err(
                 conflict("format", "a merge is not ternary").with_hint("write floats first")
             );
         }
         let for_types = edits.amendments.for_types(options, first_mix);
-        let types = types::resolve(&source, &edits, (container, is_folder), mixes, &for_types)?;
+        let types =
+            types::resolve(&sources.model, &edits, (container, is_folder), mixes, &for_types)?;
         let sharding = sharding(&sources.selected, &mut destinations, options)?;
         let keeps_split = options.quant.as_ref().is_some_and(|quant| quant.keep_split);
         let fit = FitOptions {
@@ -93,7 +95,7 @@ impl Recipe {
         let inputs = Inputs::of(sources, &edits, options)?;
         losses::check_names(&options.allow_loss, &inputs.models)?;
         Ok(Self {
-            source,
+            source: model.clone(),
             inputs,
             edits,
             types,
