@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from bench.common import DISK, MEMORY, THREADS, llama_1b, scratch, table, weigh
+from bench.common import Command, DISK, MEMORY, THREADS, llama_1b, scratch, table, weigh
 
 IN_PASS = re.compile(r"weighbridge::exec::(pipeline|commit)")
 IN_ORDER = re.compile(r"weighbridge::exec::(commit|sink|blobs)|Meter|ksys_write|_fsync")
@@ -23,7 +23,7 @@ KINDS = ["Planning", "Writes and commit", "Hashing", "Publishing and exit"]
 def stacks(folder: Path, flags: list[str]) -> list[str]:
     """Those of one conversion, in the order of time."""
     data = folder / "perf.data"
-    record = ["perf", "record", "-q", "-e", "cpu-clock", "-F", "500", "-o", data]
+    record: Command = ["perf", "record", "-q", "-e", "cpu-clock", "-F", "500", "-o", data]
     command = weigh("convert", llama_1b(), folder / "out.gguf", "--quant", "q4_k_m", *flags)
     command = [*record, "--call-graph", "dwarf,4096", "--", *command]
     subprocess.run(list(map(str, command)), check=True, capture_output=True)

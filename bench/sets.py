@@ -89,8 +89,8 @@ def against_the_peer(layers: int) -> Row:
         ours, ready, single = publish(model, folder), folder / "bf16.gguf", folder / "single.gguf"
         convert(model, ready, runs=1)
         for mix in PUBLISHED:
-            command = ["llama-quantize", "--imatrix", folder / "imatrix.gguf", ready, single, mix]
-            theirs.append(timed([*command, THREADS], single, runs=1))
+            start = ("llama-quantize", "--imatrix", folder / "imatrix.gguf")
+            theirs.append(timed([*start, ready, single, mix, THREADS], single, runs=1))
             if output_of("id", single) != output_of("id", folder / f"{mix}.gguf"):
                 raise AssertionError(f"the tensors of {mix} differ from llama-quantize's")
     return row(f"20 mixes, {layers} layers", ours, "20 runs of llama-quantize", in_turn(theirs))

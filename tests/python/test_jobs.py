@@ -73,7 +73,7 @@ def test_hints_name_keywords(path):
 @pytest.mark.parametrize("job", [wb.convert, wb.verify, wb.diff, wb.stats, wb.id])
 def test_every_flag_is_a_keyword(job):
     text = subprocess.check_output([WEIGH, job.__name__, "-h"], text=True)
-    flags = {flag.replace("-", "_") for flag in re.findall(r"^ +(?:-\w, )?--(\S+)", text, re.M)}
+    flags = {flag.replace("-", "_") for flag in re.findall(r"^ {2,6}(?:-\w, )?--(\S+)", text, re.M)}
     opposites = {flag[3:] for flag in flags if flag.startswith("no_")}
     parameters = inspect.signature(job).parameters.values()
     keywords = {p.name: p.annotation for p in parameters if p.kind == p.KEYWORD_ONLY}

@@ -93,8 +93,10 @@ pub(super) struct Applier<'a> {
     /// Likewise, for error feedback.
     factors: &'a [Option<Values>],
     /// If losses are to be measured: one for each tensor, and the forms that it has been given.
-    originals: Option<IndexMap<Origin, (Original, HashMap<Form, Tensor>)>>,
+    originals: Option<IndexMap<Origin, (Original, Forms)>>,
 }
+
+type Forms = HashMap<Form, Tensor>;
 
 /// Tells a tensor from the others, in models that are laid out differently too.
 type Origin = (Name, Option<PartIdentity>);

@@ -10,7 +10,6 @@ mod choose;
 mod imatrix;
 mod options;
 mod patterns;
-mod prune;
 mod recipes;
 mod role;
 mod sample;
@@ -34,6 +33,7 @@ use super::{Assignment, Form};
 use crate::decode::Values;
 use crate::error::{Error, Result};
 use crate::model::{Layout, Metadata, Model, Name, Tensor, Type, Value};
+use crate::ops::Pruned;
 
 /// The loss to allow for rules that name tensors which the model lacks.
 pub(crate) const IDLE_PATTERNS: &str = "unmatched_patterns";
@@ -117,7 +117,7 @@ impl<'a> Mixer<'a> {
             }
             let importances = imatrix.as_ref().and_then(|imatrix| imatrix.importances(&tensor));
             Some(Survivor {
-                tensor: prune::renumbered(&tensor, &options.prune_layers)?,
+                tensor: Pruned(&options.prune_layers).renumbered(&tensor, "blk.")?,
                 origin: tensor.name.clone(),
                 importances,
                 file,
@@ -216,7 +216,7 @@ impl<'a> Mixer<'a> {
         }
         self.imatrix.iter().for_each(|imatrix| imatrix.describe(&mut keys));
         let architecture = Architecture::of(&keys);
-        prune::update_keys(&mut keys, architecture.as_ref(), self.options)?;
+        Pruned(&self.options.prune_layers).update_keys(&mut keys, &self.options.overrides)?;
         Ok((keys, architecture))
     }
 
