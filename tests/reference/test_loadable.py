@@ -191,6 +191,8 @@ def test_adapters_and_importance_matrices_have_rules_of_their_own(weigh, tmp_pat
         ("meta --set tokenizer.ggml.eos_token_id=640 -o", "token_id"),
         ("meta --set tokenizer.chat_template={%if -o", "chat_template"),
         ("convert --quant q8_0 --verify --override-kv llama.block_count=int:3", "missing_tensor"),
+        ("convert --exclude blk.0.attn_k.weight", "missing_tensor"),
+        ("convert --rename attn_k=attn_key", "surplus_tensor"),
     ],
 )
 def test_an_edit_that_breaks_it_is_refused_unless_meant(weigh, model, tmp_path, command, rule):

@@ -18,8 +18,8 @@ pub(super) fn check(output: &mut Model, recipe: &Recipe) -> Result<()> {
     if faults.is_empty() {
         return Ok(());
     }
-    // The caller may have edited the keys since it opened the source.
-    let mut source = recipe.source.clone();
+    // The source before any tensor was left out or renamed, and before the caller edited its keys.
+    let mut source = recipe.inputs.models[0].clone();
     if !source.provenance.opened_keys.is_empty() {
         source.metadata = source.provenance.opened_keys.clone();
     }
