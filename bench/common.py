@@ -30,6 +30,7 @@ Command = Sequence[str | int | Path]
 class Timing:
     seconds: float
     peak_mib: float
+    processor_seconds: float = 0.0
 
 
 def weigh(*arguments: str | int | Path) -> Command:
@@ -38,20 +39,22 @@ def weigh(*arguments: str | int | Path) -> Command:
 
 def timed(command: Command, output: Path | None = None, runs: int = 3) -> Timing:
     """The best time and the worst peak of `runs`. `output` is removed, untimed, before each."""
-    times, peaks = [], []
+    times, peaks, busy = [], [], []
     for _ in range(runs):
         if output:
             remove(output)
         with tempfile.NamedTemporaryFile("r") as peak:
             # A child inherits its parent's peak, so a small program has to stand between.
-            wrapped = ["time", "--format=%M", f"--output={peak.name}", *map(str, command)]
+            wrapped = ["time", "--format=%M %U %S", f"--output={peak.name}", *map(str, command)]
             started = time.perf_counter()
             done = subprocess.run(wrapped, capture_output=True, check=False)
             times.append(time.perf_counter() - started)
             if done.returncode != 0:
                 sys.exit(f"{command} failed:\n{done.stderr.decode(errors='replace')[-2000:]}")
-            peaks.append(int(peak.read()) / 1024)
-    return Timing(min(times), max(peaks))
+            kib, user, system = map(float, peak.read().split())
+            peaks.append(kib / 1024)
+            busy.append(user + system)
+    return Timing(min(times), max(peaks), min(busy))
 
 
 def synced_copy(source: Path, output: Path, runs: int = 3) -> Timing:

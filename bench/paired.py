@@ -17,10 +17,10 @@ from bench.lora import write_adapter
 from bench.range_server import RangeServer
 from bench.remote import JOBS, LATENCY
 from bench.scaling import Job, Jobs, convert
-from bench.sets import MIXES
+from bench.sets import MIXES, write_imatrix
 
-#: Pairs are run until they have taken this long, within the two counts.
-SECONDS, FEWEST, MOST = 3, 3, 9
+#: Pairs are run until they have taken this long, and at most this often.
+SECONDS, MOST = 15, 9
 
 
 def large_jobs(folder: Path) -> Jobs:
@@ -50,6 +50,14 @@ def large_jobs(folder: Path) -> Jobs:
     yield "PTQTP, 4 layers", Job([*export, "--ptqtp"], output)
 
 
+def imatrix_jobs(folder: Path) -> Jobs:
+    small = llama_1b(4)
+    imatrix = write_imatrix(small, folder / "imatrix.gguf")
+    for mix in ["Q4_K_M", "IQ3_M", "IQ3_XXS", "IQ2_M"]:
+        job = convert(small, folder / "out.gguf", "--quant", mix, "--imatrix", imatrix)
+        yield f"{mix} with importances, 4 layers", job
+
+
 def remote_jobs(folder: Path) -> Jobs:
     with RangeServer(llama_1b(), LATENCY) as server:
         os.environ.update(server.hub_environment(folder), NO_PROXY="127.0.0.1")
@@ -60,6 +68,7 @@ def remote_jobs(folder: Path) -> Jobs:
 
 GROUPS: dict[str, Callable[[Path], Jobs]] = {
     "large": large_jobs,
+    "imatrix": imatrix_jobs,
     "remote": remote_jobs,
     "tensors": lambda folder: scaling.tensors(folder, 10 * scaling.TENSORS),
     "keys": lambda folder: scaling.keys(folder, 10 * scaling.KEYS),
@@ -76,19 +85,21 @@ def are_equal(ours: Path, theirs: Path) -> bool:
 
 def compared(job: Job, other: Path) -> list[str]:
     theirs: Command = [other if word == weigh()[0] else word for word in job.command]
-    once = timed(theirs, job.output, runs=1).seconds
+    first = timed(theirs, job.output, runs=1)
     kept = job.output and job.output.rename(job.output.with_name("theirs"))
-    once += timed(*job, runs=1).seconds
+    rounds = [(first, timed(*job, runs=1))]
     verdict = ""
     if job.output and kept:
         verdict = "same" if are_equal(job.output, kept) else "other"
         remove(kept)
-    count = max(FEWEST, min(MOST, round(SECONDS / once)))
-    rounds = [(timed(theirs, job.output, runs=1), timed(*job, runs=1)) for _ in range(count)]
+    while len(rounds) < MOST and sum(old.seconds + new.seconds for old, new in rounds) < SECONDS:
+        rounds.append((timed(theirs, job.output, runs=1), timed(*job, runs=1)))
     time = statistics.median(new.seconds / old.seconds for old, new in rounds)
+    busy = [sum(pair[side].processor_seconds for pair in rounds) for side in (1, 0)]
     peaks = [max(pair[side].peak_mib for pair in rounds) for side in (1, 0)]
     best = min(new.seconds for _, new in rounds)
-    return [f"{best:.3f} s", f"{time:.2f}", *(f"{peak:.0f} MiB" for peak in peaks), verdict]
+    shares = [f"{share:.2f}" for share in (time, busy[0] / max(busy[1], 0.01))]
+    return [f"{best:.3f} s", *shares, *(f"{peak:.0f} MiB" for peak in peaks), verdict]
 
 
 def rows(other: Path, groups: list[str]) -> Iterator[list[str]]:
@@ -103,7 +114,8 @@ def main() -> None:
     parser.add_argument("other", type=Path, help="the build to compare with")
     parser.add_argument("group", nargs="*", help=f"any of: {', '.join(GROUPS)}")
     arguments = parser.parse_args()
-    headings = ["Job", "Time", "Share of the other's", "Peak", "The other's", "Bytes"]
+    headings = ["Job", "Time", "Share of the other's", "In processor time"]
+    headings += ["Peak", "The other's", "Bytes"]
     table(headings, rows(arguments.other.resolve(), arguments.group or list(GROUPS)))
 
 
