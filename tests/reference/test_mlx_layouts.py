@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 import tiny_models as tiny
 from mlx_lm.utils import load_config, load_model, quantize_model, save_config, save_model
+from transformers import AutoConfig
 
 # Each compiled function would cost a run of the C++ compiler.
 mx.disable_compile()
@@ -143,3 +144,49 @@ def test_a_classifier_is_refused(weigh, tmp_path):
     tiny.edit_weights(source, lambda all: all | {"score.weight": all.pop("lm_head.weight")})
     done = weigh("convert", source, f"{tmp_path}/mlx/", "--quant", "mlx_8bit", code=2)
     assert "score.weight" in done.stderr.decode()
+
+
+def with_head(source, head):
+    """Stores `head(embeddings)` as the head of `source`."""
+
+    def change(weights):
+        embeddings = next(it for name, it in weights.items() if "embed_tokens" in name)
+        name = next((name for name in weights if "lm_head" in name), "lm_head.weight")
+        return weights | {name: head(embeddings)}
+
+    tiny.edit_weights(source, change)
+
+
+@pytest.mark.parametrize("row", ["llama/llama", "pixtral/mistral3"])
+def test_a_stored_head_is_tied_only_if_it_equals_the_embeddings(weigh, tmp_path, row):
+    module, name = row.split("/")
+    source = catalog.build(catalog.rows_of(module)[name], tmp_path / "source")
+    # transformers 5 saves this for every Mistral 3.
+    tiny.edit_json(source / "config.json", tie_word_embeddings=True)
+    for is_own, head in [(True, lambda it: -it), (False, lambda it: it.clone())]:
+        with_head(source, head)
+        weigh("convert", source, f"{tmp_path}/{is_own}/", "--quant", "mlx_8bit", "--no-sync")
+        model = load_model(tmp_path / str(is_own))[0]
+        assert any("lm_head" in name for name, _ in model.named_modules()) == is_own
+
+
+def test_a_head_that_mlx_lm_would_replace_by_the_embeddings_is_refused(weigh, tmp_path):
+    source = catalog.build(catalog.rows_of("gemma")["gemma2"], tmp_path / "source")
+    command = ["convert", source, f"{tmp_path}/mlx/", "--quant", "mlx_8bit", "--no-sync"]
+    tiny.edit_json(source / "config.json", tie_word_embeddings=False)
+    assert b"it is missing" in weigh(*command, code=2).stderr
+    tiny.edit_json(source / "config.json", tie_word_embeddings=True)
+    with_head(source, lambda it: -it)
+    assert b"a matrix of its own" in weigh(*command, code=2).stderr
+    with_head(source, lambda it: it.clone())
+    weigh(*command)
+    load_model(tmp_path / "mlx")
+
+
+def test_a_null_does_not_hide_the_rope_scaling(weigh, tmp_path):
+    source = tiny.build("llama", tmp_path / "source")
+    rope = {"rope_type": "linear", "factor": 4.0, "rope_theta": 10000.0}
+    tiny.edit_json(source / "config.json", rope_parameters=rope, rope_scaling=None)
+    assert AutoConfig.from_pretrained(source).rope_parameters["factor"] == 4
+    weigh("convert", source, f"{tmp_path}/mlx/", "--quant", "mlx_8bit", "--no-sync")
+    assert load_model(tmp_path / "mlx")[0].layers[0].self_attn.rope.scale == 1 / 4

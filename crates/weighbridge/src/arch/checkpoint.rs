@@ -9,7 +9,6 @@ use indexmap::IndexMap;
 
 use super::config::check_shape;
 use super::configured::Configured;
-use super::equality::are_equal;
 use super::operation::Operation;
 use super::slots::{Slot, missing, unmapped};
 use crate::error::{Error, Result};
@@ -52,7 +51,7 @@ impl<'a> Checkpoint<'a> {
                 unused.push(tensor.name());
             } else if let Some(twin) = tensors.get(&name) {
                 // A module that several stacks share is saved under each of their names.
-                if are_equal(twin.tensor, tensor)? {
+                if ops::are_equal(twin.tensor, tensor)? {
                     continue;
                 }
                 let message = format!("it is the same weight as '{}'", twin.tensor.name);

@@ -3,7 +3,6 @@
 use std::collections::HashSet;
 
 use super::checkpoint::Checkpoint;
-use super::equality::{are_aliases, are_equal};
 use super::family::{Head, Registry};
 use super::keys::{ARCHITECTURE, KeyWriter};
 use super::mapping::{EMBEDDINGS, Mapping, Options};
@@ -13,6 +12,7 @@ use super::slots::{Slot, report_misfits};
 use super::{description, pooling, projector};
 use crate::error::Result;
 use crate::model::{Losses, Metadata, Model, Settings, SideFile, Tensor, Type, abridged};
+use crate::ops::{are_aliases, are_equal};
 use crate::tokenizer;
 
 pub(super) const QUANTIZATION_VERSION: u32 = 2;

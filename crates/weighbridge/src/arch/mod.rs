@@ -10,7 +10,6 @@ mod compare;
 mod config;
 mod configured;
 pub(crate) mod description;
-mod equality;
 mod export;
 mod family;
 mod fields;
@@ -39,7 +38,6 @@ use std::path::Path;
 
 pub(crate) use self::compare::compare;
 pub(crate) use self::config::{Config, Dim, FULL, SLIDING};
-pub(crate) use self::equality::{are_aliases, are_equal};
 pub(crate) use self::export::{Mapped, to_gguf};
 pub(crate) use self::family::{Component, Family, Head, Projector, Registry};
 pub(crate) use self::fields::Field;

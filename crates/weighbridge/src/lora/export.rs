@@ -145,7 +145,7 @@ fn without_unchanged(mut adapter: Adapter, base: &Base) -> Result<Adapter> {
     let only_saved = Adapter { saved: adapter.saved.clone(), ..Adapter::default() };
     // What keeps them from being adopted is reported, unless they are left out.
     for saved in base.adopt(only_saved, &mut Notes::default()).unwrap_or_default().saved {
-        if arch::are_equal(&saved.tensor, &base.tensor(&saved.target)?)? {
+        if ops::are_equal(&saved.tensor, &base.tensor(&saved.target)?)? {
             adapter.saved.retain(|own| own.tensor.name != saved.tensor.name);
         }
     }

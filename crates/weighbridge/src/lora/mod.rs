@@ -279,7 +279,7 @@ fn add(edits: &mut Edits, adapter: Adapter, lora: &Lora) -> Result<()> {
             Some(earlier) if earlier.is_own_copy && !saved.is_own_copy => {}
             Some(earlier)
                 if earlier.is_own_copy == saved.is_own_copy
-                    && !arch::are_equal(&earlier.tensor, &saved.tensor)? =>
+                    && !ops::are_equal(&earlier.tensor, &saved.tensor)? =>
             {
                 let message = "two adapters save it whole, with different values";
                 return Err(Error::refused("lora.conflict", message).in_tensor(&saved.target));

@@ -9,9 +9,10 @@ use super::Edits;
 use super::adapter::{Adapter, OTHER_BASE, Saved};
 use super::base::{Base, unwrapped};
 use super::suffixed::EMBEDDINGS;
-use crate::arch::{self, Places};
+use crate::arch::Places;
 use crate::error::{Error, Result};
 use crate::model::{Model, Notes, Value};
+use crate::ops;
 
 const CHECKPOINT_EMBEDDINGS: [&str; 5] = [
     "embed_tokens.weight",
@@ -58,9 +59,9 @@ impl Vocabulary {
         let is_tied = embeddings.is_some_and(|embeddings| match stored_head {
             // As in transformers, two stored matrices are tied only if they are equal.
             Some(head) if is_gguf || config["tie_word_embeddings"] == true => {
-                arch::are_equal(head, embeddings).unwrap_or(false)
+                ops::are_equal(head, embeddings).unwrap_or(false)
             }
-            Some(head) => arch::are_aliases(head, embeddings),
+            Some(head) => ops::are_aliases(head, embeddings),
             None => has_logits(model, &config, &embeddings.name),
         });
         let is_in = |nest: &&str| embeddings.is_some_and(|tensor| tensor.name.starts_with(nest));
@@ -156,7 +157,7 @@ impl Vocabulary {
             pair.each_ref().map(|edit| edit.rows.iter().map(|rows| &rows.tensor.name));
         let is_untied = pair.iter().any(|edit| !edit.updates.is_empty())
             || one.ne(other)
-            || !arch::are_equal(first, second)?;
+            || !ops::are_equal(first, second)?;
         for (name, edit) in names.into_iter().zip(pair) {
             let is_wanted =
                 if base.model.get(name).is_some() { edit.is_change() } else { is_untied };

@@ -7,6 +7,7 @@ mod access;
 mod arrays;
 mod assemble;
 mod cast;
+mod equality;
 mod loss;
 mod low_rank;
 mod merge;
@@ -18,6 +19,7 @@ mod transpose;
 
 pub(crate) use assemble::{Piece, assemble};
 pub(crate) use cast::{cast, finite, quantize};
+pub(crate) use equality::{are_aliases, are_equal};
 pub(crate) use loss::{Original, Variant};
 pub(crate) use low_rank::{Lines, LowRank, rescale};
 pub(crate) use merge::{Angle, slerp, task_sum, unanimous, weighted_sum};

@@ -14,6 +14,7 @@ use crate::normalize::{rewrite, set_config};
 use crate::ops;
 
 const TIE: &str = "tie_word_embeddings";
+const EMBEDDINGS: [&str; 3] = ["embed_tokens.weight", "embeddings.weight", "wte.weight"];
 /// Buffers that old checkpoints hold, and that every loader computes.
 const BUFFERS: [&str; 5] = [
     "rotary_emb.inv_freq",
@@ -128,29 +129,37 @@ fn split_latent(matrix: &Tensor, config: &Json) -> Result<Vec<Tensor>> {
 
 /// mlx-lm refuses a head that it does not expect, and its defaults are not always transformers'.
 fn settle_head(model: &mut Model, layout: MlxLayout, config: &mut Json) -> Result<()> {
-    let root = if layout.root == Root::LanguageModel { "language_model." } else { "" };
-    let name = format!("{root}lm_head.weight");
-    let has_head = model.get(&name).is_some();
+    let name = mlx_name(layout, "lm_head.weight");
+    let refusal = |message| Error::refused("mlx.layout", message).in_tensor(&name);
+    let embeddings = model.tensors().iter().find(|it| ends_with_any(&it.name, &EMBEDDINGS));
     let stated = [&*config, text_config(config)].map(|level| level[TIE].as_bool());
-    let is_tied = !has_head || stated[0].or(stated[1]) == Some(true);
-    match layout.head {
-        Head::Always if !has_head => {
-            let is_embeddings = |it: &&Tensor| {
-                ends_with_any(&it.name, &["embed_tokens.weight", "embeddings.weight"])
-            };
-            let head = model.tensors().iter().find(is_embeddings).map(|it| it.renamed(&name));
-            return model.extend(head.map(Ok));
+    let Some(head) = model.get(&name) else {
+        if stated.contains(&Some(false)) && !stated.contains(&Some(true)) {
+            return Err(refusal("the config says that the head is untied, and it is missing"));
         }
+        let copy = embeddings.filter(|_| layout.head == Head::Always).map(|it| it.renamed(&name));
+        if layout.head == Head::Stated {
+            text_config_mut(config)[TIE] = true.into();
+        }
+        return model.extend(copy.map(Ok));
+    };
+    // transformers ties two stored matrices only if they are equal, whatever the config says.
+    let is_copy = || embeddings.map_or(Ok(false), |it| ops::are_equal(head, it));
+    let is_tied = match layout.head {
         Head::Always | Head::Stored => return Ok(()),
-        Head::Never if has_head && stated.contains(&Some(false)) => {
-            let message = "mlx-lm ties this model type's head to its embeddings, and it is untied";
-            return Err(Error::refused("mlx.layout", message).in_tensor(&name));
+        Head::Stated => {
+            let is_tied = stated[0].or(stated[1]) == Some(true) && is_copy()?;
+            if stated[0] == Some(true) {
+                config[TIE] = is_tied.into();
+            }
+            text_config_mut(config)[TIE] = is_tied.into();
+            is_tied
         }
-        // A missing head that the config asks for is an error on loading, in either library.
-        Head::Stated if !has_head && stated[0].or(stated[1]) == Some(false) => {}
-        Head::Stated => text_config_mut(config)[TIE] = is_tied.into(),
-        Head::Never => {}
-    }
-    let is_dropped = is_tied || layout.head == Head::Never;
-    rewrite(model, |tensor, _| Ok((!is_dropped || tensor.name() != name).then(|| tensor.clone())))
+        Head::Never if is_copy()? => true,
+        Head::Never => {
+            let message = "it is a matrix of its own, and mlx-lm uses the embeddings for it";
+            return Err(refusal(message));
+        }
+    };
+    rewrite(model, |tensor, _| Ok((!is_tied || tensor.name() != name).then(|| tensor.clone())))
 }

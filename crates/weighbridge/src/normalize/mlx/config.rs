@@ -65,5 +65,8 @@ fn add_rope(fields: &mut Map<String, Json>, has_local_base: bool) {
         rope.entry("type").or_insert(kind);
         rope.into()
     });
-    fields.entry("rope_scaling").or_insert(scaling);
+    // To transformers, a null states nothing.
+    if fields.get("rope_scaling").is_none_or(Json::is_null) {
+        fields.insert("rope_scaling".into(), scaling);
+    }
 }
