@@ -90,6 +90,11 @@ def test_what_transformers_saves(weigh, tmp_path, family, settings):
     folder, _, weights = quantized(family, tmp_path, settings)
     assert_same_bits(decoded(weigh, folder), weights)
 
+    outputs = [tmp_path / "direct.gguf", tmp_path / "plain.gguf"]
+    for source, output in zip([folder, tmp_path / "quantized-decoded"], outputs, strict=True):
+        weigh("convert", source, output, "--dtype", "f32", "--no-sync")
+    assert tiny.read_gguf(outputs[0])[1] == tiny.read_gguf(outputs[1])[1]
+
 
 def test_a_qlora_merge_runs_in_llama_cpp(weigh, tmp_path):
     sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}

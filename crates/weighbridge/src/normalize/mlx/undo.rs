@@ -33,10 +33,13 @@ pub(in crate::normalize) fn undo(model: &mut Model, config: &mut Json) -> Result
 
     let any = |holds: &dyn Fn(&Tensor) -> bool| model.tensors().iter().any(holds);
     let has_turned_convolutions = any(&is_turned_convolution);
-    // nanoGPT has GPT-2's matrices this way round too.
+    // nanoGPT has GPT-2's matrices this way round too. Codes are turned when they are decoded, and
+    // bitsandbytes may keep its own as one column of floats.
     let has_turned_matrices = any(&|tensor| {
         layout.transposed.first().is_some_and(|end| tensor.name.ends_with(end))
-            && matches!(tensor.shape[..], [outputs, inputs] if outputs > inputs)
+            && tensor.dtype.is_float()
+            && tensor.dtype.bits() >= Some(16)
+            && matches!(tensor.shape[..], [outputs, inputs @ 2..=u64::MAX] if outputs > inputs)
     });
     let is_changed = |tensor: &Tensor| {
         layout.experts.is_some_and(|experts| experts.parse(&tensor.name).is_some())
