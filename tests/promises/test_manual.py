@@ -157,3 +157,7 @@ def test_links_lead_somewhere(page):
             anchors = [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
             broken += [f"{path}#{anchor}"] * (anchor not in anchors)
     assert broken == []
+
+
+def test_the_manual_stays_short():
+    assert len(list(ROOT.glob("docs/**/*.md"))) <= 20

@@ -261,7 +261,7 @@ def test_a_second_finish_says_that_all_is_published(weigh, model, tmp_path):
 
 
 def test_the_manuals_slurm_script_finishes_after_any_task(tmp_path, request):
-    manual = (request.config.rootpath / "docs/scale.md").read_text()
+    manual = (request.config.rootpath / "docs/remote.md").read_text()
     (script,) = (block for block in manual.split("```") if "sbatch --parsable" in block)
     stand_in = 'sbatch() { echo "$@" >> calls; echo "77;cluster"; }\n'
     subprocess.run(["bash", "-c", stand_in + script.split("\n", 1)[1]], cwd=tmp_path, check=True)

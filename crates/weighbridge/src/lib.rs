@@ -96,9 +96,9 @@ pub use {arch::MatrixOrigin, convert::to_calibrate};
 
 /// The Rust examples of the manual, and those of each release, as doctests.
 #[cfg(doctest)]
-#[doc = include_str!("../../../docs/checkpoints.md")]
+#[doc = include_str!("../../../docs/fucina.md")]
 #[doc = include_str!("../../../docs/codecs.md")]
-#[doc = include_str!("../../../docs/formats/trit.md")]
+#[doc = include_str!("../../../docs/other-formats.md")]
 #[doc = include_str!("../../../docs/guide.md")]
 #[doc = include_str!("../../../tests/promises/releases/0.1.0/examples.md")]
 #[doc = include_str!("../../../tests/promises/releases/0.1.0/names.md")]

@@ -1,6 +1,6 @@
 //! The limits that this library sets on its input, well above what real models need.
 //!
-//! They bound the memory and the work that a file can ask for. `docs/limits.md` lists them, beside
+//! They bound the memory and the work that a file can ask for. `docs/formats.md` lists them, beside
 //! those that a format's own specification sets, which stay with that format.
 
 use super::{Layout, Model, Tensor, Value, ValueType};
@@ -203,7 +203,7 @@ mod tests {
 
     #[test]
     fn the_manual_lists_every_limit() {
-        let page = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/limits.md");
+        let page = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/formats.md");
         let page = std::fs::read_to_string(page).unwrap();
         for limit in ALL {
             let row = format!("| {} | `{}` |", limit.amount(), limit.rule);

@@ -1,6 +1,6 @@
 //! The envelope: one JSON value, under one key, for all that a target cannot say natively.
 //!
-//! It is a stored format, described in `docs/envelope.md`. Later releases must read version 1, so
+//! It is a stored format, described in `docs/formats.md`. Later releases must read version 1, so
 //! no name in this module's serialized types may change.
 
 mod restore;

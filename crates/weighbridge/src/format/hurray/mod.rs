@@ -1,6 +1,6 @@
 //! Hurray 1.0: self-describing tensors, in a file with an index or in a plain stream.
 //!
-//! Upstream's files depart from the text in three ways, all in `docs/formats/hurray.md`. Both forms
+//! Upstream's files depart from the text in three ways, all in `docs/other-formats.md`. Both forms
 //! are read, and the text's form is written.
 
 mod describe;
