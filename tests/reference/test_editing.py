@@ -77,6 +77,23 @@ def test_every_route_prunes_alike(weigh, home, tmp_path):
     weigh("diff", tmp_path / "b", tmp_path / "a.gguf")
 
 
+@pytest.mark.parametrize("mix", [[], ["--quant", "q8_0"]])
+def test_a_pruned_model_has_as_many_shards_as_its_name_says(weigh, home, mix, tmp_path):
+    weigh("convert", home / "model.gguf", tmp_path / "in/m.gguf", "--max-shard-size", "100KB")
+    names = sorted(path.name for path in (tmp_path / "in").iterdir())
+    flags = ["--prune-layers", "1-3", *mix]
+    weigh("convert", tmp_path / "in" / names[0], out := tmp_path / "out" / names[0], *flags)
+    assert len(names) > 2 and sorted(path.name for path in out.parent.iterdir()) == names
+    weigh("convert", home / "model.gguf", whole := tmp_path / "whole.gguf", *flags)
+    row = catalog.Row(tiny.FAMILIES["llama"][0], {})
+    assert tiny.relative_error(*(conversions.run_text(row, it) for it in (out, whole))) < 1e-6
+
+
+def test_pruning_cannot_add_to_a_file(weigh, home, tmp_path):
+    weigh(*(line := ["convert", home / "model", tmp_path / "m.zt"]))
+    assert b"last layers" in weigh(*line, "--append", "--prune-layers", "1", code=2).stderr
+
+
 def test_the_shards_of_another_pruning_are_not_taken(weigh, home, tmp_path):
     line = ["convert", home / "model", f"{tmp_path}/out/", "--max-shard-size", "100KB"]
     weigh(*line, "--prune-layers", "1", "--worker", "1/1")
@@ -150,6 +167,7 @@ def test_a_template_and_keys_reach_any_output(weigh, home, source, tmp_path):
         ("--prune-layers 3-1", "rising range"),
         ("--chat-template model/config.json", "JSON without"),
         ("--override-kv tokenizer.chat_template=str:{%", "does not parse"),
+        ("--override-kv split.count=int:3", "split.* keys"),
         ("--allow-loss sliding_windows", "no loss is called 'sliding_windows'"),
     ],
 )

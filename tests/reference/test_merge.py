@@ -122,7 +122,7 @@ def weights(changes):
         (settings(rope_parameters={"rope_type": "default", "rope_theta": 5e5}), "rope.freq_base"),
         (settings(rope_parameters=LLAMA3 | {"rope_theta": 1e4}), "rope_scaling"),
         (settings(num_attention_heads=8, num_key_value_heads=4, head_dim=8), "head_count is 8"),
-        (settings(hidden_act="gelu"), "hidden_act"),
+        (settings(hidden_act="gelu"), 'hidden_act differs: here it is "gelu"'),
         (weights({"model.norm.weight": torch.ones(32)}), "norm.weight"),
         (weights({"v_head.weight": torch.ones(1, 64)}), "v_head.weight"),
     ],
@@ -131,6 +131,25 @@ def test_models_that_differ_are_refused_by_name(weigh, home, other, first, chang
     change(other)
     done = weigh("merge", home / first, other, "-o", other / "out.gguf", "--dry-run", code=2)
     assert named in done.stderr.decode()
+
+
+def test_yarn_from_another_length_is_refused(weigh, home, other, tmp_path):
+    first = shutil.copytree(home / "a", tmp_path / "first")
+    for folder, length in (first, 64), (other, 32):
+        yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": length}
+        tiny.edit_json(folder / "config.json", rope_parameters=yarn | {"rope_theta": 1e4})
+    done = weigh("merge", first, other, "-o", f"{tmp_path}/out/", code=2)
+    assert b"original_context_length is 32 here, and 64" in done.stderr
+
+
+def test_decoded_mlx_weights_are_written_as_bf16(weigh, home, tmp_path):
+    weigh("convert", home / "a", f"{tmp_path}/mlx/", "--quant", "mlx_8bit")
+    weigh("merge", tmp_path / "mlx", home / "b", "-o", f"{tmp_path}/out/")
+    merged, expected = tiny.all_weights(tmp_path / "out"), tiny.all_weights(home / "mean")
+    assert merged["lm_head.weight"].dtype == torch.bfloat16
+    assert (merged["lm_head.weight"] - expected["lm_head.weight"]).norm() < (
+        0.02 * expected["lm_head.weight"].norm()
+    )
 
 
 def test_the_same_settings_in_other_words_pass(weigh, home, other):

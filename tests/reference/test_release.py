@@ -96,6 +96,21 @@ def test_a_folder_keeps_its_card_and_has_one_table(weigh, model, tmp_path):
     assert text.startswith((model / "README.md").read_text()) and text.endswith("An afterword.\n")
 
 
+@pytest.mark.parametrize("flags", ["", "--dtype f32", "--prune-layers 1", "--exclude lm_head"])
+def test_other_weights_do_not_inherit_the_table(weigh, model, tmp_path, flags):
+    weigh("convert", model, f"{tmp_path}/a/", "--release")
+    weigh("convert", tmp_path / "a", f"{tmp_path}/b/", *flags.split())
+    text = (tmp_path / "b/README.md").read_text()
+    assert "The author's card" in text and ("model.safetensors" in text) == (not flags)
+
+
+@pytest.mark.parametrize("output, mixes", [("", "mlx_4bit"), ("{quant}/", "mlx_8bit,mlx_4bit")])
+def test_another_runtimes_mix_is_named(weigh, model, tmp_path, output, mixes):
+    weigh("convert", model, f"{tmp_path}/out/{output}", "--quant", mixes, "--release")
+    cells = [token.content for token in inline_tokens((tmp_path / "out/README.md").read_text())]
+    assert [cell for cell in cells if cell.startswith("MLX")] == mixes.upper().split(",")
+
+
 def test_a_projector_is_part_of_it(weigh, tmp_path):
     model, out = catalog.build(ROWS["smolvlm"], tmp_path / "model"), tmp_path / "out"
     command = ["convert", model, out / "{quant}/m.gguf", "--quant", "q8_0", "--release"]

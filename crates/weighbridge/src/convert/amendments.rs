@@ -53,16 +53,26 @@ impl Amendments {
         let is_cast = mapping == Mapping::ToGguf || options.dtype.is_some();
         let (option, reason) = match (&amendments.layers[..], &amendments.template) {
             ([_, ..], _) if is_adapter() => ("prune_layers", "an adapter has its base's layers"),
+            ([_, ..], _) if options.append => {
+                ("prune_layers", "the file that is added to would keep its last layers")
+            }
             (_, Some(_)) if mapping.is_of_adapter() || !(has_keys || keeps_side_files) => {
                 ("chat_template", "this output has no place for one")
             }
             _ if sets("") => ("override_kv", "a key needs a name"),
+            _ if options.overrides.iter().any(|(key, _)| key.starts_with("split.")) => {
+                ("override_kv", "the split.* keys follow from the files that are written")
+            }
             _ if sets("general.file_type") && is_cast && !is_quantized => {
                 ("override_kv", "this conversion sets general.file_type itself")
             }
             _ => return Ok(amendments),
         };
         Err(conflict(option, reason))
+    }
+
+    pub(super) fn prunes(&self) -> bool {
+        !self.layers.is_empty()
     }
 
     /// `options` with what is left to the mix, and without what is not. A set's `first` mix stands

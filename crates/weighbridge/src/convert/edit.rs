@@ -2,11 +2,11 @@
 
 use std::path::PathBuf;
 
-use super::ConvertOptions;
 use super::amendments::Amendments;
 use super::projector::Projector;
 use super::recipe::conflict;
 use super::sources::Sources;
+use super::{ConvertOptions, release};
 use crate::error::{Error, Result};
 use crate::format::Writable;
 use crate::lora::{self, Afterwards, Lora};
@@ -231,6 +231,9 @@ impl Edits {
             projector = self.projector.settle(mapped.projector, mapped.towers, &mut model.notes)?;
         }
         self.amendments.apply(&mut model, self.mapping)?;
+        if self.stand_in.is_some() || self.decode.is_some() || self.amendments.prunes() {
+            release::clear_table(&mut model);
+        }
         Ok((model, projector))
     }
 

@@ -12,8 +12,8 @@ use crate::exec::Workers;
 use crate::fit::FitOptions;
 use crate::format::{Earlier, Numbered, Sharding, Writable, WriteOptions};
 use crate::model::Model;
-use crate::quant::Types;
 use crate::quant::mix::Mix;
+use crate::quant::{Policy, Types};
 use crate::store::{Destination, Medium, Publishing, Replace};
 
 /// What is to be done. Nothing changes it once it is resolved.
@@ -40,6 +40,8 @@ pub(super) struct Running {
     pub(super) verify: bool,
     /// If a release is asked for, the destination as it was named, with the placeholders of a set.
     pub(super) release: Option<Destination>,
+    /// The mix of each output, if they are for MLX or vLLM.
+    pub(super) runtime_mixes: Vec<Mix>,
     pub(super) measure_error: bool,
     pub(super) workers: Workers,
 }
@@ -82,6 +84,9 @@ impl Recipe {
         }
         let mut running = Running { release, ..Running::of(options) };
         running.measure_error |= mixes.is_some();
+        if let Policy::Runtimes(runtimes) = &types.policy {
+            running.runtime_mixes = mixes.map_or(vec![runtimes.settings.mix], <[Mix]>::to_vec);
+        }
         let (earlier, previous) = earlier(container, &destinations[0], &edits, options)?;
         if let Some(replaced) = previous.as_ref().or(options.in_place.then_some(model)) {
             running.publishing.replace = Replace::Only(only_file(replaced, container, options)?);
@@ -116,6 +121,7 @@ impl Running {
             publishing: Publishing { replace, sync: !options.skip_sync, resume: options.resume },
             verify: options.verify,
             release: None,
+            runtime_mixes: Vec::new(),
             measure_error: options.measure_error,
             workers: options.workers.clone(),
         }

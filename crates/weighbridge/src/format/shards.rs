@@ -63,8 +63,15 @@ impl<'a> NumberedShards<'a> {
         let whole = self.container.script(self.model, self.options);
         let shards = match &self.options.sharding {
             Sharding::ByCount(counts) if counts.len() > 1 => {
-                let leading = &counts[..counts.len() - 1];
-                let mut shards = Vec::from_iter(leading.iter().map_while(|&n| rest.split_off(..n)));
+                // Pruning leaves fewer tensors than were counted, and the name still fixes how many
+                // files there are. So each gives up its share.
+                let (counted, present) = (counts.iter().sum::<usize>().max(1), rest.len());
+                let (mut shards, mut sum) = (Vec::new(), 0);
+                for count in &counts[..counts.len() - 1] {
+                    sum += count;
+                    let end = sum * present.min(counted) / counted;
+                    shards.extend(rest.split_off(..end - (present - rest.len())));
+                }
                 shards.push(rest);
                 shards
             }

@@ -16,7 +16,7 @@ use super::edit::OWN_ADAPTER;
 use crate::error::{Error, Result};
 use crate::exec::Workers;
 use crate::lora::{self, Afterwards, Lora};
-use crate::model::{Model, Notes, SideFile, Tensor, Type, abridged};
+use crate::model::{Data, Model, Notes, Part, SideFile, Tensor, Type, abridged};
 use crate::ops::{self, Angle};
 use crate::{arch, normalize, schemes};
 
@@ -153,6 +153,7 @@ fn weights_of(
             "PATH:SCALE",
         ));
     }
+    let is_mlx = normalize::is_quantized_mlx(&model);
     let stored = normalize::checkpoint(model)?;
     let mut decoded = match adapters.is_empty() {
         true => schemes::decoded(stored.clone())?,
@@ -165,6 +166,14 @@ fn weights_of(
         let is_float = |it: &&Tensor| it.dtype.is_float() && it.dtype.bits() >= Some(16);
         let floats =
             stored.tensors().iter().filter(is_float).filter(|it| it.quantization.is_none());
+        // MLX's matrices were decoded when their layout was undone.
+        let is_computed = |part: &Part| !matches!(part.data, Data::Extent { .. });
+        let floats = floats.filter(|it| {
+            !(is_mlx
+                && it.dtype == Type::F32
+                && it.shape.len() > 1
+                && it.parts().iter().any(is_computed))
+        });
         types.extend(floats.map(|tensor| (tensor.name().to_owned(), tensor.dtype)));
     }
     Ok(decoded)

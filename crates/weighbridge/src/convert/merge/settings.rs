@@ -23,6 +23,26 @@ const BOOKKEEPING: &str = "_name_or_path _version _token_id _attn_implementation
 struct Difference {
     name: String,
     values: [Option<String>; 2],
+    /// Whether the values are sentences, on why GGUF cannot express the setting.
+    is_loss: bool,
+}
+
+impl Difference {
+    fn new(name: &str, values: [Option<String>; 2]) -> Self {
+        Self { name: name.to_owned(), values, is_loss: false }
+    }
+
+    fn message(&self) -> String {
+        let (name, values) = (&self.name, self.values.each_ref().map(Option::as_deref));
+        match values {
+            [_, Some(why)] if self.is_loss => format!("{name} differs: here {why}"),
+            [Some(why), _] if self.is_loss => format!("{name} differs: in the first model {why}"),
+            _ => {
+                let [ours, theirs] = values.map(|value| value.unwrap_or("not set"));
+                format!("{name} is {theirs} here, and {ours} in the first model")
+            }
+        }
+    }
 }
 
 /// `other` with the tensor names and layout of `first`, unless the two cannot be merged.
@@ -58,16 +78,14 @@ pub(super) fn aligned(
         true => notes.push(format!("the first model's {name} is kept: {error}")),
         false => faults.push(error.with_option("to keep the first model's", "allow_loss", name)),
     };
-    for Difference { name, values } in differences {
-        let [ours, theirs] = values.map(|value| value.unwrap_or_else(|| "not set".into()));
-        let message = format!("{name} is {theirs} here, and {ours} in the first model");
-        let mut error = Error::refused("merge.settings", message);
+    for difference in differences {
+        let mut error = Error::refused("merge.settings", difference.message());
         if !fields.is_empty() {
             let names = Vec::from_iter(fields.iter().map(|field| field.name.as_str()));
             error =
                 error.with_hint(format!("their configs differ in {}", abridged(&names, "fields")));
         }
-        lose(&name, error);
+        lose(&difference.name, error);
     }
     if let Some(fault) = vocabulary::difference(pair) {
         lose("vocabulary", Error::refused("merge.vocabulary", fault));
@@ -113,9 +131,8 @@ fn between_ggufs(pair: [&Model; 2], options: &arch::Options) -> Result<Vec<Diffe
 }
 
 fn between_checkpoints(pair: [&Model; 2], fields: &[Difference]) -> Result<Vec<Difference>> {
-    let by_own_name = |Difference { name, values }: &Difference| Difference {
-        name: name.rsplit('.').next().unwrap_or_default().to_owned(),
-        values: values.clone(),
+    let by_own_name = |field: &Difference| {
+        Difference::new(field.name.rsplit('.').next().unwrap_or_default(), field.values.clone())
     };
     if fields.is_empty() {
         return Ok(Vec::new());
@@ -156,9 +173,12 @@ fn key_differences(pair: [&Model; 2]) -> Result<Vec<Difference>> {
     if let Some(values) = all.remove(ARCHITECTURE) {
         all = BTreeMap::from([(ARCHITECTURE, values)]);
     }
-    let difference = |(key, values): (&str, [Option<&Value>; 2])| Difference {
-        name: key.to_owned(),
-        values: values.map(|value| value.map(ToString::to_string)),
+    let difference = |(key, values): (&str, [Option<&Value>; 2])| {
+        let is_loss = !key.contains('.');
+        let shown = |value: &Value| {
+            value.as_str().filter(|_| is_loss).map_or_else(|| value.to_string(), str::to_owned)
+        };
+        Difference { is_loss, ..Difference::new(key, values.map(|value| value.map(shown))) }
     };
     let mut differences = Vec::from_iter(all.into_iter().map(difference));
     for name in ["rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight"] {
@@ -173,10 +193,7 @@ fn key_differences(pair: [&Model; 2]) -> Result<Vec<Difference>> {
         if let Some(index) = (0..ours.len().max(theirs.len())).find(is_apart) {
             let shown =
                 |all: &Vec<f32>| all.get(index).map(|it| format!("{it} for frequency {index}"));
-            differences.push(Difference {
-                name: "rope_scaling".into(),
-                values: [&ours, &theirs].map(shown),
-            });
+            differences.push(Difference::new("rope_scaling", [&ours, &theirs].map(shown)));
             break;
         }
     }
@@ -191,7 +208,10 @@ fn field_differences(pair: [&Model; 2]) -> Result<Vec<Difference>> {
             Json::Null => {}
             Json::Object(fields) => {
                 for (name, value) in fields {
-                    if !BOOKKEEPING.split(' ').any(|piece| name.contains(piece)) {
+                    // RoPE's scaling depends on the length that the model had at first.
+                    if name.starts_with("original_max_")
+                        || !BOOKKEEPING.split(' ').any(|piece| name.contains(piece))
+                    {
                         add(all, format!("{path}.{name}").trim_start_matches('.'), value, side);
                     }
                 }
@@ -212,6 +232,6 @@ fn field_differences(pair: [&Model; 2]) -> Result<Vec<Difference>> {
     let shown = |value: Json| value.to_string().trim_end_matches(".0").to_owned();
     let differing = all.into_iter().filter(|(_, [ours, theirs])| ours != theirs);
     Ok(differing
-        .map(|(name, values)| Difference { name, values: values.map(|it| it.map(shown)) })
+        .map(|(name, values)| Difference::new(&name, values.map(|it| it.map(shown))))
         .collect())
 }

@@ -8,6 +8,7 @@ mod readme;
 
 use std::path::{self, Component, Path, PathBuf};
 
+pub(super) use self::readme::clear_table;
 use super::plan::{Job, Target};
 use super::recipe::conflict;
 use crate::error::{Result, escape};
@@ -36,6 +37,8 @@ struct Member<'a> {
     target: &'a Target,
     /// For each output, its path within the release's folder, with `/` between the components.
     paths: Vec<String>,
+    /// Its mix, if that is another runtime's, which no key names.
+    runtime_mix: Option<Mix>,
 }
 
 impl Job {
@@ -77,7 +80,10 @@ impl<'a> Release<'a> {
             return Err(conflict("release", "a release is written as new files"));
         }
         let destination = named.companion(root(named), CHECKSUMS);
-        let members = job.targets.iter().map(|target| Member::new(target, &destination.folder));
+        let members = job.targets.iter().enumerate().map(|(number, target)| {
+            let runtime_mix = job.running.runtime_mixes.get(number).copied();
+            Member::new(target, &destination.folder, runtime_mix)
+        });
         let members = members.collect::<Result<Vec<_>>>()?;
         let side_files = job.targets[0].forecast.model.side_files.iter();
         let card = side_files.filter(|_| is_model_folder(named)).find(|it| is_card(it.name()));
@@ -135,7 +141,7 @@ impl<'a> Release<'a> {
 }
 
 impl<'a> Member<'a> {
-    fn new(target: &'a Target, root: &Path) -> Result<Self> {
+    fn new(target: &'a Target, root: &Path, runtime_mix: Option<Mix>) -> Result<Self> {
         let path = |output: &Output| {
             let file = target.destination.path_of(&output.name);
             let is_patched = matches!(output.script.hash, Some(FileHash::Field { .. }));
@@ -153,7 +159,8 @@ impl<'a> Member<'a> {
             };
             Err(conflict("release", problem).in_file(file.display()))
         };
-        Ok(Self { target, paths: target.outputs.iter().map(path).collect::<Result<_>>()? })
+        let paths = target.outputs.iter().map(path).collect::<Result<_>>()?;
+        Ok(Self { target, paths, runtime_mix })
     }
 
     fn keys(&self) -> &Metadata {
@@ -161,7 +168,7 @@ impl<'a> Member<'a> {
     }
 
     fn mix(&self) -> Option<Mix> {
-        Mix::of_file_type(self.keys().unsigned("general.file_type")?)
+        self.runtime_mix.or_else(|| Mix::of_file_type(self.keys().unsigned("general.file_type")?))
     }
 }
 

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::fmt::Write;
 
-use super::{CHECKSUMS, MODELFILE, Member, Release};
+use super::{CHECKSUMS, MODELFILE, Member, Release, is_card};
 use crate::error::escape;
 use crate::exec::WrittenFile;
-use crate::model::{Metadata, Tensor};
+use crate::model::{Metadata, Model, SideFile, Tensor};
 
 /// The table stands between these, so that a later release of the same card can replace it.
 const START: &str = "<!-- weigh: files -->\n";
@@ -17,9 +17,7 @@ const CARD_FIELDS: [(&str, &str); 3] =
 
 pub(super) fn text(release: &Release, written: &[Vec<WrittenFile>]) -> String {
     let card = release.card.clone().unwrap_or_else(|| new_card(release.members[0].keys()));
-    let earlier =
-        card.split_once(START).and_then(|(head, rest)| Some((head, rest.split_once(END)?)));
-    let (before, after) = earlier.map_or((&*card, ""), |(before, (_, after))| (before, after));
+    let (before, after) = around_table(&card).unwrap_or((&card, ""));
 
     let mut text = format!("{}\n\n{START}\n## Files\n\n", before.trim_end());
     text += "| File | Type | Bits per weight | Size |\n|---|---|--:|--:|\n";
@@ -36,6 +34,20 @@ pub(super) fn text(release: &Release, written: &[Vec<WrittenFile>]) -> String {
         let _ = writeln!(text, "\nTo import it into Ollama: `ollama create NAME -f {MODELFILE}`");
     }
     format!("{text}\n{END}{after}")
+}
+
+/// Empties the table of an earlier release, which tells of other weights. Its place stays marked.
+pub(in crate::convert) fn clear_table(model: &mut Model) {
+    for file in model.side_files.iter_mut().filter(|file| is_card(file.name())) {
+        if let Some((before, after)) = file.text().ok().as_deref().and_then(around_table) {
+            *file = SideFile::inline(file.name(), format!("{before}{START}{END}{after}"));
+        }
+    }
+}
+
+fn around_table(card: &str) -> Option<(&str, &str)> {
+    let (before, rest) = card.split_once(START)?;
+    Some((before, rest.split_once(END)?.1))
 }
 
 fn new_card(keys: &Metadata) -> String {
