@@ -48,7 +48,7 @@ pub fn text(word: &str) -> Vec<u8> {
     [&[0x8c, word.len() as u8], word.as_bytes()].concat()
 }
 
-fn tuple(numbers: &[i64]) -> Vec<u8> {
+pub fn tuple(numbers: &[i64]) -> Vec<u8> {
     let items = numbers.iter().flat_map(|number| [&[0x8a, 8][..], &number.to_le_bytes()].concat());
     [b'('].into_iter().chain(items).chain([b't']).collect()
 }

@@ -11,11 +11,11 @@ use super::targets::exercise::options;
 use super::targets::input::{Folder, NEXT_FILE, NEXT_FOLDER, PAGE};
 use crate::support::{bytes_of, bytes_with, files_in, model_of, random};
 
-fn file(name: &str, content: impl AsRef<[u8]>) -> Vec<u8> {
+pub fn file(name: &str, content: impl AsRef<[u8]>) -> Vec<u8> {
     [NEXT_FILE, name.as_bytes(), b"\n", content.as_ref()].concat()
 }
 
-fn json_file(name: &str, content: Json) -> Vec<u8> {
+pub fn json_file(name: &str, content: Json) -> Vec<u8> {
     file(name, content.to_string())
 }
 
@@ -42,7 +42,7 @@ pub fn shards() -> Vec<Vec<u8>> {
 }
 
 /// One of each kind that the mapping reads.
-fn tokenizers() -> [Vec<u8>; 6] {
+pub fn tokenizers() -> [Vec<u8>; 6] {
     let added = json!([{"id": 3, "content": "<s>", "special": true}]);
     let frame = json!({
         "type": "TemplateProcessing",
@@ -80,7 +80,7 @@ fn tokenizers() -> [Vec<u8>; 6] {
     .map(|files| files.concat())
 }
 
-fn config(family: &str) -> Json {
+pub fn config(family: &str) -> Json {
     let scaling = match family {
         "llama" => json!({"rope_type": "llama3", "factor": 8.0}),
         "qwen2" => json!({"type": "yarn", "factor": 4, "original_max_position_embeddings": 2}),
@@ -98,7 +98,7 @@ fn config(family: &str) -> Json {
 }
 
 /// The tensors that a checkpoint with these files needs, learnt from the mapping's refusals.
-fn tensors_for(files: &[u8]) -> Vec<u8> {
+pub fn tensors_for(files: &[u8]) -> Vec<u8> {
     let mut lines = vec!["unknown F32 1".to_owned()];
     loop {
         let tensors = file("tensors", lines[usize::from(lines.len() > 1)..].join("\n"));
@@ -147,26 +147,7 @@ pub fn checkpoints() -> Vec<Vec<u8>> {
 }
 
 pub fn mapping() -> Vec<Vec<u8>> {
-    let quantized = [
-        (
-            json!({"quant_method": "fp8", "weight_block_size": [2, 4]}),
-            "l.weight F8_E4M3 5 7\nl.weight_scale_inv F32 3 2",
-        ),
-        (
-            json!({"quant_method": "awq", "bits": 4, "group_size": 4}),
-            "l.qweight I32 12 2\nl.qzeros I32 3 2\nl.scales F16 3 16",
-        ),
-        (
-            json!({"quant_method": "gptq", "bits": 3, "group_size": 16}),
-            "l.qweight I32 3 32\nl.qzeros I32 2 3\nl.scales F16 2 32\nl.g_idx I32 32",
-        ),
-        (json!({"quant_method": "mxfp4"}), "l_blocks U8 2 3 2 16\nl_scales U8 2 3 2"),
-    ];
-    let quantized = quantized.map(|(settings, tensors)| {
-        let config = json_file("config.json", json!({"quantization_config": settings}));
-        [config, file("tensors", tensors)].concat()
-    });
-    [checkpoints(), quantized.into()].concat()
+    checkpoints()
 }
 
 pub fn card() -> Vec<Vec<u8>> {

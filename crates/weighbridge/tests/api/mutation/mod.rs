@@ -1,5 +1,6 @@
 //! The fuzz targets, run briefly on seeded mutations of their seeds. See `fuzz/README.md`.
 
+mod checkpoint_seeds;
 mod folder_seeds;
 mod seeds;
 pub mod targets;
@@ -47,6 +48,7 @@ macro_rules! mutations {
 mutations!(
     folder_seeds::adapter,
     folder_seeds::card,
+    checkpoint_seeds::edits,
     seeds::envelope,
     seeds::fucina,
     seeds::gguf,
@@ -54,9 +56,12 @@ mutations!(
     seeds::imatrix,
     folder_seeds::mapping,
     seeds::numpy,
+    checkpoint_seeds::pieces,
     seeds::pytorch,
+    checkpoint_seeds::quantized,
     seeds::safetensors,
     folder_seeds::shards,
     seeds::trit,
+    checkpoint_seeds::vocabulary,
     seeds::zt
 );

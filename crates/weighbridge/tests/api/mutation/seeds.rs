@@ -183,5 +183,9 @@ pub fn imatrix() -> Vec<Vec<u8>> {
         words([3, 4]),
         b"text".into(),
     ];
-    vec![bytes_of(&newer, Format::GGUF), older.concat()]
+    let mut calibration = newer.clone();
+    for (kind, shape) in [("sensitivity", [1, 32]), ("in_factor", [32, 1])] {
+        calibration.push(floats(&format!("{NAME}.{kind}"), &shape, &[0.5; 32])).unwrap();
+    }
+    vec![bytes_of(&newer, Format::GGUF), older.concat(), bytes_of(&calibration, Format::GGUF)]
 }

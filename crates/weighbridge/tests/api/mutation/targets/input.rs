@@ -90,6 +90,15 @@ pub fn repair_hurray(bytes: &mut [u8]) -> Option<()> {
     (is_file && stated != [0; 4]).then(|| stated.copy_from_slice(&crc.to_le_bytes()))
 }
 
+/// The storage that every pickle's tensors are views of.
+pub fn torch_storage() -> Vec<u8> {
+    (0..12_u8).flat_map(|number| f32::from(number).to_le_bytes()).collect()
+}
+
+pub fn torch_archive(pickle: &[u8]) -> Vec<u8> {
+    zip(&[("m/data.pkl", pickle), ("m/data/0", &torch_storage())])
+}
+
 /// An archive of stored entries, without checksums.
 pub fn zip(files: &[(&str, &[u8])]) -> Vec<u8> {
     let entries = files.iter().map(|&(name, bytes)| (name, bytes, bytes.len() as u32));
@@ -111,18 +120,24 @@ pub fn zip_with(method: u8, entries: &[(&str, &[u8], u32)]) -> Vec<u8> {
     [archive, directory, end].concat()
 }
 
-/// A safetensors file from lines of a name, a type and the lengths of axes.
+/// A safetensors file from lines of a name, a type and the lengths of axes. The type `TEXT`
+/// stands for the bytes of the rest of the line.
 fn listed_tensors(lines: &[u8]) -> Vec<u8> {
     let (mut header, mut data) = (Map::new(), Vec::new());
     for line in String::from_utf8_lossy(lines).lines().take(128) {
-        let mut words = line.split(' ');
+        let mut words = line.splitn(3, ' ');
         let (Some(name), Some(dtype)) = (words.next(), words.next()) else { continue };
-        let shape = Vec::from_iter(words.filter_map(|word| word.parse::<u64>().ok()));
+        let rest = words.next().unwrap_or_default();
+        let (dtype, shape, text) = match dtype {
+            "TEXT" => ("U8", vec![rest.len() as u64], rest),
+            _ => (dtype, rest.split(' ').filter_map(|word| word.parse().ok()).collect(), ""),
+        };
         let widths = [("64", 8), ("32", 4), ("16", 2)];
         let width = widths.iter().find(|row| dtype.ends_with(row.0)).map_or(1, |row| row.1);
         let len = shape.iter().copied().fold(width, u64::saturating_mul);
         if len <= LARGEST_TENSOR && !header.contains_key(name) {
             let start = data.len();
+            data.extend(text.bytes());
             // Floats are small and finite, and zero is an index that always exists.
             data.resize(start + len as usize, if dtype.contains('F') { 0x3c } else { 0 });
             let entry =
@@ -145,7 +160,7 @@ impl Folder {
             // A name must stay in the folder, so a space stands for its one possible `/`.
             let name = String::from_utf8_lossy(name);
             let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
-            let is_name = |name: &str| !name.starts_with('.') && name.chars().all(is_plain);
+            let is_name = |name: &str| !name.starts_with("..") && name.chars().all(is_plain);
             let (inner, name) = name.split_once(' ').unwrap_or(("", &name));
             if !(is_name(inner) && is_name(name)) {
                 continue;
@@ -154,6 +169,9 @@ impl Folder {
                 "tensors" => ("model.safetensors", listed_tensors(content)),
                 _ if name.ends_with(".safetensors") => (name, safetensors(content)),
                 _ if name.ends_with(".zt") => (name, zt(content)),
+                _ if name.ends_with(".pt") || name.ends_with(".distcp") => {
+                    (name, torch_archive(content))
+                }
                 _ => (name, content.to_vec()),
             };
             let inner = folder.path(inner);

@@ -10,7 +10,7 @@ pub mod mutate;
 
 use weighbridge::checkpoint::{Checkpoint, Frame, TrainerState};
 use weighbridge::{
-    ConvertOptions, ErrorKind, Format, Lora, Mix, Model, OpenOptions, Quantization, Result,
+    ConvertOptions, ErrorKind, Format, Lora, Merge, Mix, Model, OpenOptions, Quantization, Result,
     StreamReader, Type,
 };
 
@@ -73,12 +73,11 @@ pub fn trit(input: &[u8]) -> Result<()> {
 
 /// A pickle, in an archive if it starts with a protocol's number, or else in the older stream.
 pub fn pytorch(input: &[u8]) -> Result<()> {
-    let storage = Vec::from_iter((0..12_u8).flat_map(|number| f32::from(number).to_le_bytes()));
     let bytes = if input.starts_with(b"\x80") {
-        input::zip(&[("m/data.pkl", input), ("m/data/0", &storage)])
+        input::torch_archive(input)
     } else {
         let start = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19.\x80\x02M\xe9\x03.";
-        [start, input, &12_u64.to_le_bytes(), &storage].concat()
+        [start, input, &12_u64.to_le_bytes(), &input::torch_storage()].concat()
     };
     open(bytes).map(|model| exercise(&model, input))
 }
@@ -132,26 +131,76 @@ pub fn envelope(input: &[u8]) -> Result<()> {
     Ok(())
 }
 
-/// An importance matrix in either format, for a model with one matrix of 32 columns.
+/// An importance matrix in either format, or a calibration, for a model with one matrix of 32 columns.
 pub fn imatrix(input: &[u8]) -> Result<()> {
     let folder = Folder::new(b"tensors\nblk.0.ffn_up.weight F32 2 32");
     let mut model = folder.open()?;
     model.metadata_mut().set("general.architecture", "llama");
     model.metadata_mut().set("llama.block_count", 1_u32);
-    let quant = Quantization::new(mix("iq4_nl")).imatrix(folder.file("imatrix", input));
+    let file = folder.file("imatrix", input);
+    let sized = Quantization::new(Mix::of_size(1024)).calibration(&file);
+    let _ = write(&model, Format::GGUF, &options().quant(sized));
+    let quant = Quantization::new(mix("iq4_nl")).imatrix(file);
     write(&model, Format::GGUF, &options().quant(quant)).map(drop)
 }
 
 /// A checkpoint's folder, with its config and tokenizer, mapped to GGUF and back.
 pub fn mapping(input: &[u8]) -> Result<()> {
+    there_and_back(input, &options())
+}
+
+/// The same, with a vocabulary in a publisher's own format.
+pub fn vocabulary(input: &[u8]) -> Result<()> {
+    there_and_back(input, &options().pre_tokenizer("gpt-2").allow_loss("vocabulary"))
+}
+
+fn there_and_back(input: &[u8], options: &ConvertOptions) -> Result<()> {
+    let folder = Folder::new(input);
+    let mapped = write(&folder.open()?, Format::GGUF, options)?;
+    let _ = shown(weighbridge::Plan::new(&mapped, folder.path("out/"), &self::options()));
+    Ok(())
+}
+
+/// A quantized checkpoint's folder, which is decoded.
+pub fn quantized(input: &[u8]) -> Result<()> {
     let folder = Folder::new(input);
     let model = folder.open()?;
-    let Ok(mapped) = write(&model, Format::GGUF, &options()) else {
-        // A quantized checkpoint need not be of a known family.
-        return write(&model, Format::SAFETENSORS, &options().dtype(Type::F32)).map(drop);
-    };
-    let _ = shown(weighbridge::Plan::new(&mapped, folder.path("out/"), &options()));
-    Ok(())
+    exercise(&shown(model.decoded())?, input);
+    write(&model, Format::SAFETENSORS, &options().dtype(Type::F32)).map(drop)
+}
+
+/// A folder with a piece of each tensor from each rank, or in Meta's or Mistral's layout.
+pub fn pieces(input: &[u8]) -> Result<()> {
+    let folder = Folder::new(input);
+    let model = folder.open()?;
+    exercise(&model, input);
+    shown(weighbridge::Plan::new(&model, folder.path("out/"), &options().dtype(Type::F16)))
+        .map(drop)
+}
+
+/// An edit on each line, and the folders of a checkpoint and of one to merge with it. The result is
+/// written as a GGUF, and planned as a folder.
+pub fn edits(input: &[u8]) -> Result<()> {
+    let (lines, folders) = input::split_once(input, input::NEXT_FOLDER);
+    let (first, second) = input::split_once(folders, input::NEXT_FOLDER);
+    let (first, second) = (Folder::new(first), Folder::new(second));
+    let (model, mut options) = (first.open()?, options());
+    for line in String::from_utf8_lossy(lines).lines().take(8) {
+        let (edit, text) = line.split_once(' ').unwrap_or_default();
+        options = match (edit, text.rsplit_once('=')) {
+            ("exclude", _) => options.exclude(text),
+            ("rename", Some((regex, text))) => options.rename(regex, text),
+            ("prune", _) => options.prune_layers(text.split(',').filter_map(|it| it.parse().ok())),
+            ("template", _) => options.chat_template(text),
+            ("merge", _) => options.merge(Merge::new(shown(text.parse())?).with(&second.open()?)),
+            ("type", _) => {
+                options.quant(shown(Quantization::new(mix("f16")).tensor_type(text, Type::F32))?)
+            }
+            _ => options,
+        };
+    }
+    let planned = shown(weighbridge::Plan::new(&model, first.path("out/"), &options));
+    write(&model, Format::GGUF, &options).map(drop).or(planned.map(drop))
 }
 
 /// A model's name on one line, and then its card. Gets through if the card gives a licence.
