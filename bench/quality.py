@@ -16,8 +16,10 @@ import time
 from pathlib import Path
 from typing import Any
 
+from bench.common import weigh
+
 CONTEXT = 512
-WEIGH = [sys.executable, "-m", "weighbridge"]
+WEIGH = weigh()
 PEER = "llama.cpp"
 #: Each method's flags. They are given a mix, its size, and the files of statistics.
 METHODS = {
@@ -62,8 +64,10 @@ class Study:
     def prepare(self) -> None:
         model, text, tokens = self.options.model, self.options.calibrate_on, self.options.tokens
         self.make(self.base, *WEIGH, "convert", model, self.base, "--dtype", "f16", "--no-sync")
-        flags = ["--text", text, "--tokens", tokens]
-        self.make(self.calibration, *WEIGH, "calibrate", model, self.calibration, *flags)
+        if any("calibration" in method for method in self.options.methods):
+            flags = ["--text", text, "--tokens", tokens]
+            calibrate = [sys.executable, "-m", "weighbridge", "calibrate"]
+            self.make(self.calibration, *calibrate, model, self.calibration, *flags)
         flags = ["-f", text, "--chunks", tokens // CONTEXT, "--no-ppl", *self.llama]
         self.make(self.imatrix, "llama-imatrix", "-m", self.base, "-o", self.imatrix, *flags)
         for test in self.options.judge_on:
