@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import catalog
@@ -67,6 +68,52 @@ def test_pruned_layers_are_stepped_over(
         for mix in [], ["--quant", "q8_0"]:
             done = weigh("convert", folder, tmp_path / "pruned.gguf", *flags, *mix, code=2)
             assert b"--allow-loss layer_numbers" in done.stderr
+
+
+def deep_latent_model(weigh, folder, layers, **settings):
+    row = catalog.rows_of("glm4_moe")["glm4.7-flash"]
+    row = replace(row, settings=row.settings | settings | {"num_hidden_layers": layers})
+    catalog.build(replace(row, prepare=None), folder / "model")
+    weigh("convert", folder / "model", folder / "stated.gguf")
+    return row, folder / "stated.gguf"
+
+
+@pytest.mark.parametrize(
+    "layers, tokens, unset, settings",
+    [
+        (47, 154_880, "expert_gating_func", {}),
+        (48, 128_256, "attention.q_lora_rank", {"q_lora_rank": None}),
+        (26, 640, "attention.q_lora_rank", {"q_lora_rank": None}),
+    ],
+)
+def test_what_llama_cpp_infers_from_the_depth_is_kept(
+    weigh, tmp_path, layers, tokens, unset, settings
+):
+    row, stated = deep_latent_model(weigh, tmp_path, layers, **settings)
+    edits = ["--unset", f"deepseek2.{unset}", "--set", f"deepseek2.vocab_size:u32={tokens}"]
+    weigh("meta", stated, *edits, "-o", implied := tmp_path / "implied.gguf")
+    outputs = [tmp_path / "a.gguf", tmp_path / "b.gguf"]
+    for mix in [], ["--quant", "q8_0"]:
+        for source, out in zip([stated, implied], outputs, strict=True):
+            weigh("convert", source, out, "--prune-layers", "5", "--force", *mix)
+        assert tiny.relative_error(*(conversions.run_text(row, it) for it in outputs)) < 1e-6
+
+
+def test_pruning_stops_at_a_depth_where_llama_cpp_ignores_the_query_rank(weigh, tmp_path):
+    source = deep_latent_model(weigh, tmp_path, 28)[1]
+    done = weigh("convert", source, tmp_path / "out.gguf", "--prune-layers", "5", code=2)
+    assert b"differently with fewer layers" in done.stderr
+
+
+def test_an_old_minicpm_keeps_its_residual_scale(weigh, home, tmp_path):
+    edits = ["--set", "general.architecture=minicpm"]
+    for name, (kind, value) in tiny.read_gguf(home / "model.gguf")[0].items():
+        if name.startswith("llama."):
+            dtype = "f32" if kind == "FLOAT32" else "u32"
+            edits += ["--unset", name, "--set", f"minicpm.{name[6:]}:{dtype}={value}"]
+    weigh("meta", home / "model.gguf", *edits, "-o", old := tmp_path / "old.gguf")
+    weigh("convert", old, out := tmp_path / "out.gguf", "--prune-layers", "1")
+    assert key(out, "minicpm.residual_scale") == pytest.approx(1.4 / 4**0.5)
 
 
 def test_every_route_prunes_alike(weigh, home, tmp_path):

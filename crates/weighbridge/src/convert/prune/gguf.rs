@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 
 use super::Obstacles;
 use crate::error::Result;
-use crate::model::{Model, Value};
+use crate::model::{Metadata, Model, Value};
 use crate::ops::{MTP_COUNT, Pruned};
 
 const WINDOW_PATTERN: &str = "attention.sliding_window_pattern";
@@ -31,9 +31,8 @@ const LINKING_KEYS: &str = "attention.shared_kv_layers attention.kv_source_ attn
 /// These compute with the number of layers.
 const SCALED_BY_DEPTH: [&str; 4] = ["baichuan", "minicpm3", "minimax-01", "t5encoder"];
 /// The depths by which llama.cpp recognises a variant that computes differently.
-const VARIANTS: [(&str, RangeInclusive<u64>); 5] = [
+const VARIANTS: [(&str, RangeInclusive<u64>); 4] = [
     ("command-r", 64..=u64::MAX),
-    ("deepseek2", 26..=27),
     ("exaone4", 64..=64),
     ("gemma2", 46..=46),
     ("gemma3", 62..=62),
@@ -43,7 +42,16 @@ const KIND_LISTS: [&str; 3] = [WINDOW_PATTERN, "attention.head_count_kv", RECURR
 /// The first layer of these is like no other.
 const WITH_SPECIAL_FIRST: [&str; 5] = ["arwkv7", "modern-bert", "rwkv7", "zaya", "zaya1"];
 
-/// Refuses to prune where llama.cpp would then run the other layers differently.
+const QUERY_RANK: &str = "attention.q_lora_rank";
+const GATING: &str = "expert_gating_func";
+const SOFTMAX: u32 = 1;
+const SIGMOID: u32 = 2;
+/// llama.cpp tells two `deepseek2` models by their vocabulary's size and their depth.
+const GLM_TOKENS: u64 = 154_880;
+const KANANA_TOKENS: u64 = 128_256;
+
+/// Refuses to prune where llama.cpp would then run the other layers differently. What it infers
+/// from the depth is written down first, where a key can say it.
 pub(in crate::convert) fn check(model: &mut Model, pruned: Pruned, is_allowed: bool) -> Result<()> {
     let keys = &model.metadata;
     let name = keys.string("general.architecture").unwrap_or_default();
@@ -99,7 +107,12 @@ pub(in crate::convert) fn check(model: &mut Model, pruned: Pruned, is_allowed: b
         }
     }
     let is_variant = |depth| VARIANTS.iter().any(|row| row.0 == name && row.1.contains(&depth));
-    if SCALED_BY_DEPTH.contains(&name) || is_variant(layers) != is_variant(pruned.left_of(layers)) {
+    let left = pruned.left_of(layers);
+    let loses_rank = name == "deepseek2"
+        && count(QUERY_RANK).is_some_and(|rank| rank > 0)
+        && !is_lite(keys, layers)
+        && is_lite(keys, left);
+    if SCALED_BY_DEPTH.contains(&name) || is_variant(layers) != is_variant(left) || loses_rank {
         obstacles.0.push(format!("llama.cpp runs {name} differently with fewer layers"));
     }
     // Images enter the first layers.
@@ -109,5 +122,38 @@ pub(in crate::convert) fn check(model: &mut Model, pruned: Pruned, is_allowed: b
     if crate::schemes::is_rotated(model) {
         obstacles.depends_on("the rotation of its weights");
     }
+    for (key, value) in inferred(keys, name, layers) {
+        model.metadata.set(&key, value);
+    }
     obstacles.settle(model, is_allowed)
+}
+
+/// The keys whose values llama.cpp takes from a depth of `layers`, with those values.
+fn inferred(keys: &Metadata, name: &str, layers: u64) -> Vec<(String, Value)> {
+    let named = |key: &str| format!("{name}.{key}");
+    let mut found = Vec::new();
+    if name == "minicpm" && keys.get(&named("residual_scale")).is_none() {
+        found.push((named("residual_scale"), Value::F32(1.4 / (layers as f32).sqrt())));
+    }
+    if name == "deepseek2" {
+        if is_lite(keys, layers) {
+            found.push((named(QUERY_RANK), Value::U32(0)));
+        }
+        if keys.unsigned(&named(GATING)).unwrap_or(0) == 0 && tokens(keys) == Some(GLM_TOKENS) {
+            let gating = if matches!(layers, 47 | 48) { SIGMOID } else { SOFTMAX };
+            found.push((named(GATING), Value::U32(gating)));
+        }
+    }
+    found
+}
+
+/// Whether llama.cpp takes a `deepseek2` of this depth to have no rank for its queries.
+fn is_lite(keys: &Metadata, layers: u64) -> bool {
+    matches!(layers, 26 | 27) || (layers == 48 && tokens(keys) == Some(KANANA_TOKENS))
+}
+
+/// The size of a `deepseek2`'s vocabulary.
+fn tokens(keys: &Metadata) -> Option<u64> {
+    let listed = keys.get("tokenizer.ggml.tokens").and_then(Value::as_array);
+    keys.unsigned("deepseek2.vocab_size").or(listed.map(|list| list.len() as u64))
 }
