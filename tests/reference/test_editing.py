@@ -70,6 +70,15 @@ def test_pruned_layers_are_stepped_over(
             assert b"--allow-loss layer_numbers" in done.stderr
 
 
+@pytest.mark.parametrize("module, name", [("dots3_note", "published"), ("minimax", "m3-text")])
+def test_a_layer_whose_indexer_is_not_shared_can_go(weigh, tmp_path, module, name):
+    row = catalog.rows_of(module)[name]
+    folder = catalog.build(row, tmp_path / "model")
+    weigh("convert", folder, out := tmp_path / "out.gguf", "--prune-layers", "0", "--dtype", "f32")
+    expected = without_layers(row, folder, [0])
+    assert tiny.relative_error(conversions.run_text(row, out), expected) < 3e-3
+
+
 def deep_latent_model(weigh, folder, layers, **settings):
     row = catalog.rows_of("glm4_moe")["glm4.7-flash"]
     row = replace(row, settings=row.settings | settings | {"num_hidden_layers": layers})

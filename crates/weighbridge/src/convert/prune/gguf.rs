@@ -41,6 +41,8 @@ const VARIANTS: [(&str, RangeInclusive<u64>); 4] = [
 const KIND_LISTS: [&str; 3] = [WINDOW_PATTERN, "attention.head_count_kv", RECURRENT];
 /// The first layer of these is like no other.
 const WITH_SPECIAL_FIRST: [&str; 5] = ["arwkv7", "modern-bert", "rwkv7", "zaya", "zaya1"];
+/// In these, a layer without an indexer does not reuse an earlier one's choice.
+const WITH_UNSHARED_INDEXERS: [&str; 2] = ["dots3note", "minimax-m3"];
 
 const QUERY_RANK: &str = "attention.q_lora_rank";
 const GATING: &str = "expert_gating_func";
@@ -95,7 +97,9 @@ pub(in crate::convert) fn check(model: &mut Model, pruned: Pruned, is_allowed: b
     {
         obstacles.0.push("llama.cpp needs a layer of each kind of attention to stay".into());
     }
-    obstacles.check_indexers(&list("attention.indexer.types").unwrap_or_default(), pruned);
+    if !WITH_UNSHARED_INDEXERS.contains(&name) {
+        obstacles.check_indexers(&list("attention.indexer.types").unwrap_or_default(), pruned);
+    }
     if name == "beam" {
         obstacles.check_unmoved(name, stack);
     }
