@@ -79,26 +79,27 @@ def test_a_layer_whose_indexer_is_not_shared_can_go(weigh, tmp_path, module, nam
     assert tiny.relative_error(conversions.run_text(row, out), expected) < 3e-3
 
 
-def deep_latent_model(weigh, folder, layers, **settings):
+def deep_latent_model(weigh, folder, layers, *flags, **settings):
     row = catalog.rows_of("glm4_moe")["glm4.7-flash"]
     row = replace(row, settings=row.settings | settings | {"num_hidden_layers": layers})
     catalog.build(replace(row, prepare=None), folder / "model")
-    weigh("convert", folder / "model", folder / "stated.gguf")
+    weigh("convert", folder / "model", folder / "stated.gguf", *flags)
     return row, folder / "stated.gguf"
 
 
 @pytest.mark.parametrize(
-    "layers, tokens, unset, settings",
+    "layers, tokens, unset, value, settings",
     [
-        (47, 154_880, "expert_gating_func", {}),
-        (48, 128_256, "attention.q_lora_rank", {"q_lora_rank": None}),
-        (26, 640, "attention.q_lora_rank", {"q_lora_rank": None}),
+        (47, 154_880, "expert_gating_func", 2, {}),
+        (48, 128_256, "attention.q_lora_rank", 0, {"q_lora_rank": None}),
+        (26, 640, "attention.q_lora_rank", 0, {"q_lora_rank": None}),
     ],
 )
 def test_what_llama_cpp_infers_from_the_depth_is_kept(
-    weigh, tmp_path, layers, tokens, unset, settings
+    weigh, tmp_path, layers, tokens, unset, value, settings
 ):
-    row, stated = deep_latent_model(weigh, tmp_path, layers, **settings)
+    flags = ["--override-kv", f"deepseek2.{unset}=int:{value}"]
+    row, stated = deep_latent_model(weigh, tmp_path, layers, *flags, **settings)
     edits = ["--unset", f"deepseek2.{unset}", "--set", f"deepseek2.vocab_size:u32={tokens}"]
     weigh("meta", stated, *edits, "-o", implied := tmp_path / "implied.gguf")
     outputs = [tmp_path / "a.gguf", tmp_path / "b.gguf"]
