@@ -186,6 +186,11 @@ def test_a_merge_is_quantized_as_its_checkpoint_would_be(weigh, dense, tmp_path)
     for ours, theirs in zip(convert(weigh, dense, tmp_path, mixes, *lora), in_two, strict=True):
         assert_same_tensors(ours, theirs)
 
+    for quantized in in_two:
+        command = ["convert", quantized, f"{quantized}-tuned/", *lora]
+        assert b"lora.quantized_base" in weigh(*command, code=REFUSED).stderr
+        weigh(*command, "--dtype", "bf16")
+
 
 def test_a_gguf_is_a_source_like_any_other(weigh, dense, tmp_path):
     mixes = ["mlx_4bit", "w4a16"]

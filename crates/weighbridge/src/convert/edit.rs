@@ -260,6 +260,14 @@ impl Edits {
         let decodes_mlx = self.decode.is_some() && normalize::is_quantized_mlx(&model);
         if self.mapping == Mapping::ToGguf || !adapters.is_empty() || decodes_mlx {
             adapters.splice(..0, lora::take_inner(&mut model)?);
+            // Undoing MLX's layout decodes, so the merge would take these for stored floats.
+            if self.afterwards == Afterwards::Stored
+                && !adapters.is_empty()
+                && let Some(codes) =
+                    model.tensors().iter().find(|it| schemes::is_mlx_weight(&model, it))
+            {
+                return Err(lora::cannot_stay(codes));
+            }
             model = normalize::checkpoint(model)?;
         }
         model = match self.decode {

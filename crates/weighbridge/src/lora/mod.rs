@@ -199,10 +199,11 @@ fn check_types_can_stay(stored: &Model, decoded: &Model) -> Result<()> {
     let is_joined = |tensor: &&Tensor| {
         tensor.dtype == Type::F32 && stored.get(&tensor.name).is_none_or(|t| t.dtype != Type::F32)
     };
-    decoded.tensors().iter().find(is_joined).map_or(Ok(()), |tensor| {
-        let message = "it is stored in a scheme that a merge cannot write back";
-        Err(needs_type(message).in_tensor(&tensor.name))
-    })
+    decoded.tensors().iter().find(is_joined).map_or(Ok(()), |tensor| Err(cannot_stay(tensor)))
+}
+
+pub(crate) fn cannot_stay(tensor: &Tensor) -> Error {
+    needs_type("it is stored in a scheme that a merge cannot write back").in_tensor(&tensor.name)
 }
 
 fn needs_type(message: impl Into<String>) -> Error {
