@@ -156,6 +156,11 @@ def test_a_set_reports_the_error_that_reading_it_back_shows(weigh, dense, tmp_pa
         assert own["weights"] == pytest.approx(sum(map(torch.numel, before.values())), abs=20)
 
 
+def test_a_sets_table_names_its_folders(weigh, dense, tmp_path):
+    done = weigh("convert", dense, "{quant}/", "--quant", "mlx_4bit,w4a16", cwd=tmp_path)
+    assert {b"mlx_4bit/", b"w4a16/"} <= set((done.stdout + done.stderr).split())
+
+
 @pytest.mark.parametrize("mix", ["mlx_5bit", "nvfp4a16", "fp8_block"])
 def test_workers_give_the_same_tensors(weigh, experts, tmp_path, mix):
     [whole] = convert(weigh, experts, tmp_path, [mix])

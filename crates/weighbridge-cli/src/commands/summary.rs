@@ -34,11 +34,8 @@ pub(super) fn closing(report: &ConvertReport, took: Duration) -> String {
 pub(super) fn set(report: &ConvertReport, is_weighted: bool, took: Duration) -> String {
     let mixes = || report.mixes.iter().filter_map(|mix| Some((mix, mix.contents.as_ref()?)));
     let rows = mixes().map(|(mix, contents)| {
-        let first = mix.files.first().map(|file| file.path.display().to_string());
-        let more = mix.files.len().saturating_sub(1);
-        let more = if more > 0 { format!(" and {more} more") } else { String::new() };
         [
-            first.unwrap_or_default() + &more,
+            output_name(&mix.files),
             units::size(mix.bytes),
             format!("{:.2}", contents.sizes.all.bits_per_weight),
             contents.relative_error.map_or("-".into(), |error| format!("{:.2}%", 100.0 * error)),
@@ -55,6 +52,19 @@ pub(super) fn set(report: &ConvertReport, is_weighted: bool, took: Duration) -> 
         text += &format!("tensors fell back, as rows do not divide: {fallen}\n");
     }
     text + &last_line(report, &units::count(report.files.len(), "file"), "", took)
+}
+
+/// A folder goes by its own name, and shards by the first of them.
+fn output_name(files: &[FileRow]) -> String {
+    let configs = files.iter().filter(|file| file.path.ends_with("config.json"));
+    let folder =
+        configs.filter_map(|file| file.path.parent()).min_by_key(|it| it.as_os_str().len());
+    match (folder, files) {
+        (Some(folder), _) => format!("{}/", folder.display()),
+        (None, []) => String::new(),
+        (None, [only]) => only.path.display().to_string(),
+        (None, [first, rest @ ..]) => format!("{} and {} more", first.path.display(), rest.len()),
+    }
 }
 
 /// One worker's share, in place of the summary of a whole model.
