@@ -116,6 +116,23 @@ def test_reading_gives_the_gguf_of_the_original(weigh, case, tmp_path):
         assert tiny.relative_error(values, expected) < 0.015, name
 
 
+def test_a_gguf_gives_the_model_that_its_checkpoint_gives(weigh, case, tmp_path):
+    """A config that is made from a GGUF has the older names, and few of the defaults."""
+    if not case.row.back or load_config(case.ours)["model_type"] == "deepseek_v2":
+        pytest.skip("it has no way back, or `PUBLISHED` gives it two RoPE scalings")
+    weigh("convert", case.source, tmp_path / "m.gguf", "--no-mmproj", "--no-sync")
+    weigh("convert", tmp_path / "m.gguf", f"{tmp_path}/mlx/", "--quant", "mlx_8bit", "--no-sync")
+    logits = []
+    for folder in [tmp_path / "mlx", case.ours]:
+        model = load_model(folder)[0]
+        model.set_dtype(mx.float32)
+        logits.append(np.array(model(mx.array([catalog.IDS]))[0]))
+    assert np.median(list(map(tiny.relative_error, *logits))) < 0.003
+
+    weigh("convert", tmp_path / "mlx", f"{tmp_path}/back/", "--dtype", "bf16", "--no-sync")
+    assert AutoConfig.from_pretrained(tmp_path / "back").get_text_config().hidden_size < 1024
+
+
 @pytest.mark.parametrize("family", ["mixtral", "gpt-oss"])
 def test_transformers_loads_a_decoded_folder(weigh, tmp_path, family):
     source = tiny.build(family, tmp_path / "source")

@@ -2,7 +2,7 @@
 
 use serde_json::Value as Json;
 
-use super::config::add_older_names;
+use super::config::{add_older_names, name_as_wrapper};
 use super::experts::misshapen;
 use super::{
     Head, MlxLayout, Root, ends_with_any, is_convolution, is_of_tower, leave_out, shifted,
@@ -36,6 +36,8 @@ pub(crate) fn to_mlx(model: Model) -> Result<(Model, MlxLayout)> {
     let mut config = model.config()?.filter(Json::is_object).ok_or_else(|| {
         Error::refused("mlx.layout", format!("an MLX model needs a {}", SideFile::CONFIG))
     })?;
+    let stored = config.clone();
+    name_as_wrapper(&mut config);
     let layout = config["model_type"].as_str().and_then(MlxLayout::of);
     let layout = layout.ok_or_else(|| unknown_layout(&config))?;
 
@@ -68,7 +70,6 @@ pub(crate) fn to_mlx(model: Model) -> Result<(Model, MlxLayout)> {
             _ => vec![tensor.clone()],
         })
     })?;
-    let stored = config.clone();
     settle_head(&mut model, layout, &mut config)?;
     add_older_names(&mut config);
     if config != stored {

@@ -1,9 +1,10 @@
 //! The names under which mlx-lm reads a config, which are mostly those of transformers 4.
 //!
 //! It ignores the names that transformers 5 saves instead, and then fails or takes a default: a
-//! fine-tuned Llama would run with the wrong RoPE base. Nothing that a config states is replaced.
+//! fine-tuned Llama would run with the wrong RoPE base. It also needs settings that transformers has
+//! defaults for, and that a config made from a GGUF lacks. No setting that it can read is replaced.
 
-use serde_json::{Map, Value as Json};
+use serde_json::{Map, Value as Json, json};
 
 /// The starts of the model types for which mlx-lm reads `rope_parameters`.
 const READ_ROPE_PARAMETERS: [&str; 5] =
@@ -20,6 +21,26 @@ const ALIASES: [(&str, &str, &str); 7] = [
     ("lfm2", "block_dim", "hidden_size"),
 ];
 
+/// Text models that mlx-lm knows only by the model type of their multimodal wrapper.
+const WRAPPED: [(&str, &str); 2] =
+    [("qwen3_5_text", "qwen3_5"), ("qwen3_5_moe_text", "qwen3_5_moe")];
+
+pub(super) fn name_as_wrapper(config: &mut Json) {
+    if let Some(names) = WRAPPED.iter().find(|names| config["model_type"] == names.0) {
+        config["model_type"] = names.1.into();
+    }
+}
+
+/// transformers would ignore the settings beside a wrapper's type, and build a model of its defaults.
+pub(super) fn name_as_text_model(config: &mut Json) {
+    let is_text_model = config["text_config"].is_null()
+        && config["architectures"][0].as_str().is_some_and(|class| class.ends_with("ForCausalLM"));
+    let names = WRAPPED.iter().find(|names| is_text_model && config["model_type"] == names.1);
+    if let Some(names) = names {
+        config["model_type"] = names.0.into();
+    }
+}
+
 pub(super) fn add_older_names(config: &mut Json) {
     let model_type = crate::normalize::model_type(config).to_owned();
     // Gemma's wrappers put their own default in the place of the text model's.
@@ -31,6 +52,9 @@ pub(super) fn add_older_names(config: &mut Json) {
     let Some(fields) = super::text_config_mut(config).as_object_mut() else { return };
     if !READ_ROPE_PARAMETERS.iter().any(|start| model_type.starts_with(start)) {
         add_rope(fields, model_type.starts_with("gemma3"));
+    } else if !["gemma4", "mellum"].iter().any(|start| model_type.starts_with(start)) {
+        // Those two have parameters for each kind of layer, which the older names cannot state.
+        add_rope_parameters(fields);
     }
     // Gemma 4's layers with full attention have heads of their own.
     let layers = fields.get("per_layer_config").filter(|_| model_type.starts_with("gemma4"));
@@ -46,6 +70,79 @@ pub(super) fn add_older_names(config: &mut Json) {
         if let Some(value) = fields.get(*newer).cloned() {
             fields.entry(*older).or_insert(value);
         }
+    }
+    if model_type == "exaone4" {
+        spell_out_pattern(fields);
+    }
+    if let Json::Object(defaults) = defaults(&model_type, fields) {
+        for (key, value) in defaults {
+            fields.entry(key).or_insert(value);
+        }
+    }
+}
+
+/// What transformers takes for the settings that mlx-lm has no default for, or another one.
+fn defaults(model_type: &str, fields: &Map<String, Json>) -> Json {
+    let size = |key: &str| fields.get(key).and_then(Json::as_u64);
+    let inner = size("hidden_size").and_then(|it| it.checked_mul(size("expand").unwrap_or(2)));
+    match model_type {
+        "ernie4_5" => json!({"use_bias": false}),
+        "exaone4" => json!({"rope_scaling": null, "sliding_window_pattern": null}),
+        "glm" | "glm4" | "seed_oss" => json!({"attention_bias": true}),
+        "glm4_moe" => json!({"attention_bias": false, "rope_scaling": null, "use_qk_norm": false}),
+        "glm_moe_dsa" | "granitemoe" => json!({"attention_bias": false}),
+        "granite" => json!({"attention_bias": false, "mlp_bias": false}),
+        "lfm2" => {
+            json!({"block_ffn_dim_multiplier": 1.0, "block_multiple_of": 256, "conv_bias": false})
+        }
+        "lfm2_moe" => json!({"conv_bias": false}),
+        "mamba" | "falcon_mamba" => {
+            json!({"intermediate_size": inner, "use_bias": false, "use_conv_bias": true})
+        }
+        "mamba2" => json!({
+            "intermediate_size": inner, "time_step_limit": [0.0, {"__float__": "Infinity"}],
+            "time_step_rank": "auto", "use_bias": false, "use_conv_bias": true,
+        }),
+        // Only mlx-lm has this one, and it does not use it.
+        "minimax_m2" => json!({"shared_intermediate_size": 0}),
+        "nemotron_h" => json!({
+            "attention_bias": false, "intermediate_size": 21504, "mamba_proj_bias": false,
+            "mlp_bias": false, "use_bias": false, "use_conv_bias": true,
+        }),
+        "qwen3_next" => json!({"norm_topk_prob": true}),
+        "stablelm" => json!({"use_qkv_bias": false}),
+        _ => Json::Null,
+    }
+}
+
+/// mlx-lm reads no `layer_types` for EXAONE 4, but a letter for each local or global layer.
+fn spell_out_pattern(fields: &mut Map<String, Json>) {
+    const PATTERN: &str = "sliding_window_pattern";
+    let is_needed = fields.get("sliding_window").is_some_and(Json::is_number)
+        && !fields.get(PATTERN).is_some_and(Json::is_string);
+    let layers = fields.get("layer_types").and_then(Json::as_array).filter(|_| is_needed);
+    let Some(layers) = layers else { return };
+    let letter = |kind: &Json| if *kind == "sliding_attention" { 'L' } else { 'G' };
+    let pattern = String::from_iter(layers.iter().map(letter));
+    fields.insert(PATTERN.into(), pattern.into());
+}
+
+/// The way back, for the model types that mlx-lm reads only the newer name of.
+fn add_rope_parameters(fields: &mut Map<String, Json>) {
+    if fields.get("rope_parameters").is_some_and(Json::is_object) {
+        return;
+    }
+    let scaling = fields.get("rope_scaling").and_then(Json::as_object);
+    let mut rope = scaling.cloned().unwrap_or_default();
+    for key in ["rope_theta", "partial_rotary_factor"] {
+        if let Some(value) = fields.get(key) {
+            rope.entry(key).or_insert(value.clone());
+        }
+    }
+    if !rope.is_empty() {
+        let kind = rope.get("type").cloned().unwrap_or_else(|| "default".into());
+        rope.entry("rope_type").or_insert(kind);
+        fields.insert("rope_parameters".into(), rope.into());
     }
 }
 

@@ -4,6 +4,7 @@
 
 use serde_json::Value as Json;
 
+use super::config::name_as_text_model;
 use super::experts::side_by_side;
 use super::{
     MlxLayout, Root, ends_with_any, is_convolution, is_of_tower, is_quantized_mlx, leave_out,
@@ -49,6 +50,7 @@ pub(in crate::normalize) fn undo(model: &mut Model, config: &mut Json) -> Result
     if !(is_quantized || has_turned_convolutions || has_turned_matrices || any(&is_changed)) {
         return Ok(());
     }
+    name_as_text_model(config);
     if model.metadata.string("format") == Some("mlx") {
         model.metadata.set("format", "pt");
     }
