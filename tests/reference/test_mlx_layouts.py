@@ -148,6 +148,8 @@ def test_transformers_loads_a_decoded_folder(weigh, tmp_path, family):
 def test_mlx_vlms_towers_are_left_out(weigh, tmp_path):
     source = catalog.build(catalog.rows_of("gemma")["gemma3-vision"], tmp_path / "source")
     weigh("convert", source, f"{tmp_path}/mlx/", "--quant", "mlx_8bit", "--no-sync")
+    said = weigh("convert", tmp_path / "mlx", f"{tmp_path}/back/", "--dtype", "bf16", "--no-sync")
+    assert b"only the text model" in said.stderr
     towers = {k: v for k, v in tiny.all_weights(source).items() if "language_model" not in k}
     tiny.edit_weights(tmp_path / "mlx", lambda weights: weights | towers)
     tower_config = load_config(source)["vision_config"]

@@ -25,6 +25,13 @@ pub(in crate::normalize) fn undo(model: &mut Model, config: &mut Json) -> Result
         layout.ok_or_else(|| {
             unknown_layout(config).with_hint("start from the checkpoint that it was made from")
         })?;
+        let is_wrapper = config["text_config"].is_object() || own_type.ends_with("_vl");
+        if is_wrapper && !model.tensors().iter().any(|it| is_of_tower(&it.name)) {
+            model.notes.push(
+                "this MLX model has only the text model of a multimodal one, so no output of it \
+                 takes images or audio",
+            );
+        }
         // mlx-vlm keeps them, with changes of its own.
         leave_out(model, "the towers, whose layout in MLX is not known", is_of_tower)?;
         *model = schemes::joined(std::mem::take(model))?;
