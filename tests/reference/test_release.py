@@ -183,3 +183,9 @@ def test_text_from_files_stays_text(weigh, model, tmp_path):
     assert {token.type for token in inline_tokens(head)} == {"text"}
     title = inline_tokens(body)[0]
     assert (title.type, title.content) == ("text", shown)
+
+
+def test_a_size_is_not_named_after_a_type(weigh, model, tmp_path):
+    weigh("convert", model, tmp_path / "out/m.gguf", "--bpw", "12", "--release")
+    cells = [token.content for token in inline_tokens((tmp_path / "out/README.md").read_text())]
+    assert "12BPW" in cells

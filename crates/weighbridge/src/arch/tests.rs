@@ -67,6 +67,7 @@ fn own_settings(model_type: &str) -> Json {
             "q_lora_rank": 7, "qk_nope_head_dim": 3, "qk_rope_head_dim": 2, "v_head_dim": 4,
             "norm_topk_prob": model_type != "deepseek_v2",
         }),
+        "llama" => json!({"attention_bias": true, "mlp_bias": true}),
         "qwen3_5_text" | "qwen3_5_moe_text" => json!({
             "full_attention_interval": 2, "linear_key_head_dim": 3, "linear_value_head_dim": 3,
             "linear_num_key_heads": 2, "linear_num_value_heads": 6, "partial_rotary_factor": 1,
@@ -103,6 +104,9 @@ fn checkpoint(model_type: &str, changes: Json) -> Model {
     let text = &mut mapping.parts[0];
     text.config.mtp_layers = u64::from(["glm4_moe", "qwen3_5_moe_text"].contains(&model_type));
     let mut slots = text.slots(4).unwrap();
+    slots.retain(|slot| {
+        slot.condition().and_then(|it| text.config.settings.flag(it)) != Some(false)
+    });
     slots.extend((model_type == "gpt_oss").then(|| text.head_slot().unwrap()));
     let mut mapped = Model::new();
     for slot in slots.iter().filter(|slot| slot.alternative.is_none()) {

@@ -40,8 +40,8 @@ pub(super) struct Running {
     pub(super) verify: bool,
     /// If a release is asked for, the destination as it was named, with the placeholders of a set.
     pub(super) release: Option<Destination>,
-    /// The mix of each output, if they are for MLX or vLLM.
-    pub(super) runtime_mixes: Vec<Mix>,
+    /// The mix of each output, where no key will name it: a size, or one for MLX or vLLM.
+    pub(super) unnamed_mixes: Vec<Mix>,
     pub(super) measure_error: bool,
     pub(super) workers: Workers,
 }
@@ -84,9 +84,15 @@ impl Recipe {
         }
         let mut running = Running { release, ..Running::of(options) };
         running.measure_error |= mixes.is_some();
-        if let Policy::Runtimes(runtimes) = &types.policy {
-            running.runtime_mixes = mixes.map_or(vec![runtimes.settings.mix], <[Mix]>::to_vec);
-        }
+        running.unnamed_mixes = match &types.policy {
+            Policy::Runtimes(runtimes) => {
+                mixes.map_or(vec![runtimes.settings.mix], <[Mix]>::to_vec)
+            }
+            Policy::Mixes { mixes, .. } if mixes.iter().any(|it| it.budget().is_some()) => {
+                mixes.clone()
+            }
+            _ => Vec::new(),
+        };
         let (earlier, previous) = earlier(container, &destinations[0], &edits, options)?;
         if let Some(replaced) = previous.as_ref().or(options.in_place.then_some(model)) {
             running.publishing.replace = Replace::Only(only_file(replaced, container, options)?);
@@ -121,7 +127,7 @@ impl Running {
             publishing: Publishing { replace, sync: !options.skip_sync, resume: options.resume },
             verify: options.verify,
             release: None,
-            runtime_mixes: Vec::new(),
+            unnamed_mixes: Vec::new(),
             measure_error: options.measure_error,
             workers: options.workers.clone(),
         }

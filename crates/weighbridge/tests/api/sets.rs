@@ -110,7 +110,9 @@ fn pruning_recounts_the_dense_and_the_drafting_layers() {
     ];
     for (quant, counts, list) in cases {
         let folder = tempfile::tempdir().unwrap();
-        run(&model, folder.path(), &[Mix::COPY], &ConvertOptions::new().quant(quant)).unwrap();
+        // The first case leaves only recurrent layers.
+        let options = ConvertOptions::new().quant(quant).allow_loss("layer_numbers");
+        run(&model, folder.path(), &[Mix::COPY], &options).unwrap();
         let written = weighbridge::open(folder.path().join("copy.gguf")).unwrap();
         let key = |name| written.metadata().get(name).cloned();
         assert_eq!([dense, drafting].map(key), counts.map(|count| Some(Value::U32(count))));

@@ -31,12 +31,8 @@ const LINKING_KEYS: &str = "attention.shared_kv_layers attention.kv_source_ attn
 /// These compute with the number of layers.
 const SCALED_BY_DEPTH: [&str; 4] = ["baichuan", "minicpm3", "minimax-01", "t5encoder"];
 /// The depths by which llama.cpp recognises a variant that computes differently.
-const VARIANTS: [(&str, RangeInclusive<u64>); 4] = [
-    ("command-r", 64..=u64::MAX),
-    ("exaone4", 64..=64),
-    ("gemma2", 46..=46),
-    ("gemma3", 62..=62),
-];
+const VARIANTS: [(&str, RangeInclusive<u64>); 4] =
+    [("command-r", 64..=u64::MAX), ("exaone4", 64..=64), ("gemma2", 46..=46), ("gemma3", 62..=62)];
 /// A layer of which one of these lists says zero or false is of another kind than the rest.
 const KIND_LISTS: [&str; 3] = [WINDOW_PATTERN, "attention.head_count_kv", RECURRENT];
 /// The first layer of these is like no other.

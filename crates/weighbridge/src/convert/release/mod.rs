@@ -37,8 +37,8 @@ struct Member<'a> {
     target: &'a Target,
     /// For each output, its path within the release's folder, with `/` between the components.
     paths: Vec<String>,
-    /// Its mix, if that is another runtime's, which no key names.
-    runtime_mix: Option<Mix>,
+    /// Its mix, if no key names that.
+    unnamed_mix: Option<Mix>,
 }
 
 impl Job {
@@ -81,8 +81,8 @@ impl<'a> Release<'a> {
         }
         let destination = named.companion(root(named), CHECKSUMS);
         let members = job.targets.iter().enumerate().map(|(number, target)| {
-            let runtime_mix = job.running.runtime_mixes.get(number).copied();
-            Member::new(target, &destination.folder, runtime_mix)
+            let unnamed_mix = job.running.unnamed_mixes.get(number).copied();
+            Member::new(target, &destination.folder, unnamed_mix)
         });
         let members = members.collect::<Result<Vec<_>>>()?;
         let side_files = job.targets[0].forecast.model.side_files.iter();
@@ -141,7 +141,7 @@ impl<'a> Release<'a> {
 }
 
 impl<'a> Member<'a> {
-    fn new(target: &'a Target, root: &Path, runtime_mix: Option<Mix>) -> Result<Self> {
+    fn new(target: &'a Target, root: &Path, unnamed_mix: Option<Mix>) -> Result<Self> {
         let path = |output: &Output| {
             let file = target.destination.path_of(&output.name);
             let is_patched = matches!(output.script.hash, Some(FileHash::Field { .. }));
@@ -160,7 +160,7 @@ impl<'a> Member<'a> {
             Err(conflict("release", problem).in_file(file.display()))
         };
         let paths = target.outputs.iter().map(path).collect::<Result<_>>()?;
-        Ok(Self { target, paths, runtime_mix })
+        Ok(Self { target, paths, unnamed_mix })
     }
 
     fn keys(&self) -> &Metadata {
@@ -168,7 +168,7 @@ impl<'a> Member<'a> {
     }
 
     fn mix(&self) -> Option<Mix> {
-        self.runtime_mix.or_else(|| Mix::of_file_type(self.keys().unsigned("general.file_type")?))
+        self.unnamed_mix.or_else(|| Mix::of_file_type(self.keys().unsigned("general.file_type")?))
     }
 }
 

@@ -44,11 +44,11 @@ pub fn quantized() -> Vec<Vec<u8>> {
         (method("bitsandbytes"), &twice),
         (method("bitsandbytes"), "l.weight I8 3 5\nl.SCB F32 3\nl.weight_format U8"),
         (
-            json!({"quantization": {"bits": 3, "group_size": 32, "mode": "affine"}}),
+            json!({"model_type": "llama", "quantization": {"bits": 3, "group_size": 32, "mode": "affine"}}),
             "l.weight U32 2 6\nl.scales F16 2 2\nl.biases F16 2 2",
         ),
         (
-            json!({"quantization": {"bits": 4, "group_size": 32, "mode": "mxfp4"}}),
+            json!({"model_type": "llama", "quantization": {"bits": 4, "group_size": 32, "mode": "mxfp4"}}),
             "l.weight U32 2 8\nl.scales U8 2 2",
         ),
         (
@@ -209,7 +209,7 @@ pub fn edits() -> Vec<Vec<u8>> {
     let model = model.replace("tensors\n", &format!("tensors\n{second}"));
     let edits = [
         "prune 0",
-        "exclude model.layers.1.*\nprune 1\nrename ^(?<all>lm_head)\\.(\\w+)$=${all}.\\2",
+        "exclude model.layers.1.*\nrename ^(?<all>lm_head)\\.(\\w+)$=${all}.\\2",
         "template {% for m in messages if m.role != 'x' %}{% generation %}{{- m['content'] | trim \
          ~ 2 ** 3 }}{% endgeneration %}{% else %}{% set a = {'b': [1, 2][::-1]} %}{% endfor %}",
         r#"template {"chat_template": "{% macro f(a=1) %}{{ a }}{% endmacro %}"}"#,
