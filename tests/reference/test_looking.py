@@ -47,6 +47,16 @@ def test_info_says_the_same_of_a_folder_and_its_gguf(weigh, home):
     assert b"context length  256\n" in weigh("info", home / "m.gguf").stdout
 
 
+@pytest.mark.parametrize("mix, bits", [("mlx_4bit", 4.5), ("fp8_block", 8), ("nvfp4a16", 4.5)])
+def test_info_counts_the_weights_of_a_quantized_folder(weigh, home, mix, bits, tmp_path):
+    written = weigh.json("convert", home / "model", f"{tmp_path}/q/", "--quant", mix)
+    assert [row["weights"] for row in written["types"] if row["type"] == "scales"] == [0]
+    plain, info = (weigh.json("info", folder) for folder in (home / "model", tmp_path / "q"))
+    assert info["weights"] == plain["weights"]
+    row = next(row for row in info["types"] if row["type"] == "quantized")
+    assert row["bits_per_weight"] == pytest.approx(bits, abs=0.1)
+
+
 def test_info_of_adapters_and_of_broken_settings(weigh, home, tmp_path):
     expected = {"ranks": [2], "alpha": 6, "base": "o/n"}
     assert weigh.json("info", home / "adapter")["adapter"] == expected

@@ -43,7 +43,11 @@ pub(crate) fn sizes(sizes: &Sizes) -> String {
             row.totals.tensors.to_string(),
             units::weights(row.totals.weights),
             units::size(row.totals.bytes),
-            format!("{:.2}", row.totals.bits_per_weight),
+            if row.totals.weights > 0 {
+                format!("{:.2}", row.totals.bits_per_weight)
+            } else {
+                "-".into()
+            },
         ]
     });
     render(["type", ">tensors", ">weights", ">size", ">bits/weight"], rows)

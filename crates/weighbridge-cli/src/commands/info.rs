@@ -42,7 +42,7 @@ impl Info {
             let report = Report {
                 format: model.format().map(|format| format.to_string()),
                 architecture: model.architecture(),
-                sizes: Sizes::of(model.tensors()),
+                sizes: Sizes::of_stored(&model),
                 key_count: model.metadata().len(),
                 side_files: model.side_files().iter().map(|file| file.name().into()).collect(),
                 overview: Overview::of(&model),

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use serde::{Serialize, Serializer};
 use serde_json::{Value as Json, json};
-use weighbridge::{Tensor, Value};
+use weighbridge::{Model, Tensor, Value};
 
 #[derive(Serialize)]
 pub(crate) struct TensorRow {
@@ -59,9 +59,9 @@ pub(crate) struct Totals {
 }
 
 impl Totals {
-    fn add(&mut self, tensor: &Tensor) {
+    fn add(&mut self, tensor: &Tensor, weights: u64) {
         self.tensors += 1;
-        self.weights = self.weights.saturating_add(tensor.weights());
+        self.weights = self.weights.saturating_add(weights);
         self.bytes = self.bytes.saturating_add(tensor.byte_len());
         // Scales alone hold no weights.
         if self.weights > 0 {
@@ -87,11 +87,41 @@ pub(crate) struct TypeTotals {
 }
 
 impl Sizes {
+    /// Of a conversion's output, in which the scales of packed matrices have a row of their own.
     pub(crate) fn of(tensors: &[Tensor]) -> Self {
+        Self::of_rows(tensors.iter().map(|tensor| {
+            let is_scale = tensor.weights() == 0 && tensor.elements() > 0;
+            let row = if is_scale { "scales".into() } else { tensor.storage() };
+            (row, tensor, tensor.weights())
+        }))
+    }
+
+    /// A quantized checkpoint stores a matrix as several tensors, and several weights in an element.
+    /// So those tensors share a row, with the number of weights that they decode to.
+    pub(crate) fn of_stored(model: &Model) -> Self {
+        let has_blocks = model.tensors().iter().any(|tensor| tensor.dtype().is_quantized());
+        let Some(Ok(decoded)) = (!has_blocks).then(|| model.decoded()) else {
+            return Self::of(model.tensors());
+        };
+        let is_in = |other: &Model, own: &Tensor| {
+            other
+                .get(own.name())
+                .is_some_and(|it| (it.dtype(), it.shape()) == (own.dtype(), own.shape()))
+        };
+        let joined = decoded.tensors().iter().filter(|tensor| !is_in(model, tensor));
+        let mut weights = joined.map(Tensor::elements).fold(0, u64::saturating_add);
+        Self::of_rows(model.tensors().iter().map(|tensor| match is_in(&decoded, tensor) {
+            true => (tensor.storage(), tensor, tensor.elements()),
+            false => ("quantized".into(), tensor, std::mem::take(&mut weights)),
+        }))
+    }
+
+    /// Each tensor comes with its row's name and the weights that it adds.
+    fn of_rows<'a>(tensors: impl Iterator<Item = (String, &'a Tensor, u64)>) -> Self {
         let (mut all, mut by_type) = (Totals::default(), HashMap::<_, Totals>::new());
-        for tensor in tensors {
-            all.add(tensor);
-            by_type.entry(tensor.storage()).or_default().add(tensor);
+        for (row, tensor, weights) in tensors {
+            all.add(tensor, weights);
+            by_type.entry(row).or_default().add(tensor, weights);
         }
         let types = by_type.into_iter().map(|(dtype, totals)| TypeTotals { dtype, totals });
         let mut types = Vec::from_iter(types);

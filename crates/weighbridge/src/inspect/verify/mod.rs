@@ -48,7 +48,8 @@ pub(crate) fn verify_data(model: &Model, workers: &Workers) -> Result<Verificati
         let count = unvouched.len();
         found
             .warnings
-            .push(format!("content is unchecked: {count} of {tensors} tensors have no digest"));
+            .push(format!("content is unchecked: {count} of {tensors} tensors have no checksum, so a changed value \
+                 can go unnoticed"));
         values::look_for_damage(&unvouched, workers, &mut found)?;
     }
     if let Some(container) = container {
