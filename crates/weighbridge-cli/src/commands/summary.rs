@@ -49,7 +49,10 @@ pub(super) fn set(report: &ConvertReport, is_weighted: bool, took: Duration) -> 
     });
     let fallen = Vec::from_iter(fallen).join(", ");
     if !fallen.is_empty() {
-        text += &format!("tensors fell back, as rows do not divide: {fallen}\n");
+        text += &format!(
+            "tensors stored in a fallback type, because their row length is not a multiple \
+             of the intended type's block size: {fallen}\n"
+        );
     }
     text + &last_line(report, &units::count(report.files.len(), "file"), "", took)
 }
@@ -117,14 +120,18 @@ fn last_line(report: &ConvertReport, files: &str, detail: &str, took: Duration) 
 fn fallbacks(fallbacks: &[FallbackRow]) -> String {
     let mut changes = BTreeMap::<_, (usize, BTreeSet<String>)>::new();
     for fallback in fallbacks {
-        let change = format!("{} to {}", fallback.wanted, fallback.given);
+        let change = format!(
+            "{1} instead of {0}, because the row length is not a multiple of {0}'s block \
+             size",
+            fallback.wanted, fallback.given
+        );
         let (count, names) = changes.entry(change).or_default();
         names.insert(crate::layers::folded(&fallback.tensor));
         *count += 1;
     }
     let line = |(change, (count, names)): (String, (usize, BTreeSet<String>))| {
         let (tensors, names) = (units::count(count, "tensor"), Vec::from_iter(names).join(", "));
-        format!("{tensors} fell back from {change}, as rows do not divide: {}\n", escape(&names))
+        format!("{tensors} stored as {change}: {}\n", escape(&names))
     };
     changes.into_iter().map(line).collect()
 }

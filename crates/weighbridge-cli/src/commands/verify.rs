@@ -45,7 +45,7 @@ fn text(found: &VerifyReport) -> String {
     found.messages.iter().for_each(|fault| _ = writeln!(text, "fault    {fault}"));
     let verdict = match (found.messages.len(), found.content_checked) {
         (0, true) => "ok".to_owned(),
-        (0, false) => "ok, as far as can be told without digests".to_owned(),
+        (0, false) => "ok, as far as can be told without checksums".to_owned(),
         (faults, _) => format!("wrong: {}", units::count(faults, "fault")),
     };
     text + &verdict + "\n"

@@ -100,7 +100,7 @@ fn trailing_mix(line: &mut Line) -> Option<&'static str> {
     let threads = line.operands.split_off(position).into_iter().nth(1);
     line.set("--quant", mix.to_string());
     threads.into_iter().for_each(|threads| line.set("--threads", threads));
-    Some("the mix follows --quant")
+    Some("the quant type goes after --quant")
 }
 
 /// `ADAPTER OUT --base MODEL`, or `MODEL OUT --base ADAPTER`, where a whole model is wanted.

@@ -81,7 +81,7 @@ fn a_killed_run_is_resumed_without_redoing_a_finished_shard() {
         }
 
         let other = shell.run(2, &format!("{} --resume", line("out").replace("bf16", "f16")));
-        assert!(other.errors.contains("belongs to another plan"), "{}", other.errors);
+        assert!(other.errors.contains("belongs to a different conversion"), "{}", other.errors);
         let resumed = shell.run(0, &format!("{} --resume", line("out")));
         let is_kept = |path: &&PathBuf| path.metadata().unwrap().modified().unwrap() == stamp;
         let kept = walk(&out).iter().filter(is_kept).count();

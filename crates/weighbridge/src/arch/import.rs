@@ -36,7 +36,10 @@ pub(crate) fn from_gguf(
     let mut rebuilt = Metadata::new();
     mapping.write_keys(false, &mut rebuilt, &mut Losses::default())?;
     let refusals = keys::unapplied(keys, &rebuilt).into_iter().filter_map(|(key, _)| {
-        let error = Error::refused("arch.key", "it may change the model, and no config says it");
+        let error = Error::refused(
+            "arch.key",
+            "it may change the model's behaviour, and config.json has no equivalent setting",
+        );
         let error = error.at_key(key).with_option("to convert without it", "allow_loss", key);
         (!options.allow_loss.iter().any(|allowed| allowed == key)).then_some(error)
     });

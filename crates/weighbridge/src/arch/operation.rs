@@ -328,7 +328,8 @@ pub(super) fn irreversible() -> Error {
 }
 
 fn uneven(shape: &[u64]) -> Error {
-    let message = format!("the settings do not divide its shape {shape:?} evenly");
+    let message =
+        format!("its shape {shape:?} cannot be split evenly by the sizes in the model's config");
     Error::malformed("arch.config", message).in_file(SideFile::CONFIG)
 }
 

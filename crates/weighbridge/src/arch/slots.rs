@@ -176,6 +176,6 @@ pub(super) fn missing(name: &str) -> Error {
 }
 
 pub(super) fn unmapped(part: &Configured, name: &str) -> Error {
-    let message = format!("this {} model has no place for it", part.component.model_type);
+    let message = format!("this {} model has no tensor of this name", part.component.model_type);
     Error::unsupported("arch.unmapped", message).in_tensor(name)
 }

@@ -52,12 +52,15 @@ impl Amendments {
         let sets = |name: &str| options.overrides.iter().any(|(key, _)| key == name);
         let is_cast = mapping == Mapping::ToGguf || options.dtype.is_some();
         let (option, reason) = match (&amendments.layers[..], &amendments.template) {
-            ([_, ..], _) if is_adapter() => ("prune_layers", "an adapter has its base's layers"),
+            ([_, ..], _) if is_adapter() => (
+                "prune_layers",
+                "an adapter cannot be pruned, because its layers must match its base model's",
+            ),
             ([_, ..], _) if options.append => {
                 ("prune_layers", "the file that is added to would keep its last layers")
             }
             (_, Some(_)) if mapping.is_of_adapter() || !(has_keys || keeps_side_files) => {
-                ("chat_template", "this output has no place for one")
+                ("chat_template", "this output cannot store a chat template")
             }
             _ if sets("") => ("override_kv", "a key needs a name"),
             _ if options.overrides.iter().any(|(key, _)| key.starts_with("split.")) => {

@@ -120,7 +120,8 @@ impl Edits {
             && (states_quantization(&model.side_files)
                 || states_quantization(&model.provenance.neighbours))
         {
-            let message = "this output has no place for the settings that decode these weights";
+            let message = "this output cannot store the quantization settings needed to decode \
+                these weights";
             return Err(Error::refused("output.settings", message)
                 .with_option("to decode them first", "dtype", "f32")
                 .with_switch("for the bare tensors", "raw"));
@@ -323,8 +324,8 @@ fn adapters(model: &Model, options: &ConvertOptions) -> Result<Vec<Lora>> {
     let own = model.provenance.adapter.as_deref().filter(|own| !is_named(own));
     let own = own.filter(|_| !options.allows(OWN_ADAPTER));
     if own.is_some() && options.raw {
-        let message =
-            "the tensors cannot both stay as they are and take the adapter in their folder";
+        let message = "the model's folder has an adapter, which cannot be merged if the tensors \
+            are to stay unchanged";
         return Err(Error::refused("lora.beside", message).with_option(
             "to leave the adapter out",
             "allow_loss",

@@ -34,7 +34,8 @@ impl Projector {
         let problem = match option {
             Some(_) if options.no_mmproj => "a projector cannot be both written and left out",
             _ if !is_mapped_here && (option.is_some() || options.no_mmproj) => {
-                "only a checkpoint that is mapped to GGUF has a projector"
+                "a projector (mmproj) is written only when a Hugging Face checkpoint is \
+                 converted to GGUF"
             }
             _ if !is_mapped_here || options.no_mmproj => return Ok(Self::LeftOut(None)),
             _ if dtype.is_some_and(|dtype| !TYPES.contains(&dtype)) => {

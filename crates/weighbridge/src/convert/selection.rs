@@ -46,10 +46,10 @@ pub(super) fn apply(
             Error::refused("edit.pattern", format!("'{it}' matches no tensor"))
                 .about_option(option)
                 .with_hint(format!(
-                    "patterns see the source's names: {}",
+                    "patterns are matched against the source's names: {}",
                     abridged(&names, "tensors")
                 ))
-                .with_option("if that is as meant", "allow_loss", IDLE_PATTERNS)
+                .with_option("if that is intended", "allow_loss", IDLE_PATTERNS)
         });
     Error::all(refusals.collect(), "patterns do nothing")
 }

@@ -82,33 +82,36 @@ fn destinations(
     let refusal = |fault: &str| Error::invalid(fault).with_rule("set.options");
     let has_placeholder = |text: &str| text.contains("{quant}") || text.contains("{QUANT}");
     let Some(text) = pattern.to_str().filter(|text| has_placeholder(text)) else {
-        return Err(refusal("each mix needs a file of its own")
+        return Err(refusal("each quant type needs an output file of its own")
             .in_file(pattern.display())
             .with_hint("put {quant} in the name, as in 'model-{quant}.gguf'"));
     };
     if mixes.is_empty() {
-        let error = refusal("the name has a place for a mix, and none is given");
-        return Err(error.with_option("to name the mixes", "quant", "MIX"));
+        let error = refusal(
+            "the output name has a placeholder for the quant type, but no quant type is \
+             given",
+        );
+        return Err(error.with_option("to name the quant types", "quant", "MIX"));
     }
     if options.in_place || options.append {
-        return Err(refusal("a set is written as new files"));
+        return Err(refusal("several quant types can be written only as new files"));
     }
     if text
         .strip_prefix("s3://")
         .and_then(|rest| rest.split('/').next())
         .is_some_and(has_placeholder)
     {
-        return Err(refusal("a set is published in one bucket"));
+        return Err(refusal("the files of all quant types must go to the same bucket"));
     }
     let destination = |(position, mix): (usize, &Mix)| {
         if mixes[..position].contains(mix) {
-            return Err(refusal(&format!("the mix {mix} is named twice")));
+            return Err(refusal(&format!("the quant type {mix} is named twice")));
         }
         let name = mix.to_string();
         let path = text.replace("{quant}", &name).replace("{QUANT}", &name.to_uppercase());
         match Destination::new(Path::new(&path))? {
             device if device.medium == Medium::Stream => {
-                Err(refusal("a set needs files, not a device").in_file(device))
+                Err(refusal("several quant types need files, not a device").in_file(device))
             }
             destination => Ok(destination),
         }

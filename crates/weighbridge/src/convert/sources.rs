@@ -26,7 +26,10 @@ impl Sources {
         let selected = models[0].clone();
         let (model, angles) = match &options.merge {
             Some(_) if options.quant.as_ref().is_some_and(|quant| quant.keep_split) => {
-                return Err(conflict("keep_split", "a merge has no one source to be split like"));
+                return Err(conflict(
+                    "keep_split",
+                    "a merge has several sources, so there is no single shard layout to keep",
+                ));
             }
             Some(merge) => merge::merged(models, merge, options, &mut notes)?,
             None => (selected.clone(), Angles::default()),

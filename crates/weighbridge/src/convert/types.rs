@@ -97,7 +97,13 @@ pub(super) fn resolve(
             let threads = options.workers.thread_count();
             Policy::Mixes { mixes, settings: settings.into(), is_for_llama_cpp, threads }
         }
-        _ => return Err(conflict("quant", "a mix, a transcode and PTQTP exclude one another")),
+        _ => {
+            return Err(conflict(
+                "quant",
+                "choose only one of a quant type, a transcode (one type for all matrices) and \
+                 PTQTP",
+            ));
+        }
     };
     Ok(Types { floats, policy, allows_non_finite })
 }
@@ -113,7 +119,10 @@ fn check_runtime_output(
         return Err(error.with_hint("end the output's name with /"));
     }
     if options.raw {
-        return Err(conflict("raw", format!("{mix} gives the tensors its runtime's names")));
+        return Err(conflict(
+            "raw",
+            format!("{mix} must rename the tensors to the names that its runtime expects"),
+        ));
     }
     if let Some(dtype) = options.dtype.filter(|&dtype| dtype == Type::F64) {
         return Err(conflict("dtype", format!("{mix} is not made from {dtype}")));

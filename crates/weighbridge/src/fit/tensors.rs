@@ -43,7 +43,9 @@ pub(crate) fn fit(
     }
     if !model.provenance.strays.is_empty() {
         let strays = std::mem::take(&mut model.provenance.strays).join(", ");
-        model.notes.push(format!("left out, as neither weights nor side files: {strays}"));
+        model.notes.push(format!(
+            "left out, as they are not weights, config or tokenizer files: {strays}"
+        ));
     }
     sealer.seal(&mut model, options.is_folder, options.may_shard)?;
     limits::check_counts(&model)?;
@@ -82,7 +84,8 @@ fn fit_tensor(
         refusal = refusal.with_option("to make it dense, with its own type", "dtype", "TYPE");
     }
     if sealer.is_enabled() {
-        refusal = refusal.with_switch("to carry its raw bytes, which come back exactly", "wrap");
+        refusal = refusal
+            .with_switch("to store it as raw bytes, which only Weighbridge can restore", "wrap");
     }
     Err(refusal)
 }

@@ -103,7 +103,10 @@ impl Update {
             (&[_, rank @ (1..)], &[terms, _]) if rank == terms => rank,
             _ => {
                 let (shape, other) = (&left.shape, &right.name);
-                let message = format!("{shape:?} has no product with '{other}' {:?}", right.shape);
+                let message = format!(
+                    "its shape {shape:?} cannot be multiplied with '{other}' {:?}",
+                    right.shape
+                );
                 return Err(Error::malformed("lora.shape", message).in_tensor(&left.name));
             }
         };

@@ -40,7 +40,7 @@ pub(crate) fn to_gguf(
     let adapter = base.to_gguf(changed, &mut model.notes)?;
     check_nothing_is_saved(&adapter)?;
     let faults = adapter.updates.iter().filter_map(|update| check(update, places, &base).err());
-    Error::all(faults.collect(), "pairs have no form in a GGUF adapter")?;
+    Error::all(faults.collect(), "LoRA pairs cannot be stored in a GGUF adapter")?;
     let mut updates = one_for_each_matrix(adapter.updates)?;
     base.follow_expert_factors(&mut updates, |scale, factor| scale * factor)?;
 
@@ -69,8 +69,10 @@ pub(crate) fn to_gguf(
         }
     }
     if rescaled > 0 {
-        let note =
-            format!("GGUF has one alpha, so {rescaled} pairs have their own multiplied into B");
+        let note = format!(
+            "a GGUF adapter has only one alpha, so {rescaled} LoRA pairs with another \
+             scale have it multiplied into their B matrix"
+        );
         model.notes.push(note);
     }
     let files = side_files::brought_by(&model);
@@ -201,7 +203,10 @@ fn check(update: &Update, places: &Places, base: &Base) -> Result<()> {
         return refused(&format!("llama.cpp would run '{name}' without its pair"));
     }
     if is_tied && !name.contains("blk.") {
-        return refused("it changes one of the embeddings and the head, which the base ties");
+        return refused(
+            "it changes the embeddings or the output head alone, but the base model ties \
+             them",
+        );
     }
     if place.shape[usize::from(update.expert.is_some())..] != update.shape() {
         return Err(update.misfit(&place.shape));

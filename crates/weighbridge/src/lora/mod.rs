@@ -219,7 +219,10 @@ fn read(lora: &Lora, base: &Base, allow_loss: &[String], notes: &mut Notes) -> R
     }
     let adapter = base.adopt(Adapter::read(&lora.model, lora.scale, allow_loss, notes)?, notes)?;
     if lora.scale != 1.0 && adapter.saved.iter().any(|saved| saved.is_own_copy) {
-        notes.push(format!("the modules that {} saves whole are not scaled", lora.name()));
+        notes.push(format!(
+            "the modules that {} saves in full (modules_to_save) are not scaled",
+            lora.name()
+        ));
     }
     Ok(adapter)
 }

@@ -140,6 +140,6 @@ pub(super) fn pairs(model: &Model) -> Result<Vec<(&str, &Tensor, &Tensor)>> {
             [_, None] => faults.push(half_pair(tensor, ".lora_b")),
         }
     }
-    Error::all(faults, "tensors are half a pair")?;
+    Error::all(faults, "tensors lack the other matrix of their LoRA pair")?;
     Ok(pairs)
 }

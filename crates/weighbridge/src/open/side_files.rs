@@ -91,11 +91,20 @@ pub(super) fn check_asked(options: &OpenOptions, model: &Model) -> Result<()> {
         if !model.side_files.iter().any(|file| asked.is_match(file.name())) {
             let hint = match model.container().filter(|it| it.in_folder().is_self_contained) {
                 Some(container) => {
-                    format!("a {} file takes none from its folder", container.format())
+                    format!(
+                        "a {} file is self-contained, so the other files in its folder are \
+                         not read",
+                        container.format()
+                    )
                 }
-                None => "names count from the model's folder, and hidden files never match".into(),
+                None => {
+                    "paths are relative to the model's folder, and hidden files never match".into()
+                }
             };
-            let error = Error::invalid(format!("no side file matches '{pattern}'"));
+            let error = Error::invalid(format!(
+                "no side file (config, tokenizer or other file beside the weights) matches \
+                 '{pattern}'"
+            ));
             return Err(error.with_rule("side_file.unmatched").with_hint(hint));
         }
     }

@@ -224,7 +224,8 @@ impl Destination {
             let is_whole = names.contains(&CONFIG) || names.contains(&ADAPTER_CONFIG);
             let is_another_kind = stale.contains(&CONFIG) || stale.contains(&ADAPTER_CONFIG);
             if !stale.is_empty() && (weights.is_empty() || !is_whole || is_another_kind) {
-                let message = "a loader would take these files with the new weights, which did not come with them";
+                let message = "these existing files do not belong to the new weights, but would be \
+                    loaded with them";
                 return Err(Error::refused(
                     "output.stale",
                     format!("{message}: {}", stale.join(", ")),

@@ -81,8 +81,10 @@ impl Receipt {
             }
             _ => "with other metadata or another tokenizer".into(),
         };
-        let message =
-            format!("the shard {} belongs to another plan: it was written {cause}", self.name);
+        let message = format!(
+            "the shard {} belongs to a different conversion: it was written {cause}",
+            self.name
+        );
         Err(Error::refused("shard.other_plan", message)
             .in_file(folder.display())
             .with_hint("repeat the command that wrote it, or delete this folder to start again"))

@@ -122,7 +122,10 @@ pub(super) fn fill_from_merges<'a>(
     }));
     if !unlisted.is_empty() {
         let names = abridged(&unlisted, "tokens");
-        losses.lose("merges", format!("llama.cpp would form {names} where no merge does"));
+        losses.lose(
+            "merges",
+            format!("llama.cpp would form {names}, which no BPE merge of this tokenizer produces"),
+        );
     }
 }
 

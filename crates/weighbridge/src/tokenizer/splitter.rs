@@ -45,7 +45,8 @@ pub(super) fn choose(
 }
 
 fn unknown(capabilities: &[Capability]) -> Error {
-    let error = Error::unsupported("tokenizer.pre", "its pre-tokenizer is none that llama.cpp has");
+    let error =
+        Error::unsupported("tokenizer.pre", "its pre-tokenizer matches none of llama.cpp's");
     let error = match family_names(capabilities).last() {
         Some(name) => {
             error.with_option("to split text as it does for this family", "pre_tokenizer", name)

@@ -69,7 +69,7 @@ pub(super) fn read_proportional(model: &Model, config: &Config) -> Result<f64> {
     let divisors = Values::of(tensor)?.to_vec()?;
     let turning = divisors.iter().take_while(|&&divisor| divisor == 1.0).count();
     if !divisors[turning..].iter().all(|&divisor| divisor >= STOPPED) {
-        let message = "a config has no place for these divisors";
+        let message = "config.json cannot express these RoPE frequency factors";
         return Err(Error::unsupported("arch.key", message).in_tensor(DIVISORS));
     }
     Ok(turning as f64 / waves.max(1) as f64)

@@ -79,7 +79,7 @@ pub(super) fn write(
         "llama3" if can.contains(&Rope::Divisors) => {
             return factors::write_llama3(can, config, &rope, base);
         }
-        _ => losses.lose("rope_scaling", format!("llama.cpp runs a plain rope, not '{kind}'")),
+        _ => losses.lose("rope_scaling", format!("llama.cpp runs unscaled RoPE, not '{kind}'")),
     }
     Ok(Vec::new())
 }
@@ -191,12 +191,15 @@ fn read_scaling(keys: KeyReader, can: &[Rope], has_divisors: bool) -> Result<Opt
     // YaRN with a factor of one is plain RoPE with an attention factor.
     let is_yarn = kind == Some("yarn") || factor == 1.0;
     if has_divisors || !can.contains(if is_yarn { &Rope::Yarn } else { &Rope::Linear }) {
-        return Err(keys.refusal(FACTOR_KEY, "no config of this model gives such a scaling"));
+        return Err(
+            keys.refusal(FACTOR_KEY, "this model's config.json cannot express this RoPE scaling")
+        );
     }
     // A class that has only LongRoPE takes "yarn" for a name of that.
     let has_other_yarn = can.contains(&Rope::LongFactors) && !can.contains(&Rope::Divisors);
     if has_gain && (!is_yarn || has_other_yarn || can.contains(&Rope::SlidingBase)) {
-        return Err(keys.refusal(ATTENTION_FACTOR_KEY, "no config of this model gives this factor"));
+        return Err(keys
+            .refusal(ATTENTION_FACTOR_KEY, "this model's config.json cannot express this factor"));
     }
     let mut scaling = Settings::default();
     scaling.set("rope_type", if is_yarn { "yarn" } else { "linear" });

@@ -148,13 +148,15 @@ pub(super) fn read(
     let weight = weight.filter(|&weight| weight != 0.0);
     if can.contains(&Rope::YarnForMla) {
         let weight = weight.filter(|_| rest.is_none_or(|rest| rest == 1.0));
-        let weight = weight.ok_or_else(|| keys.refusal(WEIGHT_KEY, "no config gives this YaRN"))?;
+        let weight = weight.ok_or_else(|| {
+            keys.refusal(WEIGHT_KEY, "config.json cannot express these YaRN settings")
+        })?;
         let weight = shortest(weight / LATENT_UNIT);
         scaling.set("mscale", weight);
         scaling.set("mscale_all_dim", weight);
     } else {
         if weight.is_some() && !can.contains(&Rope::YarnMscale) {
-            return Err(keys.refusal(WEIGHT_KEY, "no config gives this YaRN"));
+            return Err(keys.refusal(WEIGHT_KEY, "config.json cannot express these YaRN settings"));
         }
         scaling.set("mscale", weight.map(|_| 1.0));
         scaling.set("mscale_all_dim", weight);

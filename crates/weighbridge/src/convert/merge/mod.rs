@@ -144,8 +144,8 @@ fn weights_of(
     let own = own.filter(|_| !is_left_out).map(|adapter| Lora::new(&adapter));
     let adapters = Vec::from_iter(lora::take_inner(&mut model)?.into_iter().chain(own));
     if is_adapter(&model) {
-        let message =
-            "this is an adapter, and the mean of its factors is not the mean of its effect";
+        let message = "this is an adapter, and averaging LoRA's A and B matrices does not average \
+            the weight updates";
         let error = Error::refused("merge.adapter", message);
         return Err(error.with_option(
             "to merge adapters, convert their base and",

@@ -27,7 +27,7 @@ pub(super) fn first_part(
     let named_file = Source::open(&named.path_of(named.weights_name()))?.file_id();
     let first = files[0].path().filter(|_| files.iter().any(|it| it.file_id() == named_file));
     let first = first.filter(|_| recipe.source.format() == Some(container.format()));
-    let first = first.ok_or_else(|| refuse("this is no part of the model"))?;
+    let first = first.ok_or_else(|| refuse("this file is not one of the model's weight files"))?;
     if recipe.running.verify {
         return Err(conflict("verify", "one part of a split model cannot be read back"));
     }

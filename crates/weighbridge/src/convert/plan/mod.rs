@@ -158,9 +158,10 @@ impl Target {
         {
             let folder = base.path().map(|path| path.with_file_name(".").canonicalize().ok());
             if folder != Some(destination.folder.canonicalize().ok()) {
-                model
-                    .notes
-                    .push(format!("the overlay needs {base} beside it, or in a store of shards"));
+                model.notes.push(format!(
+                    "the output stores only its differences from {base}, so it needs \
+                     that file in the same folder or in a shard store"
+                ));
             }
         }
         let model = fit::fit(model, *container, recipe.fit)?;

@@ -75,7 +75,7 @@ impl Obstacles {
                 Error::refused("prune.layer_numbers", obstacle).about_option("prune_layers");
             error.with_option("to prune all the same", "allow_loss", LAYER_NUMBERS)
         };
-        Error::all(self.0.into_iter().map(refusal).collect(), "settings stand against pruning")
+        Error::all(self.0.into_iter().map(refusal).collect(), "settings prevent pruning")
     }
 }
 

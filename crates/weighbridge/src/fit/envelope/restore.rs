@@ -21,7 +21,8 @@ pub(crate) fn restore(model: &mut Model) -> Result<()> {
     match parse(&text).and_then(|envelope| restored(model.clone(), envelope)) {
         Ok(restored) => *model = restored,
         Err(error) if text.contains("\"wrapped\"") => {
-            let hint = "its tensors are wrapped, and only their own envelope can unwrap them";
+            let hint = "its tensors are stored as raw bytes, and only this key records their real \
+                types and shapes";
             return Err(error.at_key(KEY).with_hint(hint));
         }
         Err(error) => {
@@ -42,8 +43,10 @@ fn parse(text: &str) -> Result<Envelope> {
     }
     let Versioned { version } = serde_json::from_str(text).map_err(damaged)?;
     if version != VERSION {
-        let message =
-            format!("the envelope has version {version}, and this release reads {VERSION}");
+        let message = format!(
+            "the envelope (Weighbridge's extra metadata) has version {version}, and this \
+             release reads {VERSION}"
+        );
         return Err(Error::new(ErrorKind::UnknownVersion, message).with_rule("envelope.version"));
     }
     check_size(text)?;
@@ -52,7 +55,8 @@ fn parse(text: &str) -> Result<Envelope> {
 
 fn restored(mut model: Model, envelope: Envelope) -> Result<Model> {
     if envelope.tensors != fingerprint(&model) {
-        let message = "the envelope is stale: the tensors have changed since it was written";
+        let message = "the envelope is stale: the tensors have changed since Weighbridge wrote \
+            this extra metadata";
         return Err(Error::malformed("envelope.stale", message));
     }
     restore_tensors(&mut model, &envelope)?;
@@ -121,5 +125,8 @@ fn places(order: &[String]) -> impl Fn(&str) -> usize {
 }
 
 fn damaged(problem: impl std::fmt::Display) -> Error {
-    Error::malformed("envelope.json", format!("the envelope is damaged: {problem}"))
+    Error::malformed(
+        "envelope.json",
+        format!("the envelope (Weighbridge's extra metadata) is damaged: {problem}"),
+    )
 }

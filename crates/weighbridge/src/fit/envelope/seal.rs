@@ -94,8 +94,10 @@ impl<'a> Sealer<'a> {
         }
 
         if let Some(fault) = &model.provenance.envelope_fault {
-            let message =
-                format!("the keys and files in the source's envelope would be lost: {fault}");
+            let message = format!(
+                "the keys and files in the source's envelope (Weighbridge's extra \
+                 metadata) would be lost: {fault}"
+            );
             return Err(Error::refused("envelope.ignored", message)
                 .with_switch("to do without them", "no_envelope"));
         }
@@ -103,13 +105,17 @@ impl<'a> Sealer<'a> {
         // In base64 they would pass every format's limit, so they are not even read.
         let enclosed = side_files.iter().map(|file| file.data.len).fold(0, u64::saturating_add);
         limits::HEADER.check(enclosed.saturating_mul(4) / 3).map_err(|_| {
-            Error::over_limit("envelope.size", "the side files are too large for one file's header")
-                .with_hint("write a folder, which keeps them beside the weights")
-                .with_switch("to leave them out", "no_envelope")
+            Error::over_limit(
+                "envelope.size",
+                "the side files (config, tokenizer and so on) are too large for one file's \
+                 header",
+            )
+            .with_hint("write a folder, which keeps them beside the weights")
+            .with_switch("to leave them out", "no_envelope")
         })?;
         for file in side_files {
             if !SideFile::is_side_file(&file.name) {
-                let message = "no envelope holds a side file of this name";
+                let message = "a file of this name cannot be embedded in the output's metadata";
                 return Err(Error::refused("envelope.side_file", message).in_file(&file.name));
             }
             envelope.side_files.push(EnclosedFile { base64: Blob(file.read()?), name: file.name });

@@ -82,7 +82,8 @@ fn join(ranks: &mut Ranks, name: &Name, placed: &[&Placement]) -> Result<Tensor>
             continue;
         }
         let (origin, expected) = locate(shape, &mesh, coordinate, cuts).ok_or_else(|| {
-            let message = format!("the placements of rank {rank} give it no single box");
+            let message =
+                format!("the placements of rank {rank} do not describe one contiguous slice of it");
             Error::unsupported("pieces.placement", message)
         })?;
         let piece = ranks.take(name, rank, origin)?;

@@ -53,7 +53,7 @@ impl Calibration {
     pub(super) fn check_fit(&self, model: &Model) -> Result<()> {
         let misfit = |name: &str, fault: &str| {
             let error = Error::refused("calibration.fit", fault).in_tensor(name);
-            error.with_hint("calibrate this very model")
+            error.with_hint("run `weigh calibrate` on this same model")
         };
         let mut faults = Vec::new();
         for name in &self.names {

@@ -150,7 +150,8 @@ impl Imatrix {
             let needed = columns_of_all_experts(tensor);
             // Only the embedding's entry has ever been measured along the other axis.
             (found != needed && name != "token_embd.weight").then(|| {
-                misfit(format!("the matrix has {found} importances, not {needed}")).in_tensor(name)
+                misfit(format!("the importance matrix has {found} values for it, not {needed}"))
+                    .in_tensor(name)
             })
         });
         Error::all(faults.collect(), "entries of the importance matrix do not fit")?;

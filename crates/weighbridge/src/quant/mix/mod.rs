@@ -248,7 +248,9 @@ impl<'a> Mixer<'a> {
             _ => None,
         };
         if let Some(form) = quantized_as.filter(|_| !options.allow_requantize) {
-            let fault = format!("it is {form} already, and {dtype} would add a second error");
+            let fault = format!(
+                "it is {form} already, and requantizing to {dtype} would lose more precision"
+            );
             return Err(Error::refused("mix.requantize", fault).with_switch(
                 "start from unquantized weights, or to accept that",
                 "allow_requantize",

@@ -167,9 +167,11 @@ impl Quantization {
                     "output_tensor_type",
                     "the output tensor cannot both get a type and be left as it is",
                 ),
-                _ if self.pure && mixes.iter().any(|mix| mix.budget().is_some()) => {
-                    ("pure", "a size has no base type")
-                }
+                _ if self.pure && mixes.iter().any(|mix| mix.budget().is_some()) => (
+                    "pure",
+                    "a target size chooses a type for each tensor, so there is no single \
+                     type to use",
+                ),
                 _ if self.overrides.iter().any(|(key, _)| key.is_empty()) => {
                     ("override_kv", "a key needs a name")
                 }

@@ -65,9 +65,9 @@ impl Patterns {
         let faults = idle.map(|((pattern, _), _)| {
             Error::refused(
                 "mix.pattern",
-                format!("'{pattern}' matches no tensor that a mix may change"),
+                format!("'{pattern}' matches no tensor that can be quantized"),
             )
-            .with_option("if that is as meant", "allow_loss", super::IDLE_PATTERNS)
+            .with_option("if that is intended", "allow_loss", super::IDLE_PATTERNS)
         });
         Error::all(faults.collect(), "patterns do nothing")
     }

@@ -350,8 +350,10 @@ impl FromStr for Mix {
         let found = mixes().chain(ALIASES).find(|row| row.0.eq_ignore_ascii_case(&own));
         found.map(|row| row.1).ok_or_else(|| {
             let names: Vec<_> = mixes().map(|row| row.0).collect();
-            Error::invalid(format!("there is no mix '{name}'"))
-                .with_hint(format!("the mixes are {}", names.join(", ")))
+            Error::invalid(format!("there is no quant mix '{name}'")).with_hint(format!(
+                "a mix is a preset that gives each tensor a quant type; the mixes are {}",
+                names.join(", ")
+            ))
         })
     }
 }

@@ -68,10 +68,11 @@ impl Quantization {
         ];
         match of_llama_cpp.iter().find(|(_, is_given)| *is_given) {
             _ if schemes.is_empty() => Ok(schemes),
-            _ if schemes.len() < mixes.len() => {
-                refusal("quant", "a set is all GGUF files, or all folders for MLX and vLLM")
-            }
-            Some(&(option, _)) => refusal(option, "only llama.cpp's mixes take it"),
+            _ if schemes.len() < mixes.len() => refusal(
+                "quant",
+                "one run writes either GGUF files or folders for MLX and vLLM, not both",
+            ),
+            Some(&(option, _)) => refusal(option, "it applies only to llama.cpp's quant types"),
             None => Ok(schemes),
         }
     }

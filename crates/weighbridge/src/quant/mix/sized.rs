@@ -87,7 +87,9 @@ impl Mixer<'_> {
             return Err(self.too_small(budget, least, weights));
         }
         if most < total - total / 100 {
-            notes.push(format!("the model takes less than {budget} even in its widest types"));
+            notes.push(format!(
+                "the model takes less than {budget} even in its highest-precision types"
+            ));
         }
         let free_weights = free.iter().map(|it| tensors[it.0].elements() as f64).sum::<f64>();
         let floor = LEAST_SHARE_OF_BITS * (total - fixed) as f64 / free_weights;
