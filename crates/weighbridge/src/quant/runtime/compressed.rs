@@ -70,7 +70,7 @@ impl Checkpoint {
 
 fn unquantized_expert(tensor: &Tensor, scheme: Scheme) -> Error {
     let reason = match scheme.group().filter(|_| !divides(tensor, scheme)) {
-        Some(group) => format!("this one's rows do not divide into groups of {group}"),
+        Some(group) => format!("this one's row length is not a multiple of {group}"),
         None => "this one would stay as floats".to_owned(),
     };
     let error = Error::refused(

@@ -156,7 +156,7 @@ fn divides(tensor: &Tensor, scheme: Scheme) -> bool {
 /// matrices is refused.
 fn report_ragged(assignment: &mut Assignment, ragged: &[&str], scheme: Scheme) -> Result<()> {
     let (group, names) = (scheme.group().unwrap_or(1), abridged(ragged, "matrices"));
-    let fault = format!("their rows do not divide into groups of {group}");
+    let fault = format!("their row length is not a multiple of the group size, {group}");
     if assignment.forms.iter().any(|form| matches!(form, Form::Packed { .. })) {
         let note = format!("not quantized, since {fault}: {names}");
         assignment.notes.extend((!ragged.is_empty()).then_some(note));
