@@ -360,4 +360,6 @@ def transformers_output(folder, ids):
 
 
 def relative_error(values, expected):
+    # In f32 the square of a RoPE divisor of 1e30 overflows, and any error would pass.
+    values, expected = np.asarray(values, np.float64), np.asarray(expected, np.float64)
     return np.linalg.norm(values - expected) / np.linalg.norm(expected)
