@@ -69,7 +69,7 @@ def inputs(weigh, fixtures, tmp_path_factory):
         "model/ tuned/ --lora adapter/",
     ]:
         weigh("convert", *line.split(), cwd=home)
-    weigh("meta", home / "model.gguf", "--set=tokenizer.chat_template=x", "--in-place")
+    weigh("meta", home / "model.gguf", "--set=tokenizer.chat_template={{x}}", "--in-place")
     measure = "llama-imatrix -m model.gguf -f calibration.txt -o model.imatrix -c 64 -t 1"
     subprocess.run(measure.split(), cwd=home, check=True, capture_output=True)
     fp8 = shutil.copytree(home / "model", home / "model-fp8")

@@ -6,7 +6,6 @@ import subprocess
 import sys
 
 import catalog
-import conversions
 import gguf_file
 import numpy as np
 import pytest
@@ -15,6 +14,7 @@ import torch
 from conftest import required_path
 
 import weighbridge as wb
+from weighbridge.torch import load_file
 
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "max_position_embeddings": 512}
 ROWS = {
@@ -63,11 +63,13 @@ def types(path):
     return {name: tensor[0] for name, tensor in gguf_file.read(path)[1].items()}
 
 
-def error_of(path, model):
-    expected = tiny.transformers_output(model, catalog.IDS).ravel()
-    return tiny.relative_error(
-        conversions.probe("llama-probe", path, "logits", *catalog.IDS), expected
-    )
+def ids_of(model, text):
+    tokenizer = tiny.transformers.AutoTokenizer.from_pretrained(model)
+    return torch.tensor(tokenizer(text.read_text()[:20_000]).input_ids[:1024]).view(2, -1)
+
+
+def divergence_between(before, after):
+    return (before.softmax(-1) * (before.log_softmax(-1) - after.log_softmax(-1))).sum(-1).mean()
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen35moe"])
@@ -94,14 +96,13 @@ def test_llama_quantize_reads_it_as_we_do(model, statistics, tmp_path):
 def test_sensitivities_predict_the_divergence(model, statistics, text):
     """Noise of variance v on a matrix diverges by v/2 times the sum of its sensitivities."""
     loaded = catalog.load(ROWS["LlamaForCausalLM"], model)[0].requires_grad_(False)
-    tokenizer = tiny.transformers.AutoTokenizer.from_pretrained(model)
-    ids = torch.tensor(tokenizer(text.read_text()[:20_000]).input_ids[:1024]).view(2, -1)
-    before, found = loaded(ids).logits.log_softmax(-1), wb.open(statistics)
+    ids = ids_of(model, text)
+    before, found = loaded(ids).logits, wb.open(statistics)
     pairs = {"layers.1.mlp.up_proj": "blk.1.ffn_up", "layers.0.mlp.gate_proj": "blk.0.ffn_gate"}
     for module, name in pairs.items():
         weight = loaded.model.get_submodule(module).weight
         weight += (noise := catalog.noise(name, weight.shape) / 200)
-        divergence = (before.exp() * (before - loaded(ids).logits.log_softmax(-1))).sum(-1).mean()
+        divergence = divergence_between(before, loaded(ids).logits)
         weight -= noise
         predicted = found[f"{name}.weight.sensitivity"].numpy().sum() / 200**2 / 2
         assert 0.6 < predicted / divergence < 1.6, name
@@ -112,6 +113,7 @@ def test_a_familys_matrices_get_statistics(tmp_path, text, name):
     folder = catalog.build(ROWS[name], tmp_path / "model")
     wb.calibrate(folder, path := tmp_path / "statistics.gguf", text=text, tokens=96)
     options = {"quant": "q4_0", "calibration": path, "no_mmproj": True, "allow_requantize": True}
+    options["allow_loss"] = ["prefix_lm"]
     report, found = wb.convert(folder, tmp_path / "m.gguf", **options), wb.open(path)
     quantized = [row["name"] for row in report.tensors if row["type"].startswith("q")]
     drafts = tuple(
@@ -141,16 +143,24 @@ def test_a_text_that_is_none_is_refused(model, tmp_path, content):
             wb.calibrate(model, destination, text=text, force=True)
 
 
-def test_each_step_brings_the_model_closer(model, statistics, tmp_path):
+def test_each_step_brings_the_model_closer(model, statistics, text, tmp_path):
+    loaded = catalog.load(ROWS["LlamaForCausalLM"], model)[0].requires_grad_(False)
+    ids = ids_of(model, text)
+    before = loaded(ids).logits
+
     def error(**options):
         report = wb.convert(model, path := tmp_path / "m.gguf", force=True, **options)
-        return report.bytes, error_of(path, model)
+        loaded.load_state_dict(load_file(path, names="hf", dtype="f32"))
+        return report.bytes, divergence_between(before, loaded(ids).logits)
 
     size, plain = error(quant="q3_k_m", imatrix=statistics)
-    same, fed_back = error(quant="q3_k_m", calibration=statistics)
     fitted_size, fitted = error(size=size, calibration=statistics)
-    assert same == size and 0.99 * size <= fitted_size <= size
-    assert fitted < fed_back < plain
+    assert 0.99 * size <= fitted_size <= size and fitted < plain / 2
+    # Feedback passes from block to block of a row, and the embeddings get none.
+    spared = {"quant": "q4_0", "token_embedding_type": "f16"}
+    size, plain = error(**spared, imatrix=statistics)
+    same, fed_back = error(**spared, calibration=statistics)
+    assert same == size and fed_back < plain / 2
 
 
 def test_the_bytes_depend_on_nothing_else(weigh, model, statistics, tmp_path):
