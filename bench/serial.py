@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from bench.common import Command, DISK, MEMORY, THREADS, llama_1b, scratch, table, weigh
+from bench.common import DISK, MEMORY, THREADS, Command, llama_1b, scratch, table, weigh
 
 IN_PASS = re.compile(r"weighbridge::exec::(pipeline|commit)")
 IN_ORDER = re.compile(r"weighbridge::exec::(commit|sink|blobs)|Meter|ksys_write|_fsync")
