@@ -101,22 +101,62 @@ fn fit<S: Simd>(x: &Group<S>, weights: Option<&Group<S>>) -> Floats<S> {
             let peak = peak(x);
             let first = sums(x, w, (peak / 127.0).divides(1.0));
             let mut best = Best { scale: first.scale(), gain: first.scale() * first.lx };
+            let (far, near) = (peak.divides(-134.0), peak.divides(-120.0));
+            let mut choices = [Choice::zero(); 32];
+            for i in 0..32 {
+                choices[i] =
+                    Choice::between(x[i], w[i], nearest(far * x[i]).1, nearest(near * x[i]).1);
+            }
             for position in -134i16..-119 {
-                best.consider(sums(x, w, peak.divides(position.into())));
+                let (density, mut sums) = (peak.divides(position.into()), Sums::zero());
+                for i in 0..32 {
+                    let Choice { midpoint, below, above } = &choices[i];
+                    let is_below = (density * x[i]).lt(*midpoint);
+                    sums.lx += is_below.select(below.lx, above.lx);
+                    sums.ll += is_below.select(below.ll, above.ll);
+                }
+                best.consider(sums);
             }
             best.scale.zero_where(peak.abs().lt(NEGLIGIBLE))
         },
     )
 }
 
+/// The two levels that one value can get, with its terms for each. The trials' densities differ by
+/// a factor of 134 / 120, and neighbouring midpoints by 1.23 or more, so it crosses at most one.
+#[derive(Clone, Copy)]
+struct Choice<S> {
+    midpoint: Floats<S>,
+    below: Sums<S>,
+    above: Sums<S>,
+}
+
+impl<S: Simd> Choice<S> {
+    #[inline(always)]
+    fn zero() -> Self {
+        Self { midpoint: Floats::zero(), below: Sums::zero(), above: Sums::zero() }
+    }
+
+    #[inline(always)]
+    fn between(x: Floats<S>, w: Floats<S>, one: Floats<S>, other: Floats<S>) -> Self {
+        let (below, above) = (terms(x, w, one.min(other)), terms(x, w, one.max(other)));
+        Self { midpoint: (one + other) * 0.5, below, above }
+    }
+}
+
+#[inline(always)]
+fn terms<S: Simd>(x: Floats<S>, w: Floats<S>, level: Floats<S>) -> Sums<S> {
+    let weighted = w * level;
+    Sums { lx: weighted * x, ll: weighted * level }
+}
+
 #[inline(always)]
 fn sums<S: Simd>(x: &Group<S>, w: &Group<S>, density: Floats<S>) -> Sums<S> {
     let mut sums = Sums::zero();
     for i in 0..32 {
-        let (_, level) = nearest(density * x[i]);
-        let weighted = w[i] * level;
-        sums.lx += weighted * x[i];
-        sums.ll += weighted * level;
+        let own = terms(x[i], w[i], nearest(density * x[i]).1);
+        sums.lx += own.lx;
+        sums.ll += own.ll;
     }
     sums
 }
