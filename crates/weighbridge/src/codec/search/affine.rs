@@ -4,7 +4,7 @@
 //! levels. A trial starts from the best offset so far, so trials cannot run side by side,
 //! but groups can: one group's divisions finish during the other's loops.
 
-use super::fill;
+use super::for_levels;
 use crate::codec::blocks::range;
 use crate::codec::simd::{Floats, Ints, Mask, Simd};
 
@@ -131,11 +131,9 @@ impl<'a, S: Simd, const N: usize, const ABSOLUTE: bool> Search<'a, S, N, ABSOLUT
         let floor = Floats::zero().min(least);
         let rounding = Rounding { origin: floor, density: (greatest - floor).divides(sweep.top) };
         let best = Affine { scale: rounding.density.divides(1.0), offset: floor, rounding };
-        let levels = fill(
-            levels,
-            #[inline(always)]
-            |i| rounding.position(x[i]).level(0.0, sweep.top),
-        );
+        for i in 0..N {
+            levels[i] = rounding.position(x[i]).level(0.0, sweep.top);
+        }
         let least_error = error::<S, N, ABSOLUTE>(x, w, levels, best.scale, best.offset);
         let (flat, trial, is_solved) = (greatest.eq(floor), best, Mask::splat(false));
         let mut search =
@@ -157,26 +155,31 @@ impl<'a, S: Simd, const N: usize, const ABSOLUTE: bool> Search<'a, S, N, ABSOLUT
         let rounding = self.trial.rounding;
         // Positions are monotonic in the values, so the two ends speak for all.
         let (low, high) = (rounding.position(self.least), rounding.position(self.greatest));
-        let levels = if !(low.is_tame() & high.is_tame() | self.flat).all() {
-            fill(
+        let [sum_l, sum_ll, sum_lx] = if !(low.is_tame() & high.is_tame() | self.flat).all() {
+            sums(
+                x,
+                w,
                 levels,
                 #[inline(always)]
                 |i| rounding.position(x[i]).level(0.0, top),
             )
         } else if low.max(high).lt(top + 0.5).all() {
-            fill(
+            sums(
+                x,
+                w,
                 levels,
                 #[inline(always)]
                 |i| rounding.position(x[i]).round().at_least_zero(),
             )
         } else {
-            fill(
+            sums(
+                x,
+                w,
                 levels,
                 #[inline(always)]
                 |i| rounding.position(x[i]).round().at_least_zero().at_most(top),
             )
         };
-        let [sum_l, sum_ll, sum_lx] = sums(x, w, levels);
 
         let determinant = sum_w * sum_ll - sum_l * sum_l;
         let offset = (sum_ll * sum_x - sum_l * sum_lx) / determinant;
@@ -210,20 +213,26 @@ impl<'a, S: Simd, const N: usize, const ABSOLUTE: bool> Search<'a, S, N, ABSOLUT
     }
 }
 
-/// The weighted sums of `l`, `l * l` and `l * x`.
+/// Fills `levels`, and gives the weighted sums of `l`, `l * l` and `l * x`.
 #[inline(always)]
 fn sums<S: Simd, const N: usize>(
     x: &[Floats<S>; N],
     w: &[Floats<S>; N],
-    levels: &[Floats<S>; N],
+    levels: &mut [Floats<S>; N],
+    level: impl Fn(usize) -> Floats<S>,
 ) -> [Floats<S>; 3] {
     let [mut sum_l, mut sum_ll, mut sum_lx] = [Floats::zero(); 3];
-    for (i, &level) in levels.iter().enumerate() {
-        let weighted = w[i] * level;
-        sum_l += weighted;
-        sum_ll += weighted * level;
-        sum_lx += weighted * x[i];
-    }
+    for_levels(
+        levels,
+        level,
+        #[inline(always)]
+        |i, level| {
+            let weighted = w[i] * level;
+            sum_l += weighted;
+            sum_ll += weighted * level;
+            sum_lx += weighted * x[i];
+        },
+    );
     [sum_l, sum_ll, sum_lx]
 }
 

@@ -55,19 +55,26 @@ impl<S: Simd> Best<S> {
     }
 }
 
-/// Computes all of `values` before any is used.
-///
-/// A CPU keeps only so many operations waiting for their operands. One loop with a long chain of
-/// them for each value fills that queue, and runs slower than two loops with half the chain each.
+/// Fills `levels`, and has `add` take each in order, with its place.
 #[inline(always)]
-fn fill<S: Simd, const N: usize>(
-    values: &mut [Floats<S>; N],
-    value: impl Fn(usize) -> Floats<S>,
-) -> &[Floats<S>; N] {
+fn for_levels<S: Simd, const N: usize>(
+    levels: &mut [Floats<S>; N],
+    level: impl Fn(usize) -> Floats<S>,
+    mut add: impl FnMut(usize, Floats<S>),
+) {
+    if !S::SPLITS_LOOPS {
+        for (i, own) in levels.iter_mut().enumerate() {
+            *own = level(i);
+            add(i, *own);
+        }
+        return;
+    }
     const { assert!(N.is_multiple_of(4)) };
-    for (i, four) in values.as_chunks_mut().0.iter_mut().enumerate() {
-        *four = [value(4 * i), value(4 * i + 1), value(4 * i + 2), value(4 * i + 3)];
+    for (i, four) in levels.as_chunks_mut().0.iter_mut().enumerate() {
+        *four = [level(4 * i), level(4 * i + 1), level(4 * i + 2), level(4 * i + 3)];
     }
     // Or the compiler would merge the loops again.
-    std::hint::black_box(values)
+    for (i, &own) in std::hint::black_box(levels).iter().enumerate() {
+        add(i, own);
+    }
 }

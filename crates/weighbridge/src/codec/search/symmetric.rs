@@ -3,7 +3,7 @@
 //! The peak goes to the lowest level, give or take up to 0.9 in tenths; each of those 19 roundings
 //! gets its least-squares scale.
 
-use super::{Best, NEGLIGIBLE, Sums, fill};
+use super::{Best, NEGLIGIBLE, Sums, for_levels};
 use crate::codec::blocks::peak;
 use crate::codec::simd::{Floats, Ints, Mask, Simd};
 
@@ -78,29 +78,36 @@ fn search<S: Simd, const N: usize>(
             next = peak.divides(-(half + 0.1 * f32::from(later)));
         }
         // No value is beyond the peak, so most trials can pass only one end of the levels.
-        let levels = match tenths {
-            _ if !tame => fill(
+        let trial = match tenths {
+            _ if !tame => sums(
+                w,
+                &wx,
                 &mut levels,
                 #[inline(always)]
                 |i| (density * x[i]).level(low, high),
             ),
-            ..-5 => fill(
+            ..-5 => sums(
+                w,
+                &wx,
                 &mut levels,
                 #[inline(always)]
                 |i| (density * x[i]).round(),
             ),
-            -5..5 => fill(
+            -5..5 => sums(
+                w,
+                &wx,
                 &mut levels,
                 #[inline(always)]
                 |i| (density * x[i]).round().at_most(high),
             ),
-            5.. => fill(
+            5.. => sums(
+                w,
+                &wx,
                 &mut levels,
                 #[inline(always)]
                 |i| (density * x[i]).round().at_most(high).at_least(low),
             ),
         };
-        let trial = sums(w, &wx, levels);
         if t == 0 {
             let scale = (trial.lx / trial.ll).zero_where(trial.ll.eq(0.0));
             best = Best { scale, gain: scale * trial.lx };
@@ -115,12 +122,18 @@ fn search<S: Simd, const N: usize>(
 fn sums<S: Simd, const N: usize>(
     w: &[Floats<S>; N],
     wx: &[Floats<S>; N],
-    levels: &[Floats<S>; N],
+    levels: &mut [Floats<S>; N],
+    level: impl Fn(usize) -> Floats<S>,
 ) -> Sums<S> {
     let mut sums = Sums::zero();
-    for i in 0..N {
-        sums.lx += wx[i] * levels[i];
-        sums.ll += w[i] * levels[i] * levels[i];
-    }
+    for_levels(
+        levels,
+        level,
+        #[inline(always)]
+        |i, level| {
+            sums.lx += wx[i] * level;
+            sums.ll += w[i] * level * level;
+        },
+    );
     sums
 }

@@ -30,6 +30,7 @@ fn transpose([a, b, c, d]: [Avx512; 4]) -> [Avx512; 4] {
 
 impl Simd for Avx512 {
     const LANES: usize = 16;
+    const SPLITS_LOOPS: bool = true;
 
     #[inline(always)]
     fn enable<R>(body: impl FnOnce() -> R) -> R {

@@ -63,6 +63,10 @@ pub(super) const MAX_WIDE_LANES: usize = 2 * MAX_LANES;
 /// A vector's own memory is its lanes, in order.
 pub(super) trait Simd: bytemuck::Pod {
     const LANES: usize;
+    /// Whether a loop with a long chain of operations for each value runs faster as two loops. A CPU
+    /// keeps only so many operations waiting for their operands: splitting gains a tenth on Ice
+    /// Lake, and loses a fifth on Zen 3, which stands for the CPUs that have only AVX2.
+    const SPLITS_LOOPS: bool = false;
 
     /// Runs `body`, which must be `#[inline(always)]`, in a function compiled for this backend.
     fn enable<R>(body: impl FnOnce() -> R) -> R;

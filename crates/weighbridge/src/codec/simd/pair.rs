@@ -20,6 +20,7 @@ macro_rules! on_both {
 
 impl<S: Simd> Simd for Pair<S> {
     const LANES: usize = 2 * S::LANES;
+    const SPLITS_LOOPS: bool = S::SPLITS_LOOPS;
 
     #[inline(always)]
     fn enable<R>(body: impl FnOnce() -> R) -> R {
