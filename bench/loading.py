@@ -123,7 +123,9 @@ def report_interrupts(path: Path) -> None:
         jobs: dict[str, Callable[[], object]] = {
             "load_file to f32": lambda: weighbridge.numpy.load_file(path, dtype="f32"),
             "convert to iq3_m": lambda: wb.convert(path.parent, folder / "a.gguf", quant="iq3_m"),
-            "convert to .trit": lambda: wb.convert(path.parent, folder / "a.trit"),
+            "convert to .trit": lambda: wb.convert(
+                path.parent, folder / "a.trit", allow_loss="ternary"
+            ),
             "stats": lambda: wb.stats(path),
             "id": lambda: wb.id(path, parts="sha256"),
         }

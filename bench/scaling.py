@@ -146,10 +146,12 @@ def layers(folder: Path, count: int) -> Jobs:
     write_files(folder / "base", wire.llama(layers=count))
     write_files(folder / "lora", adapter)
     mapped, other = folder / "model.gguf", folder / "other.gguf"
-    yield "Checkpoint to GGUF", convert(folder / "base", mapped)
+    # llama.cpp loads at most 512 layers.
+    deep = ["--allow-loss", "loadable"]
+    yield "Checkpoint to GGUF", convert(folder / "base", mapped, *deep)
     yield "GGUF to checkpoint", convert(mapped, folder / "back", slash="/")
     yield "`--quant q4_k_m`", convert(mapped, other, "--quant", "q4_k_m")
-    yield "`--lora`", convert(folder / "base", other, "--lora", folder / "lora")
+    yield "`--lora`", convert(folder / "base", other, "--lora", folder / "lora", *deep)
 
 
 def growth(measure: Callable[[Path, int], Jobs], count: int) -> Iterator[list[object]]:
