@@ -212,7 +212,7 @@ fn files_that_are_neither_weights_nor_side_files() {
     for name in ["logo.png", "runs/1.log", "runs/2.log", ".gitattributes"] {
         shell.write(&format!("m/{name}"), "x");
     }
-    assert_says(&shell.run(0, "convert m copy/").errors, &["side files: logo.png, runs/\n"]);
+    assert_says(&shell.run(0, "convert m copy/").errors, &["tokenizer files: logo.png, runs/\n"]);
     assert_eq!(shell.run(0, "ls m").errors, "");
 }
 
