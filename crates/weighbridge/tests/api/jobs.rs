@@ -197,7 +197,8 @@ fn resuming_does_not_redo_a_finished_shard() {
     let stamp = SystemTime::UNIX_EPOCH + Duration::from_secs(1000);
     for name in NAMES {
         let job = Job::new(name);
-        let stop = Workers::new().progress(|progress| match progress.done > 80_000 {
+        // A second thread could finish the third shard before it hears of the stop.
+        let stop = Workers::new().threads(1).progress(|progress| match progress.done > 80_000 {
             true => ControlFlow::Break(()),
             false => ControlFlow::Continue(()),
         });

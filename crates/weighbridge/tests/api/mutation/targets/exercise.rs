@@ -94,8 +94,8 @@ fn sample(tensor: &Tensor) {
 
 fn compare(tensor: &Tensor, copy: &Model) {
     let (Ok(before), Some(twin)) = (tensor.to_f32(), copy.get(tensor.name())) else { return };
-    // GGUF's padding can hide which type 42 a small tensor has. A note says so, and its bytes stay.
-    if twin.dtype().to_string() == "ggml_42" {
+    // GGUF's padding can hide which type 42 or 43 a small or empty tensor has. Its bytes stay.
+    if ["ggml_42", "ggml_43"].contains(&&*twin.dtype().to_string()) {
         let [own, copied] = [tensor, twin].map(|it| it.parts()[0].to_vec().expect("it is read"));
         return assert!(copied.starts_with(&own));
     }
