@@ -47,6 +47,7 @@ SIMPLER = {
     "gemma/gemma2": {"sliding_window": 256},
     "glm4/chatglm": {"partial_rotary_factor": 1.0},
     "mamba/mamba2": {"n_groups": 1},
+    "starcoder/starcoder2": {"sliding_window": None},
     "gpt_neox/sequential": {"intermediate_size": 256},
     "deepseek_v32/glm5": {"indexer_types": None, "index_topk_freq": 1, "index_topk_pattern": None},
 }
@@ -54,17 +55,24 @@ SIMPLER = {
 NOT_LOADED = ["qwen35/qwen35_moe", "gpt2/gpt2", "gpt_oss/gpt-oss"]
 
 
+def build(name, folder):
+    """The catalog's row `name`, and its checkpoint in a form that mlx-lm can run."""
+    module, own = name.split("/")
+    row = catalog.rows_of(module)[own]
+    row = dataclasses.replace(row, settings=row.settings | SIMPLER.get(name, {}))
+    tiny.edit_json(catalog.build(row, folder) / "config.json", **PUBLISHED.get(name, {}))
+    return row, folder
+
+
 @pytest.fixture(scope="module", params=ROWS)
 def case(request, weigh, tmp_path_factory):
     """A checkpoint, and what each of the two makes of it at 8 bits."""
-    module, name = request.param.split("/")
-    row, root = catalog.rows_of(module)[name], tmp_path_factory.mktemp("mlx")
-    row = dataclasses.replace(row, settings=row.settings | SIMPLER.get(request.param, {}))
-    source, ours, theirs = catalog.build(row, root / "source"), root / "ours", root / "theirs"
+    root = tmp_path_factory.mktemp("mlx")
+    row, source = build(request.param, root / "source")
+    ours, theirs = root / "ours", root / "theirs"
     if request.param == "qwen3_next/qwen3_next":
         # Adding one to its norms in bf16 moves these logits by 6%.
         tiny.edit_weights(source, lambda all: {name: it.float() for name, it in all.items()})
-    tiny.edit_json(source / "config.json", **PUBLISHED.get(request.param, {}))
     weigh("convert", source, f"{ours}/", "--quant", "mlx_8bit", "--no-sync")
     if request.param in NOT_LOADED:
         model = load_model(ours)[0]
@@ -190,7 +198,7 @@ def test_a_stored_head_is_tied_only_if_it_equals_the_embeddings(weigh, tmp_path,
 
 
 def test_a_head_that_mlx_lm_would_replace_by_the_embeddings_is_refused(weigh, tmp_path):
-    source = catalog.build(catalog.rows_of("gemma")["gemma2"], tmp_path / "source")
+    source = build("gemma/gemma2", tmp_path / "source")[1]
     command = ["convert", source, f"{tmp_path}/mlx/", "--quant", "mlx_8bit", "--no-sync"]
     tiny.edit_json(source / "config.json", tie_word_embeddings=False)
     assert b"it is missing" in weigh(*command, code=2).stderr

@@ -22,10 +22,19 @@ pub(crate) struct Registry {
 
 impl Registry {
     pub(super) fn class(&self, model_type: &str) -> ConfigClass {
+        self.find_class(model_type).expect("the table is generated from the families")
+    }
+
+    /// The fields of the text model's config class, with their defaults.
+    pub(crate) fn defaults(&self, model_type: &str) -> Option<Settings> {
+        let class = self.find_class(&format!("{model_type}_text"));
+        Some(class.or_else(|| self.find_class(model_type))?.defaults)
+    }
+
+    fn find_class(&self, model_type: &str) -> Option<ConfigClass> {
         let start = format!("\"{model_type}\": ");
-        let line = self.classes.lines().find_map(|line| line.strip_prefix(&start));
-        let class = line.and_then(|line| serde_json::from_str(line.trim_end_matches(',')).ok());
-        class.expect("the table is generated from the families")
+        let line = self.classes.lines().find_map(|line| line.strip_prefix(&start))?;
+        serde_json::from_str(line.trim_end_matches(',')).ok()
     }
 }
 

@@ -8,7 +8,7 @@ use crate::error::{Error, Result};
 use crate::format::{self, Writable};
 use crate::model::{Model, SideFile, Type};
 use crate::quant::mix::{self, Mix};
-use crate::quant::runtime::{self, Runtimes};
+use crate::quant::runtime::Runtimes;
 use crate::quant::{self, Floats, Loader, Policy, Ternary, Transcode, Types};
 
 pub(super) fn resolve(
@@ -82,10 +82,9 @@ pub(super) fn resolve(
             let schemes = settings.schemes(&mixes)?;
             if !schemes.is_empty() {
                 check_runtime_output(mixes[0], (container, is_folder), options)?;
-                let allows_untested_family = options.allows(runtime::UNTESTED_FAMILY);
+                let allow_loss = options.allow_loss.clone();
                 let settings = settings.into();
-                let policy =
-                    Policy::Runtimes(Runtimes { schemes, settings, allows_untested_family });
+                let policy = Policy::Runtimes(Runtimes { schemes, settings, allow_loss });
                 return Ok(Types { floats, policy, allows_non_finite });
             }
             settings.check(&mixes)?;

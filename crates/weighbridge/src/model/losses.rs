@@ -1,4 +1,4 @@
-//! Settings that change a model's output and that do not reach llama.cpp.
+//! Settings that change a model's output and that do not reach the program that will run it.
 
 use crate::error::{Error, Result};
 use crate::model::Notes;
@@ -13,13 +13,18 @@ pub(crate) struct Losses {
 }
 
 impl Losses {
-    /// `setting` is in effect and GGUF cannot express it. `effect` says what happens instead.
+    /// `setting` is in effect and the output cannot express it. `effect` says what happens instead.
     pub(crate) fn lose(&mut self, setting: &'static str, effect: impl Into<String>) {
         self.lost.push((setting, effect.into()));
     }
 
     /// Refuses every loss that is not `allowed`. The others join the notes.
-    pub(crate) fn settle(mut self, allowed: &[String]) -> Result<Notes> {
+    pub(crate) fn settle(self, allowed: &[String]) -> Result<Notes> {
+        self.settle_for("GGUF", allowed)
+    }
+
+    /// The same for another kind of `output`.
+    pub(crate) fn settle_for(mut self, output: &str, allowed: &[String]) -> Result<Notes> {
         let mut refused = Vec::new();
         for (setting, error) in self.unreadable {
             match allowed.iter().any(|name| name == setting) {
@@ -33,7 +38,7 @@ impl Losses {
                 continue;
             }
             let error =
-                Error::refused("arch.loss", format!("GGUF cannot express {setting}: {effect}"));
+                Error::refused("arch.loss", format!("{output} cannot express {setting}: {effect}"));
             refused.push(error.with_option("to convert all the same", "allow_loss", setting));
         }
         Error::all(refused, "settings would be lost")?;

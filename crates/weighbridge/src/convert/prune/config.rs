@@ -100,7 +100,7 @@ pub(super) fn update(model: &mut Model, pruned: Pruned, depth: u64) -> Result<Ob
             if is_innermost || DEPTHS.iter().any(|name| own.contains_key(*name)) {
                 let kind = own.get("model_type").and_then(Json::as_str).unwrap_or(&outer_type);
                 let kind = kind.to_owned();
-                let defaults = class_defaults(&kind).filter(|_| is_innermost);
+                let defaults = REGISTRY.defaults(&kind).filter(|_| is_innermost);
                 if defaults.is_none() && is_innermost && name == SideFile::CONFIG {
                     obstacles
                         .0
@@ -120,13 +120,6 @@ fn model_type(config: &Json) -> Option<&str> {
     let class = config["architectures"][0].as_str().unwrap_or_default();
     let family = REGISTRY.families.iter().find(|family| family.classes.contains(&class));
     config["model_type"].as_str().or(family.map(|family| family.components[0].model_type))
-}
-
-/// The fields of transformers' config class, with their defaults.
-fn class_defaults(model_type: &str) -> Option<Settings> {
-    let classes: Settings = serde_json::from_str(REGISTRY.classes).ok()?;
-    let class = classes.object(&format!("{model_type}_text")).or(classes.object(model_type));
-    class?.object("defaults")
 }
 
 /// A quantized checkpoint may list the modules that are stored in another way.

@@ -56,6 +56,7 @@ pub(super) fn add_older_names(config: &mut Json) {
         // Those two have parameters for each kind of layer, which the older names cannot state.
         add_rope_parameters(fields);
     }
+    state_original_context(fields);
     // Gemma 4's layers with full attention have heads of their own.
     let layers = fields.get("per_layer_config").filter(|_| model_type.starts_with("gemma4"));
     let layers = layers.and_then(Json::as_object).cloned().unwrap_or_default();
@@ -112,6 +113,18 @@ fn defaults(model_type: &str, fields: &Map<String, Json>) -> Json {
         "qwen3_next" => json!({"norm_topk_prob": true}),
         "stablelm" => json!({"use_qkv_bias": false}),
         _ => Json::Null,
+    }
+}
+
+/// Where YaRN has none, transformers takes the model's context, and mlx-lm 4096.
+fn state_original_context(fields: &mut Map<String, Json>) {
+    const ORIGINAL: &str = "original_max_position_embeddings";
+    let context = fields.get(ORIGINAL).or(fields.get("max_position_embeddings")).cloned();
+    let Some(context) = context else { return };
+    for key in ["rope_scaling", "rope_parameters"] {
+        let rope =
+            fields.get_mut(key).filter(|it| it["rope_type"] == "yarn" || it["type"] == "yarn");
+        rope.and_then(Json::as_object_mut).map(|it| it.entry(ORIGINAL).or_insert(context.clone()));
     }
 }
 

@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 use crate::model::{Model, Tensor};
 
 /// The loss to allow for a model type that is not in [`TESTED_FAMILIES`].
-pub(crate) const UNTESTED_FAMILY: &str = "untested_family";
+pub(super) const UNTESTED_FAMILY: &str = "untested_family";
 
 /// The model types in which transformers finds every weight again, as
 /// `tests/reference/runtime_families.py` lists them.

@@ -2,15 +2,25 @@
 
 use serde_json::json;
 
-use super::{config_of, divides, report_ragged, with_config};
+use super::{config_of, divides, mlx_losses, report_ragged, with_config};
 use crate::codec::runtime::Scheme;
 use crate::decode::NonFinite;
 use crate::error::Result;
-use crate::model::{Model, Tensor};
+use crate::families::REGISTRY;
+use crate::model::{Model, Settings, SideFile, Tensor};
 use crate::normalize::{self, MlxLayout, MlxModule};
 use crate::quant::floats::type_named;
 use crate::quant::mix::Quantization;
 use crate::quant::{Applier, Assignment, Form};
+
+/// Settings that a config may omit, and for which mlx-lm's default is not always transformers'.
+const OMITTED: [&str; 5] = [
+    "final_logit_softcapping",
+    "norm_topk_prob",
+    "num_experts_per_tok",
+    "query_pre_attn_scalar",
+    "routed_scaling_factor",
+];
 
 /// A model as mlx-lm holds it before it quantizes.
 pub(super) struct Checkpoint {
@@ -19,8 +29,10 @@ pub(super) struct Checkpoint {
 }
 
 impl Checkpoint {
-    pub(super) fn new(model: Model) -> Result<Self> {
-        let (mut model, layout) = normalize::to_mlx(model)?;
+    pub(super) fn new(model: Model, allow_loss: &[String]) -> Result<Self> {
+        let (mut model, layout) = normalize::to_mlx(with_defaults(model)?)?;
+        let losses = mlx_losses::of(&Settings::read(&model, SideFile::CONFIG)?);
+        model.notes.append(losses.settle_for("MLX", allow_loss)?);
         let config = config_of(&model)?;
         // mlx-lm does not look at the outer `dtype`.
         let stated =
@@ -77,4 +89,28 @@ impl Checkpoint {
         config["quantization_config"] = stated;
         Ok((with_config(&self.model, &config), assignment))
     }
+}
+
+/// States what transformers would take for the settings that the config omits.
+fn with_defaults(model: Model) -> Result<Model> {
+    let stored = config_of(&model)?;
+    let mut config = stored.clone();
+    let text =
+        if stored["text_config"].is_object() { &mut config["text_config"] } else { &mut config };
+    let model_type = text["model_type"].as_str().or(stored["model_type"].as_str());
+    let defaults = REGISTRY.defaults(model_type.unwrap_or_default()).unwrap_or_default();
+    let mut names = OMITTED.to_vec();
+    if text["rope_parameters"].is_null() {
+        names.extend(["rope_theta", "partial_rotary_factor"]);
+        // gpt-oss's default is a YaRN. Those of other models hold a base, or several RoPEs.
+        if text["rope_scaling"].is_null() && text["model_type"] == "gpt_oss" {
+            text["rope_scaling"] = defaults.0["rope_parameters"].clone();
+        }
+    }
+    for name in names {
+        if let Some(value) = defaults.0.get(name).filter(|_| text.get(name).is_none()) {
+            text[name] = value.clone();
+        }
+    }
+    Ok(if config == stored { model } else { with_config(&model, &config) })
 }

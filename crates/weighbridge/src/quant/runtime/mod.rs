@@ -8,13 +8,13 @@ mod compressed;
 mod global_scale;
 mod linear;
 mod mlx;
+mod mlx_losses;
 mod packed;
 
 use std::collections::HashMap;
 
 use serde_json::Value as Json;
 
-pub(crate) use self::linear::UNTESTED_FAMILY;
 pub(crate) use self::packed::Packed;
 pub(super) use self::packed::Packer;
 use super::floats::{is_plain, type_named};
@@ -30,7 +30,7 @@ use crate::normalize;
 pub(crate) struct Runtimes {
     pub(crate) schemes: Vec<Scheme>,
     pub(crate) settings: Box<Quantization>,
-    pub(crate) allows_untested_family: bool,
+    pub(crate) allow_loss: Vec<String>,
 }
 
 impl Runtimes {
@@ -50,10 +50,10 @@ impl Runtimes {
         for &scheme in &self.schemes {
             self.check_not_requantized(&model, quantized_as.as_deref(), scheme)?;
             let (model, assignment) = if scheme.is_mlx() {
-                once(&mut for_mlx, || mlx::Checkpoint::new(model.clone()))?
+                once(&mut for_mlx, || mlx::Checkpoint::new(model.clone(), &self.allow_loss))?
                     .assign(scheme, &self.settings)?
             } else {
-                let allows = self.allows_untested_family;
+                let allows = self.allow_loss.iter().any(|loss| loss == linear::UNTESTED_FAMILY);
                 once(&mut for_vllm, || compressed::Checkpoint::new(model.clone(), allows))?
                     .assign(scheme, &self.settings)?
             };
