@@ -8,6 +8,9 @@ import torch
 
 PLAIN = {"rope_type": "default"}
 TWO_BASES = {tiny.FULL: PLAIN | {"rope_theta": 1e3}, tiny.SLIDING: PLAIN | {"rope_theta": 1e4}}
+LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}
+WITH_OTHER_EPSILONS = """deepseek:v2 deepseek:v3 inkling2:loop kimi_linear:kimi-linear
+    minicpm3:minicpm3 qwen35:qwen35 qwen3_next:qwen3_next qwen4_exp:qwen4_exp qwen_vl:qwen2_vl"""
 EXPERTS = {"ffn_hidden_size": 96, "moe_num_experts": 4, "moe_top_k": 2}
 
 
@@ -41,6 +44,13 @@ def build(name, tmp_path):
         ("gemma:embedding", {"layer_types": None, "sliding_window_pattern": 50}, "layer_types"),
         ("t5:encoder", {"is_decoder": True}, "is_decoder"),
         ("hrm:hrm-text", {}, "prefix_lm"),
+        ("deepseek_v32:glm5", {"rope_parameters": LINEAR}, "rope_scaling"),
+        *((name, {"rms_norm_eps": 0.1}, "rms_norm_eps") for name in WITH_OTHER_EPSILONS.split()),
+        ("mamba:mamba", {"use_conv_bias": False}, "use_conv_bias"),
+        ("jamba:jamba", {"mamba_conv_bias": False}, "mamba_conv_bias"),
+        ("gpt_neox:published", {"attention_bias": False}, "attention_bias"),
+        ("gpt_oss:gpt-oss", {"attention_bias": False}, "attention_bias"),
+        ("jais2:jais2", {"mlp_bias": False}, "mlp_bias"),
     ],
 )
 def test_a_setting_that_cannot_cross_is_named(weigh, tmp_path, name, changes, named):
@@ -55,6 +65,7 @@ def test_a_setting_that_cannot_cross_is_named(weigh, tmp_path, name, changes, na
         ("bitnet:bitnet", {"rope_parameters": tiny.YARN | {"rope_theta": 1e4}}),
         ("gemma4:gemma4", {"top_k_experts": 2}),
         ("jamba:dense", {"num_experts_per_tok": 2}),
+        ("modernbert:masked", {"rope_parameters": None}),
         ("modernbert:modernbert", {"global_attn_every_n_layers": 1}),
     ],
 )

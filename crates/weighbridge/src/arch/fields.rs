@@ -26,15 +26,21 @@ pub(crate) enum Field {
     Fixed(&'static str, &'static str),
     /// Likewise, where llama.cpp derives the value from other settings.
     FixedAt(&'static str, Dim),
+    /// llama.cpp's result is right only up to this value.
+    AtMost(&'static str, f32),
+    /// Switches for tensors that llama.cpp cannot do without.
+    NeededOn(&'static [&'static str]),
     /// These do not change what the model computes.
     Irrelevant(&'static [&'static str]),
 }
 
 impl Field {
-    pub(super) fn names(&self) -> &[&'static str] {
+    pub(crate) fn names(&self) -> &[&'static str] {
         match self {
-            Self::Mapped(names) | Self::Irrelevant(names) => names,
-            Self::Fixed(name, _) | Self::FixedAt(name, _) => std::slice::from_ref(name),
+            Self::Mapped(names) | Self::NeededOn(names) | Self::Irrelevant(names) => names,
+            Self::Fixed(name, _) | Self::FixedAt(name, _) | Self::AtMost(name, _) => {
+                std::slice::from_ref(name)
+            }
         }
     }
 
@@ -49,8 +55,26 @@ impl Field {
         })
     }
 
-    /// Reports a fixed field that has another value.
+    /// Reports a value that llama.cpp would not run with.
     pub(super) fn check(&self, config: &Config, losses: &mut Losses) -> Result<()> {
+        match *self {
+            Self::AtMost(name, most) => {
+                if let Some(value) = config.settings.real(name)?.filter(|&it| it as f32 > most) {
+                    let effect = format!("it is {value}, and llama.cpp is right only up to {most}");
+                    losses.lose(name, effect);
+                }
+            }
+            Self::NeededOn(names) => {
+                for name in names.iter().filter(|name| config.settings.flag(name) == Some(false)) {
+                    losses.lose(name, "it is off in config.json, and llama.cpp applies the biases");
+                }
+            }
+            _ => self.check_fixed(config, losses)?,
+        }
+        Ok(())
+    }
+
+    fn check_fixed(&self, config: &Config, losses: &mut Losses) -> Result<()> {
         let Some((name, matching)) = self.fixed(config)? else { return Ok(()) };
         let is_set = |value: &&Json| value.as_object().is_none_or(|object| !object.is_empty());
         let Some(value) = config.settings.get(name).filter(is_set) else { return Ok(()) };

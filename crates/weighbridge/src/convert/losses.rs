@@ -3,7 +3,6 @@
 use serde_json::Value as Json;
 
 use super::recipe::conflict;
-use crate::arch::Field;
 use crate::error::{Error, Result};
 use crate::families::REGISTRY;
 use crate::model::{Metadata, Model};
@@ -37,10 +36,7 @@ fn is_field(name: &str) -> bool {
     let components = families.chain(REGISTRY.projectors.iter().map(|it| it.components)).flatten();
     let mut fields = components.flat_map(|component| component.fields.iter().copied().flatten());
     REGISTRY.classes.contains(&format!("\"{name}\":"))
-        || fields.any(|field| match field {
-            Field::Mapped(names) | Field::Irrelevant(names) => names.contains(&name),
-            Field::Fixed(own, _) | Field::FixedAt(own, _) => *own == name,
-        })
+        || fields.any(|field| field.names().contains(&name))
 }
 
 /// Whether llama.cpp reads this key, for some architecture.

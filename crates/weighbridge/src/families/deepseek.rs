@@ -15,8 +15,12 @@ pub(super) const V3_ROUTING: &[Field] = &[
     Mapped(&["norm_topk_prob", "n_group", "topk_group"]),
     MTP_COUNT,
 ];
-pub(super) const V3_ATTENTION: &[Field] =
-    &[Fixed("rope_interleave", "[true]"), Mapped(&["qk_nope_head_dim"]), LATENT_HEADS];
+pub(super) const V3_ATTENTION: &[Field] = &[
+    Fixed("rope_interleave", "[true]"),
+    Mapped(&["qk_nope_head_dim"]),
+    LATENT_HEADS,
+    SMALL_EPSILON,
+];
 /// The keys that clamp the routed experts' activations, and those of the other MLPs.
 pub(super) const CLAMP_KEYS: [&str; 2] = ["swiglu_clamp_exp", "swiglu_clamp_shexp"];
 
@@ -38,6 +42,7 @@ pub(super) const DEEPSEEK_V2: Family = Family {
                 Fixed("norm_topk_prob", "[false]"),
                 Mapped(&["topk_method", "n_group", "topk_group", "qk_nope_head_dim"]),
                 LATENT_HEADS,
+                SMALL_EPSILON,
             ],
         ],
         rope: &[Rope::Yarn, Rope::YarnForMla],

@@ -62,8 +62,9 @@ pub(super) const GLM_DSA: Family = Family {
             INDEXED_FIELDS,
             &[INDEXER_SHARING, Fixed("indexer_rope_interleave", "[true]")],
         ],
-        // llama.cpp does not read `mscale_all_dim` here, without which MLA has no YaRN.
-        rope: &[Rope::Linear],
+        // llama.cpp does not read `mscale_all_dim` here, without which it scales MLA's attention
+        // under any RoPE scaling.
+        rope: &[Rope::Plain],
         complete: |config| complete_v32(config).and_then(|()| complete_indexer_types(config)),
         write: |config, keys, _| {
             write_indexer_types(config, keys)?;

@@ -37,6 +37,7 @@ pub(super) const GPT_NEOX: Family = Family {
         fields: &[
             COMMON_FIELDS,
             DECODER_FIELDS,
+            &[NeededOn(&["attention_bias"])],
             // The model is causal whatever `is_decoder` says.
             &[Fixed("hidden_act", EXACT_GELU_FIRST), EVEN_HEADS, Irrelevant(&["is_decoder"])],
         ],

@@ -57,6 +57,7 @@ pub(super) const GPT_OSS: Family = Family {
             COMMON_FIELDS,
             DECODER_FIELDS,
             &[
+                NeededOn(&["attention_bias"]),
                 Fixed("swiglu_limit", "[7.0]"),
                 Fixed("swiglu_alpha", "[1.702]"),
                 Mapped(&["layer_types", "sliding_window"]),

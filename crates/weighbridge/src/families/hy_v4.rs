@@ -90,7 +90,7 @@ pub(super) const HY_V4: Family = Family {
             INDEXED_FIELDS,
             &[Mapped(&[INDEXER_TYPES, "swiglu_limit"]), Irrelevant(&["learnable_sink_init"])],
         ],
-        rope: GLM_DSA.components[0].rope,
+        rope: &[Rope::Linear],
         mtp: Mtp::None,
         complete,
         write: |config, keys, _| {

@@ -302,7 +302,7 @@ pub(super) const INKLING2_LOOP: Family = Family {
                 Switch("loop.varying", "is_varloop"),
             ],
         ],
-        fields: &[COMMON_FIELDS, FIELDS, &[Mapped(&["loop_config"])]],
+        fields: &[COMMON_FIELDS, FIELDS, &[Mapped(&["loop_config"]), SMALL_EPSILON]],
         complete: complete_loop,
         ..INKLING2.components[0]
     }],

@@ -17,7 +17,11 @@ pub(super) const JAIS2: Family = Family {
             HEAD_KEYS,
             &[Real(EPSILON_KEY, "layer_norm_eps"), Derived("rope.dimension_count", HeadSize)],
         ],
-        fields: &[COMMON_FIELDS, DECODER_FIELDS, &[SQUARED_RELU]],
+        fields: &[
+            COMMON_FIELDS,
+            DECODER_FIELDS,
+            &[SQUARED_RELU, NeededOn(&["attention_bias", "mlp_bias"])],
+        ],
         ..DECODER
     }],
     ..FAMILY

@@ -47,6 +47,7 @@ pub(super) const KIMI_LINEAR: Family = Family {
         keys: &[SIZE_KEYS, LATENT_KEYS, KDA_KEYS, EXPERT_KEYS, ROUTING_KEYS],
         fields: &[
             COMMON_FIELDS,
+            &[SMALL_EPSILON],
             V3_ROUTING,
             KDA_FIELDS,
             &[Mapped(&[MLP_TYPES]), Fixed("norm_topk_prob", "[true]")],

@@ -78,8 +78,9 @@ pub(super) const MAMBA2_KEYS: &[Key] = &[
 #[rustfmt::skip]
 pub(super) const MIXER_FIELDS: &[Field] = &[
     Mapped(&["mamba_d_head", "mamba_expand", "time_step_limit"]),
+    NeededOn(&["mamba_conv_bias", "use_conv_bias"]),
     // These only add tensors, and each tensor has a rule or is refused.
-    Mapped(&["mamba_conv_bias", "mamba_proj_bias", "use_bias", "use_conv_bias"]),
+    Mapped(&["mamba_proj_bias", "use_bias"]),
     // Initial values.
     Irrelevant(&[
         "rescale_prenorm_residual", "time_step_floor", "time_step_init_scheme", "time_step_max",

@@ -44,6 +44,7 @@ pub(super) const MINICPM3: Family = Family {
             &[
                 SILU,
                 LATENT_HEADS,
+                SMALL_EPSILON,
                 Fixed("scale_emb", "[12]"),
                 Fixed("scale_depth", "[1.4]"),
                 Fixed("dim_model_base", "[256]"),

@@ -63,6 +63,8 @@ const ENCODER: Component = Component {
     ],
     fields: &[COMMON_FIELDS, FIELDS],
     rope: &[],
+    // The class's own default is a null, which means the global base only where a config states it.
+    defaults: r#"{"local_rope_theta": 10000.0}"#,
     assumed: r#"{"global_rope_theta": 10000.0, "local_rope_theta": 10000.0}"#,
     complete,
     write,

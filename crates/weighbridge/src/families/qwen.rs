@@ -3,25 +3,16 @@
 use super::qwen_retrieval::*;
 use super::shared::*;
 
+pub(super) const QWEN2_FIELDS: &[Field] =
+    &[SILU, Mapped(&["layer_types", "max_window_layers", "sliding_window", "use_sliding_window"])];
+
 pub(super) const QWEN2: Family = Family {
     name: "qwen2",
     classes: &["Qwen2ForCausalLM", "Qwen2Model"],
     components: &[Component {
         model_type: "qwen2",
         rules: &[FRAME, &[Q.biased(), K.biased(), V.biased(), O, GATE, UP, DOWN]],
-        fields: &[
-            COMMON_FIELDS,
-            DECODER_FIELDS,
-            &[
-                SILU,
-                Mapped(&[
-                    "layer_types",
-                    "max_window_layers",
-                    "sliding_window",
-                    "use_sliding_window",
-                ]),
-            ],
-        ],
+        fields: &[COMMON_FIELDS, DECODER_FIELDS, QWEN2_FIELDS],
         window: Window::Lost,
         ..DECODER
     }],

@@ -117,6 +117,7 @@ pub(super) const QWEN35: Family = Family {
         keys: &[SIZE_KEYS, DECODER_KEYS, LINEAR_KEYS],
         fields: &[
             COMMON_FIELDS,
+            &[SMALL_EPSILON],
             DECODER_FIELDS,
             &[
                 SILU,

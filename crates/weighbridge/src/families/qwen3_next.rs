@@ -41,6 +41,7 @@ pub(super) const QWEN3_NEXT: Family = Family {
         joined: &[],
         fields: &[
             COMMON_FIELDS,
+            &[SMALL_EPSILON],
             DECODER_FIELDS,
             ALL_LAYERS_ROUTED,
             &[

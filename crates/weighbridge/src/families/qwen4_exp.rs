@@ -140,6 +140,7 @@ pub(super) const QWEN4_EXP: Family = Family {
         ],
         fields: &[
             COMMON_FIELDS,
+            &[SMALL_EPSILON],
             DECODER_FIELDS,
             &[
                 SILU,

@@ -1,6 +1,6 @@
 //! Qwen2-VL, Qwen2.5-VL and Qwen3-VL: Qwen's text models with M-RoPE, and their projectors.
 
-use super::qwen::{ALL_LAYERS_ROUTED, QWEN2, QWEN3, QWEN3_MOE};
+use super::qwen::{ALL_LAYERS_ROUTED, QWEN2, QWEN2_FIELDS, QWEN3, QWEN3_MOE};
 use super::qwen_retrieval::{RERANKER, find_retrieval_form};
 use super::qwen_vision::*;
 use super::shared::*;
@@ -13,6 +13,8 @@ pub(super) const QWEN2_VL: Family = Family {
     towers: &["visual.", "model.visual."],
     components: &[Component {
         model_type: "qwen2_vl_text",
+        // llama.cpp does not read the epsilon here.
+        fields: &[COMMON_FIELDS, DECODER_FIELDS, QWEN2_FIELDS, &[SMALL_EPSILON]],
         rope: &[Rope::Linear, Rope::Yarn, Rope::SectionBlocks],
         complete: |config| {
             config.default_rope("mrope_section", [16, 24, 24]);

@@ -124,6 +124,10 @@ pub(super) const EXPERT_KEYS: &[Key] = &[
     Count("expert_used_count", "num_experts_per_tok"),
 ];
 
+/// For a model in which llama.cpp gives some norms another epsilon than transformers does. With the
+/// published values, neither matters.
+pub(super) const SMALL_EPSILON: Field = AtMost("rms_norm_eps", 1e-5);
+
 #[rustfmt::skip]
 pub(super) const COMMON_FIELDS: &[Field] = &[
     Mapped(&["architectures", "quantization_config", "tie_word_embeddings", "vocab_size"]),
