@@ -43,6 +43,16 @@ def test_a_folder_and_a_gguf_merge_alike(weigh, home, pair, tmp_path):
     weigh("diff", home / "mean", out)
 
 
+def test_a_checkpoint_without_a_tokenizer_takes_the_next_models(weigh, home, other, tmp_path):
+    for path in [*other.glob("tokenizer*"), *other.glob("chat_template*")]:
+        path.unlink()
+    said = weigh("merge", other, home / "a", "-o", f"{tmp_path}/out/").stderr
+    assert b"has no tokenizer" in said
+    assert (tmp_path / "out/tokenizer.json").read_text() == (home / "a/tokenizer.json").read_text()
+    weigh("merge", other, home / "a", "-o", tmp_path / "out.gguf")
+    weigh("diff", home / "mean", tmp_path / "out.gguf")
+
+
 def test_quantized_models_merge_into_one_that_runs(weigh, home, tmp_path):
     for name in "a", "b":
         weigh("convert", home / name, tmp_path / f"{name}.gguf", "--quant", "q8_0")

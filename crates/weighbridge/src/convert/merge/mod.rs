@@ -18,7 +18,7 @@ use crate::exec::Workers;
 use crate::lora::{self, Afterwards, Lora};
 use crate::model::{Data, Model, Notes, Part, SideFile, Tensor, Type, abridged};
 use crate::ops::{self, Angle};
-use crate::{arch, normalize, schemes};
+use crate::{arch, normalize, schemes, tokenizer};
 
 /// The output matrix and the embeddings that may serve as it: their names, or how those end.
 const HEADS: [&str; 2] = ["lm_head.weight", "output.weight"];
@@ -60,12 +60,13 @@ impl Angles {
 
 /// The merge of `models`, which are the converted one and then [`Merge::models`].
 pub(super) fn merged(
-    models: Vec<Model>,
+    mut models: Vec<Model>,
     merge: &Merge,
     options: &ConvertOptions,
     notes: &mut Notes,
 ) -> Result<(Model, Angles)> {
     let (factors, mapping) = (merge.factors()?, options.for_mapping());
+    borrow_tokenizer(&mut models, notes);
     let neighbours = models[0].provenance.neighbours.clone();
     let own_files = Vec::from_iter(models[0].side_files.iter().map(|file| file.name.clone()));
     let (mut aligned, mut types) = (Vec::<Model>::new(), HashMap::new());
@@ -121,6 +122,22 @@ pub(super) fn merged(
     (model.provenance.neighbours, model.side_files) =
         std::mem::take(&mut model.side_files).into_iter().partition(is_neighbour);
     Ok((model, angles))
+}
+
+/// Trainers often save a checkpoint without its tokenizer, and only the final model with it.
+fn borrow_tokenizer(models: &mut [Model], notes: &mut Notes) {
+    let has_tokenizer = |model: &Model| model.side_files.iter().any(vocabulary::lists_tokens);
+    let lender = models.iter().position(has_tokenizer).filter(|&number| number > 0);
+    let Some(number) = lender.filter(|_| models[0].side_file(SideFile::CONFIG).is_some()) else {
+        return;
+    };
+    let is_lent = |file: &&SideFile| {
+        tokenizer::is_file(&file.name) && models[0].side_file(&file.name).is_none()
+    };
+    let files = Vec::from_iter(models[number].side_files.iter().filter(is_lent).cloned());
+    models[0].side_files.extend(files);
+    let name = name_of(&models[number], number);
+    notes.push(format!("the first model has no tokenizer, so that beside {name} is taken"));
 }
 
 fn name_of(model: &Model, number: usize) -> String {

@@ -11,14 +11,14 @@ const UNUSED: i64 = 5;
 /// More rows than any vocabulary has.
 const MOST_ROWS: u64 = 1 << 20;
 
+pub(super) fn lists_tokens(file: &SideFile) -> bool {
+    tokenizer::is_file(&file.name) && !file.name.contains("chat_template")
+}
+
 /// How the vocabularies differ, if both models have one.
 pub(super) fn difference(pair: [&Model; 2]) -> Option<String> {
-    let files = pair.map(|model| {
-        let lists_tokens = |file: &&SideFile| {
-            tokenizer::is_file(&file.name) && !file.name.contains("chat_template")
-        };
-        Vec::from_iter(model.side_files.iter().filter(lists_tokens))
-    });
+    let files =
+        pair.map(|model| Vec::from_iter(model.side_files.iter().filter(|it| lists_tokens(it))));
     let is_same = |(ours, theirs): (&&SideFile, &&SideFile)| {
         ours.name == theirs.name
             && ours.data.len == theirs.data.len
