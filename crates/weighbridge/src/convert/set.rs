@@ -82,9 +82,15 @@ fn destinations(
     let refusal = |fault: &str| Error::invalid(fault).with_rule("set.options");
     let has_placeholder = |text: &str| text.contains("{quant}") || text.contains("{QUANT}");
     let Some(text) = pattern.to_str().filter(|text| has_placeholder(text)) else {
-        return Err(refusal("each quant type needs an output file of its own")
+        let names = Vec::from_iter(mixes.iter().map(Mix::to_string)).join(", ");
+        let error = refusal(&format!("each of {names} needs an output file of its own"))
             .in_file(pattern.display())
-            .with_hint("put {quant} in the name, as in 'model-{quant}.gguf'"));
+            .with_hint("put {quant} in the name, as in 'model-{quant}.gguf'");
+        let sizes = mixes.iter().filter(|mix| mix.budget().is_some()).count();
+        return Err(match sizes == 1 && mixes.len() > 1 {
+            true => error.with_hint("or give the size alone: it chooses the types itself"),
+            false => error,
+        });
     };
     if mixes.is_empty() {
         let error = refusal(

@@ -232,7 +232,8 @@ fn set_flag(metadata: &mut Metadata, key: &str, flag: Option<bool>) {
 }
 
 pub(crate) fn missing() -> Error {
-    let message = "there is no tokenizer.json, tokenizer.model, tekken.json or vocab file";
+    let message =
+        "the model's folder has no tokenizer.json, tokenizer.model, tekken.json or vocab file";
     Error::new(ErrorKind::NotFound, message).with_rule("tokenizer.missing").with_option(
         "to take it from another folder",
         "tokenizer",

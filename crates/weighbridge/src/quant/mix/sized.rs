@@ -230,7 +230,12 @@ impl Mixer<'_> {
 
     fn too_small(&self, budget: Budget, least: u64, weights: f64) -> Error {
         let least = match budget {
-            Budget::Bytes(_) => format!("{least} bytes"),
+            Budget::Bytes(_) => {
+                format!(
+                    "{least} bytes, so ask for {}",
+                    Budget::Bytes(least.next_multiple_of(100_000))
+                )
+            }
             Budget::Millibits(_) => {
                 format!("{} bits per weight", (least as f64 * 8e3 / weights).ceil() / 1e3)
             }
@@ -243,7 +248,9 @@ impl Mixer<'_> {
             _ if is_quantized && !self.options.allow_requantize => {
                 error.with_switch("to quantize weights a second time", "allow_requantize")
             }
-            None => error.with_option("for the types under 2.6 bits", "calibration", "FILE"),
+            None => error
+                .with_option("to allow the types under 2.6 bits as well", "imatrix", "FILE")
+                .with_option("or instead", "calibration", "FILE"),
             Some(_) => error,
         }
     }
