@@ -23,6 +23,15 @@ use std::io::{self, Write};
 use self::console::Console;
 use self::secrets::Secrets;
 
+/// Parses a command line, and each of its words as a value, but runs nothing. It is for the fuzzer.
+#[doc(hidden)]
+pub fn parse_only(arguments: &[OsString]) {
+    let shown = commands::Cli::parse_words(arguments).err().map(|usage| usage.render().to_string());
+    Secrets::among(arguments).removed_from(&shown.unwrap_or_default());
+    habits::hint(arguments);
+    arguments.iter().filter_map(|word| word.to_str()).for_each(commands::parse_late_value);
+}
+
 /// Runs one command line and returns its exit code.
 #[doc(hidden)]
 pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {

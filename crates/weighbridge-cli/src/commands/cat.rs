@@ -153,14 +153,14 @@ fn copy(parts: &[&Part], out: &mut dyn Write) -> Outcome<()> {
     Ok(out.flush()?)
 }
 
-struct Cut {
+pub(super) struct Cut {
     range: Range<u64>,
     /// A single index, not a range.
     drops_axis: bool,
 }
 
 /// A negative bound counts from the end. A bound outside its axis is an error, not clamped.
-fn parse_slice(text: &str, shape: &[u64]) -> Outcome<Vec<Cut>> {
+pub(super) fn parse_slice(text: &str, shape: &[u64]) -> Outcome<Vec<Cut>> {
     let cut = |(axis, item): (usize, &str)| {
         let len = *shape.get(axis)?;
         let bound = |text: &str, default: Option<u64>| match text.trim() {

@@ -79,6 +79,14 @@ impl Cli {
     }
 }
 
+/// Gives `word` to the parsers that need the model first, and so run after clap's.
+pub(crate) fn parse_late_value(word: &str) {
+    let _ = cat::parse_slice(word, &[4, 0, u64::MAX]);
+    let mut keys = weighbridge::Metadata::new();
+    keys.set("general.architecture", "llama");
+    let _ = meta::parse::assignment(word, &keys);
+}
+
 #[derive(Subcommand)]
 enum Command {
     Convert(Box<convert::Convert>),

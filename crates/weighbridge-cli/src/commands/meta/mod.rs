@@ -1,6 +1,6 @@
 //! `weigh meta`: showing keys, and writing a copy with some changed.
 
-mod parse;
+pub(super) mod parse;
 mod show;
 
 use std::collections::{BTreeMap, HashSet};

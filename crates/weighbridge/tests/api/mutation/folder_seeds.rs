@@ -34,11 +34,26 @@ pub fn shards() -> Vec<Vec<u8>> {
         Vec::from_iter(files)
     };
     let options = ConvertOptions::new().sync(false);
+    let whole = bytes_of(&with_keys(), Format::GGUF);
+    let (front, back) = whole.split_at(40);
     vec![
         sharded("model.safetensors", options.clone()),
         sharded("model.gguf", options.clone()),
         sharded("model.zt", options.align(PAGE as u64)),
+        [file("model.gguf.part1of2", front), file("model.gguf.part2of2", back)].concat(),
     ]
+}
+
+pub fn records() -> Vec<Vec<u8>> {
+    let home = json!({"Written": {"file": 0, "offset": 4096, "len": 8, "compressed": false}});
+    let receipt = json!({"sha256": null, "blobs": [[home, "xxh3:0000000000000000"]]});
+    let layer = |kind: &str| {
+        let digest = format!("sha256:{}", "0".repeat(64));
+        json!({"mediaType": format!("application/vnd.ollama.image.{kind}"), "digest": digest})
+    };
+    let manifest = json!({"layers": [layer("model"), layer("adapter")]});
+    let journal = json!([["old"], ["model.safetensors"]]);
+    [format!("r{receipt}"), format!("j{journal}"), format!("m{manifest}")].map(Vec::from).into()
 }
 
 /// One of each kind that the mapping reads.

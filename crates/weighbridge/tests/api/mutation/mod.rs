@@ -59,6 +59,7 @@ mutations!(
     checkpoint_seeds::pieces,
     seeds::pytorch,
     checkpoint_seeds::quantized,
+    folder_seeds::records,
     seeds::safetensors,
     folder_seeds::shards,
     seeds::trit,

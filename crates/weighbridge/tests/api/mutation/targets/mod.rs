@@ -250,6 +250,49 @@ pub fn adapter(input: &[u8]) -> Result<()> {
     write(&base, base.format().unwrap_or(Format::SAFETENSORS), &merging).map(drop)
 }
 
+/// A small file that says where other files are. A first letter makes it the receipt of a worker's
+/// shard, the journal of a killed run, or an Ollama manifest.
+pub fn records(input: &[u8]) -> Result<()> {
+    let (kind, record) = input.split_first().unwrap_or((&0, &[]));
+    let folder = Folder::new(b"tensors\na F32 2\nb F32 2");
+    match kind {
+        b'r' => finish_with_receipt(&folder, &String::from_utf8_lossy(record)),
+        b'j' => {
+            std::fs::create_dir_all(folder.path(".weigh-tmp-dead/new"))?;
+            let waiting = folder.path(".weigh-tmp-dead/new/model.safetensors");
+            std::fs::rename(folder.path("model.safetensors"), waiting)?;
+            folder.file(".weigh-tmp-dead/lock", b"");
+            folder.file(".weigh-tmp-dead/bring-new", record);
+            folder.open().map(drop)
+        }
+        _ => {
+            std::fs::create_dir(folder.path("blobs"))?;
+            let blob = folder.path(&format!("blobs/sha256-{}", "0".repeat(64)));
+            std::fs::rename(folder.path("model.safetensors"), blob)?;
+            shown(weighbridge::open(folder.file("latest", record))).map(drop)
+        }
+    }
+}
+
+/// `changes` has fields that replace those of a true receipt.
+fn finish_with_receipt(folder: &Folder, changes: &str) -> Result<()> {
+    type Fields = serde_json::Map<String, serde_json::Value>;
+    let changes: Fields = serde_json::from_str(changes).map_err(std::io::Error::from)?;
+    let (model, options) = (folder.open()?, options().sync(false).align(4096).max_shard_size(8));
+    let plan = || weighbridge::Plan::new(&model, folder.path("out.zt"), &options);
+    plan()?.write_shards(1, 1)?;
+    let shelf = std::fs::read_dir(folder.path(".weigh-shards-out.zt"))?;
+    let path = shelf.flatten().map(|it| it.path()).min().expect("a shard waits").join("receipt");
+    let receipt = std::fs::read_to_string(&path)?;
+    let body = receipt.lines().next().unwrap_or_default();
+    let mut fields: Fields = serde_json::from_str(body).expect("a receipt starts with JSON");
+    fields.extend(changes);
+    let body = serde_json::Value::from(fields).to_string();
+    let digest = twox_hash::XxHash3_64::oneshot(body.as_bytes());
+    std::fs::write(path, format!("{body}\nxxh3:{digest:016x}"))?;
+    shown(plan()?.finish()).map(drop)
+}
+
 fn mix(name: &str) -> Mix {
     name.parse().expect("the mix exists")
 }

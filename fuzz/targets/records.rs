@@ -1,0 +1,3 @@
+#![no_main]
+
+weighbridge_fuzz::target!(records);
