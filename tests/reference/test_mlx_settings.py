@@ -24,7 +24,7 @@ ROWS = (f"{KINDS} {OTHERS}" if os.environ.get("MLX_LAYOUTS") == "all" else SOME)
 TOLERATED = {
     # The published model has this, and runs well with the rounding.
     "gpt_oss/gpt-oss": ["yarn.truncate"],
-    # That takes every expert of the chosen groups, and mlx-lm ranks the others above a negative one.
+    # That takes all experts of the chosen groups, and mlx-lm ranks others above a negative one.
     "deepseek/v3": ["no num_experts_per_tok"],
     "deepseek_v32/v32": ["no num_experts_per_tok"],
     # transformers 5 forgets to give an older config's base to the sliding layers.
