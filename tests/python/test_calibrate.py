@@ -223,4 +223,4 @@ def test_statistics_that_are_not_finite_are_refused(model, statistics, tmp_path,
 
 def test_the_binary_says_what_to_install(weigh):
     done = weigh("calibrate", "model/", "out.gguf", "--text", "a.txt", code=2)
-    assert b"pip install 'weighbridge[calibrate]'" in done.stderr
+    assert b"pip install '.[calibrate]'" in done.stderr

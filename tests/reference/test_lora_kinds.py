@@ -251,7 +251,10 @@ def test_a_merge_has_its_own_name_card_template_and_sampling(weigh, tmp_path):
         keys = {key: value for key, (_, value) in read_gguf(output)[0].items()}
         assert {key: keys.get(f"general.{key}") for key in expected} == expected
         assert keys["tokenizer.chat_template"] == "new" and str(tmp_path) not in str(keys)
-    weigh("convert", base, f"{tmp_path}/merged/", "--lora", adapter)
+    tiny_models.edit_json(adapter / "adapter_config.json", base_model_name_or_path="/scratch/run-7")
+    done = weigh("convert", base, f"{tmp_path}/merged/", "--lora", adapter)
+    assert b"merged 1 adapter" in done.stdout
+    assert '"base_model": "base"' in (tmp_path / "merged/README.md").read_text()
     weigh("convert", tmp_path / "merged", in_steps := tmp_path / "steps.gguf")
     assert read_gguf(in_steps)[0]["general.name"][1] == "Base Pirate"
     card = (tmp_path / "merged/README.md").read_text()

@@ -113,11 +113,15 @@ def test_another_runtimes_mix_is_named(weigh, model, tmp_path, output, mixes):
 
 def test_a_projector_is_part_of_it(weigh, tmp_path):
     model, out = catalog.build(ROWS["smolvlm"], tmp_path / "model"), tmp_path / "out"
+    (model / "README.md").write_text("---\nlanguage: [en, 'no']\npipeline_tag: any-to-any\n---\n")
     command = ["convert", model, out / "{quant}/m.gguf", "--quant", "q8_0", "--release"]
     done = weigh(*command, "--mmproj", out / "../eye.gguf", code=2)
     assert b"outside" in done.stderr and not out.exists()
-    weigh(*command)
+    assert b"1 file besides the projector" in weigh(*command).stdout
     assert check(out)[:2] == ['FROM "./q8_0/m.gguf"', 'FROM "./mmproj-m.gguf"']
+    _, head, text = (out / "README.md").read_text().split("---\n", 2)
+    assert yaml.safe_load(head) == {"language": ["en", "no"], "tags": ["any-to-any"]}
+    assert "`--mmproj`" in text
 
 
 @pytest.mark.parametrize("output", ["m.gguf", "m.zt", ""])

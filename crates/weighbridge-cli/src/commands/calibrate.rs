@@ -6,9 +6,8 @@ use clap::Args;
 
 use crate::failure::{Failure, Outcome};
 
-/// Run a model on some text to learn which weights matter. It needs: pip install 'weighbridge[calibrate]'
+/// Run a model on some text to learn which weights matter. It needs the Python package
 #[derive(Args)]
-#[allow(rustdoc::broken_intra_doc_links)]
 pub(crate) struct Calibrate {
     /// A folder, an hf:// address or a GGUF
     model: Option<OsString>,
@@ -38,7 +37,7 @@ impl Calibrate {
     pub(crate) fn run(self) -> Outcome {
         Err(Failure::usage(
             "calibrating runs the model in PyTorch, so it takes the Python package's `weigh`: \
-             pip install 'weighbridge[calibrate]', then run `python -m weighbridge calibrate`",
+             in a checkout, run `pip install '.[calibrate]'` and then `python -m weighbridge calibrate`",
         ))
     }
 }

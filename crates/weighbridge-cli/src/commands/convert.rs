@@ -23,7 +23,7 @@ pub(crate) struct Convert {
 
 impl Convert {
     pub(crate) fn run(self, console: &Console) -> Outcome {
-        summarized(&self.request, self.json, console, || self.request.run(self.json, console))
+        summarized(&self.request, "", self.json, console, || self.request.run(self.json, console))
     }
 }
 
@@ -42,13 +42,15 @@ pub(crate) struct Merge {
 impl Merge {
     pub(crate) fn run(self, console: &Console) -> Outcome {
         let request = &self.request;
-        summarized(&request.conversion, self.json, console, || request.run(self.json, console))
+        let run = || request.run(self.json, console);
+        summarized(&request.conversion, &summary::merge(request), self.json, console, run)
     }
 }
 
-/// Has `run` carry out `request`, and prints its report.
+/// Has `run` carry out `request`, and prints its report, after what was `merged`.
 fn summarized(
     request: &jobs::Convert,
+    merged: &str,
     json: bool,
     console: &Console,
     run: impl FnOnce() -> Outcome<jobs::ConvertReport>,
@@ -64,7 +66,9 @@ fn summarized(
     let took = started.elapsed();
     let mut text = match request.sharing.worker {
         Some(worker) => summary::share(&report, worker, took),
-        None if report.mixes.is_empty() => summary::closing(&report, took),
+        None if report.mixes.is_empty() => {
+            summary::closing(&report, !request.quant.size.is_empty(), took)
+        }
         None => summary::set(
             &report,
             request.quant.imatrix.is_some() || request.quant.calibration.is_some(),
@@ -73,6 +77,9 @@ fn summarized(
     };
     if let (Some(projector), None) = (&report.mmproj, request.sharing.worker) {
         text.insert_str(0, &summary::projector(projector));
+    }
+    if !request.dry_run {
+        text.insert_str(0, &(merged.to_owned() + &summary::adapters(&request.lora)));
     }
     text += &report.release_line();
     match request.dry_run {

@@ -58,7 +58,11 @@ fn text(report: &Report) -> String {
     let number = |number: Option<u64>| number.map(|number| number.to_string());
     let adapter = overview.adapter.as_ref();
     let (weights, tensors) = (units::weights(all.weights), units::count(all.tensors, "tensor"));
-    let size = format!("{}, {:.2} bits per weight", units::size(all.bytes), all.bits_per_weight);
+    let size = format!(
+        "{} of tensors, {:.2} bits per weight",
+        units::size(all.bytes),
+        all.bits_per_weight
+    );
     let lines = [
         ("name", overview.name.clone()),
         ("format", report.format.clone()),
@@ -104,6 +108,6 @@ fn templates(overview: &Overview) -> Option<String> {
 fn end_tokens(overview: &Overview) -> Option<String> {
     listed(overview.end_tokens.iter().filter_map(|token| match (&token.text, token.id) {
         (Some(text), Some(id)) => Some(format!("{text} ({id})")),
-        (text, id) => text.clone().or(id.map(|id| id.to_string())),
+        (text, id) => text.clone().or(id.map(|id| format!("id {id}"))),
     }))
 }

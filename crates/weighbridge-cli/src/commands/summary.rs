@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use weighbridge::escape;
 
-use crate::jobs::{ConvertReport, FallbackRow, FileRow, TensorRow};
+use crate::jobs::{Adapter, ConvertReport, FallbackRow, FileRow, Merge, TensorRow};
 use crate::{table, units};
 
-/// One model: its sizes by type, after every tensor if it is a dry run.
-pub(super) fn closing(report: &ConvertReport, took: Duration) -> String {
+/// One model: its sizes by type, after every tensor if it is a dry run. If it had to fit a size,
+/// it `shows_bytes`.
+pub(super) fn closing(report: &ConvertReport, shows_bytes: bool, took: Duration) -> String {
     let Some(contents) = &report.contents else { return String::new() };
     let files = match &report.files[..] {
         [only] => only.path.display().to_string(),
@@ -23,7 +24,10 @@ pub(super) fn closing(report: &ConvertReport, took: Duration) -> String {
     };
     let tensors =
         if report.dry_run { table::tensors(&contents.tensors) + "\n" } else { String::new() };
-    let bits = format!(", {:.2} bits per weight", contents.sizes.all.bits_per_weight);
+    let mut bits = format!(", {:.2} bits per weight", contents.sizes.all.bits_per_weight);
+    if shows_bytes && !report.dry_run {
+        bits.insert_str(0, &format!(" ({} bytes)", report.bytes));
+    }
     tensors
         + &table::sizes(&contents.sizes)
         + &fallbacks(&contents.fallbacks)
@@ -54,7 +58,8 @@ pub(super) fn set(report: &ConvertReport, is_weighted: bool, took: Duration) -> 
              of the intended type's block size: {fallen}\n"
         );
     }
-    text + &last_line(report, &units::count(report.files.len(), "file"), "", took)
+    let besides = if report.mmproj.is_some() { " besides the projector" } else { "" };
+    text + &last_line(report, &(units::count(report.files.len(), "file") + besides), "", took)
 }
 
 /// A folder goes by its own name, and shards by the first of them.
@@ -98,6 +103,28 @@ pub(super) fn type_rules(report: &ConvertReport) -> String {
         format!("^{}$={}\n", String::from_iter(spelt), row.storage())
     };
     chosen.map(rule).collect()
+}
+
+pub(super) fn merge(request: &Merge) -> String {
+    let weights = match &request.weights[..] {
+        [] => "equal weights".to_owned(),
+        weights => format!("weights {}", listed(weights.iter().copied())),
+    };
+    let models = units::count(request.others.len() + 1, "model");
+    format!("merged {models}: {}, with {weights}\n", request.method)
+}
+
+pub(super) fn adapters(adapters: &[Adapter]) -> String {
+    let (count, scales) = (adapters.len(), adapters.iter().map(|adapter| adapter.scale));
+    match (count, scales.clone().all(|scale| scale == 1.0)) {
+        (0, _) => String::new(),
+        (_, true) => format!("merged {}\n", units::count(count, "adapter")),
+        _ => format!("merged {}, scaled by {}\n", units::count(count, "adapter"), listed(scales)),
+    }
+}
+
+fn listed(numbers: impl Iterator<Item = f32>) -> String {
+    Vec::from_iter(numbers.map(|number| number.to_string())).join(", ")
 }
 
 pub(super) fn projector(report: &ConvertReport) -> String {

@@ -45,7 +45,7 @@ impl Upgrade {
         let report = ConvertReport::of(&report, None, false);
         match self.json {
             true => console.json(&report),
-            false => console.summary(&summary::closing(&report, started.elapsed()), false),
+            false => console.summary(&summary::closing(&report, false, started.elapsed()), false),
         }?;
         Ok(Answer::Yes)
     }

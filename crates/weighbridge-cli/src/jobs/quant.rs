@@ -17,7 +17,8 @@ pub struct Quant {
     #[arg(long, value_name = "MIX,...", value_delimiter = ',')]
     pub quant: Vec<Mix>,
 
-    /// Quantize to the best GGUF of at most this size, such as 4GB. Several sizes give a file each
+    /// Choose the types that fit a GGUF into this size, such as 4GB; best with --calibration or
+    /// --imatrix. Several sizes give a file each
     #[arg(long, value_name = "SIZE,...", value_delimiter = ',', value_parser = units::parse_size)]
     pub size: Vec<u64>,
 

@@ -57,8 +57,10 @@ pub(super) fn update(model: &mut Model, is_gguf: bool, adapters: &[Lora]) -> Res
     for (name, value) in of_base.into_iter().filter(|field| INHERITED.contains(&&*field.0)) {
         fields.entry(name).or_insert(value);
     }
+    // A path on the trainer's machine says less than the base that was merged here.
     let trained_on = peft::base_name(&last.model)?.map(|name| public(&name));
-    if let Some(base) = trained_on.or(origin).or(base) {
+    let on_the_hub = trained_on.clone().filter(|name| name.contains('/'));
+    if let Some(base) = on_the_hub.or(origin).or(base).or(trained_on) {
         fields.insert("base_model".into(), base.into());
     }
     // Only its title may tell that a model is a reranker.
@@ -69,7 +71,7 @@ pub(super) fn update(model: &mut Model, is_gguf: bool, adapters: &[Lora]) -> Res
     // JSON is YAML too.
     let lines = fields.iter().map(|(name, value)| format!("{}: {value}\n", Json::from(&**name)));
     let text = format!(
-        "---\n{}---\n\n{heading}This is its base model with these adapters merged in: {names}.\n",
+        "---\n{}---\n\n{heading}Made by merging these adapters into the base model: {names}.\n",
         String::from_iter(lines)
     );
     model.side_files.retain(|file| file.name != card::FILE);

@@ -34,8 +34,7 @@ pub struct Merge {
     pub weights: Vec<f32>,
 }
 
-const FIRST_HELP: &str =
-    "The model that gives the result its config and tokenizer: any SRC of convert";
+const FIRST_HELP: &str = "The model that gives the result its config, and its tokenizer if it has one: any SRC of convert";
 const BASE_HELP: &str = "The model that the others were fine-tuned from, for task_arithmetic";
 
 impl Merge {

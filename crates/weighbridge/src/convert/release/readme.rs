@@ -14,6 +14,7 @@ const END: &str = "<!-- weigh: end of files -->\n";
 /// The keys under `general` that the Hub reads from the head of a card, with its names for them.
 const CARD_FIELDS: [(&str, &str); 3] =
     [("license", "license"), ("license.name", "license_name"), ("license.link", "license_link")];
+const CARD_LISTS: [(&str, &str); 2] = [("languages", "language"), ("tags", "tags")];
 
 pub(super) fn text(release: &Release, written: &[Vec<WrittenFile>]) -> String {
     let card = release.card.clone().unwrap_or_else(|| new_card(release.members[0].keys()));
@@ -28,6 +29,10 @@ pub(super) fn text(release: &Release, written: &[Vec<WrittenFile>]) -> String {
             let (name, link, size) = (as_text(path), as_link(path), size(file.len));
             let _ = writeln!(text, "| [{name}]({link}) | {kind} | {bits} | {size} |");
         }
+    }
+    if release.members.iter().any(|member| member.target.is_projector) {
+        text +=
+            "\nFor images or audio, llama.cpp needs the projector too: pass it with `--mmproj`.\n";
     }
     let _ = writeln!(text, "\nTo check the files: `sha256sum -c {CHECKSUMS}`");
     if release.modelfile.is_some() {
@@ -54,7 +59,13 @@ fn new_card(keys: &Metadata) -> String {
     let field = |&(key, field): &(&str, &str)| {
         Some(format!("{field}: {}\n", as_yaml(keys.string(&format!("general.{key}"))?)))
     };
-    let fields = String::from_iter(CARD_FIELDS.iter().filter_map(field));
+    let list = |&(key, field): &(&str, &str)| {
+        let items = keys.get(&format!("general.{key}"))?.as_array()?.strings()?;
+        let items = Vec::from_iter(items.map(|item| as_yaml(&String::from_utf8_lossy(item))));
+        Some(format!("{field}: [{}]\n", items.join(", ")))
+    };
+    let lists = CARD_LISTS.iter().filter_map(list);
+    let fields = String::from_iter(CARD_FIELDS.iter().filter_map(field).chain(lists));
     let head = if fields.is_empty() { fields } else { format!("---\n{fields}---\n\n") };
     format!("{head}# {}", as_text(keys.string("general.name").unwrap_or("Model")))
 }
