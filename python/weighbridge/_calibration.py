@@ -30,7 +30,7 @@ def calibrate(
 ) -> Report:
     """Runs a model on some text, and writes the statistics that `convert(calibration=...)` takes.
 
-    The file is also an importance matrix for `llama-quantize`. It needs `weighbridge[calibrate]`.
+    The file is also an importance matrix for `llama-quantize`. It needs the extra `calibrate`.
 
     Args:
         source: A checkpoint with its config and tokenizer, or a GGUF that converts back to one.
@@ -54,7 +54,7 @@ def calibrate(
 
             from . import _calibrate
     except ImportError as error:
-        message = f"calibrating needs {error.name}: pip install 'weighbridge[calibrate]'"
+        message = f"calibrating needs {error.name}: in a checkout, pip install '.[calibrate]'"
         raise unsupported("python.dependency", message) from error
 
     had_bars = transformers.logging.is_progress_bar_enabled()

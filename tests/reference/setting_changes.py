@@ -26,7 +26,7 @@ def with_rope(config, change):
     """A model may have a RoPE for each kind of layer. Only that of full attention is changed."""
     rope = config["rope_parameters"]
     if "full_attention" in rope:
-        return {"rope_parameters": rope | {"full_attention": change(rope["full_attention"])}}
+        return {"rope_parameters": rope | {"full_attention": change(rope["full_attention"] or {})}}
     return {"rope_parameters": change(rope)}
 
 
@@ -37,6 +37,11 @@ def rope_changes(config):
         return {key: rope[key] for key in kept if key in rope} | {"rope_type": "default"}
 
     yield "unscaled", with_rope(config, unscaled)
+    if "full_attention" not in config["rope_parameters"]:
+        older = unscaled(config["rope_parameters"]) | {"rope_theta": 50.0}
+        yield "base in rope_scaling", {"rope_parameters": ..., "rope_scaling": older}
+        bare = {key: value for key, value in older.items() if key != "rope_theta"}
+        yield "no rope_theta", {"rope_parameters": bare}
     yield "rope_theta", with_rope(config, lambda rope: rope | {"rope_theta": 50.0})
     for name, scaling in ROPES.items():
         yield name, with_rope(config, lambda rope, scaling=scaling: unscaled(rope) | scaling)

@@ -1,10 +1,13 @@
 """Older spellings of some decoders' configs, and the settings that llama.cpp cannot run."""
 
+import json
+
 import catalog
 import conversions
 import pytest
 import tiny_models as tiny
 import torch
+from setting_changes import changed
 
 PLAIN = {"rope_type": "default"}
 TWO_BASES = {tiny.FULL: PLAIN | {"rope_theta": 1e3}, tiny.SLIDING: PLAIN | {"rope_theta": 1e4}}
@@ -55,7 +58,8 @@ def build(name, tmp_path):
 )
 def test_a_setting_that_cannot_cross_is_named(weigh, tmp_path, name, changes, named):
     _, folder = build(name, tmp_path)
-    tiny.edit_json(folder / "config.json", **changes)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(changed(config, changes)))
     assert named in weigh("convert", folder, tmp_path / "model.gguf", code=2).stderr.decode()
 
 

@@ -260,7 +260,7 @@ def test_a_merge_has_its_own_name_card_template_and_sampling(weigh, tmp_path):
     card = (tmp_path / "merged/README.md").read_text()
     assert "mit" in card and "scores" not in card and "peft" not in card
 
-    job = ["convert", adapter, tmp_path / "adapter.gguf"]
+    job = ["convert", adapter, tmp_path / "adapter.gguf", "--base", base]
     assert b"chat_template" in weigh(*job, code=2).stderr
     weigh(*job, "--allow-loss", "chat_template")
 

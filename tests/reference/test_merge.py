@@ -44,8 +44,7 @@ def test_a_folder_and_a_gguf_merge_alike(weigh, home, pair, tmp_path):
 
 
 def test_a_checkpoint_without_a_tokenizer_takes_the_next_models(weigh, home, other, tmp_path):
-    for path in [*other.glob("tokenizer*"), *other.glob("chat_template*")]:
-        path.unlink()
+    (other / "tokenizer.json").unlink()
     done = weigh("merge", other, home / "a", "-o", f"{tmp_path}/out/")
     assert b"has no tokenizer" in done.stderr and b"merged 2 models: linear" in done.stdout
     assert (tmp_path / "out/tokenizer.json").read_text() == (home / "a/tokenizer.json").read_text()

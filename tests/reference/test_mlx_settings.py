@@ -26,6 +26,7 @@ TOLERATED = {
     "gpt_oss/gpt-oss": ["yarn.truncate"],
     # That takes all experts of the chosen groups, and mlx-lm ranks others above a negative one.
     "deepseek/v3": ["no num_experts_per_tok"],
+    "deepseek_v32/glm5": ["no num_experts_per_tok"],
     "deepseek_v32/v32": ["no num_experts_per_tok"],
     # transformers 5 forgets to give an older config's base to the sliding layers.
     "olmo/olmo3": ["rope_theta"],
@@ -77,3 +78,17 @@ def test_mlx_lm_follows_each_setting_or_a_loss_is_named(weigh, name, tmp_path):
     wrong = [label for label, (losses, error) in found.items() if not (losses or error < 1e-3)]
     assert set(wrong) <= set(TOLERATED.get(name, []))
     assert any(losses and error > 0.01 for losses, error in found.values())
+
+
+def test_a_text_model_without_a_type_goes_by_its_wrappers(weigh, tmp_path):
+    source = build("gemma/gemma3-vision", tmp_path / "source")[1]
+    config = json.loads((source / "config.json").read_text())
+    (source / "config.json").write_text(json.dumps(changed(config, {"model_type": ...})))
+    assert quantize(weigh, source, tmp_path / "mlx") == []
+
+
+def test_a_setting_that_transformers_derives_stays_unstated(weigh, tmp_path):
+    source = build("minimax/m2", tmp_path / "source")[1]
+    tiny.edit_json(source / "config.json", ["rope_parameters", "partial_rotary_factor"])
+    assert quantize(weigh, source, tmp_path / "mlx") == []
+    assert "partial_rotary_factor" not in (tmp_path / "mlx/config.json").read_text()

@@ -111,7 +111,8 @@ pub(super) fn merge(request: &Merge) -> String {
         weights => format!("weights {}", listed(weights.iter().copied())),
     };
     let models = units::count(request.others.len() + 1, "model");
-    format!("merged {models}: {}, with {weights}\n", request.method)
+    let onto = if request.conversion.base.is_some() { " and the base" } else { "" };
+    format!("merged {models}{onto}: {}, with {weights}\n", request.method)
 }
 
 pub(super) fn adapters(adapters: &[Adapter]) -> String {

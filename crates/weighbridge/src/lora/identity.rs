@@ -58,8 +58,9 @@ pub(super) fn update(model: &mut Model, is_gguf: bool, adapters: &[Lora]) -> Res
         fields.entry(name).or_insert(value);
     }
     // A path on the trainer's machine says less than the base that was merged here.
-    let trained_on = peft::base_name(&last.model)?.map(|name| public(&name));
-    let on_the_hub = trained_on.clone().filter(|name| name.contains('/'));
+    let stated = peft::base_name(&last.model)?;
+    let trained_on = stated.as_deref().map(public);
+    let on_the_hub = stated.filter(|name| !name.starts_with('.') && public(name) == *name);
     if let Some(base) = on_the_hub.or(origin).or(base).or(trained_on) {
         fields.insert("base_model".into(), base.into());
     }

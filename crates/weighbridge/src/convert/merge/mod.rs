@@ -24,6 +24,9 @@ use crate::{arch, normalize, schemes, tokenizer};
 const HEADS: [&str; 2] = ["lm_head.weight", "output.weight"];
 const EMBEDDINGS: [&str; 4] =
     ["token_embd.weight", "embed_tokens.weight", "wte.weight", "word_embeddings.weight"];
+/// These go with a vocabulary, and are none.
+const TOKENIZER_SETTINGS: [&str; 3] =
+    ["tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"];
 const TIE: &str = "tie_word_embeddings";
 
 /// Slerp's angles. Those of tensors that no output has any more are gone.
@@ -66,7 +69,9 @@ pub(super) fn merged(
     notes: &mut Notes,
 ) -> Result<(Model, Angles)> {
     let (factors, mapping) = (merge.factors()?, options.for_mapping());
-    borrow_tokenizer(&mut models, notes);
+    if let Some(lender) = borrow_tokenizer(&mut models).filter(|_| options.tokenizer.is_none()) {
+        notes.push(format!("the first model has no tokenizer, so that beside {lender} is taken"));
+    }
     let neighbours = models[0].provenance.neighbours.clone();
     let own_files = Vec::from_iter(models[0].side_files.iter().map(|file| file.name.clone()));
     let (mut aligned, mut types) = (Vec::<Model>::new(), HashMap::new());
@@ -124,20 +129,21 @@ pub(super) fn merged(
     Ok((model, angles))
 }
 
-/// Trainers often save a checkpoint without its tokenizer, and only the final model with it.
-fn borrow_tokenizer(models: &mut [Model], notes: &mut Notes) {
-    let has_tokenizer = |model: &Model| model.side_files.iter().any(vocabulary::lists_tokens);
-    let lender = models.iter().position(has_tokenizer).filter(|&number| number > 0);
-    let Some(number) = lender.filter(|_| models[0].side_file(SideFile::CONFIG).is_some()) else {
-        return;
+/// Trainers often save a checkpoint without its tokenizer, and only the final model with it. Gives
+/// the name of the model that lent one.
+fn borrow_tokenizer(models: &mut [Model]) -> Option<String> {
+    let is_vocabulary = |file: &SideFile| {
+        vocabulary::lists_tokens(file) && !TOKENIZER_SETTINGS.contains(&file.name())
     };
+    let has_tokenizer = |model: &Model| model.side_files.iter().any(is_vocabulary);
+    let lender = models.iter().position(has_tokenizer).filter(|&number| number > 0);
+    let number = lender.filter(|_| models[0].side_file(SideFile::CONFIG).is_some())?;
     let is_lent = |file: &&SideFile| {
         tokenizer::is_file(&file.name) && models[0].side_file(&file.name).is_none()
     };
     let files = Vec::from_iter(models[number].side_files.iter().filter(is_lent).cloned());
     models[0].side_files.extend(files);
-    let name = name_of(&models[number], number);
-    notes.push(format!("the first model has no tokenizer, so that beside {name} is taken"));
+    Some(name_of(&models[number], number))
 }
 
 fn name_of(model: &Model, number: usize) -> String {

@@ -47,7 +47,7 @@ impl fmt::Display for MergeMethod {
 
 /// Models to merge with the one that is converted, for
 /// [`ConvertOptions::merge`](crate::ConvertOptions::merge). That one comes first, and gives the
-/// output its names, types, config and tokenizer.
+/// output its names, types, config and, if it has one, its tokenizer.
 ///
 /// ```no_run
 /// use weighbridge::{ConvertOptions, Merge, MergeMethod, Mix};

@@ -11,10 +11,11 @@ const READ_ROPE_PARAMETERS: [&str; 5] =
     ["gemma4", "glm_moe_dsa", "mellum", "ministral3", "qwen3_5"];
 
 /// The start of a model type, a key that mlx-lm reads, and the key that has its value.
-const ALIASES: [(&str, &str, &str); 7] = [
+const ALIASES: [(&str, &str, &str); 8] = [
     ("qwen3_moe", "num_experts", "num_local_experts"),
     ("mellum", "num_experts", "num_local_experts"),
     ("gemma3", "sliding_window_pattern", "_sliding_window_pattern"),
+    ("cohere2", "sliding_window_pattern", "_sliding_window_pattern"),
     ("gpt2", "n_ctx", "n_positions"),
     ("gpt_neox", "rotary_emb_base", "rope_theta"),
     ("gpt_neox", "rotary_pct", "partial_rotary_factor"),
@@ -65,6 +66,12 @@ pub(super) fn add_older_names(config: &mut Json) {
     {
         if let Some(value) = layers.values().find_map(|layer| layer.get(newer)) {
             fields.entry(older).or_insert(value.clone());
+        }
+    }
+    if ["cohere2", "gemma3"].iter().any(|start| model_type.starts_with(start)) {
+        let kinds = fields.get("layer_types").and_then(Json::as_array);
+        if let Some(full) = kinds.and_then(|it| it.iter().position(|it| it == "full_attention")) {
+            fields.entry("sliding_window_pattern").or_insert((full + 1).into());
         }
     }
     for (_, older, newer) in ALIASES.iter().filter(|alias| model_type.starts_with(alias.0)) {

@@ -1,8 +1,9 @@
 //! The tensors and the config that `mlx_lm.convert` writes.
 
-use serde_json::json;
+use serde_json::{Value as Json, json};
 
 use super::{config_of, divides, mlx_losses, report_ragged, with_config};
+use crate::arch::FULL;
 use crate::codec::runtime::Scheme;
 use crate::decode::NonFinite;
 use crate::error::Result;
@@ -99,18 +100,32 @@ fn with_defaults(model: Model) -> Result<Model> {
         if stored["text_config"].is_object() { &mut config["text_config"] } else { &mut config };
     let model_type = text["model_type"].as_str().or(stored["model_type"].as_str());
     let defaults = REGISTRY.defaults(model_type.unwrap_or_default()).unwrap_or_default();
-    let mut names = OMITTED.to_vec();
-    if text["rope_parameters"].is_null() {
-        names.extend(["rope_theta", "partial_rotary_factor"]);
-        // gpt-oss's default is a YaRN. Those of other models hold a base, or several RoPEs.
-        if text["rope_scaling"].is_null() && text["model_type"] == "gpt_oss" {
-            text["rope_scaling"] = defaults.0["rope_parameters"].clone();
-        }
-    }
-    for name in names {
+    for name in OMITTED {
         if let Some(value) = defaults.0.get(name).filter(|_| text.get(name).is_none()) {
             text[name] = value.clone();
         }
     }
+    complete_rope(text, &defaults);
     Ok(if config == stored { model } else { with_config(&model, &config) })
+}
+
+/// transformers finds a RoPE setting in any of three places, and mlx-lm looks in one.
+fn complete_rope(config: &mut Json, defaults: &Settings) {
+    const NEWER: &str = "rope_parameters";
+    let states_none = config[NEWER].is_null() && config["rope_scaling"].is_null();
+    let class_own = defaults.get(NEWER).filter(|_| states_none);
+    if class_own.unwrap_or(&config[NEWER]).get(FULL).is_some() {
+        // Each kind of layer has its own.
+        return;
+    }
+    class_own.into_iter().for_each(|rope| config[NEWER] = rope.clone());
+    for (name, older) in
+        [("rope_theta", "rotary_emb_base"), ("partial_rotary_factor", "rotary_pct")]
+    {
+        let stated =
+            [&config[NEWER][name], &config["rope_scaling"][name], &config[name], &config[older]];
+        let value = stated.into_iter().find(|it| !it.is_null()).or(defaults.get(name)).cloned();
+        let holder = if config[NEWER].is_object() { &mut config[NEWER] } else { &mut *config };
+        value.into_iter().for_each(|value| holder[name] = value);
+    }
 }

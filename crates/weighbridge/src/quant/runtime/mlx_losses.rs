@@ -26,8 +26,8 @@ const FIXED: [(&str, &str, &str); 13] = [
 
 const WITH_GELU: &str = "gemma gemma2 gemma3_text gemma4_text gemma4_unified_text gpt2 gpt_neox \
     phi starcoder2";
-const WITHOUT_WINDOW: &str = "gemma2 mixtral phi3 qwen2 qwen2_moe qwen2_vl qwen2_vl_text qwen2_5_vl \
-    qwen2_5_vl_text qwen3 qwen3_moe starcoder2";
+const WITHOUT_WINDOW: &str = "gemma2 mixtral phi3 qwen2 qwen2_moe qwen2_vl_text qwen2_5_vl_text \
+    qwen3 qwen3_moe starcoder2";
 /// Their layers slide only if `layer_types` says so, which transformers does not need.
 const WITH_LISTED_WINDOW: &str = "mistral ministral3";
 /// Their layers slide by `sliding_window_pattern`, whatever `layer_types` says.
@@ -77,7 +77,9 @@ struct TextModel<'a> {
 
 impl TextModel<'_> {
     fn is(&self, model_types: &str) -> bool {
+        // A text model that names no type goes by its wrapper's.
         lists(model_types, self.model_type)
+            || lists(model_types, &format!("{}_text", self.model_type))
     }
 
     fn count(&self, name: &str) -> Option<u64> {
@@ -91,7 +93,8 @@ impl TextModel<'_> {
             // A config that was made from a GGUF has its numbers from `f32`.
             let [own, other] = [value, &theirs].map(|it| it.as_f64().map(|real| real as f32));
             if *value != theirs && (own.is_none() || own != other) {
-                losses.lose(name, format!("it is {value}, and mlx-lm runs with {theirs}"));
+                let value = value.to_string();
+                losses.lose(name, format!("it is {value:.80}, and mlx-lm runs with {theirs}"));
             }
         }
     }
