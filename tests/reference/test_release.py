@@ -121,7 +121,7 @@ def test_a_projector_is_part_of_it(weigh, tmp_path):
     assert check(out)[:2] == ['FROM "./q8_0/m.gguf"', 'FROM "./mmproj-m.gguf"']
     _, head, text = (out / "README.md").read_text().split("---\n", 2)
     assert yaml.safe_load(head) == {"language": ["en", "no"], "tags": ["any-to-any"]}
-    assert "`--mmproj`" in text
+    assert "needs the projector" in text
 
 
 @pytest.mark.parametrize("output", ["m.gguf", "m.zt", ""])

@@ -27,10 +27,7 @@ const TYPES: [(&str, Parse); 12] = [
 
 /// `KEY[:TYPE]=VALUE`. Without a type, the key keeps the one that it has in `metadata`, unless
 /// llama.cpp needs another.
-pub(in crate::commands) fn assignment<'a>(
-    text: &'a str,
-    metadata: &Metadata,
-) -> Outcome<(&'a str, Value)> {
+pub(crate) fn assignment<'a>(text: &'a str, metadata: &Metadata) -> Outcome<(&'a str, Value)> {
     let (target, value) = split(text, "KEY[:TYPE]=VALUE")?;
     let (existing, known) =
         (metadata.get(target).map(Value::type_name), metadata.known_types(target));

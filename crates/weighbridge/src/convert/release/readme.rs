@@ -31,8 +31,7 @@ pub(super) fn text(release: &Release, written: &[Vec<WrittenFile>]) -> String {
         }
     }
     if release.members.iter().any(|member| member.target.is_projector) {
-        text +=
-            "\nFor images or audio, llama.cpp needs the projector too: pass it with `--mmproj`.\n";
+        text += "\nFor images or audio, llama.cpp needs the projector (mmproj) as well.\n";
     }
     let _ = writeln!(text, "\nTo check the files: `sha256sum -c {CHECKSUMS}`");
     if release.modelfile.is_some() {
