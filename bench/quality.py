@@ -32,7 +32,7 @@ METHODS = {
 }
 
 
-def run(*command: object) -> str:
+def output_of(*command: object) -> str:
     done = subprocess.run([*map(str, command)], capture_output=True, text=True, errors="replace")
     if done.returncode:
         sys.exit(f"{command[0]} failed:\n{done.stderr[-2000:]}")
@@ -56,7 +56,7 @@ class Study:
     def make(self, path: Path, *command: object) -> None:
         """Runs `command` unless its output is there, and records its time and peak memory."""
         if not path.exists():
-            said = run("time", "-f", "took %e s, %U s, %M KiB", *command)
+            said = output_of("time", "-f", "took %e s, %U s, %M KiB", *command)
             seconds, processor, peak = re.findall(r"took (\S+) s, (\S+) s, (\d+) KiB", said)[-1]
             cost = {"seconds": float(seconds), "processor": float(processor)}
             self.record(path.name, cost | {"peak MiB": int(peak) >> 10})
@@ -79,7 +79,7 @@ class Study:
 
     def divergence(self, model: Path, test: Path) -> float:
         flags = ["--kl-divergence-base", self.work / f"{test.stem}.logits", "--kl-divergence"]
-        said = run("llama-perplexity", "-m", model, *flags, *self.llama)
+        said = output_of("llama-perplexity", "-m", model, *flags, *self.llama)
         return float(re.findall(r"Mean +KLD: +(\S+)", said)[0])
 
     def judge(self, mix: str, method: str) -> dict[str, Any]:
@@ -94,7 +94,7 @@ class Study:
             }
             flags = [word.format(**words) for word in METHODS[method].split()]
             started = time.monotonic()
-            run(*WEIGH, "convert", self.options.model, path, *flags, "--force", "--no-sync")
+            output_of(*WEIGH, "convert", self.options.model, path, *flags, "--force", "--no-sync")
             result = {"seconds": round(time.monotonic() - started, 1), "bytes": path.stat().st_size}
             each = [self.divergence(path, test) for test in self.options.judge_on]
             self.record(name, result | {"divergences": each})
