@@ -22,7 +22,7 @@ from test_mlx_layouts import KINDS, OTHERS, build
 SOME = "qwen/qwen3_moe gemma/gemma2 gemma/gemma3-vision gpt2/gpt2 llama/mistral mamba/mamba2"
 ROWS = (f"{KINDS} {OTHERS}" if os.environ.get("MLX_LAYOUTS") == "all" else SOME).split()
 TOLERATED = {
-    # The published model has this, and runs well with the rounding.
+    # The published model has this, and is accepted with the rounding, as it is for llama.cpp.
     "gpt_oss/gpt-oss": ["yarn.truncate"],
     # That takes all experts of the chosen groups, and mlx-lm ranks others above a negative one.
     "deepseek/v3": ["no num_experts_per_tok"],

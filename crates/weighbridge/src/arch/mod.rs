@@ -52,7 +52,7 @@ pub use self::origins::MatrixOrigin;
 pub(crate) use self::origins::origins;
 pub(crate) use self::places::{Place, Places};
 pub(crate) use self::rearrange::{join, permute, slice};
-pub(crate) use self::rope::Rope;
+pub(crate) use self::rope::{Rope, yarn_gain};
 pub(crate) use self::rule::{Need, Rule, Series, many, only, over, rule};
 pub(crate) use self::ternary::ROUND_TO_TERNARY;
 pub(crate) use self::window::Window;

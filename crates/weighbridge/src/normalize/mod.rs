@@ -12,7 +12,7 @@ mod wrappers;
 use serde_json::Value as Json;
 
 pub(crate) use self::label::label;
-pub(crate) use self::mlx::{MlxLayout, MlxModule, is_quantized_mlx, to_mlx};
+pub(crate) use self::mlx::{MlxLayout, MlxModule, is_quantized_mlx, text_config_mut, to_mlx};
 pub(crate) use self::wrappers::{is_training_state, without_wrappers};
 use crate::error::Result;
 use crate::model::{Model, SideFile, Tensor};
@@ -49,7 +49,7 @@ fn set_config(model: &mut Model, config: &Json) {
 }
 
 /// That of the text model, if the config wraps one.
-fn model_type(config: &Json) -> &str {
+pub(crate) fn model_type(config: &Json) -> &str {
     let inner = config["text_config"]["model_type"].as_str();
     inner.or(config["model_type"].as_str()).unwrap_or_default()
 }

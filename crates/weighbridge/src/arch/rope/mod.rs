@@ -5,6 +5,7 @@ mod sections;
 mod settings;
 mod yarn;
 
+pub(crate) use self::yarn::gain as yarn_gain;
 use serde_json::json;
 
 pub(super) use self::factors::TENSORS;

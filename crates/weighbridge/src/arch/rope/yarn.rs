@@ -26,7 +26,7 @@ const RAMP: [(&str, &str, f64); 3] = [
 ];
 
 /// How much YaRN raises attention.
-fn gain(factor: f64, weight: f64) -> f64 {
+pub(crate) fn gain(factor: f64, weight: f64) -> f64 {
     if factor <= 1.0 { 1.0 } else { 0.1 * weight * factor.ln() + 1.0 }
 }
 

@@ -117,7 +117,6 @@ fn defaults(model_type: &str, fields: &Map<String, Json>) -> Json {
             "attention_bias": false, "intermediate_size": 21504, "mamba_proj_bias": false,
             "mlp_bias": false, "use_bias": false, "use_conv_bias": true,
         }),
-        "qwen3_next" => json!({"norm_topk_prob": true}),
         "stablelm" => json!({"use_qkv_bias": false}),
         _ => Json::Null,
     }

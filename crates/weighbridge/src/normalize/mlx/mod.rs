@@ -124,7 +124,7 @@ fn text_config(config: &Json) -> &Json {
     Some(&config["text_config"]).filter(|inner| inner.is_object()).unwrap_or(config)
 }
 
-fn text_config_mut(config: &mut Json) -> &mut Json {
+pub(crate) fn text_config_mut(config: &mut Json) -> &mut Json {
     if config["text_config"].is_object() { &mut config["text_config"] } else { config }
 }
 

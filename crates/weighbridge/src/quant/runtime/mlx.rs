@@ -96,10 +96,8 @@ impl Checkpoint {
 fn with_defaults(model: Model) -> Result<Model> {
     let stored = config_of(&model)?;
     let mut config = stored.clone();
-    let text =
-        if stored["text_config"].is_object() { &mut config["text_config"] } else { &mut config };
-    let model_type = text["model_type"].as_str().or(stored["model_type"].as_str());
-    let defaults = REGISTRY.defaults(model_type.unwrap_or_default()).unwrap_or_default();
+    let text = normalize::text_config_mut(&mut config);
+    let defaults = REGISTRY.defaults(normalize::model_type(&stored)).unwrap_or_default();
     for name in OMITTED {
         if let Some(value) = defaults.0.get(name).filter(|_| text.get(name).is_none()) {
             text[name] = value.clone();

@@ -3,7 +3,7 @@
 
 use serde_json::Value as Json;
 
-use crate::arch::{FULL, SLIDING};
+use crate::arch::{FULL, SLIDING, yarn_gain};
 use crate::families::REGISTRY;
 use crate::model::{Losses, Settings};
 
@@ -170,8 +170,8 @@ impl TextModel<'_> {
 
     fn check_yarn(&self, rope: &Settings, losses: &mut Losses) {
         let real = |name| rope.get(name).and_then(Json::as_f64);
-        let factor = real("factor").unwrap_or(1.0).max(1.0);
-        let gain = |weight: f64| 0.1 * weight * factor.ln() + 1.0;
+        let factor = real("factor").unwrap_or(1.0);
+        let gain = |weight| yarn_gain(factor, weight);
         let (own_weight, all_weight) = (real("mscale"), real("mscale_all_dim"));
         let theirs = gain(own_weight.unwrap_or(1.0)) / gain(all_weight.unwrap_or(0.0));
         let has_both = [own_weight, all_weight].iter().all(|it| it.is_some_and(|it| it != 0.0));
@@ -180,7 +180,7 @@ impl TextModel<'_> {
             let effect = format!("YaRN's factor is {wanted:.4}, and mlx-lm runs with {theirs:.4}");
             losses.lose("attention_factor", effect);
         }
-        // gpt-oss is published so, and runs well with the rounding, as it does in llama.cpp.
+        // gpt-oss is published so, and is accepted with the rounding, as it is for llama.cpp.
         if factor > 1.0 && rope.flag("truncate") == Some(false) && !self.is("gpt_oss") {
             losses.lose("truncate", "mlx-lm rounds the ends of YaRN's ramp to whole dimensions");
         }
